@@ -1,0 +1,96 @@
+"""What the user sees while a task runs. Every line is masked here."""
+
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
+
+from nightbench.files import human_size
+from nightbench.guard import signals
+from nightbench.masking import mask, mask_document
+
+_PLAIN_PROGRESS_SECONDS = 10
+_BOLD, _YELLOW, _RED = "1", "33", "31"
+
+
+class Console:
+    def __init__(self, json_output: bool = False) -> None:
+        self.json_output = json_output
+        self.warnings: list[str] = []
+        self._stream = sys.stderr if json_output else sys.stdout
+
+    def step(self, title: str) -> None:
+        self._write(self._stream, f"==> {title}", _BOLD)
+
+    def say(self, text: str) -> None:
+        self._write(self._stream, "\n".join(f"    {line}" for line in text.splitlines()))
+
+    def line(self, text: str = "") -> None:
+        self._write(self._stream, text)
+
+    def warn(self, text: str) -> None:
+        """Warnings are also kept, for the run record."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self._write(sys.stderr, f"warning: {text}", _YELLOW)
+
+    def error(self, text: str) -> None:
+        self._write(sys.stderr, f"error: {text}", _RED)
+
+    def document(self, document: object) -> None:
+        if self.json_output:
+            _emit(sys.stdout, json.dumps(mask_document(document), indent=1))
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+        for row in (header, *rows):
+            text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+            self._write(self._stream, text.rstrip(), _BOLD if row is header else "")
+
+    @contextmanager
+    def transfer(self, name: str, total: int | None) -> Iterator[Callable[[int], None]]:
+        """Yields a function that takes the bytes done so far: a bar on a terminal, else a line now and then."""
+        if _is_terminal(self._stream):
+            from rich import console, progress
+
+            columns = (*progress.Progress.get_default_columns(), progress.TransferSpeedColumn())
+            with progress.Progress(*columns, console=console.Console(file=self._stream), transient=True) as bar:
+                task = bar.add_task(f"    {name}", total=total)
+                yield lambda done: bar.update(task, completed=done)
+            return
+        last_line = time.monotonic()
+
+        def report(done: int) -> None:
+            nonlocal last_line
+            if time.monotonic() - last_line >= _PLAIN_PROGRESS_SECONDS:
+                last_line = time.monotonic()
+                self.say(f"{name}: {human_size(done)}" + (f" of {human_size(total)}" if total else ""))
+
+        yield report
+
+    def _write(self, stream: TextIO, text: str, style: str = "") -> None:
+        text = mask(text)
+        if style and _is_terminal(stream) and not os.environ.get("NO_COLOR"):
+            text = f"\033[{style}m{text}\033[0m"
+        _emit(stream, text)
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _emit(stream: TextIO | None, text: str) -> None:
+    if stream is None:
+        return
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()
+    except OSError:
+        # Nobody is listening. End as on SIGPIPE, and let the cleanup print into the void.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        signals.interrupt(signal.SIGPIPE)
