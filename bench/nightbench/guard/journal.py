@@ -1,0 +1,134 @@
+"""The undo journal: every change to the machine is written here before it is made.
+
+A journal is a folder with one file per entry. Finishing an entry deletes its file, which works on a full
+disk. The owner and its guardian share a lock on the folder, so a journal that can be locked is a dead one.
+"""
+
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from nightbench import files
+
+FORMAT = 1
+_OWNER, _LOCK, _STANDING = "owner.json", "lock", "standing"
+_ABANDONED_AFTER_SECONDS = 60
+
+
+@cache
+def boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        import psutil
+
+        return str(round(psutil.boot_time()))
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    data: dict[str, Any]
+    file: Path
+
+    def finish(self) -> None:
+        self.file.unlink(missing_ok=True)
+
+
+@dataclass
+class Journal:
+    folder: Path
+    lock: int
+    _written: int = 0
+
+    @classmethod
+    def create(cls, state_dir: Path) -> Self:
+        root = _root(state_dir)
+        root.mkdir(parents=True, exist_ok=True, mode=0o700)
+        folder = root / f"{time.time_ns():020}-{uuid.uuid4().hex[:12]}"
+        folder.mkdir(mode=0o700)
+        try:
+            lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+            files.try_lock(lock)
+            owner = {"format": FORMAT, "host": socket.gethostname(), "boot_id": boot_id(), "pid": os.getpid()}
+            files.write_json(folder / _OWNER, owner)
+        except OSError:
+            files.remove(folder)
+            raise
+        return cls(folder, lock)
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def standing(self) -> bool:
+        """Whether its GPU settings are meant to outlive their owner, as those of `tune-gpu` are."""
+        return (self.folder / _STANDING).exists()
+
+    def make_standing(self) -> None:
+        (self.folder / _STANDING).touch()
+
+    def record(self, kind: str, **data: Any) -> Entry:
+        self._written += 1
+        entry = Entry(kind, data, self.folder / f"{self._written:08}.entry")
+        files.write_json(entry.file, {"format": FORMAT, "kind": kind, "data": data})
+        return entry
+
+    def entries(self) -> list[Entry]:
+        """Newest first, so that of two records of one setting the first is applied last, and wins."""
+        entries = []
+        for file in sorted(self.folder.glob("*.entry"), reverse=True):
+            content = files.read_json_object(file) or {}
+            if content.get("format") == FORMAT and isinstance(content.get("data"), dict):
+                entries.append(Entry(str(content.get("kind")), content["data"], file))
+            else:
+                entries.append(Entry("unreadable", {}, file))
+        return entries
+
+    def due(self) -> list[Entry]:
+        """The entries to undo when the owner ends."""
+        return [entry for entry in self.entries() if not (entry.kind == "gpu" and self.standing)]
+
+    def close(self) -> None:
+        if not self.entries():
+            with suppress(OSError):
+                files.remove(self.folder)
+        os.close(self.lock)
+
+
+def _root(state_dir: Path) -> Path:
+    return state_dir / f"journal-{os.getuid()}"
+
+
+def dead_journals(state_dir: Path, tidy: bool = True) -> Iterator[Journal]:
+    """This machine's journals that have no live owner, newest first. Each is locked while it is yielded."""
+    for folder in sorted(_root(state_dir).glob("*-*"), reverse=True):
+        owner = files.read_json_object(folder / _OWNER)
+        try:
+            if owner is None and time.time() - folder.stat().st_mtime < _ABANDONED_AFTER_SECONDS:
+                continue  # being created just now
+            # A home folder may be shared between hosts. Containers change the name, but share the boot.
+            if owner and owner.get("host") != socket.gethostname() and owner.get("boot_id") != boot_id():
+                continue
+            lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        if not files.try_lock(lock):
+            os.close(lock)
+            continue
+        journal = Journal(folder, lock)
+        try:
+            yield journal
+        finally:
+            if tidy:
+                journal.close()
+            else:
+                os.close(lock)

@@ -1,0 +1,49 @@
+"""Finishes the journals of owners that died together with their guardians."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from nightbench.gpu.locks import GpuLock
+from nightbench.guard.client import Guard
+from nightbench.guard.journal import Entry, dead_journals
+from nightbench.guard.undo import Outcome, describe
+
+
+def leftover_entries(state_dir: Path) -> Iterator[Entry]:
+    for journal in dead_journals(state_dir, tidy=False):
+        yield from journal.entries()
+
+
+def finish_leftovers(
+    guard: Guard,
+    state_dir: Path,
+    *,
+    standing: bool = False,
+    wanted: Callable[[Entry], bool] = lambda _: True,
+    held_gpus: Collection[str] = (),
+) -> Outcome:
+    """`standing` includes what `tune-gpu` set. `held_gpus` are those whose lock the caller has."""
+    outcome = Outcome()
+    for journal in dead_journals(state_dir):
+        entries = [entry for entry in (journal.entries() if standing else journal.due()) if wanted(entry)]
+        with ExitStack() as locks:
+            busy = _lock_gpus(entries, held_gpus, locks)
+            for entry in entries:
+                if entry.data.get("uuid") in busy:
+                    outcome.postponed.append(f"{describe(entry)}: {busy[entry.data['uuid']]} is using the GPU")
+            outcome.extend(guard.undo([entry for entry in entries if entry.data.get("uuid") not in busy]))
+    return outcome
+
+
+def _lock_gpus(entries: list[Entry], held: Collection[str], locks: ExitStack) -> dict[str, str]:
+    """Returns who holds each GPU that a live run is using. Its settings must not move under that run."""
+    busy = {}
+    wanted = {(entry.data["uuid"], entry.data["lock_dir"]) for entry in entries if entry.kind == "gpu"}
+    for uuid, lock_dir in sorted(wanted):
+        if uuid not in held:
+            lock = GpuLock(Path(lock_dir), uuid)
+            locks.callback(lock.release)
+            if not lock.try_acquire():
+                busy[uuid] = lock.holder()
+    return busy

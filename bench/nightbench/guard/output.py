@@ -1,0 +1,65 @@
+"""Carries a child's output to its log, masked, in constant memory."""
+
+import os
+from typing import BinaryIO
+
+from nightbench.masking import StreamMasker
+
+_TAIL_BYTES = 32_768
+_READ_BYTES = 65_536
+
+
+class Output:
+    def __init__(self, log: BinaryIO | None, capture_stdout: bool) -> None:
+        self._log = log
+        self._masker = StreamMasker()
+        self._tail = b""
+        self._captured = bytearray()
+        self._logged, stderr = os.pipe()
+        self.readers = [self._logged]
+        if capture_stdout:
+            captured, stdout = os.pipe()
+            self.readers.append(captured)
+        else:
+            stdout = os.dup(stderr)
+        self.writers = [stdout, stderr]
+        for reader in self.readers:
+            os.set_blocking(reader, False)
+
+    def close_writers(self) -> None:
+        while self.writers:
+            os.close(self.writers.pop())
+
+    def read(self, reader: int) -> bool:
+        """Returns whether there may be more to read right now."""
+        try:
+            chunk = os.read(reader, _READ_BYTES)
+        except BlockingIOError:
+            return False
+        if not chunk:
+            self.readers.remove(reader)
+            os.close(reader)
+        elif reader == self._logged:
+            self.add(self._masker.feed(chunk))
+        else:
+            self._captured += chunk
+        return bool(chunk)
+
+    def add(self, masked: bytes) -> None:
+        self._tail = (self._tail + masked)[-_TAIL_BYTES:]
+        if self._log:
+            self._log.write(masked)
+            self._log.flush()
+
+    def drain(self) -> tuple[str, str]:
+        """Returns the end of the logged output, and the captured stdout."""
+        for reader in list(self.readers):
+            while self.read(reader):
+                pass
+        self.add(self._masker.finish())
+        return self._tail.decode(errors="replace"), os.fsdecode(bytes(self._captured))
+
+    def close(self) -> None:
+        self.close_writers()
+        while self.readers:
+            os.close(self.readers.pop())

@@ -1,0 +1,106 @@
+"""Starts children and ends whole process trees."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import psutil
+
+OWNER_VARIABLE = "NIGHTBENCH_OWNER"
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_GRACE_SECONDS = 0.3
+# A process that frees tens of gigabytes of GPU memory takes seconds to die, even of SIGKILL.
+_PATIENCE_SECONDS = 20.0
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Make double-forked descendants our children instead of init's, so that none can slip away."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def spawn(
+    argv: Sequence[str], variables: Mapping[str, str], cwd: str | None, stdout: int, stderr: int
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        argv,
+        env=variables,
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=stderr,
+        start_new_session=True,
+        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+
+
+def end_tree(child: subprocess.Popen[bytes]) -> None:
+    """End the child and everything else below this process."""
+
+    def remaining() -> list[psutil.Process]:
+        if child.poll() is not None and not _reap_orphans():
+            return []
+        return psutil.Process().children(recursive=True)
+
+    _end(remaining)
+    if sys.platform != "linux":
+        # With no subreaper, the process group is the only hold on orphans.
+        with suppress(OSError):
+            os.killpg(child.pid, signal.SIGKILL)
+
+
+def _reap_orphans() -> bool:
+    """Returns whether any child is left."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def end_marked(owner: str) -> list[int]:
+    """End the processes that a dead guardian started. Returns the ids of any that would not end."""
+    spared = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    found: set[psutil.Process] = set()
+
+    def remaining() -> list[psutil.Process]:
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.pid not in spared and process.environ().get(OWNER_VARIABLE) == owner:
+                    found.update([process, *process.children(recursive=True)])
+        return [process for process in found if process.pid not in spared and _is_alive(process)]
+
+    return [process.pid for process in _end(remaining)]
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _end(remaining: Callable[[], list[psutil.Process]]) -> list[psutil.Process]:
+    started = time.monotonic()
+    asked: set[psutil.Process] = set()
+    while (processes := remaining()) and (waited := time.monotonic() - started) < _PATIENCE_SECONDS:
+        for process in processes:
+            # One that we may not signal (sudo) is waited for: its change must land before it is undone.
+            with suppress(psutil.Error):
+                if waited > _GRACE_SECONDS:
+                    process.kill()
+                elif process not in asked:
+                    process.terminate()
+        asked.update(processes)
+        time.sleep(0.005)
+    return processes
