@@ -1,0 +1,131 @@
+"""Env specs: one TOML file per torch environment."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+
+from nightbench.errors import BadInput
+from nightbench.launch import shipped_envspecs
+from nightbench.specs.checkout import Checkout
+from nightbench.specs.documents import (
+    Model,
+    VariableName,
+    Variables,
+    WrittenFloat,
+    find_named,
+    read_toml,
+    validate,
+)
+from nightbench.specs.requirements import Requirements, parse_arguments
+
+LOCK_FORMAT = 1
+
+
+def _python_version(value: object) -> object:
+    text = value.text if isinstance(value, WrittenFloat) else value
+    found = re.fullmatch(r"3\.(\d+)(\.\d+)?t?", text) if isinstance(text, str) else None
+    if not found:
+        raise ValueError(f'expected a version such as "3.11", not {value!r}')
+    if int(found[1]) < 9:
+        raise ValueError(f"Python {text} is too old: cases need 3.9 or later")
+    return text
+
+
+class Swap(Model):
+    remove: list[str] = []
+    install: str
+
+
+class ContainerOptions(Model):
+    engine: Literal["docker", "podman"] | None = None
+    gpus: bool = True
+    shm_size: Annotated[str, Field(pattern=r"^\d+[bkmgBKMG]?$")] | None = None
+    mounts: list[Annotated[str, Field(pattern=r"^[^:]+(:/[^:]*)?(:r[ow])?$")]] = []
+
+
+class Lock(Model):
+    """What a run's lock file holds beyond an ordinary spec."""
+
+    format: int
+    name: str
+    packages: dict[str, str]
+    commits: dict[str, str] = {}
+
+    @field_validator("format")
+    @classmethod
+    def _known_format(cls, number: int) -> int:
+        if number > LOCK_FORMAT:
+            raise ValueError(f"format {number} is from a newer nightbench. Upgrade to use this lock")
+        return number
+
+
+class SpecFile(Model):
+    python: Annotated[str | None, BeforeValidator(_python_version)] = None
+    torch: str | None = None
+    install: list[str] = []
+    suites: Annotated[list[str], Field(min_length=1)] = ["llama"]
+    stale: Literal["fail", "warn"] = "fail"
+    max_age_days: PositiveInt = 7
+    base: str | None = Field(default=None, alias="from")
+    activate: str | None = None
+    secrets: list[VariableName] = []
+    env: Variables = {}
+    swap: Swap | None = None
+    checkout: Checkout | None = None
+    container: ContainerOptions | None = None
+    lock: Lock | None = None
+
+    @field_validator("base")
+    @classmethod
+    def _known_base(cls, base: str) -> str:
+        if not re.fullmatch(r"(venv|conda|image):[^-].*", base):
+            raise ValueError(f"expected venv:PATH, conda:NAME or image:REF, not {base!r}")
+        return base
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.torch is None and self.base is None and self.lock is None:
+            raise ValueError("a spec needs 'torch' or 'from'")
+        if self.container and not (self.base or "").startswith("image:"):
+            raise ValueError('[container] needs from = "image:REF"')
+        return self
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    name: str
+    path: Path
+    file: SpecFile
+    torch: Requirements | None
+    install: list[Requirements]
+    swap_install: Requirements | None
+    checkout: Checkout | None
+
+    @property
+    def base(self) -> tuple[str, str]:
+        """The two halves of `from`; empty for an environment that is built from nothing."""
+        kind, _, name = (self.file.base or "").partition(":")
+        return kind, name
+
+    def activate_script(self, root: Path) -> Path:
+        return root / Path(self.file.activate or "").expanduser()
+
+
+def load_envspec(name: str, root: Path) -> EnvSpec:
+    path = find_named(name, "env spec", [root / "envspecs", shipped_envspecs()])
+    file = validate(SpecFile, read_toml(path, WrittenFloat), str(path))
+    in_image = (file.base or "").startswith("image:")
+    if file.activate and not in_image and not (root / Path(file.activate).expanduser()).is_file():
+        raise BadInput(f"{path}: 'activate': there is no file {root / file.activate}")
+    return EnvSpec(
+        name=file.lock.name if file.lock else path.stem,
+        path=path,
+        file=file,
+        torch=None if file.torch is None else parse_arguments(file.torch, root, f"{path}: 'torch'"),
+        install=[parse_arguments(text, root, f"{path}: 'install'") for text in file.install],
+        swap_install=parse_arguments(file.swap.install, root, f"{path}: 'swap.install'") if file.swap else None,
+        checkout=file.checkout.relative_to(root) if file.checkout else None,
+    )

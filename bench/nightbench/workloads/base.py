@@ -1,0 +1,141 @@
+"""What a workload is to the host, and the cases that it is given."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import PositiveFloat, field_validator
+
+from nightbench.results.record import Metric
+from nightbench.specs.checkout import Checkout
+from nightbench.specs.documents import Model, validate
+from nightbench.specs.requirements import parse_requirement
+
+if TYPE_CHECKING:
+    from nightbench.checkpoints.source import Source
+    from nightbench.runner.context import CaseContext
+
+
+class SuiteFile(Model):
+    workload: str
+    timeout: PositiveFloat = 1800
+    packages: list[str] = []
+    params: dict[str, Any] = {}
+    matrix: dict[str, list[Any]] = {}
+    checkout: Checkout | None = None
+
+    @field_validator("packages")
+    @classmethod
+    def _are_requirements(cls, packages: list[str]) -> list[str]:
+        for line in packages:
+            if " --" in line or not parse_requirement(line):
+                raise ValueError(f"{line!r} is not a requirement such as 'name>=1.0'")
+        return packages
+
+    @field_validator("params", "matrix")
+    @classmethod
+    def _fits_a_record(cls, table: dict[str, Any]) -> dict[str, Any]:
+        for key, value in table.items():
+            try:
+                json.dumps(value, allow_nan=False)
+            except (TypeError, ValueError):
+                raise ValueError(f"write the date, nan or inf in '{key}' as a string") from None
+        return table
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    path: Path
+    workload: "Workload"
+    file: SuiteFile
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    @property
+    def checkout(self) -> Checkout | None:
+        return self.file.checkout.relative_to(self.folder) if self.file.checkout else None
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: Suite
+    name: str
+    params: dict[str, Any]
+    timeout: float
+    overridden: frozenset[str]
+
+    @property
+    def workload(self) -> "Workload":
+        return self.suite.workload
+
+    @property
+    def title(self) -> str:
+        return self.name if self.name == self.suite.name else f"{self.suite.name}/{self.name}"
+
+    def folder_of(self, parameter: str) -> Path:
+        """Where a relative path starts: at the suite's file, or for `--set` where the user stands."""
+        return Path.cwd() if parameter in self.overridden else self.suite.folder
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    model: str  # a Hub id, or an absolute path
+    revision: str | None = None
+
+    @classmethod
+    def parse(cls, model: str, revision: str | None, folder: Path) -> Self:
+        path = folder / Path(model).expanduser()
+        is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) and not model.endswith((".pth", ".pt"))
+        return cls(model, revision) if is_hub_id and not path.exists() else cls(str(path.resolve()))
+
+    @property
+    def is_local(self) -> bool:
+        return self.model.startswith("/")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    status: str
+    error: str | None = None
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Workload(ABC):
+    # Raised whenever our code moves the numbers, so that this never reads as a change in torch.
+    version: ClassVar[int]
+    needs_torch: ClassVar[bool] = True
+    suite_file: ClassVar[type[SuiteFile]] = SuiteFile
+    parameters: ClassVar[type[Model] | None] = None  # None takes any
+
+    def parameter_names(self) -> list[str] | None:
+        return list(self.parameters.model_fields) if self.parameters else None
+
+    def check_params(self, params: Mapping[str, Any], suite: Suite) -> dict[str, Any]:
+        """Returns them with the defaults filled in."""
+        if self.parameters is None:
+            return dict(params)
+        return validate(self.parameters, params, f"suite '{suite.name}'", "parameter").model_dump()
+
+    def check_case(self, case: Case, has_checkout: bool) -> None:  # noqa: B027 (optional)
+        """Refuse what is wrong only in the light of the env spec."""
+
+    def packages(self, case: Case) -> list[str]:
+        """What the case needs beside torch and its suite's `packages`."""
+        return []
+
+    def model(self, case: Case) -> ModelRef | None:
+        return None
+
+    def check_model(self, case: Case, source: "Source") -> None:  # noqa: B027 (optional)
+        """Refuse a case that cannot run on this model, before its weights are fetched."""
+
+    @abstractmethod
+    def measure(self, case: Case, context: "CaseContext") -> Measurement: ...

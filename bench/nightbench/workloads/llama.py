@@ -1,0 +1,100 @@
+"""The `llama` workload: its parameters, and the prompt as tokens."""
+
+import dataclasses
+import random
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from nightbench.errors import BadInput, CheckpointFailure
+from nightbench.specs.documents import Model
+from nightbench.workloads.base import Case, Measurement, ModelRef, Workload
+
+if TYPE_CHECKING:
+    from nightbench.checkpoints.source import Source
+    from nightbench.runner.context import CaseContext
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_PROMPT = "Hello, my name is"
+_STAND_IN_PROMPT_LENGTH = 6
+_Text = Annotated[str, Field(min_length=1)]
+_Recipe = Literal[
+    "none", "int8wo", "int8dq", "int4wo", "int4wo-32", "int4wo-64", "int4wo-128", "int4wo-256", "float8wo", "float8dq"
+]
+
+
+class Parameters(Model):
+    model: _Text = DEFAULT_MODEL
+    revision: _Text | None = None
+    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    compile: bool = False
+    compile_prefill: bool = False
+    quantization: _Recipe = "none"
+    batch_size: PositiveInt = 1
+    prompt: _Text = _DEFAULT_PROMPT
+    prompt_length: PositiveInt | None = None
+    max_new_tokens: PositiveInt = 200
+    temperature: NonNegativeFloat = 0.8
+    top_k: PositiveInt = 200
+    num_samples: PositiveInt = 5
+    seed: NonNegativeInt = 1234
+
+
+class LlamaWorkload(Workload):
+    version = 1
+    parameters = Parameters
+
+    def packages(self, case: Case) -> list[str]:
+        # torchao imports NumPy without declaring it.
+        return [] if case.params["quantization"] == "none" else ["torchao", "numpy"]
+
+    def model(self, case: Case) -> ModelRef:
+        return ModelRef.parse(case.params["model"], case.params["revision"], case.folder_of("model"))
+
+    def check_model(self, case: Case, source: "Source") -> None:
+        _check_context(case, source, case.params["prompt_length"] or 1)
+
+    def measure(self, case: Case, context: "CaseContext") -> Measurement:
+        source = context.sources[self.model(case)]
+        prompt = _prompt_tokens(case, source, context)
+        _check_context(case, source, len(prompt))
+        measurement = context.run_worker(
+            "llama",
+            params=case.params,
+            device=context.device,
+            pth=str(source.pth),
+            architecture=dataclasses.asdict(source.architecture),
+            prompt=prompt,
+        )
+        measurement.details["checkpoint"] = {"model": case.params["model"], "revision": source.commit}
+        return measurement
+
+
+def _check_context(case: Case, source: "Source", prompt_length: int) -> None:
+    longest = source.architecture.rope.longest_context
+    if prompt_length + case.params["max_new_tokens"] > longest:
+        raise BadInput(
+            f"{case.title}: the prompt and {case.params['max_new_tokens']} new tokens exceed the model's context "
+            f"of {longest}. Lower max_new_tokens or prompt_length"
+        )
+
+
+def _prompt_tokens(case: Case, source: "Source", context: "CaseContext") -> list[int]:
+    length, vocab = case.params["prompt_length"], source.architecture.vocab
+    tokenizer_file = source.folder / "tokenizer.json"
+    if not tokenizer_file.is_file():
+        if case.params["prompt"] != _DEFAULT_PROMPT:
+            raise CheckpointFailure(f"a prompt text needs {tokenizer_file}. Add it, or set prompt_length instead")
+        if length is None:
+            length = _STAND_IN_PROMPT_LENGTH
+            context.runtime.console.warn(f"{source.folder} has no tokenizer.json: the prompt is {length} random tokens")
+        return random.Random(case.params["seed"]).choices(range(vocab), k=length)
+    from tokenizers import Tokenizer
+
+    try:
+        tokens: list[int] = Tokenizer.from_file(str(tokenizer_file)).encode(case.params["prompt"]).ids
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointFailure(f"{tokenizer_file} is damaged: {error}") from error
+    if not tokens or max(tokens) >= vocab:
+        raise CheckpointFailure(f"{tokenizer_file} turns the prompt into no tokens, or tokens that the model lacks")
+    return [tokens[index % len(tokens)] for index in range(length or len(tokens))]
