@@ -1,0 +1,143 @@
+"""Talks to the Hugging Face Hub. The only code that sees the token."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from nightbench import files
+from nightbench.console import Console
+from nightbench.errors import CheckpointFailure
+from nightbench.masking import declare_secret
+
+_TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    name: str
+    size: int | None
+    etag: str
+
+    @property
+    def sha256(self) -> str | None:
+        """The Hub gives it as the ETag of large files."""
+        return self.etag if re.fullmatch(r"[0-9a-f]{64}", self.etag) else None
+
+
+class HubRepository:
+    """One model at one commit."""
+
+    def __init__(self, repo: str, revision: str | None) -> None:
+        self.repo = repo
+        self._asked_revision = revision
+        self._token = huggingface_hub.get_token()
+        declare_secret(self._token)
+        with self._explained():
+            info = huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+        self.commit = info.sha or revision or "main"
+        self.names = {sibling.rfilename for sibling in info.siblings or []}
+
+    def read(self, name: str) -> bytes:
+        with self._explained():
+            session = huggingface_hub.get_session()
+            response = session.get(self._url(name), headers=build_hf_headers(), timeout=_TIMEOUT_SECONDS)
+            huggingface_hub.hf_raise_for_status(response)
+            return response.content
+
+    def describe(self, name: str) -> RemoteFile:
+        with self._explained():
+            found = huggingface_hub.get_hf_file_metadata(self._url(name), timeout=_TIMEOUT_SECONDS)
+        return RemoteFile(name, found.size, found.etag or self.commit)
+
+    def download(self, remote: RemoteFile, folder: Path, console: Console) -> None:
+        """hf_hub_download starts afresh in every process, so the partial file is kept here."""
+        partial = partial_download(remote, folder)
+        with partial.open("ab") as file, console.transfer(remote.name, remote.size) as progress, self._explained():
+            if done := file.tell():
+                console.say(f"resuming {remote.name} at {files.human_size(done)}")
+            if remote.size is None or done < remote.size:
+                http_get(
+                    self._url(remote.name),
+                    file,
+                    resume_size=done,
+                    headers=build_hf_headers(),
+                    expected_size=remote.size,
+                    tqdm_class=_progress_class(lambda: progress(file.tell())),
+                )
+            file.flush()
+            os.fsync(file.fileno())
+        if not matches(partial, remote):
+            partial.unlink()
+            raise CheckpointFailure(f"{remote.name} of {self.repo} arrived damaged (wrong checksum). Run again")
+        partial.replace(folder / remote.name)
+
+    def _url(self, name: str) -> str:
+        return huggingface_hub.hf_hub_url(self.repo, name, revision=self.commit)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except hub_errors.HFValidationError as error:
+            raise CheckpointFailure(f"'{self.repo}' is neither a folder nor a model's id (owner/name)") from error
+        except hub_errors.HfHubHTTPError as error:
+            if error.response.status_code == 429 or error.response.status_code >= 500:
+                raise self._unreachable(f"HTTP {error.response.status_code}") from error
+            raise CheckpointFailure(self._refusal(error)) from error
+        except httpx2.HTTPError as error:
+            raise self._unreachable(str(error) or type(error).__name__) from error
+
+    def _unreachable(self, reason: str) -> CheckpointFailure:
+        return CheckpointFailure(
+            f"cannot reach the Hub at {huggingface_hub.constants.ENDPOINT} for {self.repo} ({reason}). "
+            "Check the network and HF_ENDPOINT, and run again: a download resumes where it stopped"
+        )
+
+    def _refusal(self, error: hub_errors.HfHubHTTPError) -> str:
+        page = f"https://huggingface.co/{self.repo}"
+        if isinstance(error, hub_errors.GatedRepoError):
+            if self._token:
+                return f"{self.repo} is gated, and your token has not been granted access. Request it at {page}"
+            return f"{self.repo} is gated, and no token is set. Request access at {page}, then set HF_TOKEN"
+        if isinstance(error, hub_errors.RevisionNotFoundError):
+            return f"{self.repo} has no revision '{self._asked_revision}'. Use a branch, tag or commit from {page}"
+        if isinstance(error, hub_errors.RepositoryNotFoundError):
+            private = "use a token that may read it" if self._token else "set HF_TOKEN"
+            return f"the model {self.repo} was not found on the Hub. Check the name; if it is private, {private}"
+        if error.response.status_code == 401 and self._token:
+            return f"the Hub rejected the token for {self.repo}. Set HF_TOKEN to a valid one"
+        return (
+            f"the Hub refused {self.repo} (HTTP {error.response.status_code}). Check the name, that HF_TOKEN "
+            "may read it, and that your mirror (HF_ENDPOINT) carries it"
+        )
+
+
+def _progress_class(on_chunk: Callable[[], None]) -> Any:
+    class Progress(nullcontext[Any]):
+        def __init__(self, *_: Any, **__: Any) -> None:
+            super().__init__(self)
+
+        def update(self, _: int) -> None:
+            on_chunk()
+
+    return Progress
+
+
+def partial_download(remote: RemoteFile, folder: Path) -> Path:
+    return folder / f".{remote.name}.{files.short_digest(remote.etag)}.download"
+
+
+def matches(path: Path, remote: RemoteFile) -> bool:
+    if not path.is_file() or remote.size not in (None, path.stat().st_size):
+        return False
+    return remote.sha256 is None or files.sha256_of(path) == remote.sha256
