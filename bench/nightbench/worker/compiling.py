@@ -1,0 +1,36 @@
+"""What torch.compile needs from the machine, and what it reports about itself."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import sys
+from typing import Any
+
+import torch
+
+from .protocol import Skip
+from .timing import metric
+
+
+def require_compiler(device: str) -> None:
+    if device == "cuda":
+        language, variable, usual = "C", "CC", ["gcc", "clang"]
+        if importlib.util.find_spec("triton") is None:
+            raise Skip("torch.compile needs Triton on a GPU, and it is not installed")
+    else:
+        language, variable, usual = "C++", "CXX", ["clang++" if sys.platform == "darwin" else "g++"]
+    candidates = [os.environ[variable]] if os.environ.get(variable) else usual
+    if not any(shutil.which(candidate) for candidate in candidates):
+        raise Skip(f"torch.compile needs a {language} compiler: install {candidates[0]} or set {variable}")
+
+
+def graphs_compiled() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def compile_time_metric(seconds: float) -> dict[str, Any]:
+    """A start from the cache is a metric of its own, so that it never reads as a faster compiler."""
+    cached = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] > 0
+    return {"compile time (cached)" if cached else "compile time": metric("s", "lower", [seconds])}

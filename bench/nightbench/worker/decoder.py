@@ -1,0 +1,155 @@
+"""A Llama-family decoder with a static KV cache, in plain PyTorch. Its names are those of model.pth."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .protocol import Problem
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    vocab: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    tied: bool
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    windows: list[int | None]
+    rope: dict[str, Any]
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, dims: Dimensions) -> None:
+        super().__init__()
+        self.eps = dims.norm_eps
+        self.weight = nn.Parameter(torch.empty(dims.width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype) * self.weight
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    even, odd = x.float().unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack((even * cos - odd * sin, odd * cos + even * sin), dim=-1).flatten(-2).to(x.dtype)
+
+
+class Attention(nn.Module):
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, dims: Dimensions) -> None:
+        super().__init__()
+        self.heads, self.kv_heads, self.head_dim = dims.heads, dims.kv_heads, dims.head_dim
+        self.wqkv = nn.Linear(dims.width, (dims.heads + 2 * dims.kv_heads) * dims.head_dim, bias=dims.qkv_bias)
+        self.wo = nn.Linear(dims.heads * dims.head_dim, dims.width, bias=dims.out_bias)
+
+    def forward(self, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, visible: Tensor) -> Tensor:
+        batch, length, _ = x.shape
+        qkv = self.wqkv(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
+        qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
+        q, k = rotate(qk, cos, sin).split([self.heads, self.kv_heads], dim=1)
+        self.keys[:, :, positions] = k
+        self.values[:, :, positions] = v
+        # The heads that share a key head become further queries of it, so K and V are never repeated.
+        grouped = q.reshape(batch, self.kv_heads, -1, self.head_dim)
+        mixed = F.scaled_dot_product_attention(grouped, self.keys, self.values, attn_mask=visible)
+        merged = mixed.reshape(batch, self.heads, length, self.head_dim).transpose(1, 2).flatten(2)
+        out: Tensor = self.wo(merged)
+        return out
+
+
+class FeedForward(nn.Module):
+    def __init__(self, dims: Dimensions) -> None:
+        super().__init__()
+        self.w1 = nn.Linear(dims.width, dims.mlp_width, bias=dims.mlp_bias)
+        self.w3 = nn.Linear(dims.width, dims.mlp_width, bias=dims.mlp_bias)
+        self.w2 = nn.Linear(dims.mlp_width, dims.width, bias=dims.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.w2(F.silu(self.w1(x)) * self.w3(x))
+        return out
+
+
+class Block(nn.Module):
+    def __init__(self, dims: Dimensions) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = RMSNorm(dims), Attention(dims)
+        self.ffn_norm, self.feed_forward = RMSNorm(dims), FeedForward(dims)
+
+    def forward(self, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, visible: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), positions, cos, sin, visible)
+        out: Tensor = x + self.feed_forward(self.ffn_norm(x))
+        return out
+
+
+class Decoder(nn.Module):
+    cos: Tensor
+    sin: Tensor
+    slots: Tensor
+
+    def __init__(self, dims: Dimensions) -> None:
+        super().__init__()
+        self.dims = dims
+        self.tok_embeddings = nn.Embedding.from_pretrained(torch.empty(dims.vocab, dims.width))
+        self.layers = nn.ModuleList(Block(dims) for _ in dims.windows)
+        self.norm = RMSNorm(dims)
+        self.output = nn.Linear(dims.width, dims.vocab, bias=False)
+        self.distinct_windows = list(dict.fromkeys(dims.windows))
+
+    def allocate_cache(self, batch: int, length: int) -> None:
+        dims, like = self.dims, self.norm.weight
+        length += -length % 16  # CUDA's attention kernels pad any other length on every call
+        slots = torch.arange(length, device=like.device)
+        angles = torch.outer(slots.float(), torch.tensor(dims.rope["frequencies"], device=like.device))
+        self.register_buffer("slots", slots, persistent=False)
+        self.register_buffer("cos", angles.cos() * dims.rope["amplitude"], persistent=False)
+        self.register_buffer("sin", angles.sin() * dims.rope["amplitude"], persistent=False)
+        for attention in (module for module in self.modules() if isinstance(module, Attention)):
+            for name in ("keys", "values"):
+                cache = like.new_zeros(batch, dims.kv_heads, length, dims.head_dim)
+                attention.register_buffer(name, cache, persistent=False)
+
+    def visible(self, positions: Tensor, window: int | None) -> Tensor:
+        age = positions[:, None] - self.slots
+        mask = age >= 0 if window is None else (age >= 0) & (age < window)
+        return mask.repeat(self.dims.heads // self.dims.kv_heads, 1)[None, None]
+
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Stores `tokens` in the cache at `positions`, and returns the logits that follow the last."""
+        cos, sin = self.cos[positions], self.sin[positions]
+        masks = [self.visible(positions, window) for window in self.distinct_windows]
+        x = self.tok_embeddings(tokens)
+        for block, window in zip(self.layers, self.dims.windows):
+            x = block(x, positions, cos, sin, masks[self.distinct_windows.index(window)])
+        logits: Tensor = self.output(self.norm(x[:, -1]))
+        return logits
+
+
+def load_decoder(path: str, dims: Dimensions, device: str, dtype: torch.dtype) -> Decoder:
+    with torch.device("meta"):
+        decoder = Decoder(dims)
+    try:
+        stored = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        if dims.tied:
+            stored.setdefault("output.weight", stored["tok_embeddings.weight"])
+        decoder.load_state_dict(stored, assign=True)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise Problem(f"{path} is damaged, or not gpt-fast's layout of the config.json beside it: {reason}") from error
+    # Copied even on a CPU: weights left in the file's pages would be as fast as the page cache happens to be.
+    copies = {tensor.data_ptr(): tensor for tensor in stored.values()}
+    copies = {address: tensor.to(device, dtype, copy=True) for address, tensor in copies.items()}
+    decoder.load_state_dict({name: copies[tensor.data_ptr()] for name, tensor in stored.items()}, assign=True)
+    return decoder.requires_grad_(False).eval()
