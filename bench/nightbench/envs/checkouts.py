@@ -1,0 +1,99 @@
+"""Git checkouts at a recorded commit."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from nightbench import files
+from nightbench.envs.installer import real_url
+from nightbench.errors import EnvironmentFailure
+from nightbench.guard.command import Command, Finished
+from nightbench.masking import public_variables, without_url_credentials
+from nightbench.runtime import Runtime
+from nightbench.specs.checkout import Checkout
+
+_NOT_SOURCE = re.compile(r"\.git|__pycache__|build|dist|.*\.egg-info")
+
+
+class Repository:
+    def __init__(self, checkout: Checkout, runtime: Runtime, log: Path | None = None) -> None:
+        self._checkout, self._runtime, self._log = checkout, runtime, log
+        url = real_url(checkout.repo, runtime.settings)
+        self._url = without_url_credentials(url) if url.startswith("http") else url
+        self._variables = public_variables() | {"GIT_TERMINAL_PROMPT": "0"}
+        if self._url != url:
+            # Credentials reach git by variable: not its command line, nor the checkout's .git/config.
+            secret, plain = (urlsplit(address)._replace(path="/").geturl() for address in (url, self._url))
+            index = int(self._variables.get("GIT_CONFIG_COUNT") or 0)
+            self._variables |= {"GIT_CONFIG_COUNT": str(index + 1), f"GIT_CONFIG_VALUE_{index}": plain}
+            self._variables[f"GIT_CONFIG_KEY_{index}"] = f"url.{secret}.insteadOf"
+
+    def _git(self, folder: Path, *arguments: str, check: bool = True) -> Finished:
+        command = Command(["git", *arguments], self._variables, folder)
+        finished = self._runtime.guard.run(command, log=self._log, capture_stdout=True)
+        if check and not finished.ok:
+            raise EnvironmentFailure(f"cannot check out {self._url} at {self._checkout.ref}:\n{finished.last_lines(6)}")
+        return finished
+
+    def resolve(self) -> str:
+        """The commit that the ref names today. An abbreviated commit stays so until it is fetched."""
+        ref = self._checkout.ref
+        if re.fullmatch(r"[0-9a-f]{40}", ref):
+            return ref
+        listing = self._git(self._runtime.guard.scratch, "ls-remote", self._url, ref, f"{ref}^{{}}").stdout
+        commits = {name: commit for commit, name in (line.split("\t") for line in listing.splitlines())}
+        for name in (
+            f"{ref}^{{}}",
+            ref,
+            f"refs/tags/{ref}^{{}}",
+            f"refs/tags/{ref}",
+            f"refs/heads/{ref}",
+            f"refs/{ref}",
+        ):
+            if name in commits:
+                return commits[name]
+        if re.fullmatch(r"[0-9a-f]{6,}", ref):
+            return ref
+        raise EnvironmentFailure(f"{self._url} has no branch, tag or commit '{ref}'. Correct `ref` in [checkout]")
+
+    def check_out(self, commit: str, folder: Path) -> str:
+        folder.mkdir(parents=True)
+        self._git(folder, "init", "--quiet")
+        self._git(folder, "remote", "add", "origin", self._url)
+        if not self._git(folder, "fetch", "--quiet", "--depth=1", "origin", commit, check=False).ok:
+            self._git(folder, "fetch", "--quiet", "--tags", "origin")
+        if not self._git(folder, "rev-parse", "--quiet", "--verify", f"{commit}^{{commit}}", check=False).ok:
+            raise EnvironmentFailure(f"{self._url} has no commit {commit}. Correct `ref` in [checkout]")
+        self._git(folder, "checkout", "--quiet", "--detach", commit)
+        if self._checkout.submodules:
+            # A repository on this machine may have its submodules here too.
+            local = ["-c", "protocol.file.allow=always"] if self._url.startswith(("/", "file:")) else []
+            self._git(folder, *local, "submodule", "update", "--quiet", "--init", "--recursive")
+        return self._git(folder, "rev-parse", "HEAD").stdout.strip()
+
+
+def content_digest(folder: Path, runtime: Runtime) -> str:
+    """Identifies a source folder by content. git knows which files are build output; without it we guess."""
+    command = Command(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=folder)
+    listed = runtime.guard.run(command, capture_stdout=True)
+    names = sorted(set(filter(None, listed.stdout.split("\0")))) if listed.ok else []
+    digest = hashlib.sha256()
+    for name in names or _walk(folder):
+        path = folder / name
+        if any(part.endswith(".egg-info") for part in Path(name).parts) or name.startswith("build/"):
+            continue
+        if path.is_file():
+            digest.update(os.fsencode(f"{name}\0{files.sha256_of(path)}"))
+        elif path.is_dir() and not path.is_symlink():
+            digest.update(os.fsencode(f"{name}\0{content_digest(path, runtime) if (path / '.git').exists() else ''}"))
+    return digest.hexdigest()
+
+
+def _walk(folder: Path) -> list[str]:
+    names = []
+    for parent, folders, found in os.walk(folder):
+        folders[:] = [name for name in folders if not _NOT_SOURCE.fullmatch(name)]
+        names += [os.path.relpath(os.path.join(parent, name), folder) for name in found]
+    return sorted(names)

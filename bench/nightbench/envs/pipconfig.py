@@ -1,0 +1,114 @@
+"""Reads pip's configuration, and words it for pip or for uv, which reads none of it."""
+
+import configparser
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import platformdirs
+
+from nightbench.errors import EnvironmentFailure
+from nightbench.masking import declare_url_credentials
+
+SOURCE_KEYS = ("index-url", "extra-index-url", "find-links", "no-index")
+_UV_SOURCES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
+# These would send the install somewhere other than our environment, or hide its errors.
+_NOT_PASSED_ON = ("target", "prefix", "root", "user", "python", "require-virtualenv", "config-file", "quiet")
+_UV_NOT_PASSED_ON = ("UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_OVERRIDE", "UV_TORCH_BACKEND")
+_UV_NAMES = {
+    "index-url": "UV_INDEX_URL",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+    "client-cert": "SSL_CLIENT_CERT",
+    "proxy": "ALL_PROXY",
+    "retries": "UV_HTTP_RETRIES",
+}
+
+
+def _config_files(variables: Mapping[str, str]) -> list[Path]:
+    """In pip's order: later ones win."""
+    named = variables.get("PIP_CONFIG_FILE")
+    if named == os.devnull:
+        return []
+    shared = platformdirs.site_config_dir("pip", multipath=True).split(os.pathsep)
+    paths = [Path(folder, "pip.conf") for folder in (*shared, "/etc")]
+    if not (named and os.path.exists(named)):
+        user_folders = (Path.home() / ".pip", platformdirs.user_config_path("pip"))
+        paths += [folder / "pip.conf" for folder in user_folders]
+    return [*paths, Path(sys.prefix, "pip.conf"), *([Path(named)] if named else [])]
+
+
+def _key(name: str) -> str:
+    key = name.lower().replace("_", "-").removeprefix("--")
+    return "timeout" if key == "default-timeout" else key
+
+
+@dataclass(frozen=True)
+class PipConfig:
+    options: Mapping[str, str]
+    uv_variables: Mapping[str, str]
+
+    @classmethod
+    def read(cls, variables: Mapping[str, str]) -> Self:
+        sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
+        for path in _config_files(variables):
+            parser = configparser.RawConfigParser()
+            try:
+                parser.read(path, encoding="utf-8-sig")
+            except (configparser.Error, UnicodeDecodeError) as error:
+                raise EnvironmentFailure(f"pip's configuration in {path} is invalid: {error}") from error
+            for name in sections.keys() & parser.sections():
+                sections[name] |= {_key(key): value for key, value in parser.items(name)}
+        from_variables = {_key(name[4:]): value for name, value in variables.items() if name.startswith("PIP_")}
+        layers = (sections["global"], sections["install"], from_variables)
+        options = {k: v.strip() for layer in layers for k, v in layer.items() if v and k not in _NOT_PASSED_ON}
+        for value in options.values():
+            declare_url_credentials(value)
+        uv = {k: v for k, v in variables.items() if k.startswith("UV_") and k not in _UV_NOT_PASSED_ON}
+        return cls(options, uv)
+
+    def is_on(self, key: str) -> bool:
+        return self.options.get(key, "").lower() in ("1", "true", "yes", "on", "y", "t")
+
+    def values(self, key: str) -> list[str]:
+        return self.options.get(key, "").split()
+
+    def replacing(self, key: str, value: str) -> Self:
+        uv = {
+            name: text
+            for name, text in self.uv_variables.items()
+            if key != "index-url" or name not in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+        }
+        return type(self)({**self.options, key: value}, uv)
+
+    def adding(self, key: str, value: str) -> Self:
+        return self.replacing(key, " ".join([*self.values(key), value]))
+
+    def without_sources(self) -> Self:
+        options = {key: value for key, value in self.options.items() if key not in SOURCE_KEYS}
+        uv = {name: value for name, value in self.uv_variables.items() if name not in _UV_SOURCES}
+        return type(self)(options, {**uv, "UV_NO_CONFIG": "1"})
+
+    def for_pip(self) -> dict[str, str]:
+        return {f"PIP_{key.upper().replace('-', '_')}": value for key, value in self.options.items()}
+
+    def for_uv(self) -> dict[str, str]:
+        """What the user set for uv itself wins; lists of further sources are joined."""
+        variables = {_UV_NAMES[key]: value for key, value in self.options.items() if key in _UV_NAMES}
+        for name in ("UV_EXTRA_INDEX_URL", "UV_INSECURE_HOST"):
+            if name in variables:
+                variables[name] = " ".join(variables[name].split())
+        if links := [link for link in self.values("find-links") if "://" in link or os.path.exists(link)]:
+            variables["UV_FIND_LINKS"] = ",".join(link if "://" in link else os.path.abspath(link) for link in links)
+        if timeout := self.options.get("timeout", "").partition(".")[0]:
+            variables["UV_HTTP_TIMEOUT"] = timeout
+        # pip's rule. uv's own is the first index that has the name.
+        variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"
+        for name, value in self.uv_variables.items():
+            separator = {"UV_EXTRA_INDEX_URL": " ", "UV_FIND_LINKS": ","}.get(name)
+            variables[name] = separator.join([value, variables[name]]) if separator and name in variables else value
+        return variables
