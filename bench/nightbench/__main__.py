@@ -1,0 +1,3 @@
+from nightbench.cli.program import main
+
+main()

@@ -1,0 +1,1 @@
+"""What each task does: read its flags, call the parts, print."""

@@ -1,0 +1,83 @@
+"""The `bench` task."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nightbench.cli.lifecycle import Call
+from nightbench.errors import CleanupIncomplete
+from nightbench.guard import signals
+from nightbench.guard.leftovers import finish_leftovers
+from nightbench.pipeline import run_chain
+from nightbench.plan import BenchRequest, make_plan
+from nightbench.results.store import find_run, read_run
+from nightbench.runtime import Runtime
+from nightbench.specs.settings import load_settings
+from nightbench.steps.resume import resumed_request
+from nightbench.steps.runs import Runs
+
+# Settings that bear on the numbers. `--resume` takes them from the run, unless they are given again.
+_REMEMBERED = ("device", "installer", "tune", "gpus", "clock", "app_clocks", "power_limit")
+
+
+def complete_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    if not flags["resume"]:
+        return flags
+    settings = load_settings(flags)
+    folder = find_run(flags["resume"], settings.results)
+    request = read_run(folder)["request"]
+    flags = flags | {name: value for name, value in request["flags"].items() if not flags.get(name)}
+    flags |= {"resume": str(folder), "results": str(folder.parent), "upload": settings.upload}
+    flags |= {name: _absolute(flags[name]) for name in ("env", "python")} | {
+        "suite": list(map(_absolute, flags["suite"]))
+    }
+    # The run's relative paths start where it was started.
+    with suppress(OSError):
+        os.chdir(request["cwd"])
+    return flags
+
+
+def _absolute(name: str | None) -> str | None:
+    return os.path.abspath(name) if name and ("/" in name or name.endswith(".toml")) and os.path.exists(name) else name
+
+
+def bench(call: Call) -> None:
+    flags, runtime = call.flags, call.runtime
+    request = BenchRequest(flags["env"], flags["python"], flags["suite"], flags["set"], flags["only"], flags["date"])
+    resuming = Path(flags["resume"]) if flags["resume"] else None
+    resumed = read_run(resuming) if resuming else None
+    plan = make_plan(resumed_request(resumed, request) if resumed else request, runtime)
+    if call.only_plans:
+        from nightbench.steps.preview import preview_chain
+
+        call.show_plan(preview_chain(plan, resumed, runtime))
+        return
+    _finish_earlier_cleanups(runtime)
+    runs = Runs(plan, {name: flags[name] for name in _REMEMBERED if flags[name]}, runtime, resuming)
+    ending = None
+    try:
+        run_chain(plan, runs, runtime)
+    except BaseException as error:
+        ending = error
+        raise
+    finally:
+        with signals.deferred():
+            runs.release(ending)
+            runs.show()
+            if runs.opened:
+                records = runs.records()
+                runtime.console.document(records[0] if len(records) == 1 else records)
+
+
+def _finish_earlier_cleanups(runtime: Runtime) -> None:
+    outcome = finish_leftovers(runtime.guard, runtime.settings.state_dir)
+    if outcome.undone:
+        runtime.console.step("Cleanup after an earlier run")
+        runtime.console.say("\n".join(outcome.undone))
+    # Someone else's trouble does not stop this run, unless it is with a GPU that this run needs.
+    outcome.postponed.clear()
+    try:
+        outcome.raise_if_incomplete()
+    except CleanupIncomplete as incomplete:
+        runtime.console.warn(f"after an earlier run, {incomplete}")

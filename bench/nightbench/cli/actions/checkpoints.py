@@ -1,0 +1,60 @@
+"""The `download` and `convert` tasks."""
+
+import dataclasses
+from pathlib import Path
+
+from nightbench.checkpoints.prepare import describe_conversion, describe_fetch, fetch, make_pth
+from nightbench.checkpoints.source import Source, locate
+from nightbench.cli.lifecycle import Call
+from nightbench.envs.build import Surroundings, build_environment, existing_environment
+from nightbench.envs.environment import Environment
+from nightbench.envs.recipe import Needs
+from nightbench.errors import BadInput
+from nightbench.plan import DEFAULT_ENV
+from nightbench.specs.envspec import load_envspec
+from nightbench.steps.checkpoints import unpickler
+from nightbench.workloads.base import ModelRef
+from nightbench.workloads.llama import DEFAULT_MODEL
+
+
+def _source(call: Call) -> Source:
+    ref = ModelRef.parse(call.flags["model"] or DEFAULT_MODEL, call.flags["revision"], Path.cwd())
+    return locate(ref, call.runtime.settings)
+
+
+def _described(source: Source) -> dict[str, str | None]:
+    return {"model": source.ref.model, "revision": source.commit, "folder": str(source.folder)}
+
+
+def download(call: Call) -> None:
+    source, console = _source(call), call.runtime.console
+    if call.only_plans:
+        call.show_plan({"download": [describe_fetch(source)]})
+        return
+    console.step(f"Checkpoint {source.ref.model}")
+    fetch(source, call.runtime)
+    console.line(f"The model is in {source.folder}")
+    console.document(_described(source))
+
+
+def convert(call: Call) -> None:
+    source, runtime = _source(call), call.runtime
+    if out := call.flags["out"]:
+        if source.weights is None:
+            raise BadInput(f"{source.pth} is already converted, so there is nothing to write to --out")
+        source = dataclasses.replace(source, pth=Path(out).expanduser().absolute())
+    if call.only_plans:
+        call.show_plan({"download": [describe_fetch(source)], "convert": [describe_conversion(source)]})
+        return
+
+    def environment() -> Environment:
+        if call.flags["python"]:
+            return existing_environment(call.flags["python"], Needs(["torch"], []), runtime)
+        spec = load_envspec(call.flags["env"] or DEFAULT_ENV, runtime.settings.root)
+        runtime.console.say(f"the weights are pickles, which take a torch to read: using the environment {spec.name}")
+        return build_environment(spec, Needs([], []), Surroundings((), [source.folder, source.pth.parent]), runtime)
+
+    runtime.console.step(f"Checkpoint {source.ref.model}")
+    fetch(source, runtime)
+    make_pth(source, runtime, unpickler(environment, runtime))
+    runtime.console.document(_described(source) | {"path": str(source.pth)})

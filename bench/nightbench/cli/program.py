@@ -1,0 +1,32 @@
+"""The `nightbench` command: invoke, with our tasks built in."""
+
+import sys
+from importlib import metadata
+
+from invoke.program import Program
+
+from nightbench.cli.task import check_words, flags_of
+from nightbench.cli.tasks import namespace
+from nightbench.errors import BadInput, suggest
+
+
+def _version() -> str:
+    try:
+        return metadata.version("nightbench")
+    except metadata.PackageNotFoundError:
+        return "(a checkout)"
+
+
+def main() -> None:
+    tasks = namespace()
+    words = sys.argv[1:]
+    try:
+        if words and not words[0].startswith("-"):
+            if words[0] not in tasks.task_names:
+                raise BadInput(f"there is no task '{words[0]}'. {suggest(words[0], tasks.task_names)}")
+            check_words(words[0], flags_of(tasks[words[0]]), words[1:], strict=True)
+    except BadInput as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    version = _version() if {"--version", "-V"} & set(words) else None
+    Program(name="nightbench", binary="nightbench", version=version, namespace=tasks).run()

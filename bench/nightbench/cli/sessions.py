@@ -1,0 +1,135 @@
+"""One nox session per env spec. Imports only nox and the standard library."""
+
+import atexit
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import nox
+
+from nightbench.errors import EnvironmentFailure, Interrupted, RunFailure
+from nightbench.guard.signals import ending_signals
+from nightbench.launch import LIFELINE_VARIABLE, UNFIT_NOTE_VARIABLE, module_command, shipped_envspecs
+
+
+@dataclass
+class _Outcomes:
+    """nox reduces every exit code to 1, and exits 0 when all sessions were skipped."""
+
+    codes: list[int] = field(default_factory=list)
+    skipped: int = 0
+
+    def exit_with_the_right_code(self) -> None:
+        failures = [code for code in self.codes if code]
+        if self.skipped and not self.codes:
+            print("error: no entry ran: this machine can run none of them", file=sys.stderr)
+            failures = [RunFailure.exit_code]
+        if failures:
+            _exit_now(failures[0])
+
+
+_outcomes = _Outcomes()
+
+
+def _exit_now(code: int) -> None:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code)
+
+
+def register(root: str | os.PathLike[str]) -> None:
+    root = Path(root).absolute()
+    folder = root / "envspecs"
+    by_session: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in sorted((folder if folder.is_dir() else shipped_envspecs()).glob("[!.]*.toml")):
+        session, _, entry = path.stem.partition("-")
+        by_session[session][entry] = path.stem
+    for session, entries in by_session.items():
+        _register_session(f"bench-{session}", entries, root)
+    atexit.register(_outcomes.exit_with_the_right_code)
+
+
+def _register_session(name: str, entries: dict[str, str], root: Path) -> None:
+    def bench(session: nox.Session, spec: str = entries.get("", "")) -> None:
+        _run_entry(session, spec, root, may_skip=len(entries) > 1 and not _named_in_full(session))
+
+    bench.__doc__ = (
+        f"Benchmark in the environment of envspecs/{name.removeprefix('bench-')}{'-*' * (list(entries) != [''])}.toml"
+    )
+    function = bench
+    if list(entries) != [""]:
+        function = nox.parametrize("spec", [nox.param(spec, id=entry or "default") for entry, spec in entries.items()])(
+            bench
+        )
+    # Benchmarks must not run side by side, nor merely because `nox` was typed.
+    nox.session(name=name, venv_backend="none", default=False, allow_parallel=False)(function)
+
+
+def _named_in_full(session: nox.Session) -> bool:
+    # Only a private attribute shows how a session was asked for.
+    asked = session._runner.global_config.sessions or []
+    return session.name in (name.replace(" ", "") for name in asked)
+
+
+def _run_entry(session: nox.Session, spec: str, root: Path, may_skip: bool) -> None:
+    from nightbench.cli.host import python_with
+
+    try:
+        python = python_with()
+    except EnvironmentFailure as failure:
+        _outcomes.codes.append(failure.exit_code)
+        session.error(str(failure))
+    own_environment = any(word.partition("=")[0] in ("--env", "--python") for word in session.posargs)
+    arguments = ["bench", *([] if own_environment else ["--env", spec]), *session.posargs]
+    with tempfile.TemporaryFile() as note:
+        code = _run_task(
+            module_command(python, "nightbench.cli.program", *arguments), root, note.fileno() if may_skip else None
+        )
+        note.seek(0)
+        unfit = note.read().decode()
+    if unfit:
+        _outcomes.skipped += 1
+        session.skip(unfit)
+    if code > 128:
+        _exit_now(code)  # a signal ends the whole matrix, not one entry
+    _outcomes.codes.append(code)
+    if code:
+        session.error(f"exit code {code}")
+
+
+def _run_task(argv: list[str], root: Path, note: int | None) -> int:
+    """`session.run` would not forward a signal sent to nox alone, and kills its child 0.75 s after Ctrl-C."""
+    ours, theirs = socket.socketpair()
+    passed = {LIFELINE_VARIABLE: theirs.fileno(), **({} if note is None else {UNFIT_NOTE_VARIABLE: note})}
+    received: list[int] = []
+    task = None
+
+    def forward(number: int, _: object) -> None:
+        received.append(number)
+        if task:
+            task.send_signal(number)
+
+    previous = {number: signal.signal(number, forward) for number in ending_signals()}
+    with ours:
+        with theirs:
+            variables = os.environ | {name: str(descriptor) for name, descriptor in passed.items()}
+            task = subprocess.Popen(argv, cwd=root, env=variables, pass_fds=list(passed.values()))
+        if received:
+            task.send_signal(received[0])
+        code = task.wait()
+        ours.recv(1)  # returns when the guardian has gone too
+    if received and code in (0, 1):
+        return Interrupted(received[0]).exit_code
+    if received and 0 < code <= 128:
+        _exit_now(code)
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+    return 128 - code if code < 0 else code

@@ -1,0 +1,103 @@
+"""What `bench` is asked to do, checked in full before anything is changed."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nightbench.checkpoints.source import Source, locate
+from nightbench.envs.build import Surroundings
+from nightbench.envs.family import check_date_applies
+from nightbench.envs.nightlies import parse_day
+from nightbench.envs.recipe import Needs
+from nightbench.errors import BadInput, RunFailure
+from nightbench.files import nearest_existing
+from nightbench.gpu.selection import Selection
+from nightbench.publish.folder import FolderDestination
+from nightbench.runner.placement import choose_gpus
+from nightbench.runtime import Runtime
+from nightbench.specs.envspec import EnvSpec, load_envspec
+from nightbench.specs.suite import load_cases
+from nightbench.workloads.base import Case, ModelRef
+
+DEFAULT_ENV = "pinned"
+
+
+@dataclass(frozen=True)
+class BenchRequest:
+    """The flags that decide what is measured. A run stores them, for `--resume`."""
+
+    env: str | None = None
+    python: str | None = None
+    suites: list[str] = dataclasses.field(default_factory=list)
+    assignments: list[str] = dataclasses.field(default_factory=list)
+    only: list[str] = dataclasses.field(default_factory=list)
+    date: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: BenchRequest
+    spec: EnvSpec | None
+    cases: list[Case]
+    needs: Needs
+    selection: Selection
+    destinations: list[FolderDestination]
+
+    @property
+    def name(self) -> str:
+        return self.spec.name if self.spec else str(self.request.python)
+
+    def stored_request(self, flags: dict[str, Any]) -> dict[str, Any]:
+        day = self.needs.day and str(self.needs.day)
+        return dataclasses.asdict(self.request) | {"date": day, "cwd": os.getcwd(), "flags": flags}
+
+
+def make_plan(request: BenchRequest, runtime: Runtime) -> Plan:
+    settings = runtime.settings
+    if request.env and request.python:
+        raise BadInput("give --env, which builds an environment, or --python, which uses one as it is; not both")
+    spec = None if request.python else load_envspec(request.env or DEFAULT_ENV, settings.root)
+    day = parse_day(request.date) if request.date else None
+    check_date_applies(spec, day)
+    suites = request.suites or ([_from_root(name, settings.root) for name in spec.file.suites] if spec else ["llama"])
+    cases = load_cases(suites, request.assignments, request.only, settings.root)
+    for case in cases:
+        case.workload.check_case(case, has_checkout=bool(case.suite.checkout or (spec and spec.checkout)))
+    destinations = [FolderDestination(url) for url in settings.upload]
+    for destination in destinations:
+        destination.check()
+    _check_results_folder(settings.results)
+    return Plan(request, spec, cases, Needs.of(cases, day), choose_gpus(cases, runtime), destinations)
+
+
+def _from_root(suite: str, root: Path) -> str:
+    return str(root / suite) if ("/" in suite or suite.endswith(".toml")) and (root / suite).is_file() else suite
+
+
+def _check_results_folder(results: Path) -> None:
+    existing = nearest_existing(results)
+    if not existing.is_dir():
+        raise BadInput(f"cannot store results in {results}: {existing} is not a folder. Give another with --results")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise RunFailure(f"cannot store results in {results}: you may not write to {existing}. Use --results")
+
+
+def locate_models(plan: Plan, runtime: Runtime) -> dict[ModelRef, Source]:
+    """Reads only each model's config, so that a bad one is refused before any large download."""
+    sources: dict[ModelRef, Source] = {}
+    for case in plan.cases:
+        if ref := case.workload.model(case):
+            if ref not in sources:
+                if any(other.model == ref.model for other in sources):
+                    raise BadInput(f"one run cannot use two revisions of {ref.model}: they share a folder. Run twice")
+                sources[ref] = locate(ref, runtime.settings)
+            case.workload.check_model(case, sources[ref])
+    return sources
+
+
+def surroundings(plan: Plan, sources: dict[ModelRef, Source], runtime: Runtime) -> Surroundings:
+    models = [folder for source in sources.values() for folder in (source.folder, source.pth.parent)]
+    folders = {runtime.settings.results, *models, *(case.suite.folder for case in plan.cases)}
+    return Surroundings(plan.selection.names, sorted(folders))

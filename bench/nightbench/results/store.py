@@ -1,0 +1,139 @@
+"""Runs on disk: run.json, written atomically, and a side file to which each case is appended."""
+
+import fcntl
+import json
+import re
+import uuid
+import warnings
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import cast
+
+from nightbench import files
+from nightbench.errors import BadInput, suggest
+from nightbench.masking import mask_document
+from nightbench.results.record import FORMAT, CaseRecord, RunRecord, status_from_cases
+
+RECORD, SIDE_FILE = "run.json", "cases.jsonl"
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_=,.-]+", "-", text).strip(".-")[:80]
+
+
+def new_id(label: str) -> str:
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{slug(label)}-{uuid.uuid4().hex[:10]}"
+
+
+class OpenRun:
+    """A run that this process is writing. The lock on its side file tells readers that it is alive."""
+
+    def __init__(self, folder: Path, record: RunRecord) -> None:
+        self.folder, self.record = folder, record
+        self._side_file = (folder / SIDE_FILE).open("ab", buffering=0)
+        if not files.try_lock(self._side_file.fileno()):
+            self._side_file.close()
+            raise BadInput(f"the run {record['id']} is still going on. Wait for it to end")
+        self.save()
+        self._side_file.truncate(0)
+
+    def save(self) -> None:
+        files.write_json(self.folder / RECORD, mask_document(self.record))
+
+    def store_case(self, index: int, case: CaseRecord) -> None:
+        self.record["cases"][index] = case = mask_document(case)
+        line = json.dumps({"index": index, "case": case}, allow_nan=False).encode() + b"\n"
+        while line:
+            line = line[self._side_file.write(line) :]
+
+    def add_warnings(self, texts: list[str]) -> None:
+        self.record["warnings"] = list(dict.fromkeys([*self.record["warnings"], *texts]))
+
+    def finish(self) -> None:
+        self.record.update({"status": status_from_cases(self.record["cases"]), "finished": timestamp()})
+        self.save()
+        (self.folder / SIDE_FILE).unlink()
+        self.release()
+
+    def release(self) -> None:
+        self._side_file.close()
+
+
+def _is_alive(folder: Path) -> bool:
+    try:
+        with (folder / SIDE_FILE).open("rb") as file:
+            return not files.try_lock(file.fileno(), fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+
+
+def read_run(folder: Path) -> RunRecord:
+    """A run that was never closed is put together from its side file."""
+    # Asked first: a run that ends between the two reads must not look abandoned.
+    alive = _is_alive(folder)
+    record = _read_record(folder / RECORD)
+    if record["status"] != "running":
+        return record
+    with suppress(FileNotFoundError), (folder / SIDE_FILE).open("rb") as side_file:
+        for line in side_file:
+            # The last line may have been cut short.
+            with suppress(ValueError, LookupError, TypeError):
+                update = json.loads(line)
+                record["cases"][update["index"]] = update["case"]
+    if not alive:
+        record["status"] = "interrupted"
+        for case in record["cases"]:
+            if case["status"] == "pending" and "started" in case:
+                case["status"] = "interrupted"
+    return record
+
+
+def _read_record(path: Path) -> RunRecord:
+    document = files.read_json_object(path) or {}
+    if isinstance(version := document.get("format"), int) and version > FORMAT:
+        raise BadInput(f"{path} has format {version}, from a newer nightbench. Upgrade to read it")
+    shapes = {"format": int, "id": str, "status": str, "started": str, "environment": dict, "cases": list}
+    whole = all(isinstance(document.get(key), kind) for key, kind in shapes.items())
+    if not whole or not all(isinstance(case, dict) and "status" in case for case in document["cases"]):
+        raise BadInput(f"{path} is damaged, or not a run record")
+    return cast(RunRecord, document)
+
+
+def close_abandoned(folder: Path) -> None:
+    if not (folder / RECORD).exists() or _is_alive(folder):
+        return
+    if _read_record(folder / RECORD)["status"] == "running":
+        files.write_json(folder / RECORD, {**read_run(folder), "finished": timestamp()})
+    for leftover in (folder / SIDE_FILE, *folder.glob(f".{RECORD}.*{files.PARTIAL_SUFFIX}")):
+        leftover.unlink(missing_ok=True)
+
+
+def run_folders(results: Path) -> list[Path]:
+    return sorted(record.parent for record in results.glob(f"[!.]*/{RECORD}"))
+
+
+def readable_runs(results: Path) -> list[tuple[Path, RunRecord]]:
+    runs = []
+    for folder in run_folders(results):
+        try:
+            runs.append((folder, read_run(folder)))
+        except BadInput as error:
+            warnings.warn(str(error), stacklevel=3)
+    return sorted(runs, key=lambda pair: pair[1]["started"])
+
+
+def find_run(name: str, results: Path) -> Path:
+    """`name` is a run's id, its folder, or `latest`."""
+    for folder in (results / name, Path(name), Path(name).parent if name.endswith(RECORD) else Path(name)):
+        if (folder / RECORD).is_file():
+            return folder.absolute()
+    if name == "latest" and (runs := readable_runs(results)):
+        return runs[-1][0]
+    if folders := run_folders(results):
+        raise BadInput(f"there is no run '{name}' in {results}. {suggest(name, [f.name for f in folders[-20:]])}")
+    raise BadInput(f"there are no runs in {results}. Give --results, or the run's folder")

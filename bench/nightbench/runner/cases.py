@@ -1,0 +1,108 @@
+"""Runs the cases of one run, each in a fresh process, and stores each as it ends."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from nightbench import files
+from nightbench.checkpoints.source import Source
+from nightbench.envs.environment import Environment
+from nightbench.errors import BadInput, CheckpointFailure
+from nightbench.masking import mask_file
+from nightbench.results.record import UNFINISHED_STATUSES, CaseRecord
+from nightbench.results.store import OpenRun, slug, timestamp
+from nightbench.results.table import headline
+from nightbench.runner.context import CaseContext
+from nightbench.runner.evidence import Evidence
+from nightbench.runner.placement import Placement
+from nightbench.runtime import Runtime
+from nightbench.workloads.base import Case, Measurement, ModelRef
+
+
+def pending_record(case: Case) -> CaseRecord:
+    return CaseRecord(
+        suite=case.suite.name,
+        name=case.name,
+        workload=case.suite.file.workload,
+        workload_version=case.workload.version,
+        params=case.params,
+        status="pending",
+        error=None,
+        metrics={},
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class CaseRunner:
+    run: OpenRun
+    environment: Environment
+    placement: Placement
+    sources: Mapping[ModelRef, Source]
+    runtime: Runtime
+
+    def run_unfinished(self, cases: list[Case]) -> None:
+        console = self.runtime.console
+        for index, case in enumerate(cases):
+            if self.run.record["cases"][index]["status"] in UNFINISHED_STATUSES:
+                console.say(f"[{index + 1}/{len(cases)}] {case.title}")
+                record = self._run_case(index, case)
+                self.run.store_case(index, record)
+                console.say(f"  {record['status']} in {record['seconds']:.1f} s: {headline(record)}")
+
+    def _run_case(self, index: int, case: Case) -> CaseRecord:
+        folder = Path("cases", f"{index + 1:03}-{slug(case.title)}")
+        device = self.placement.device_for(case)
+        record = pending_record(case)
+        record.update({"started": timestamp(), "device": device, "log": str(folder / "log.txt")})
+        self.run.store_case(index, record)
+        start = time.monotonic()
+        context = self._context(case, self.run.folder / folder, device)
+        try:
+            measurement = _finite(case.workload.measure(case, context))
+        except (BadInput, CheckpointFailure) as failure:
+            measurement = Measurement("failed", str(failure))
+        finally:
+            _tidy(context.out)
+        telemetry, flags = context.evidence.finish()
+        record.update({"status": measurement.status, "error": measurement.error, "metrics": measurement.metrics})
+        record.update({"details": measurement.details, "flags": flags, "telemetry": telemetry})
+        record["seconds"] = round(time.monotonic() - start, 3)
+        return record
+
+    def _context(self, case: Case, folder: Path, device: str) -> CaseContext:
+        # An interrupted attempt's log stays; its output must not pass for this attempt's.
+        files.remove(folder / "out")
+        (folder / "out").mkdir(parents=True)
+        (folder / "log.txt").touch()
+        interpreter = self.environment.interpreter.with_variables(self.placement.variables(device))
+        gpus = self.placement.selection.gpus if device == "cuda" else []
+        return CaseContext(
+            runtime=self.runtime,
+            interpreter=interpreter,
+            device=device,
+            sources=self.sources,
+            checkout=self.environment.checkout_for(case.suite),
+            out=folder / "out",
+            log=folder / "log.txt",
+            timeout=case.timeout,
+            evidence=Evidence(gpus, self.runtime.guard.guardian_pid, interpreter.container is not None),
+        )
+
+
+def _finite(measurement: Measurement) -> Measurement:
+    for name, metric in measurement.metrics.items():
+        if not metric["samples"] or not all(map(math.isfinite, metric["samples"])):
+            return Measurement("failed", f"the metric '{name}' is empty or not a finite number")
+    return measurement
+
+
+def _tidy(out: Path) -> None:
+    """Output files are uploaded with the run, so they are masked like its logs."""
+    found = list(out.rglob("*"))
+    for path in found:
+        if path.is_file() and not path.is_symlink():
+            mask_file(path)
+    if not found and out.is_dir():
+        out.rmdir()

@@ -1,0 +1,32 @@
+"""Downloads and converts the models that the cases name."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from nightbench.checkpoints.convert import Unpickle
+from nightbench.checkpoints.prepare import fetch, make_pth
+from nightbench.checkpoints.source import Source
+from nightbench.envs.environment import Environment
+from nightbench.errors import CheckpointFailure
+from nightbench.runtime import Runtime
+from nightbench.workloads.base import ModelRef
+
+
+def prepare_checkpoints(sources: dict[ModelRef, Source], environment: Environment, runtime: Runtime) -> None:
+    for source in sources.values():
+        runtime.console.step(f"Checkpoint {source.ref.model}")
+        fetch(source, runtime)
+        make_pth(source, runtime, unpickler(lambda: environment, runtime))
+
+
+def unpickler(environment: Callable[[], Environment], runtime: Runtime) -> Unpickle:
+    """The environment is asked for only if the weights turn out to be pickles."""
+
+    def unpickle(shards: Sequence[Path], folder: Path) -> list[Path]:
+        targets = [folder / f"{shard.name}.safetensors" for shard in shards]
+        arguments = {"shards": list(map(str, shards)), "targets": list(map(str, targets))}
+        failure = "cannot read the .bin weights"
+        environment().interpreter.ask(runtime.guard, "unpickle", arguments, failure, CheckpointFailure, timeout=None)
+        return targets
+
+    return unpickle

@@ -1,0 +1,16 @@
+"""Turns the cases' statuses into the task's exit code."""
+
+from nightbench.errors import RunFailure
+from nightbench.results.record import FAILED_STATUSES, RunRecord, title_of
+
+_MOST_NAMED = 5
+
+
+def raise_for_failed_cases(runs: list[RunRecord]) -> None:
+    cases = [case for run in runs for case in run["cases"]]
+    if failed := [case for case in cases if case["status"] in FAILED_STATUSES]:
+        names = "; ".join(f"{title_of(case)} ({case['status']})" for case in failed[:_MOST_NAMED])
+        raise RunFailure(f"{len(failed)} of {len(cases)} cases failed: {names}{'; ...' * (len(failed) > _MOST_NAMED)}")
+    for run in runs:
+        if run["status"] != "ok":
+            raise RunFailure(f"no case ran: all were skipped, the first because {run['cases'][0]['error']}")

@@ -1,0 +1,33 @@
+import sys
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+sys.path.insert(0, str(ROOT / "bench"))
+
+import nightbench  # noqa: E402
+from nightbench.cli.host import python_with  # noqa: E402
+
+nightbench.register_sessions(ROOT)
+
+
+@nox.session(venv_backend="none", default=False)
+def tests(session: nox.Session) -> None:
+    """Run the tests. Arguments go to pytest: `-- -m "not slow"` is the quick subset."""
+    session.run(python_with(["dev"]), "-m", "pytest", "--numprocesses=auto", *session.posargs)
+
+
+@nox.session(venv_backend="none", default=False)
+def lint(session: nox.Session) -> None:
+    """Run ruff on everything, and mypy on the source."""
+    python = python_with(["dev"])
+    session.run(python, "-m", "ruff", "check")
+    session.run(python, "-m", "ruff", "format", "--check")
+    session.run(python, "-m", "mypy")
+
+
+@nox.session(venv_backend="none", default=False, allow_parallel=False)
+def perf(session: nox.Session) -> None:
+    """Measure nightbench itself. Arguments name the benchmarks to run."""
+    session.run(python_with(["dev"]), "tests/perf", *session.posargs)
