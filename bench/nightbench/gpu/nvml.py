@@ -45,6 +45,8 @@ def _invoke(function: str, *arguments: Any, **options: Any) -> Any:
         return getattr(pynvml, function)(*arguments, **options)
     except pynvml.NVMLError as error:
         raise NvmlError(error.value, str(error)) from error
+    except pynvml.NVMLLibraryMismatchError as error:  # how it reports a missing symbol that has versions
+        raise NvmlError(_FUNCTION_NOT_FOUND, "Function Not Found") from error
 
 
 @cache

@@ -77,11 +77,12 @@ def _cases(suite: Suite, overrides: Mapping[str, Any]) -> list[Case]:
         else:
             params[key] = value
     _check_matrix(suite, matrix)
+    where = f"the suite {suite.name} with --set" if overrides else str(suite.path)
     cases = []
     for values in itertools.product(*matrix.values()):
         cell = dict(zip(matrix, values, strict=True))
         name = ",".join(f"{key}={as_text(value)}" for key, value in cell.items()) or suite.name
-        checked = suite.workload.check_params(params | cell, suite)
+        checked = suite.workload.check_params(params | cell, suite, where)
         cases.append(Case(suite, name, checked, timeout, frozenset(overrides)))
     return cases
 

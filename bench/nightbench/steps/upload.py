@@ -19,7 +19,9 @@ def upload_runs(runs: list[Path], destinations: list[FolderDestination], runtime
             except UploadFailure as failure:
                 problems.append(f"{failure}. The run is safe; repeat with `upload --run {run} --to {destination}`")
             else:
-                runtime.console.say(f"{run.name} to {destination}: {f'{sent} files sent' if sent else 'already there'}")
+                runtime.console.say(
+                    f"{run.name} to {destination}: {f'files sent: {sent}' if sent else 'already there'}"
+                )
                 uploads.append({"run": run.name, "to": str(destination), "files_sent": sent})
     if problems:
         raise UploadFailure("\n".join(problems))

@@ -118,11 +118,11 @@ class Workload(ABC):
     def parameter_names(self) -> list[str] | None:
         return list(self.parameters.model_fields) if self.parameters else None
 
-    def check_params(self, params: Mapping[str, Any], suite: Suite) -> dict[str, Any]:
+    def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
         """Returns them with the defaults filled in."""
         if self.parameters is None:
             return dict(params)
-        return validate(self.parameters, params, f"suite '{suite.name}'", "parameter").model_dump()
+        return validate(self.parameters, params, where, "parameter").model_dump()
 
     def check_case(self, case: Case, has_checkout: bool) -> None:  # noqa: B027 (optional)
         """Refuse what is wrong only in the light of the env spec."""

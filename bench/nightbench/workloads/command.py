@@ -39,7 +39,7 @@ class CommandWorkload(Workload):
     needs_torch = False
     suite_file = CommandFile
 
-    def check_params(self, params: Mapping[str, Any], suite: Suite) -> dict[str, Any]:
+    def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
         known = [*_BUILT_IN, *params]
         placeholders = _file(suite).placeholders()
         for name in sorted(placeholders.difference(known)):

@@ -1,0 +1,78 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from support.gpus import A100, build_simulator
+from support.models import LAYOUTS, save_model
+from support.project import Project
+from support.servers import Hub, PackageIndex
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def simulator(tmp_path_factory):
+    return build_simulator(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def project(tmp_path, simulator):
+    project = Project(tmp_path, simulator)
+    yield project
+    project.end_processes()
+    shutil.rmtree(project.cache, ignore_errors=True)
+
+
+@pytest.fixture
+def gpus(project):
+    project.gpus.add(A100, A100)
+    return project.gpus
+
+
+@pytest.fixture(scope="session")
+def _tiny_model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("tiny"), LAYOUTS["smollm2"])
+
+
+@pytest.fixture
+def model(_tiny_model, project):
+    return shutil.copytree(_tiny_model, project.root / "tiny")
+
+
+@pytest.fixture
+def hub(project, _tiny_model):
+    hub = Hub(project.folder / "hub")
+    shutil.copytree(_tiny_model, hub.folder / "acme/tiny")
+    project.env |= {"HF_ENDPOINT": hub.url, "CHECKPOINT_PATH": str(project.folder / "checkpoints")}
+    yield hub
+    hub.go_on.set()
+    hub.close()
+
+
+@pytest.fixture
+def index(project):
+    """Stands in for PyTorch's index under /whl, and for the user's usual one under /simple."""
+    index = PackageIndex(project.folder / "index")
+    (index.folder / "simple").mkdir()
+    config = project.folder / "pip.conf"
+    config.write_text(f"[global]\nindex-url = {index.url}/simple\n[install]\nextra-index-url = {index.url}/simple\n")
+    project.env = {name: value for name, value in project.env.items() if not name.startswith(("PIP_", "UV_"))}
+    project.env |= {
+        "PIP_CONFIG_FILE": str(config),
+        "XDG_CONFIG_DIRS": str(project.folder),
+        "UV_PYTHON_DOWNLOADS": "never",
+    }
+    project.env["NIGHTBENCH_TORCH_INDEX"] = f"{index.url}/whl"
+    yield index
+    index.close()
+    shutil.rmtree(index.folder)
+
+
+@pytest.fixture(params=["uv", pytest.param("pip", marks=pytest.mark.slow)])
+def installer(request, project):
+    project.env["NIGHTBENCH_INSTALLER"] = request.param
+    return request.param

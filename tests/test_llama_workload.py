@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+from nightbench.worker import llama
+from nightbench.worker.protocol import Problem
+from support.project import commit_all, git
+
+TINY = ["--set", "model=tiny", "--set", "max_new_tokens=8", "--set", "num_samples=3"]
+EAGER = [*TINY, "--set", "compile=false"]
+
+
+def test_the_record_holds_samples_versions_machine_and_source(project, model):
+    sha = commit_all(project.root)
+    git(project.root, "remote", "add", "origin", "https://someone:hunter2hunter2@example.invalid/acme/models.git")
+    result = project.bench(*EAGER, "--set", "batch_size=2", "--json").expect(0, "median", "spread", "is stored in")
+    run = result.json
+    assert [run] == project.runs()
+    assert (run["format"], run["status"], run["variant"]) == (1, "ok", None)
+    assert run["source"] == {"repo": "acme/models", "branch": "main", "sha": sha, "dirty": False}
+    assert run["environment"]["torch"]["git_version"] == torch.version.git_version
+    assert {"torch", "pytest"} <= set(run["environment"]["packages"])
+    assert "\x1b" not in result.output
+    [case] = run["cases"]
+    assert (case["workload_version"], case["details"]["prompt_tokens"]) == (1, 5)
+    samples = {name: metric["samples"] for name, metric in case["metrics"].items()}
+    # Two layers and the final norm, plus the output layer, in bfloat16. The embeddings do not count.
+    size = 2 * (2 * (128 * 64 + 64 * 64 + 3 * 96 * 64 + 2 * 64) + 64 + 97 * 64)
+    assert samples["model size"] == [size / 1e9]
+    assert len(samples["tok/s"]) == 3
+    columns = (samples[name] for name in ("tok/s", "mem/s", "decode tok/s", "time to first token"))
+    for rate, bandwidth, decode_rate, first_ms in zip(*columns, strict=True):
+        assert rate == pytest.approx(8 / (first_ms / 1e3 + 7 / decode_rate))
+        assert bandwidth == pytest.approx(rate * size / 1e9)
+    assert samples["peak memory"][0] > 0.05
+
+
+@pytest.mark.slow
+def test_compile_time_is_apart_and_a_cached_start_has_its_own_name(project, model):
+    flags = [*TINY, "--set", "compile=true", "--set", "compile_prefill=true", "--set", "prompt_length=9", "--json"]
+    cold, warm = (project.bench(*flags).expect(0).json["cases"][0] for _ in range(2))
+    assert cold["details"]["prompt_tokens"] == 9
+    assert set(cold["metrics"]) ^ set(warm["metrics"]) == {"compile time", "compile time (cached)"}
+    assert "compile time" in cold["metrics"]
+
+
+@pytest.mark.slow
+def test_recipes_run_where_the_device_has_them(project, model):
+    recipes = 'quantization=["none", "int8wo", "int8dq", "float8wo", "int4wo", "float8dq"]'
+    cases = project.bench(*EAGER, "--set", recipes, "--json").expect(0).json["cases"]
+    assert [case["status"] for case in cases] == ["ok"] * 4 + ["skipped"] * 2
+    assert all("needs a CUDA GPU" in case["error"] for case in cases[4:])
+    for case in cases[1:4]:
+        assert case["details"]["quantized_layers"] == case["details"]["linear_layers"] == 11
+        assert case["metrics"]["model size"]["samples"] < cases[0]["metrics"]["model size"]["samples"]
+
+
+def test_without_a_compiler_the_case_is_skipped_and_a_run_of_skips_fails(project, model):
+    project.env["CXX"] = "no-such-compiler"
+    project.bench(*TINY, "--set", "compile=true").expect(6, "needs a C++ compiler", "no case ran")
+    assert [(run["status"], run["cases"][0]["status"]) for run in project.runs()] == [("failed", "skipped")]
+
+
+def test_a_model_pth_without_a_tokenizer_runs_on_random_tokens(project, model):
+    project.invoke("convert", "--model", "tiny").expect(0)
+    for name in ("tokenizer.json", "model.safetensors"):
+        (model / name).unlink()
+    run = project.bench(*EAGER, "--set", "model=tiny/model.pth", "--json").expect(0).json
+    assert any("no tokenizer.json" in warning for warning in run["warnings"])
+
+
+def test_more_tokens_than_the_context_holds_are_refused(project, model):
+    project.bench(*EAGER, "--set", "max_new_tokens=500").expect(2, "context of 128")
+
+
+@pytest.mark.parametrize(("damage", "message"), [(torch.neg, "differ from eager"), (torch.log, "NaN")])
+def test_a_wrong_kernel_is_no_result(damage, message):
+    class Wrong:
+        def eager_step(self, tokens, positions):
+            return tokens, torch.tensor([1.0, -2.0])
+
+        prefill_step = eager_step
+
+        def prefill(self, prompt):
+            return prompt
+
+        def decode_step(self, tokens, positions):
+            return tokens, damage(torch.tensor([1.0, -2.0]))
+
+    with pytest.raises(Problem, match=message):
+        llama._check_against_eager(Wrong(), torch.zeros(1, 1))
