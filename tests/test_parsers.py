@@ -1,6 +1,7 @@
 """Seeded property tests of the pure parts."""
 
 import codecs
+import itertools
 import shlex
 import statistics
 from pathlib import Path
@@ -34,9 +35,7 @@ def test_masking_does_not_depend_on_where_writes_are_split(pieces, cuts):
     data = "".join(pieces).encode()
     bounds = [0, *sorted(cuts), len(data) + 200]
     whole, split = masking.StreamMasker(), masking.StreamMasker()
-    masked = (
-        b"".join(split.feed(data[start:end]) for start, end in zip(bounds, bounds[1:], strict=False)) + split.finish()
-    )
+    masked = b"".join(split.feed(data[start:end]) for start, end in itertools.pairwise(bounds)) + split.finish()
     assert masked == whole.feed(data) + whole.finish()
     assert not any(secret.encode() in masked for secret in SECRETS)
 
