@@ -72,7 +72,7 @@ def test_more_tokens_than_the_context_holds_are_refused(project, model):
     project.bench(*EAGER, "--set", "max_new_tokens=500").expect(2, "context of 128")
 
 
-@pytest.mark.parametrize(("damage", "message"), [(torch.neg, "differ from eager"), (torch.log, "NaN")])
+@pytest.mark.parametrize(("damage", "message"), [(torch.neg, "differs from eager"), (torch.log, "NaN")])
 def test_a_wrong_kernel_is_no_result(damage, message):
     class Wrong:
         def eager_step(self, tokens, positions):

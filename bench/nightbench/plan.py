@@ -15,8 +15,9 @@ from nightbench.errors import BadInput, RunFailure
 from nightbench.files import nearest_existing
 from nightbench.gpu.selection import Selection
 from nightbench.publish.folder import FolderDestination
-from nightbench.runner.placement import choose_gpus
+from nightbench.runner.placement import choose_gpus, may_have_gpu
 from nightbench.runtime import Runtime
+from nightbench.specs.documents import is_path
 from nightbench.specs.envspec import EnvSpec, load_envspec
 from nightbench.specs.suite import load_cases
 from nightbench.workloads.base import Case, ModelRef
@@ -34,6 +35,7 @@ class BenchRequest:
     assignments: list[str] = dataclasses.field(default_factory=list)
     only: list[str] = dataclasses.field(default_factory=list)
     date: str | None = None
+    skip_finished: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Plan:
     request: BenchRequest
     spec: EnvSpec | None
     cases: list[Case]
+    runnable: list[Case]  # without those that need a GPU which this machine lacks
     needs: Needs
     selection: Selection
     destinations: list[FolderDestination]
@@ -69,11 +72,13 @@ def make_plan(request: BenchRequest, runtime: Runtime) -> Plan:
     for destination in destinations:
         destination.check()
     _check_results_folder(settings.results)
-    return Plan(request, spec, cases, Needs.of(cases, day), choose_gpus(cases, runtime), destinations)
+    selection = choose_gpus(cases, runtime)
+    runnable = [case for case in cases if may_have_gpu(selection, runtime) or not case.workload.needs_gpu(case)]
+    return Plan(request, spec, cases, runnable, Needs.of(runnable, day), selection, destinations)
 
 
 def _from_root(suite: str, root: Path) -> str:
-    return str(root / suite) if ("/" in suite or suite.endswith(".toml")) and (root / suite).is_file() else suite
+    return str(root / suite) if is_path(suite) and (root / suite).is_file() else suite
 
 
 def _check_results_folder(results: Path) -> None:
@@ -100,4 +105,5 @@ def locate_models(plan: Plan, runtime: Runtime) -> dict[ModelRef, Source]:
 def surroundings(plan: Plan, sources: dict[ModelRef, Source], runtime: Runtime) -> Surroundings:
     models = [folder for source in sources.values() for folder in (source.folder, source.pth.parent)]
     folders = {runtime.settings.results, *models, *(case.suite.folder for case in plan.cases)}
+    folders.update(folder for case in plan.runnable for folder in case.workload.folders(case, runtime.settings))
     return Surroundings(plan.selection.names, sorted(folders))

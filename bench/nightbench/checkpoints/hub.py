@@ -122,6 +122,22 @@ class HubRepository:
         )
 
 
+def most_downloaded(count: int) -> list[str]:
+    declare_secret(huggingface_hub.get_token())
+    advice = "Give the models outright, as in `--set 'model=[\"owner/name\"]'`"
+    try:
+        listed = huggingface_hub.list_models(
+            pipeline_tag="text-generation", filter="transformers", sort="downloads", limit=count
+        )
+        models = [model.id for model in listed]
+    except (httpx2.HTTPError, OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise CheckpointFailure(f"BENCHMARK_TOP_N: the Hub did not list its models ({reason}). {advice}") from error
+    if not models:
+        raise CheckpointFailure(f"BENCHMARK_TOP_N: the Hub listed no models. {advice}")
+    return models
+
+
 def _progress_class(on_chunk: Callable[[], None]) -> Any:
     class Progress(nullcontext[Any]):
         def __init__(self, *_: Any, **__: Any) -> None:

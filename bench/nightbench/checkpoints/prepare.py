@@ -14,7 +14,7 @@ from nightbench.runtime import Runtime
 
 
 @contextmanager
-def _alone_with(folder: Path, console: Console) -> Iterator[None]:
+def alone_with(folder: Path, console: Console) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with files.locked(folder / ".nightbench.lock", lambda: console.say(f"waiting for another run to leave {folder}")):
         yield
@@ -22,7 +22,7 @@ def _alone_with(folder: Path, console: Console) -> Iterator[None]:
 
 def fetch(source: Source, runtime: Runtime) -> None:
     if source.remote:
-        with failing_as(CheckpointFailure, f"download to {source.folder}"), _alone_with(source.folder, runtime.console):
+        with failing_as(CheckpointFailure, f"download to {source.folder}"), alone_with(source.folder, runtime.console):
             download(source, runtime.console)
     elif source.in_store:
         download(source, runtime.console)
@@ -32,7 +32,7 @@ def make_pth(source: Source, runtime: Runtime, unpickle: Unpickle) -> None:
     if source.weights is None or is_converted(source.folder, source.weights, source.pth):
         runtime.console.say(f"already converted: {source.pth}")
         return
-    with failing_as(CheckpointFailure, f"write {source.pth}"), _alone_with(source.pth.parent, runtime.console):
+    with failing_as(CheckpointFailure, f"write {source.pth}"), alone_with(source.pth.parent, runtime.console):
         convert(source.folder, source.weights, source.architecture, source.pth, runtime, unpickle)
 
 

@@ -64,13 +64,16 @@ def _local(ref: ModelRef, settings: Settings) -> Source:
     return Source(ref, folder, architecture, choose_weights(names, read, str(folder)), pth)
 
 
+def is_offline(settings: Settings) -> bool:
+    return settings.offline or os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+
+
 def _on_hub(ref: ModelRef, settings: Settings) -> Source:
     folder = settings.checkpoint_dir / ref.model
     manifest = finished_download(folder)
-    offline = settings.offline or os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+    offline = is_offline(settings)
     # A finished download stays as it is: a push to the model's repository must not move a benchmark.
-    usable = (None, manifest["commit"], *([manifest["revision"]] if offline else [])) if manifest else ()
-    if manifest and ref.revision in usable:
+    if manifest and ref.revision in (None, manifest["commit"], *([manifest["revision"]] if offline else [])):
         return _inspect(ref, folder, manifest["files"], lambda name: (folder / name).read_bytes(), manifest["commit"])
     if offline:
         which = f"{ref.model} at {ref.revision}" if ref.revision else ref.model

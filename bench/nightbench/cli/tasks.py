@@ -34,6 +34,13 @@ _BENCH = (
     _RESULTS,
     Flag("upload", "Copy the run to this folder when it ends. Repeats.", "list"),
     Flag("resume", "Finish the cases that this run left: its id, its folder, or `latest`."),
+    Flag("skip_finished", "Skip cases that a stored run finished with the same packages and hardware.", "switch"),
+)
+_INGEST = (
+    Flag("path", "A result file, or a folder of them. Repeats.", "list"),
+    Flag("suite", "The suite's name in the run (default: the file's own, or its format's)."),
+    Flag("better", "higher or lower, for metrics whose direction is not plain; or GLOB=higher. Repeats.", "list"),
+    _RESULTS,
 )
 _CONVERT = (
     *_MODEL,
@@ -54,6 +61,7 @@ _TASKS = (
     ("tune-gpu", "Lock GPU clocks until reset-gpu or cleanup.", "--gpus 0 --clock 1275", _TUNING, "machine.tune_gpu"),
     ("reset-gpu", "Undo tune-gpu.", "--gpus 0", (_GPUS,), "machine.reset_gpu"),
     ("upload", "Send a stored run to a destination.", "--run latest --to /mnt/runs", _UPLOAD, "upload.upload"),
+    ("ingest", "Turn another tool's output into a run.", "--path results.json", _INGEST, "ingest.ingest"),
     ("cleanup", "Undo whatever the journal still holds.", "--plan", (), "machine.cleanup"),
 )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from nightbench.envs.index import Index, nightly_date
@@ -50,6 +51,22 @@ def _request(torch: Requirements, constraints: list[str]) -> Request:
 def _with_usual_sources(request: Request) -> Request:
     options = [("--extra-index-url", *o[1:]) if o[0] == "--index-url" else o for o in request.options]
     return dataclasses.replace(request, options=options, only_named_sources=False)
+
+
+def with_companions(spec: EnvSpec, packages: list[str], python: str, installer: Installer) -> EnvSpec:
+    """A suite's torchao or torchvision joins the `torch` line, if the spec's index has it and the user has none."""
+    torch = spec.torch
+    if torch is None or not torch.index_url:
+        return spec
+    own = {name for entry in (torch, *spec.install) for name in entry.named()}
+    wanted = {canonicalize_name(Requirement(line).name): line for line in packages}
+    index = Index(real_url(torch.index_url, installer.runtime.settings), installer.config)
+    lines = [
+        line
+        for name, line in wanted.items()
+        if is_family(name) and name not in own and any(wheel.fits(python) for wheel in index.wheels(name))
+    ]
+    return dataclasses.replace(spec, torch=dataclasses.replace(torch, lines=[*torch.lines, *lines]))
 
 
 def resolve_family(spec: EnvSpec, day: date | None, python: str, installer: Installer, locked: list[str]) -> Family:

@@ -38,6 +38,8 @@ class Populator:
         self._install_torch()
         for entry in self.recipe.spec.install:
             self._install_entry(entry)
+        if any(checkout.setup for checkout, _ in self.recipe.commits):
+            self._install_suite_packages()  # a set-up may need them, and may also replace them
         checkouts = [self._check_out(index, *pair) for index, pair in enumerate(self.recipe.commits)]
         self._install_suite_packages()
         self._check_lock()

@@ -7,7 +7,7 @@ from typing import Any
 
 from nightbench import files
 from nightbench.envs.checkouts import Repository, content_digest
-from nightbench.envs.family import Family, resolve_family
+from nightbench.envs.family import Family, resolve_family, with_companions
 from nightbench.envs.installer import Installer
 from nightbench.envs.pipconfig import SOURCE_KEYS
 from nightbench.masking import without_url_credentials
@@ -56,6 +56,7 @@ def checkouts_of(spec: EnvSpec | None, needs: Needs) -> list[Checkout]:
 
 
 def resolve_recipe(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> Recipe:
+    spec = with_companions(spec, needs.packages, python, installer)
     family = resolve_family(spec, needs.day, python, installer, locked_pins(spec))
     locked = spec.file.lock.commits if spec.file.lock else {}
     commits = [

@@ -1,16 +1,33 @@
 """The run record, format 1. docs/results.md describes each field."""
 
+import json
+from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
 FORMAT = 1
 FAILED_STATUSES = ("failed", "oom", "timeout")
 UNFINISHED_STATUSES = ("pending", "interrupted")
+# Parameters that leave the measured work as it is.
+_NOT_MEASURED = ("profile", "max_seconds", "num_samples", "machine", "install")
 
 
 class Metric(TypedDict):
     unit: str
     better: str | None
     samples: list[float]
+    min_change: NotRequired[float]
+
+
+@dataclass
+class Reading:
+    """One benchmark in another tool's output. With no name, it is the whole of that output."""
+
+    name: str = ""
+    params: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    unread: dict[str, str] = field(default_factory=dict)  # by metric, what stood in the place of a number
+    status: str = "ok"
+    error: str | None = None
 
 
 class CaseRecord(TypedDict):
@@ -29,6 +46,8 @@ class CaseRecord(TypedDict):
     details: NotRequired[dict[str, Any]]
     flags: NotRequired[dict[str, str]]
     telemetry: NotRequired[dict[str, Any]]
+    part_of: NotRequired[int]  # the index of the entry whose process reported this one
+    finished_in: NotRequired[str]  # the run that made --skip-finished skip it
 
 
 class RunRecord(TypedDict):
@@ -46,14 +65,21 @@ class RunRecord(TypedDict):
     source: dict[str, Any]
     warnings: list[str]
     cases: list[CaseRecord]
+    speedups: NotRequired[dict[str, dict[str, float]]]
 
 
 def title_of(case: CaseRecord) -> str:
     return case["name"] if case["name"] == case["suite"] else f"{case['suite']}/{case['name']}"
 
 
+def case_key(case: CaseRecord) -> str:
+    """Equal for entries that measure the same thing."""
+    params = {key: value for key, value in case["params"].items() if key not in _NOT_MEASURED}
+    return json.dumps([case["suite"], case["name"], params], sort_keys=True)
+
+
 def status_from_cases(cases: list[CaseRecord]) -> str:
-    statuses = {case["status"] for case in cases}
+    statuses = {"ok" if "finished_in" in case else case["status"] for case in cases}
     if statuses.intersection(UNFINISHED_STATUSES):
         return "interrupted"
     return "ok" if "ok" in statuses and statuses.isdisjoint(FAILED_STATUSES) else "failed"

@@ -5,15 +5,17 @@ import json
 import re
 import uuid
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from nightbench import files
 from nightbench.errors import BadInput, suggest
 from nightbench.masking import mask_document
 from nightbench.results.record import FORMAT, CaseRecord, RunRecord, status_from_cases
+from nightbench.results.summary import mean_speedups
 
 RECORD, SIDE_FILE = "run.json", "cases.jsonl"
 
@@ -26,8 +28,20 @@ def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_=,.-]+", "-", text).strip(".-")[:80]
 
 
-def new_id(label: str) -> str:
-    return f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{slug(label)}-{uuid.uuid4().hex[:10]}"
+def new_id(label: str, moment: datetime | None = None, unique: str | None = None) -> str:
+    return f"{moment or datetime.now(UTC):%Y%m%dT%H%M%SZ}-{slug(label)}-{(unique or uuid.uuid4().hex)[:10]}"
+
+
+def make_results_folder(results: Path) -> None:
+    results.mkdir(parents=True, exist_ok=True)
+    if not any(results.iterdir()):
+        (results / ".gitignore").write_text("*\n")
+
+
+def write_run(record: RunRecord, results: Path) -> None:
+    make_results_folder(results)
+    (results / record["id"]).mkdir(exist_ok=True)
+    files.write_json(results / record["id"] / RECORD, mask_document(record))
 
 
 class OpenRun:
@@ -45,9 +59,11 @@ class OpenRun:
     def save(self) -> None:
         files.write_json(self.folder / RECORD, mask_document(self.record))
 
-    def store_case(self, index: int, case: CaseRecord) -> None:
-        self.record["cases"][index] = case = mask_document(case)
-        line = json.dumps({"index": index, "case": case}, allow_nan=False).encode() + b"\n"
+    def store_case(self, index: int, case: CaseRecord, parts: Sequence[CaseRecord] = ()) -> None:
+        """An `index` just past the end adds an entry."""
+        update = mask_document({"index": index, "case": case, "parts": parts})
+        _apply(update, self.record)
+        line = json.dumps(update, allow_nan=False).encode() + b"\n"
         while line:
             line = line[self._side_file.write(line) :]
 
@@ -56,12 +72,20 @@ class OpenRun:
 
     def finish(self) -> None:
         self.record.update({"status": status_from_cases(self.record["cases"]), "finished": timestamp()})
+        self.record["speedups"] = mean_speedups(self.record["cases"])
         self.save()
         (self.folder / SIDE_FILE).unlink()
         self.release()
 
     def release(self) -> None:
         self._side_file.close()
+
+
+def _apply(update: dict[str, Any], record: RunRecord) -> None:
+    index = update["index"]
+    record["cases"][index : index + 1] = [update["case"]]
+    if update["parts"] and not any(case.get("part_of") == index for case in record["cases"]):
+        record["cases"] += update["parts"]
 
 
 def _is_alive(folder: Path) -> bool:
@@ -83,8 +107,7 @@ def read_run(folder: Path) -> RunRecord:
         for line in side_file:
             # The last line may have been cut short.
             with suppress(ValueError, LookupError, TypeError):
-                update = json.loads(line)
-                record["cases"][update["index"]] = update["case"]
+                _apply(json.loads(line), record)
     if not alive:
         record["status"] = "interrupted"
         for case in record["cases"]:

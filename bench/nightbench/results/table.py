@@ -1,12 +1,16 @@
 """Runs as the table that ends a benchmark. Variants stand side by side."""
 
+import itertools
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from nightbench.console import Console
 from nightbench.results.record import FAILED_STATUSES, CaseRecord, RunRecord, title_of
 from nightbench.results.summary import figure, spread
+
+_MOST_METRICS = 20
 
 
 def _median(case: CaseRecord, name: str) -> str:
@@ -27,26 +31,47 @@ def _status(case: CaseRecord) -> str:
 
 def headline(case: CaseRecord) -> str:
     """A workload lists its main metric first."""
-    if not case["metrics"]:
+    if case["error"] or not case["metrics"]:
         return (case["error"] or "").partition("\n")[0][:300]
     return _median(case, next(iter(case["metrics"])))
 
 
 def _rows(runs: list[RunRecord]) -> Iterator[list[str]]:
-    for sides in zip(*(run["cases"] for run in runs), strict=True):
-        name = next((name for case in sides for name in case["metrics"]), "-")
-        cells = [cell for case in sides for cell in (_median(case, name), _spread(case, name), _status(case))]
-        yield [title_of(sides[0]), name, *cells]
+    sides = [_by_title(run) for run in runs]
+    for key in dict.fromkeys(key for side in sides for key in side):
+        cases = [side.get(key) for side in sides]
+        names = list(dict.fromkeys(name for case in cases if case for name in case["metrics"])) or ["-"]
+        # Only our own workloads have a main metric.
+        shows_all = any(case and case["workload"] in ("command", "ingest") for case in cases)
+        for name in names[: _MOST_METRICS if shows_all and len(sides[0]) <= _MOST_METRICS else 1]:
+            cells = ((_median(c, name), _spread(c, name), _status(c)) if c else ("-", "-", "absent") for c in cases)
+            yield [key[0], name, *itertools.chain.from_iterable(cells)]
+
+
+def _by_title(run: RunRecord) -> dict[tuple[str, int], CaseRecord]:
+    """A repeated case has a row for each entry. Parts follow the case that reported them."""
+    seen: Counter[str] = Counter()
+    cases = {}
+    for _, case in sorted(enumerate(run["cases"]), key=lambda pair: pair[1].get("part_of", pair[0])):
+        seen[title_of(case)] += 1
+        cases[title_of(case), seen[title_of(case)]] = case
+    return cases
 
 
 def _notes(run: RunRecord, folder: Path) -> Iterator[str]:
     for case in run["cases"]:
         title = title_of(case) + (f" [{run['variant']}]" if run["variant"] else "")
         if case["error"]:
-            log = f"\n  log: {folder / case['log']}" if case["status"] in FAILED_STATUSES else ""
+            log = f"\n  log: {folder / case['log']}" if case["status"] in FAILED_STATUSES and "log" in case else ""
             yield f"{title}: {case['status']}: {headline(case)}{log}"
         for flag, reason in case.get("flags", {}).items():
             yield f"{title}: {flag}: {reason}"
+        if case["status"] == "ok" and (unread := case.get("details", {}).get("unread")):
+            yield f"{title}: not numbers: {', '.join(f'{name} ({text[:40]!r})' for name, text in unread.items())}"
+    for suite, mean in run.get("speedups", {}).items():
+        if mean["cases"] > 1:
+            label = suite + (f" [{run['variant']}]" if run["variant"] else "")
+            yield f"{label}: the geometric mean of {mean['cases']} speedups is {mean['geometric_mean']:.3f}x"
 
 
 def show_runs(runs: list[RunRecord], folders: list[Path], console: Console) -> None:

@@ -1,24 +1,26 @@
 """Runs the cases of one run, each in a fresh process, and stores each as it ends."""
 
 import dataclasses
+import fnmatch
 import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 from nightbench import files
 from nightbench.checkpoints.source import Source
 from nightbench.envs.environment import Environment
 from nightbench.errors import BadInput, CheckpointFailure
 from nightbench.masking import mask_file
-from nightbench.results.record import UNFINISHED_STATUSES, CaseRecord
+from nightbench.results.record import UNFINISHED_STATUSES, CaseRecord, Metric, Reading
 from nightbench.results.store import OpenRun, slug, timestamp
 from nightbench.results.table import headline
 from nightbench.runner.context import CaseContext
 from nightbench.runner.evidence import Evidence
 from nightbench.runner.placement import Placement
 from nightbench.runtime import Runtime
-from nightbench.workloads.base import Case, Measurement, ModelRef
+from nightbench.workloads.base import Case, Measurement, ModelRef, Suite
 
 
 def pending_record(case: Case) -> CaseRecord:
@@ -43,19 +45,23 @@ class CaseRunner:
     runtime: Runtime
 
     def run_unfinished(self, cases: list[Case]) -> None:
-        console = self.runtime.console
         for index, case in enumerate(cases):
             if self.run.record["cases"][index]["status"] in UNFINISHED_STATUSES:
-                console.say(f"[{index + 1}/{len(cases)}] {case.title}")
-                record = self._run_case(index, case)
-                self.run.store_case(index, record)
-                console.say(f"  {record['status']} in {record['seconds']:.1f} s: {headline(record)}")
+                self.runtime.console.say(f"[{index + 1}/{len(cases)}] {case.title}")
+                record = self.run_case(index, case)[0]
+                self.runtime.console.say(f"  {record['status']} in {record['seconds']:.1f} s: {headline(record)}")
 
-    def _run_case(self, index: int, case: Case) -> CaseRecord:
+    def run_case(self, index: int, case: Case) -> list[CaseRecord]:
+        """Stores and returns the case's entry, then those of its parts."""
         folder = Path("cases", f"{index + 1:03}-{slug(case.title)}")
         device = self.placement.device_for(case)
         record = pending_record(case)
-        record.update({"started": timestamp(), "device": device, "log": str(folder / "log.txt")})
+        record.update({"started": timestamp(), "device": device})
+        if device == "cpu" and (what := case.workload.needs_gpu(case)):
+            record.update({"status": "skipped", "error": f"{what} needs a CUDA GPU", "seconds": 0.0})
+            self.run.store_case(index, record)
+            return [record]
+        record["log"] = str(folder / "log.txt")
         self.run.store_case(index, record)
         start = time.monotonic()
         context = self._context(case, self.run.folder / folder, device)
@@ -66,10 +72,14 @@ class CaseRunner:
         finally:
             _tidy(context.out)
         telemetry, flags = context.evidence.finish()
-        record.update({"status": measurement.status, "error": measurement.error, "metrics": measurement.metrics})
-        record.update({"details": measurement.details, "flags": flags, "telemetry": telemetry})
+        record.update({"status": measurement.status, "error": measurement.error, "flags": flags})
+        parts = [_part_record(record, index, reading) for reading in measurement.parts]
+        record.update({"metrics": measurement.metrics, "details": measurement.details, "telemetry": telemetry})
         record["seconds"] = round(time.monotonic() - start, 3)
-        return record
+        for entry in (record, *parts):
+            _apply_metric_options(entry, case.suite)
+        self.run.store_case(index, record, parts)
+        return [record, *parts]
 
     def _context(self, case: Case, folder: Path, device: str) -> CaseContext:
         # An interrupted attempt's log stays; its output must not pass for this attempt's.
@@ -87,8 +97,24 @@ class CaseRunner:
             out=folder / "out",
             log=folder / "log.txt",
             timeout=case.timeout,
+            entries=self.run.record["cases"],
             evidence=Evidence(gpus, self.runtime.guard.guardian_pid, interpreter.container is not None),
         )
+
+
+def _part_record(whole: CaseRecord, index: int, reading: Reading) -> CaseRecord:
+    part = whole.copy()
+    part["name"] = reading.name if whole["name"] == whole["suite"] else f"{whole['name']}/{reading.name}"
+    part.update({"params": whole["params"] | reading.params, "part_of": index, "metrics": reading.metrics})
+    part.update({"status": reading.status, "error": reading.error, "details": {"unread": reading.unread}})
+    return part
+
+
+def _apply_metric_options(record: CaseRecord, suite: Suite) -> None:
+    for pattern, options in suite.file.metrics.items():
+        for name, metric in record["metrics"].items():
+            if name == pattern or fnmatch.fnmatchcase(name, pattern):
+                metric.update(cast(Metric, options.model_dump(exclude_none=True)))
 
 
 def _finite(measurement: Measurement) -> Measurement:

@@ -9,6 +9,7 @@ from typing import Any
 from nightbench.checkpoints.source import Source
 from nightbench.envs.interpreter import Interpreter
 from nightbench.guard.command import Finished
+from nightbench.results.record import CaseRecord
 from nightbench.runner.evidence import Evidence
 from nightbench.runner.jobs import Job
 from nightbench.runtime import Runtime
@@ -25,6 +26,7 @@ class CaseContext:
     out: Path
     log: Path
     timeout: float
+    entries: Sequence[CaseRecord]  # of the run so far
     evidence: Evidence
 
     @property

@@ -24,6 +24,8 @@ class Placement:
     torch: dict[str, Any] | None  # what the probe saw; None where no case needs torch
 
     def device_for(self, case: Case) -> str:
+        if case.workload.stays_on_cpu(case):
+            return "cpu"
         if case.workload.needs_torch and self.torch:
             return str(self.torch["device"])
         return "cuda" if self.selection.gpus else "cpu"
@@ -39,6 +41,11 @@ def choose_gpus(cases: list[Case], runtime: Runtime) -> Selection:
     # A command may use several GPUs, if the user has said which are theirs. Our workloads use one.
     several = "CUDA_VISIBLE_DEVICES" in os.environ and not all(case.workload.needs_torch for case in cases)
     return select_gpus(runtime.settings, runtime.console, all_visible=several)
+
+
+def may_have_gpu(selection: Selection, runtime: Runtime) -> bool:
+    """NVML does not see an AMD card, which torch also calls `cuda`."""
+    return bool(selection.gpus) or (runtime.settings.device != "cpu" and os.path.exists("/dev/kfd"))
 
 
 def check_machine_fits(spec: EnvSpec | None, selection: Selection, runtime: Runtime) -> None:
@@ -58,7 +65,7 @@ def check_machine_fits(spec: EnvSpec | None, selection: Selection, runtime: Runt
                 f"the {channel[1]} channel needs {needed}, and this machine has {inventory.driver}. "
                 f"Update the driver, or use a cu{inventory.cuda_major}x channel"
             )
-    if not selection.gpus and settings.device.startswith("cuda") and not os.path.exists("/dev/kfd"):
+    if settings.device.startswith("cuda") and not may_have_gpu(selection, runtime):
         raise GpuFailure(f"--device {settings.device}: {selection.why_none}")
     if not selection.gpus and settings.tune == "require":
         raise GpuFailure(f"--tune require, but there is no GPU to tune: {selection.why_none}")

@@ -12,6 +12,8 @@ from pydantic_core import ErrorDetails
 
 from nightbench.errors import BadInput, suggest
 
+YAML_SUFFIXES = (".yml", ".yaml")
+
 
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
@@ -104,14 +106,19 @@ def _keys_at(model: type[Model], location: tuple[int | str, ...]) -> list[str]:
     return [field.alias or name for name, field in model.model_fields.items()]
 
 
-def find_named(name: str, noun: str, folders: list[Path]) -> Path:
+def is_path(name: str) -> bool:
+    return "/" in name or name.lower().endswith((".toml", *YAML_SUFFIXES))
+
+
+def find_named(name: str, noun: str, folders: list[Path], suffixes: tuple[str, ...] = (".toml",)) -> Path:
     """A file given by its path, or by its name in the first of `folders` that has it."""
-    if "/" in name or name.endswith(".toml"):
+    if is_path(name):
         candidates = [Path(name).expanduser(), *(folder / name for folder in folders)]
         if found := next((path for path in candidates if path.is_file()), None):
             return found.absolute()
         raise BadInput(f"there is no {noun} file {name}")
-    available = {path.stem: path for folder in reversed(folders) for path in folder.glob("*.toml")}
+    paths = (path for folder in reversed(folders) for suffix in suffixes for path in folder.glob(f"*{suffix}"))
+    available = {path.stem: path for path in paths}
     if name not in available:
         raise BadInput(f"unknown {noun} '{name}'. {suggest(name, available)}")
     return available[name]

@@ -1,9 +1,9 @@
 """Suites: a workload, and the parameters and matrix that make its cases."""
 
+import dataclasses
 import fnmatch
 import itertools
 import json
-import math
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,26 +11,30 @@ from typing import Any
 
 from nightbench.errors import BadInput, suggest
 from nightbench.launch import PACKAGE
-from nightbench.specs.documents import as_text, find_named, read_toml, validate
+from nightbench.specs.checkout import Checkout
+from nightbench.specs.documents import YAML_SUFFIXES, as_text, find_named, read_toml, validate
+from nightbench.specs.matrix import cases_of, takes
 from nightbench.workloads import WORKLOADS
-from nightbench.workloads.base import Case, Suite
+from nightbench.workloads.base import Case, Suite, SuiteFile
 
-MOST_CASES = 100_000
+_CHECKOUT_KEYS = ("checkout.repo", "checkout.ref")
 
 
 def load_cases(names: Sequence[str], assignments: Sequence[str], only: Sequence[str], root: Path) -> list[Case]:
-    paths = dict.fromkeys(find_named(name, "suite", [root / "suites", PACKAGE / "suites"]) for name in names)
-    suites = [_load_suite(path) for path in paths]
+    folders = [root / "suites", PACKAGE / "suites"]
+    paths = dict.fromkeys(find_named(name, "suite", folders, (*YAML_SUFFIXES, ".toml")) for name in names)
+    overrides = dict(parse_assignment(text) for text in assignments)
+    suites = [_with_checkout(_load_suite(path), overrides) for path in paths]
     for first, second in itertools.combinations(suites, 2):
         if first.name == second.name:
             raise BadInput(f"two suites are named '{first.name}': {first.path} and {second.path}. Rename one")
-    overrides = dict(parse_assignment(text) for text in assignments)
     for key in overrides:
-        if not any(_takes(suite, key) for suite in suites):
+        if not any(suite.checkout if key in _CHECKOUT_KEYS else takes(suite, key) for suite in suites):
             known = {name for suite in suites for name in suite.workload.parameter_names() or ()}
             raise BadInput(f"--set: unknown parameter '{key}'. {suggest(key, [*known, 'timeout'])}")
-    cases = [case for suite in suites for case in _cases(suite, overrides)]
-    return _select(cases, only) if only else cases
+    overrides = {key: value for key, value in overrides.items() if key not in _CHECKOUT_KEYS}
+    cases = [case for suite in suites for case in cases_of(suite, overrides)]
+    return _with_fitted_suites(_select(cases, only) if only else cases)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -47,6 +51,10 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def _load_suite(path: Path) -> Suite:
+    if path.suffix.lower() in YAML_SUFFIXES:
+        from nightbench.specs.torchao_config import read_torchao_config
+
+        return Suite(path.stem, path, WORKLOADS["micro"], SuiteFile(workload="micro"), read_torchao_config(path))
     content = read_toml(path)
     name = content.get("workload")
     if name is None:
@@ -57,44 +65,21 @@ def _load_suite(path: Path) -> Suite:
     return Suite(path.stem, path, workload, validate(workload.suite_file, content, str(path)))
 
 
-def _takes(suite: Suite, key: str) -> bool:
-    names = suite.workload.parameter_names()
-    return key == "timeout" or names is None or key in names
+def _with_checkout(suite: Suite, overrides: Mapping[str, Any]) -> Suite:
+    given = {key.partition(".")[2]: as_text(overrides[key]) for key in _CHECKOUT_KEYS if key in overrides}
+    if not (given and suite.checkout):
+        return suite
+    checkout = validate(Checkout, suite.checkout.model_dump() | given, "--set").relative_to(Path.cwd())
+    return dataclasses.replace(suite, file=suite.file.model_copy(update={"checkout": checkout}))
 
 
-def _cases(suite: Suite, overrides: Mapping[str, Any]) -> list[Case]:
-    params, matrix = dict(suite.file.params), dict(suite.file.matrix)
-    overrides = {key: value for key, value in overrides.items() if _takes(suite, key)}
-    timeout = suite.file.timeout
-    if "timeout" in overrides and "timeout" not in params | matrix:
-        timeout = overrides.pop("timeout")
-        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or timeout <= 0:
-            raise BadInput(f"--set: 'timeout' should be a positive number of seconds, not {timeout!r}")
-    for key, value in overrides.items():
-        # Built-in workloads have no list parameters, so a list can only mean an axis.
-        if key in matrix or (isinstance(value, list) and suite.workload.parameter_names() is not None):
-            matrix[key] = value if isinstance(value, list) else [value]
-        else:
-            params[key] = value
-    _check_matrix(suite, matrix)
-    where = f"the suite {suite.name} with --set" if overrides else str(suite.path)
-    cases = []
-    for values in itertools.product(*matrix.values()):
-        cell = dict(zip(matrix, values, strict=True))
-        name = ",".join(f"{key}={as_text(value)}" for key, value in cell.items()) or suite.name
-        checked = suite.workload.check_params(params | cell, suite, where)
-        cases.append(Case(suite, name, checked, timeout, frozenset(overrides)))
-    return cases
-
-
-def _check_matrix(suite: Suite, matrix: Mapping[str, list[Any]]) -> None:
-    for key, values in matrix.items():
-        if not values:
-            raise BadInput(f"{suite.path}: the matrix axis '{key}' is empty, so there would be no cases")
-        if len({as_text(value) for value in values}) < len(values):
-            raise BadInput(f"{suite.path}: the matrix axis '{key}' holds a value twice")
-    if (count := math.prod(map(len, matrix.values()))) > MOST_CASES:
-        raise BadInput(f"{suite.path}: the matrix has {count:,} cases, and the limit is {MOST_CASES:,}")
+def _with_fitted_suites(cases: list[Case]) -> list[Case]:
+    fitted = []
+    for _, grouped in itertools.groupby(cases, lambda case: case.suite.name):
+        group = list(grouped)
+        suite = group[0].workload.suite_for(group)
+        fitted += [dataclasses.replace(case, suite=suite) for case in group]
+    return fitted
 
 
 def _select(cases: list[Case], patterns: Sequence[str]) -> list[Case]:
@@ -104,4 +89,15 @@ def _select(cases: list[Case], patterns: Sequence[str]) -> list[Case]:
     for pattern in patterns:
         if not any(matches(case, pattern) for case in cases):
             raise BadInput(f"--only '{pattern}' matches no case. {suggest(pattern, [c.name for c in cases[:50]])}")
-    return [case for case in cases if any(matches(case, pattern) for pattern in patterns)]
+    return with_baselines([case for case in cases if any(matches(case, pattern) for pattern in patterns)], cases)
+
+
+def family_of(case: Case) -> str:
+    """Equal for a baseline and the cases that are measured against it."""
+    return json.dumps([case.suite.name, case.workload.baseline_of(case) or case.params], sort_keys=True)
+
+
+def with_baselines(chosen: list[Case], cases: list[Case]) -> list[Case]:
+    titles = {case.title for case in chosen}
+    families = {family_of(case) for case in chosen if case.workload.baseline_of(case)}
+    return [c for c in cases if c.title in titles or (not c.workload.baseline_of(c) and family_of(c) in families)]

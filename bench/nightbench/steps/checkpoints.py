@@ -9,7 +9,7 @@ from nightbench.checkpoints.source import Source
 from nightbench.envs.environment import Environment
 from nightbench.errors import CheckpointFailure
 from nightbench.runtime import Runtime
-from nightbench.workloads.base import ModelRef
+from nightbench.workloads.base import Case, ModelRef
 
 
 def prepare_checkpoints(sources: dict[ModelRef, Source], environment: Environment, runtime: Runtime) -> None:
@@ -17,6 +17,11 @@ def prepare_checkpoints(sources: dict[ModelRef, Source], environment: Environmen
         runtime.console.step(f"Checkpoint {source.ref.model}")
         fetch(source, runtime)
         make_pth(source, runtime, unpickler(lambda: environment, runtime))
+
+
+def prepare_cases(cases: list[Case], runtime: Runtime) -> None:
+    for case in cases:
+        case.workload.prepare(case, runtime)
 
 
 def unpickler(environment: Callable[[], Environment], runtime: Runtime) -> Unpickle:

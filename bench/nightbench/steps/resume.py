@@ -9,6 +9,7 @@ from nightbench.masking import MASK, mask_document
 from nightbench.plan import BenchRequest
 from nightbench.results.record import UNFINISHED_STATUSES, RunRecord, title_of
 
+PROJECT_COMMIT = "the project's commit"
 _CASE_IDENTITY = ("suite", "name", "params", "workload", "workload_version")
 
 
@@ -32,11 +33,11 @@ def continued(earlier: RunRecord, now: RunRecord) -> RunRecord:
             f"cannot resume {earlier['id']}, as the environment differs: {'; '.join(differences[:8])}. "
             "Add `--env <run>/lock` to rebuild its packages, or start a new run"
         )
-    cases: list[list[Mapping[str, Any]]] = [list(earlier["cases"]), list(now["cases"])]
+    cases: list[list[Mapping[str, Any]]] = [[c for c in earlier["cases"] if "part_of" not in c], list(now["cases"])]
     before, after = ([[case[key] for key in _CASE_IDENTITY] for case in side] for side in cases)
     if before != after:
         changed = next(
-            (title_of(c) for c, old in zip(earlier["cases"], before, strict=True) if old not in after), "one was added"
+            (title_of(c) for c, old in zip(earlier["cases"], before, strict=False) if old not in after), "one was added"
         )
         raise BadInput(f"cannot resume {earlier['id']}, as its cases have changed ({changed}). Start a new run")
     earlier.update({"status": "running", "error": None, "finished": None})
@@ -44,13 +45,13 @@ def continued(earlier: RunRecord, now: RunRecord) -> RunRecord:
 
 
 def _differences(earlier: RunRecord, now: RunRecord) -> Iterator[str]:
-    before, after = _circumstances(earlier), _circumstances(now)
+    before, after = circumstances(earlier), circumstances(now)
     for key in sorted(before.keys() | after.keys()):
         if before.get(key) != after.get(key):
             yield f"{key} was {before.get(key) or 'absent'} and is {after.get(key) or 'absent'}"
 
 
-def _circumstances(run: RunRecord) -> dict[str, Any]:
+def circumstances(run: RunRecord) -> dict[str, Any]:
     environment, machine = run["environment"], run["machine"]
     return {
         **environment["packages"],
@@ -64,7 +65,7 @@ def _circumstances(run: RunRecord) -> dict[str, Any]:
         "the CPU": machine["cpu"],
         "the GPU": ", ".join(gpu["name"] for gpu in machine["gpus"]),
         "the driver": machine["driver"],
-        "the project's commit": run["source"]["sha"],
+        PROJECT_COMMIT: run["source"]["sha"],
     }
 
 

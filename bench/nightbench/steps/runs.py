@@ -60,9 +60,7 @@ class Runs:
 
     def _create(self, record: RunRecord, variant: Variant) -> None:
         results = self.runtime.settings.results
-        results.mkdir(parents=True, exist_ok=True)
-        if not any(results.iterdir()):
-            (results / ".gitignore").write_text("*\n")
+        store.make_results_folder(results)
         folder = results / record["id"]
         # Until it has its record, the folder is rubbish.
         unborn = self.runtime.guard.remove_at_end(folder)

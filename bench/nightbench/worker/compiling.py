@@ -6,11 +6,13 @@ import importlib.util
 import os
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from .protocol import Skip
+from .protocol import Problem, Skip
 from .timing import metric
 
 
@@ -27,7 +29,20 @@ def require_compiler(device: str) -> None:
 
 
 def graphs_compiled() -> int:
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    """Importing dynamo takes a second, which a case that never compiles should not pay."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"]) if "torch._dynamo" in sys.modules else 0
+
+
+def graph_breaks() -> int:
+    return int(sum(torch._dynamo.utils.counters["graph_break"].values()))
+
+
+@contextmanager
+def no_recompiles() -> Iterator[None]:
+    before = graphs_compiled()
+    yield
+    if graphs_compiled() != before:
+        raise Problem("torch.compile compiled again after the warm-up, so the timings include compile time")
 
 
 def compile_time_metric(seconds: float) -> dict[str, Any]:

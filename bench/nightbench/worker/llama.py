@@ -7,14 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import compiling, quantization, timing
+from . import checking, compiling, quantization, timing
 from .decoder import Dimensions, load_decoder
 from .generation import Generator
-from .protocol import Problem, Skip
 from .timing import metric
 
-# Rounding in 16 bits leaves about 30 dB or more. A wrong kernel leaves about none.
-_LEAST_AGREEMENT_DB = 10.0
 # CUDA graphs warm up on the first call, record on the second, and replay from the third.
 _WARM_UP_STEPS = 4
 
@@ -34,18 +31,16 @@ def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, A
     details["agreement_with_eager_db"] = _check_against_eager(generator, tokens)
     if compiled:
         extra_metrics = compiling.compile_time_metric(warm_up_seconds)
-        graphs = compiling.graphs_compiled()
-    metrics, details["first_tokens"] = _measure(generator, tokens, params, device, model_bytes)
-    if compiled and compiling.graphs_compiled() != graphs:
-        raise Problem("torch.compile compiled again after the warm-up, so the timings include compile time")
+    with compiling.no_recompiles():
+        metrics, details["first_tokens"] = _measure(generator, tokens, params, device, model_bytes)
+    if params["profile"]:
+        timing.save_trace(lambda: _warm_up(generator, tokens), device)
     details.update(prompt_tokens=len(prompt), warm_up_seconds=warm_up_seconds)
     return {"metrics": {**metrics, **extra_metrics}, "details": details}
 
 
 def _set_up(params: dict[str, Any], device: str, pth: str, dims: Dimensions) -> tuple[Generator, int, dict[str, Any]]:
-    dtype = getattr(torch, params["dtype"])
-    if device == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
-        raise Skip("bfloat16 needs a GPU of compute capability 8.0 or later: use `--set dtype=float16`")
+    dtype = timing.dtype_for(params["dtype"], device)
     recipe = params["quantization"]
     config = None if recipe == "none" else quantization.recipe_config(recipe, device, dtype)
     decoder = load_decoder(pth, dims, device, dtype)
@@ -59,7 +54,6 @@ def _warm_up(generator: Generator, prompt: Tensor) -> None:
 
 
 def _check_against_eager(generator: Generator, prompt: Tensor) -> float:
-    """A fast wrong kernel is no result. For an eager case this still catches NaN."""
     length, device = prompt.shape[1], prompt.device
     calls = [
         (generator.prefill_step, prompt, torch.arange(length, device=device)),
@@ -68,12 +62,7 @@ def _check_against_eager(generator: Generator, prompt: Tensor) -> float:
     worst = float("inf")
     for step, tokens, positions in calls:
         actual = step(tokens, positions)[1].clone()
-        agreement = timing.signal_to_noise_db(generator.eager_step(tokens, positions)[1], actual)
-        if not actual.isfinite().all():
-            raise Problem("the logits hold NaN or infinity")
-        if not agreement >= _LEAST_AGREEMENT_DB:
-            raise Problem(f"the compiled logits differ from eager's: {agreement:.1f} dB of signal to noise")
-        worst = min(worst, agreement)
+        worst = min(worst, checking.agreement_db(generator.eager_step(tokens, positions)[1], actual))
     return worst
 
 
@@ -97,7 +86,7 @@ def _measure(
         "tok/s": metric("tok/s", "higher", rates),
         "mem/s": metric("GB/s", "higher", (rate * model_bytes / 1e9 for rate in rates)),
         "decode tok/s": metric("tok/s", "higher", ((count - 1) / seconds for seconds in decodes)),
-        "time to first token": metric("ms", "lower", (seconds * 1e3 for seconds in prefills)),
+        "time to first token": timing.milliseconds(prefills),
         "peak memory": metric("GB", "lower", [timing.peak_memory_bytes(device) / 1e9]),
         "model size": metric("GB", "lower", [model_bytes / 1e9]),
     }

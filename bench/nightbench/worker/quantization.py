@@ -11,7 +11,11 @@ from torch import nn
 
 from .protocol import Problem, Skip
 
+_INTX = "int8_dynamic_activation_intx_weight"
+_BLOCK = 64
 _CONFIGS = {
+    _INTX: "Int8DynamicActivationIntxWeightConfig",
+    "int8dq_prefill_wo_decode": "Int8DynamicActivationInt8WeightConfig",
     "int8wo": "Int8WeightOnlyConfig",
     "int8dq": "Int8DynamicActivationInt8WeightConfig",
     "int4wo": "Int4WeightOnlyConfig",
@@ -20,22 +24,40 @@ _CONFIGS = {
 }
 
 
-def recipe_config(recipe: str, device: str, dtype: torch.dtype) -> Any:
-    """Raises Skip where the device or the installed torchao lacks the recipe."""
-    name, _, group_size = recipe.partition("-")
-    _require_device(name, device, dtype)
+def _torchao(module: str) -> Any:
     try:
-        api = importlib.import_module("torchao.quantization")
+        return importlib.import_module(f"torchao.{module}")
     except Exception as error:
         raise Problem(f"torchao does not import with torch {torch.__version__}: {error!r}") from error
+
+
+def recipe_config(recipe: str, device: str, dtype: torch.dtype) -> Any:
+    """Raises Skip where the device or the installed torchao lacks the recipe."""
+    name, *options = recipe.split("-")
+    _require_device(name, device, dtype)
+    api = _torchao("quantization")
     if not hasattr(api, _CONFIGS[name]):
         raise Skip(f"the installed torchao has no {_CONFIGS[name]}")
     config = getattr(api, _CONFIGS[name])
-    if name != "int4wo":
-        return config()
+    if name == "int4wo":
+        return config(group_size=int(options[0] if options else 128), **_int4_options(config, "hqq" in options))
+    if name == "float8dq":
+        return config(granularity=api.PerRow() if options == ["row"] else api.PerTensor())
+    if name == _INTX:
+        bits, group, asymmetric = int(options[0]), int(options[1]), options[2].lower() in ("true", "1")
+        return config(
+            weight_dtype=getattr(torch, f"int{bits}"),
+            weight_granularity=api.PerGroup(group) if group else api.PerAxis(0),
+            weight_mapping_type=api.MappingType.ASYMMETRIC if asymmetric else api.MappingType.SYMMETRIC,
+        )
+    return config(weight_only_decode=True) if name == "int8dq_prefill_wo_decode" else config()
+
+
+def _int4_options(config: Any, hqq: bool) -> dict[str, Any]:
+    if not hasattr(config, "int4_packing_format"):
+        return {"use_hqq": hqq}
     # The default packing needs the mslk package. This one uses torch's own kernel.
-    packing = {"int4_packing_format": "tile_packed_to_4d"} if hasattr(config, "int4_packing_format") else {}
-    return config(group_size=int(group_size or 128), **packing)
+    return {"int4_packing_format": "tile_packed_to_4d", **({"int4_choose_qparams_algorithm": "hqq"} if hqq else {})}
 
 
 def _require_device(name: str, device: str, dtype: torch.dtype) -> None:
@@ -46,15 +68,48 @@ def _require_device(name: str, device: str, dtype: torch.dtype) -> None:
         raise Skip("int4wo needs bfloat16")
     if name == "float8dq" and capability < (8, 9):
         raise Skip("float8dq needs a CUDA GPU of compute capability 8.9 or later")
+    if name == _INTX and dtype != torch.float32:
+        raise Skip(f"{_INTX} needs float32")
 
 
-def quantize(model: nn.Module, config: Any) -> dict[str, int]:
-    """torchao silently passes over layers whose width does not fit the recipe, so count them."""
-    importlib.import_module("torchao.quantization").quantize_(model, config)
+def quantize(model: nn.Module, config: Any, device: str | None = None, skip: nn.Module | None = None) -> dict[str, int]:
+    """With `device`, each layer moves there just before it is quantized."""
+    api = _torchao("quantization")
+    api.quantize_(model, config, lambda module, _: isinstance(module, nn.Linear) and module is not skip, device=device)
+    return _count_changed(model)
+
+
+def sparsify(model: nn.Module, kind: str) -> dict[str, int]:
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise Skip(f"{kind} sparsity needs a CUDA GPU of compute capability 8.0 or later")
+    api = _torchao("sparsity.sparse_api")
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.weight.copy_(pruned(module.weight, kind))
+    api.sparsify_(model, api.BlockSparseWeightConfig(_BLOCK) if kind == "block" else api.SemiSparseWeightConfig())
+    return _count_changed(model)
+
+
+def pruned(weight: torch.Tensor, kind: str) -> torch.Tensor:
+    """Half the weights as zeros, the smallest: two in each four, or whole blocks."""
+    rows, columns = weight.shape
+    if rows % _BLOCK or columns % _BLOCK:
+        raise Skip(f"{kind} sparsity needs K and N to be multiples of {_BLOCK}")
+    if kind == "2:4":
+        fours = weight.reshape(-1, 4)
+        return fours.scatter(1, fours.abs().argsort(1)[:, :2], 0).view_as(weight)
+    blocks = weight.reshape(rows // _BLOCK, _BLOCK, columns // _BLOCK, _BLOCK)
+    norms = blocks.float().square().sum((1, 3), keepdim=True)
+    ranks = norms.flatten().argsort().argsort().view_as(norms)
+    return (blocks * (ranks >= norms.numel() // 2)).view_as(weight)
+
+
+def _count_changed(model: nn.Module) -> dict[str, int]:
+    """torchao silently passes over layers whose width does not fit the recipe."""
     weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
     quantized = sum(hasattr(weight, "__tensor_flatten__") for weight in weights)
     if not quantized:
-        raise Skip(f"torchao quantized none of the {len(weights)} linear layers: their widths do not fit the recipe")
+        raise Skip(f"torchao changed none of the {len(weights)} linear layers: they do not fit the recipe")
     return {"quantized_layers": quantized, "linear_layers": len(weights)}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import resource
 import sys
@@ -12,7 +13,17 @@ from typing import Any, TypeVar
 
 import torch
 
+from .protocol import Skip
+
 T = TypeVar("T")
+TRACED_TOKENS = 8  # a trace of a whole generation would take hundreds of megabytes
+
+
+def dtype_for(name: str, device: str) -> torch.dtype:
+    if device == "cuda" and name == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
+        raise Skip("bfloat16 needs a GPU of compute capability 8.0 or later: use `--set dtype=float16`")
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
 
 
 def seed_everything(seed: int) -> None:
@@ -33,6 +44,28 @@ def timed(work: Callable[[], T], device: str) -> tuple[T, float]:
     return value, now(device) - start
 
 
+class Stopwatch:
+    """Marks moments without making the host wait for the device."""
+
+    def __init__(self, device: str) -> None:
+        self._on_gpu = device == "cuda"
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        if self._on_gpu:
+            self._marks.append(torch.cuda.Event(enable_timing=True))
+            self._marks[-1].record()
+        else:
+            self._marks.append(time.perf_counter())
+
+    def laps(self) -> list[float]:
+        pairs = zip(self._marks, self._marks[1:])
+        if self._on_gpu:
+            torch.cuda.synchronize()
+            return [start.elapsed_time(end) / 1e3 for start, end in pairs]
+        return [end - start for start, end in pairs]
+
+
 def reset_peak_memory(device: str) -> None:
     if device == "cuda":
         torch.cuda.empty_cache()
@@ -42,23 +75,48 @@ def reset_peak_memory(device: str) -> None:
         file.write("5")
 
 
-def peak_memory_bytes(device: str) -> int:
-    """Reserved memory on a GPU, resident memory on a CPU."""
+def peak_memory_bytes(device: str, allocated: bool = False) -> int:
+    """Reserved or allocated memory on a GPU, resident memory on a CPU."""
     if device == "cuda":
-        return torch.cuda.max_memory_reserved()
-    with suppress(OSError), open("/proc/self/status") as status:
-        for line in status:
-            if line.startswith("VmHWM:"):
-                return int(line.split()[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return torch.cuda.max_memory_allocated() if allocated else torch.cuda.max_memory_reserved()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return _kernel_figure("/proc/self/status", "VmHWM:") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def peak_memory_of(work: Callable[[], Any], device: str) -> int:
+    """Of a call of its own, so that neither the compiler nor the timer's buffer counts."""
+    reset_peak_memory(device)
+    timed(work, device)
+    return peak_memory_bytes(device, allocated=True)
+
+
+def free_memory_bytes(device: str) -> int | None:
+    if device == "cuda":
+        return int(torch.cuda.mem_get_info()[0])
+    free = _kernel_figure("/proc/meminfo", "MemAvailable:")
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as container_limit:
+        return min(int(container_limit.read()), free or sys.maxsize)
+    return free
+
+
+def _kernel_figure(path: str, label: str) -> int | None:
+    with suppress(OSError), open(path) as lines:
+        return next((int(line.split()[1]) * 1024 for line in lines if line.startswith(label)), None)
+    return None
 
 
 def metric(unit: str, better: str | None, samples: Iterable[float]) -> dict[str, Any]:
     return {"unit": unit, "better": better, "samples": list(samples)}
 
 
-def signal_to_noise_db(reference: torch.Tensor, actual: torch.Tensor) -> float:
-    """200 stands for identical. NaN in either gives NaN, which passes no threshold."""
-    reference, actual = reference.detach().cpu().double(), actual.detach().cpu().double()
-    noise = (reference - actual).norm()
-    return 200.0 if noise == 0 else float(20 * torch.log10(reference.norm() / noise))
+def milliseconds(seconds: Iterable[float]) -> dict[str, Any]:
+    return metric("ms", "lower", (value * 1e3 for value in seconds))
+
+
+def save_trace(work: Callable[[], Any], device: str, folder: str = ".") -> None:
+    """One more call, under the profiler and after all timing."""
+    kinds = torch.profiler.ProfilerActivity
+    activities = [kinds.CPU, kinds.CUDA] if device == "cuda" else [kinds.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
+        timed(work, device)
+    profiler.export_chrome_trace(os.path.join(folder, "trace.json"))

@@ -6,18 +6,38 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import PositiveFloat, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
-from nightbench.results.record import Metric
+from nightbench.results.record import Metric, Reading
 from nightbench.specs.checkout import Checkout
-from nightbench.specs.documents import Model, validate
+from nightbench.specs.documents import Model, as_text, validate
 from nightbench.specs.requirements import parse_requirement
 
 if TYPE_CHECKING:
     from nightbench.checkpoints.source import Source
     from nightbench.runner.context import CaseContext
+    from nightbench.runtime import Runtime
+    from nightbench.specs.settings import Settings
+
+Text = Annotated[str, Field(min_length=1)]
+Dtype = Literal["bfloat16", "float16", "float32"]
+
+
+class SeededParameters(Model):
+    seed: NonNegativeInt = 1234
+    profile: bool = False
+
+
+class TimedParameters(SeededParameters):
+    max_seconds: PositiveFloat = 5.0
+
+
+class MetricOptions(Model):
+    unit: str | None = None
+    better: Literal["higher", "lower"] | None = None
+    min_change: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 class SuiteFile(Model):
@@ -26,6 +46,7 @@ class SuiteFile(Model):
     packages: list[str] = []
     params: dict[str, Any] = {}
     matrix: dict[str, list[Any]] = {}
+    metrics: dict[str, MetricOptions] = {}  # by a glob of the metric's name
     checkout: Checkout | None = None
 
     @field_validator("packages")
@@ -53,6 +74,8 @@ class Suite:
     path: Path
     workload: "Workload"
     file: SuiteFile
+    # Sets of parameters that are no cross product. Each is crossed with the matrix.
+    rows: list[dict[str, Any]] = field(default_factory=lambda: [{}])
 
     @property
     def folder(self) -> Path:
@@ -106,6 +129,8 @@ class Measurement:
     error: str | None = None
     metrics: dict[str, Metric] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
+    # Named results of the same process, such as each model of a userbenchmark. Each becomes a case entry.
+    parts: list[Reading] = field(default_factory=list)
 
 
 class Workload(ABC):
@@ -117,6 +142,25 @@ class Workload(ABC):
 
     def parameter_names(self) -> list[str] | None:
         return list(self.parameters.model_fields) if self.parameters else None
+
+    def assignments_from_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """These win over the suite's file. `given` are those of --set, which win over these."""
+        return {}
+
+    def split(self, params: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Turns one checked cell of the matrix into any number of cases, each with these further axes."""
+        return [{}]
+
+    def case_name(self, axes: Mapping[str, Any], params: Mapping[str, Any]) -> str:
+        return ",".join(f"{key}={as_text(value)}" for key, value in axes.items())
+
+    def baseline_of(self, case: Case) -> dict[str, Any] | None:
+        """The parameters of a case that must run before this one."""
+        return None
+
+    def suite_for(self, cases: list[Case]) -> Suite:
+        """The suite of these chosen cases, with a set-up that fits them."""
+        return cases[0].suite
 
     def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
         """Returns them with the defaults filled in."""
@@ -130,6 +174,20 @@ class Workload(ABC):
     def packages(self, case: Case) -> list[str]:
         """What the case needs beside torch and its suite's `packages`."""
         return []
+
+    def needs_gpu(self, case: Case) -> str | None:
+        """What in this case needs a GPU. Without one it is skipped, and its packages are not installed."""
+        return None
+
+    def stays_on_cpu(self, case: Case) -> bool:
+        return False
+
+    def folders(self, case: Case, settings: "Settings") -> list[Path]:
+        """What the case reads beside its suite and its model.pth, for a container to mount."""
+        return []
+
+    def prepare(self, case: Case, runtime: "Runtime") -> None:  # noqa: B027 (optional)
+        """Slow work, such as a download, that must not happen while the GPUs are held."""
 
     def model(self, case: Case) -> ModelRef | None:
         return None

@@ -2,13 +2,13 @@
 
 import dataclasses
 import random
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, NonNegativeFloat, PositiveInt
 
 from nightbench.errors import BadInput, CheckpointFailure
-from nightbench.specs.documents import Model
-from nightbench.workloads.base import Case, Measurement, ModelRef, Workload
+from nightbench.workloads.base import Case, Dtype, Measurement, ModelRef, SeededParameters, Text, Workload
+from nightbench.workloads.recipes import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
 
 if TYPE_CHECKING:
     from nightbench.checkpoints.source import Source
@@ -17,27 +17,22 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEFAULT_PROMPT = "Hello, my name is"
 _STAND_IN_PROMPT_LENGTH = 6
-_Text = Annotated[str, Field(min_length=1)]
-_Recipe = Literal[
-    "none", "int8wo", "int8dq", "int4wo", "int4wo-32", "int4wo-64", "int4wo-128", "int4wo-256", "float8wo", "float8dq"
-]
 
 
-class Parameters(Model):
-    model: _Text = DEFAULT_MODEL
-    revision: _Text | None = None
-    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+class Parameters(SeededParameters):
+    model: Text = DEFAULT_MODEL
+    revision: Text | None = None
+    dtype: Dtype = "bfloat16"
     compile: bool = False
     compile_prefill: bool = False
-    quantization: _Recipe = "none"
+    quantization: Annotated[str, AfterValidator(lambda name: check_recipe(name, "none"))] = "none"
     batch_size: PositiveInt = 1
-    prompt: _Text = _DEFAULT_PROMPT
+    prompt: Text = _DEFAULT_PROMPT
     prompt_length: PositiveInt | None = None
     max_new_tokens: PositiveInt = 200
     temperature: NonNegativeFloat = 0.8
     top_k: PositiveInt = 200
     num_samples: PositiveInt = 5
-    seed: NonNegativeInt = 1234
 
 
 class LlamaWorkload(Workload):
@@ -45,8 +40,10 @@ class LlamaWorkload(Workload):
     parameters = Parameters
 
     def packages(self, case: Case) -> list[str]:
-        # torchao imports NumPy without declaring it.
-        return [] if case.params["quantization"] == "none" else ["torchao", "numpy"]
+        return [] if case.params["quantization"] == "none" else TORCHAO_PACKAGES
+
+    def needs_gpu(self, case: Case) -> str | None:
+        return recipe_needs_gpu(case.params["quantization"])
 
     def model(self, case: Case) -> ModelRef:
         return ModelRef.parse(case.params["model"], case.params["revision"], case.folder_of("model"))

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.cli.lifecycle import Call
-from nightbench.errors import CleanupIncomplete
+from nightbench.errors import BadInput, CleanupIncomplete
 from nightbench.guard import signals
 from nightbench.guard.leftovers import finish_leftovers
 from nightbench.pipeline import run_chain
 from nightbench.plan import BenchRequest, make_plan
 from nightbench.results.store import find_run, read_run
 from nightbench.runtime import Runtime
+from nightbench.specs.documents import is_path
 from nightbench.specs.settings import load_settings
 from nightbench.steps.resume import resumed_request
 from nightbench.steps.runs import Runs
@@ -27,6 +28,8 @@ def complete_flags(flags: dict[str, Any]) -> dict[str, Any]:
     settings = load_settings(flags)
     folder = find_run(flags["resume"], settings.results)
     request = read_run(folder)["request"]
+    if not request:
+        raise BadInput(f"the run {folder.name} was read from another tool's output, so there is nothing to resume")
     flags = flags | {name: value for name, value in request["flags"].items() if not flags.get(name)}
     flags |= {"resume": str(folder), "results": str(folder.parent), "upload": settings.upload}
     flags |= {name: _absolute(flags[name]) for name in ("env", "python")} | {
@@ -39,12 +42,20 @@ def complete_flags(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _absolute(name: str | None) -> str | None:
-    return os.path.abspath(name) if name and ("/" in name or name.endswith(".toml")) and os.path.exists(name) else name
+    return os.path.abspath(name) if name and is_path(name) and os.path.exists(name) else name
 
 
 def bench(call: Call) -> None:
     flags, runtime = call.flags, call.runtime
-    request = BenchRequest(flags["env"], flags["python"], flags["suite"], flags["set"], flags["only"], flags["date"])
+    request = BenchRequest(
+        flags["env"],
+        flags["python"],
+        flags["suite"],
+        flags["set"],
+        flags["only"],
+        flags["date"],
+        flags["skip_finished"],
+    )
     resuming = Path(flags["resume"]) if flags["resume"] else None
     resumed = read_run(resuming) if resuming else None
     plan = make_plan(resumed_request(resumed, request) if resumed else request, runtime)

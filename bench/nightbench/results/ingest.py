@@ -1,0 +1,70 @@
+"""A report of another tool as a run record."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from nightbench import files
+from nightbench.errors import BadInput
+from nightbench.results.readers.report import Report
+from nightbench.results.record import FORMAT, CaseRecord, Reading, RunRecord, status_from_cases
+from nightbench.results.store import new_id
+from nightbench.results.summary import mean_speedups
+
+INGESTED = "ingest"
+
+
+def set_directions(report: Report, rules: Sequence[str]) -> None:
+    """A rule is `higher` or `lower` for the metrics that have no direction, or `GLOB=higher` for any."""
+    for rule in rules:
+        pattern, _, better = rule.rpartition("=")
+        if better not in ("higher", "lower"):
+            raise BadInput(f"--better takes higher, lower or GLOB=higher, not {rule!r}")
+        for reading in report.readings:
+            for name, metric in reading.metrics.items():
+                if (name == pattern or fnmatch.fnmatchcase(name, pattern)) if pattern else metric["better"] is None:
+                    metric["better"] = better
+
+
+def run_from_report(report: Report, path: Path, project: dict[str, Any]) -> RunRecord:
+    """The id follows from the content and its date, so that a file which is read twice is stored once."""
+    started = report.started or datetime.fromtimestamp(path.stat().st_mtime, UTC)
+    run_id = new_id(report.suite, started, files.short_digest([dataclasses.asdict(report), started]))
+    cases = [_case(report.suite, reading) for reading in report.readings]
+    # A file with a date or a commit of its own says nothing about the commit that is checked out today.
+    is_ours = report.started is None and not any(report.source.values())
+    unknown = {"repo": project["repo"], "branch": None, "sha": None, "dirty": False}
+    return RunRecord(
+        format=FORMAT,
+        id=run_id,
+        group=run_id,
+        variant=None,
+        status=status_from_cases(cases),
+        error=None,
+        started=started.isoformat(timespec="milliseconds"),
+        finished=started.isoformat(timespec="milliseconds"),
+        request={},
+        environment={"name": INGESTED, "python": report.python, "packages": report.packages, "file": path.name},
+        machine={"cpu": report.cpu, "gpus": [{"name": report.gpu}] if report.gpu else [], "clock_policy": "unknown"},
+        source=project if is_ours else unknown | {key: value for key, value in report.source.items() if value},
+        warnings=[],
+        cases=cases,
+        speedups=mean_speedups(cases),
+    )
+
+
+def _case(suite: str, reading: Reading) -> CaseRecord:
+    return CaseRecord(
+        suite=suite,
+        name=reading.name or suite,
+        workload=INGESTED,
+        workload_version=1,
+        params=reading.params,
+        status=reading.status,
+        error=reading.error,
+        metrics=reading.metrics,
+        details={"unread": reading.unread},
+    )

@@ -1,0 +1,92 @@
+"""Job: the `dynamo` workload. The architectures are transformers' own, with random weights and no download."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from . import checking, compiling, sampling, timing
+from .timing import metric
+
+_RESNET18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
+# The class, and what differs from its default config.
+_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "bert": ("BertForMaskedLM", {}),
+    "distilbert": ("DistilBertForMaskedLM", {}),
+    "gpt2": ("GPT2LMHeadModel", {"use_cache": False}),
+    "distilgpt2": ("GPT2LMHeadModel", {"use_cache": False, "n_layer": 6}),
+    "resnet18": ("ResNetForImageClassification", {"num_labels": 1000, **_RESNET18}),
+    "resnet50": ("ResNetForImageClassification", {"num_labels": 1000}),
+    "vit": ("ViTForImageClassification", {"num_labels": 1000}),
+}
+_LEAST_FLOAT32_AGREEMENT_DB = 30.0
+
+
+def _build(params: dict[str, Any], device: str) -> tuple[nn.Module, Tensor]:
+    name, settings = _MODELS[params["model"]]
+    architecture = getattr(transformers, name)
+    config = architecture.config_class(**settings)
+    # Compiled dropout draws other random numbers, which would hide a wrong result.
+    config.update({key: 0.0 for key, value in config.to_dict().items() if "drop" in key and isinstance(value, float)})
+    if params["layers"] and hasattr(config, "depths"):
+        config.depths = [min(depth, params["layers"]) for depth in config.depths]
+    elif params["layers"]:
+        config.num_hidden_layers = params["layers"]
+    dtype = timing.dtype_for(params["dtype"], device)
+    model = architecture(config).to(device, dtype).train(params["mode"] == "training")
+    if "Image" in name:
+        return model, torch.randn(params["batch_size"], 3, 224, 224, device=device, dtype=dtype)
+    return model, torch.randint(config.vocab_size, (params["batch_size"], params["sequence_length"]), device=device)
+
+
+class Step:
+    """One forward pass; in training also the loss and the backward pass."""
+
+    def __init__(self, model: nn.Module, forward: Any, x: Tensor) -> None:
+        self.model, self.forward, self.x = model, forward, x
+
+    def __call__(self) -> Tensor:
+        with torch.set_grad_enabled(self.model.training):
+            self.model.zero_grad()
+            logits: Tensor = self.forward(self.x).logits
+            if self.model.training:
+                rows = logits.flatten(0, -2).float()
+                labels = torch.arange(len(rows), device=rows.device) % rows.shape[1]
+                nn.functional.cross_entropy(rows, labels).backward()
+            return logits
+
+    def outputs(self) -> list[Tensor]:
+        logits = self().detach().cpu().clone()
+        gradients = [p.grad.flatten().cpu() for p in self.model.parameters() if p.grad is not None]
+        return [logits, torch.cat(gradients)] if gradients else [logits]
+
+
+def run(params: dict[str, Any], device: str) -> dict[str, Any]:
+    compiling.require_compiler(device)
+    timing.seed_everything(params["seed"])
+    model, x = _build(params, device)
+    eager = Step(model, model, x)
+    compiled = Step(model, torch.compile(model, mode=params["compile_mode"], dynamic=False), x)
+    expected = eager.outputs()
+    compile_seconds = timing.timed(compiled, device)[1]
+    least = _LEAST_FLOAT32_AGREEMENT_DB if params["dtype"] == "float32" else checking.LEAST_AGREEMENT_DB
+    agreement = min(checking.agreement_db(*pair, least) for pair in zip(expected, compiled.outputs()))
+    del expected
+    peak = timing.peak_memory_of(compiled, device)
+    with compiling.no_recompiles():
+        samples = sampling.sample([eager, compiled], sampling.wall_timer(device), params["max_seconds"])
+    metrics = {
+        "speedup": metric("x", "higher", (before / after for before, after in zip(*samples.seconds))),
+        "compiled time": timing.milliseconds(samples.seconds[1]),
+        "eager time": timing.milliseconds(samples.seconds[0]),
+        **compiling.compile_time_metric(compile_seconds),
+        "graph breaks": metric("", "lower", [compiling.graph_breaks()]),
+        "accuracy": metric("dB", None, [agreement]),
+        "peak memory": metric("GB", "lower", [peak / 1e9]),
+    }
+    if params["profile"]:
+        timing.save_trace(compiled, device)
+    return {"metrics": metrics, "details": {"graphs": compiling.graphs_compiled(), **samples.details}}

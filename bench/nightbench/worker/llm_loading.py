@@ -1,0 +1,132 @@
+"""Builds a transformers model under one of the llm-perf leaderboard's weight formats."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+from typing import Any
+
+import torch
+import transformers
+
+from . import quantization, timing
+from .protocol import Problem, Skip
+
+_HEADROOM = 1.1  # for the cache, activations and the allocator
+
+
+def load_model(folder: str, params: dict[str, Any], device: str) -> tuple[Any, dict[str, Any]]:
+    if params["attention"] == "flash_attention_2" and importlib.util.find_spec("flash_attn") is None:
+        raise Skip("flash attention needs the flash-attn package: add it to the env spec's `install`")
+    dtype, subset = timing.dtype_for(params["dtype"], device), params["subset"]
+    config = _config(folder, params)
+    # transformers 4.56 renamed torch_dtype.
+    renamed = tuple(int(part) for part in transformers.__version__.split(".")[:2]) >= (4, 56)
+    options = {"dtype" if renamed else "torch_dtype": dtype, "attn_implementation": params["attention"]}
+    options["trust_remote_code"] = params["trust_remote_code"]
+    recipe = None
+    if subset == "torchao":
+        recipe = quantization.recipe_config(params["weights"].removeprefix("torchao-"), device, dtype)
+    skeleton = _skeleton(config, options)
+    details = {"parameters": sum(parameter.numel() for parameter in skeleton.parameters())}
+    _require_memory(skeleton, params, device)
+    if subset in ("bnb", "gptq", "awq"):
+        model = _through_transformers(folder, config, type(skeleton), params, options, device)
+        details.update(_count_quantized(model, skeleton, subset))
+        return model.eval(), details
+    # A model that fits only once it is quantized must not reach the device before.
+    model = _unquantized(folder, config, params, options, "cpu" if recipe else device)
+    if recipe:
+        details.update(quantization.quantize(model, recipe, device, skip=model.get_output_embeddings()))
+    return model.to(device).eval(), details
+
+
+def _config(folder: str, params: dict[str, Any]) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=params["trust_remote_code"])
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise Skip("the model needs its own code: `--set trust_remote_code=true` runs it") from error
+        raise
+    longest = getattr(config, "max_position_embeddings", None)
+    if longest and params["prompt_length"] + params["max_new_tokens"] > longest:
+        raise Skip(f"the prompt and the new tokens exceed the model's context of {longest}")
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    needed = params["subset"] if params["subset"] in ("gptq", "awq") else None
+    if not params["random_weights"] and method != needed:
+        raise Skip(f"{params['weights']} needs {needed or 'unquantized'} weights, and these are {method or 'not'}")
+    if params["random_weights"] and method:
+        del config.quantization_config
+    return config
+
+
+def _skeleton(config: Any, options: dict[str, Any]) -> Any:
+    try:
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+    except ValueError as error:
+        if "does not support" in str(error):
+            raise Skip(str(error).split(". ")[0]) from error
+        raise
+
+
+def _require_memory(skeleton: Any, params: dict[str, Any], device: str) -> None:
+    full = sum(parameter.nbytes for parameter in skeleton.parameters())
+    needs = {device: full}
+    if params["subset"] != "unquantized":
+        bits, head = 8 if "8" in params["weights"].replace("128", "") else 4, skeleton.get_output_embeddings()
+        linear = [m.weight for m in skeleton.modules() if isinstance(m, torch.nn.Linear) and m is not head]
+        needs = {device: full - sum(weight.nbytes - weight.numel() * bits // 8 for weight in linear)}
+        if params["subset"] == "torchao" or (params["subset"] == "bnb" and params["random_weights"]):
+            needs["cpu"] = full
+    for where, size in needs.items():
+        if (free := timing.free_memory_bytes(where)) is not None and size * _HEADROOM > free:
+            raise Skip(
+                f"the model is too large: it needs {size * _HEADROOM / 1e9:.1f} GB on {where}, of {free / 1e9:.1f} GB"
+            )
+
+
+def _unquantized(folder: str, config: Any, params: dict[str, Any], options: dict[str, Any], device: str) -> Any:
+    if not params["random_weights"]:
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+
+
+def _through_transformers(
+    folder: str, config: Any, architecture: Any, params: dict[str, Any], options: dict[str, Any], device: str
+) -> Any:
+    weights, extra = params["weights"], {"device_map": device}
+    if params["subset"] == "bnb":
+        dtype = getattr(torch, params["dtype"])
+        bits = (
+            {"load_in_8bit": True} if weights == "8bit-bnb" else {"load_in_4bit": True, "bnb_4bit_compute_dtype": dtype}
+        )
+        scheme: Any = transformers.BitsAndBytesConfig(**bits)
+    else:
+        kernel = weights.split("-", 2)[2].replace("-", "_")
+        kind = transformers.GPTQConfig if params["subset"] == "gptq" else transformers.AwqConfig
+        scheme = kind(bits=4, backend=kernel, **({"format": "gemv"} if kernel == "gemv" else {}))
+    if not params["random_weights"]:
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=scheme, **options, **extra)
+    options = {key: value for key, value in options.items() if key != "trust_remote_code"}
+    if params["subset"] == "bnb":
+        state = _unquantized(
+            folder, config, params, {**options, "trust_remote_code": params["trust_remote_code"]}, "cpu"
+        )
+        extra.update(state_dict=state.state_dict(), quantization_config=scheme)
+    else:
+        # GPTQ and AWQ would need calibration. A checkpoint that claims the format, and is empty, needs none.
+        config.quantization_config = scheme.to_dict()
+        extra.update(state_dict={})  # type: ignore[call-overload]
+    return architecture.from_pretrained(None, config=config, **options, **extra)
+
+
+def _count_quantized(model: Any, skeleton: Any, subset: str) -> dict[str, int]:
+    before = dict(skeleton.named_modules())
+    linear = [name for name, module in before.items() if type(module).__name__ in ("Linear", "Conv1D")]
+    after = dict(model.named_modules())
+    quantized = sum(type(after.get(name)) is not type(before[name]) for name in linear)
+    if not quantized:
+        raise Problem(f"{subset} quantized none of the {len(linear)} linear layers")
+    return {"quantized_layers": quantized, "linear_layers": len(linear)}

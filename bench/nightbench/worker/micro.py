@@ -1,0 +1,50 @@
+"""Job: one case of the `micro` workload. The host adds the speedup, from the baseline's case."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from . import checking, compiling, micro_models, quantization, sampling, timing
+from .timing import metric
+
+
+@torch.no_grad()
+def run(params: dict[str, Any], device: str) -> dict[str, Any]:
+    dtype, mode = timing.dtype_for(params["dtype"], device), params["compile_mode"]
+    if mode != "eager":
+        compiling.require_compiler(device)
+    timing.seed_everything(params["seed"])
+    model, x = micro_models.build(params["model_type"], params["shape"], dtype, device)
+    baseline = model(x).cpu()
+    details = _apply_recipe(model, params, device, dtype)
+    eager = model(x).cpu()
+    call = model if mode == "eager" else torch.compile(model, mode=mode, fullgraph=True, dynamic=False)
+    output, first_seconds = timing.timed(lambda: call(x), device)
+    details["agreement_with_eager_db"] = checking.agreement_db(eager, output)
+    error = checking.relative_error(baseline, output)
+    del baseline, eager, output
+    peak = timing.peak_memory_of(lambda: call(x), device)
+    with compiling.no_recompiles():
+        samples = sampling.sample([lambda: call(x)], sampling.kernel_timer(device), params["max_seconds"])
+    metrics = {
+        "time": timing.milliseconds(samples.seconds[0]),
+        "peak memory": metric("MB", "lower", [peak / 1e6]),
+        "model size": metric("MB", "lower", [quantization.size_without_embeddings(model) / 1e6]),
+    }
+    if "quantized_layers" in details:
+        metrics["relative error"] = metric("", "lower", [error])
+    if mode != "eager":
+        metrics.update(compiling.compile_time_metric(first_seconds))
+    if params["profile"]:
+        timing.save_trace(lambda: call(x), device)
+    return {"metrics": metrics, "details": {**details, **samples.details}}
+
+
+def _apply_recipe(model: torch.nn.Module, params: dict[str, Any], device: str, dtype: torch.dtype) -> dict[str, Any]:
+    if params["sparsity"] != "none":
+        return dict(quantization.sparsify(model, params["sparsity"]))
+    if params["quantization"] != "baseline":
+        return dict(quantization.quantize(model, quantization.recipe_config(params["quantization"], device, dtype)))
+    return {}

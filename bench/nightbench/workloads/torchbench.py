@@ -1,0 +1,127 @@
+"""The `torchbench` and `torchbench-dynamo` workloads: TorchBench's own runner, in a checkout."""
+
+import dataclasses
+import shlex
+import shutil
+from abc import abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from nightbench import files
+from nightbench.errors import BadInput, suggest
+from nightbench.guard.command import Finished
+from nightbench.specs.documents import Model
+from nightbench.workloads.base import Case, Measurement, Suite, Workload
+from nightbench.workloads.outputs import measurement_from_files
+
+if TYPE_CHECKING:
+    from nightbench.runner.context import CaseContext
+
+_OUTPUT = ".userbenchmark"
+_MODEL_FLAGS = ("--models", "--model", "-m", "--only")
+
+
+def _splits(text: str) -> str:
+    shlex.split(text)
+    return text
+
+
+_Name = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+_Arguments = Annotated[str, AfterValidator(_splits)]
+
+
+class _InCheckout(Workload):
+    @abstractmethod
+    def models(self, case: Case) -> list[str]:
+        """Those that the set-up must install. None at all stands for every model."""
+
+    def check_case(self, case: Case, has_checkout: bool) -> None:
+        if not has_checkout:
+            raise BadInput(f"{case.suite.path}: TorchBench needs a [checkout] table in the suite or the env spec")
+
+    def suite_for(self, cases: list[Case]) -> Suite:
+        """Installing every model takes hours, so `{models}` in the set-up stands for those that will run."""
+        suite, wanted = cases[0].suite, [self.models(case) for case in cases]
+        if not (checkout := suite.file.checkout):
+            return suite
+        models = sorted({model for names in wanted for model in names}) if all(wanted) else []
+        setup = [[w for word in line for w in (models if word == "{models}" else [word])] for line in checkout.setup]
+        file = suite.file.model_copy(update={"checkout": checkout.model_copy(update={"setup": setup})})
+        return dataclasses.replace(suite, file=file)
+
+    def run_userbenchmark(self, name: str, arguments: list[str], context: "CaseContext") -> Finished:
+        """Whatever it writes under .userbenchmark ends up in the case's folder, also if it fails."""
+        assert context.checkout
+        known = [path.name for path in (context.checkout / "userbenchmark").glob("[!_.]*/")]
+        if name not in known:
+            raise BadInput(f"the checkout has no userbenchmark '{name}'. {suggest(name, known)}")
+        output = context.checkout / _OUTPUT
+        files.remove(output)
+        try:
+            return context.run([context.python, "run_benchmark.py", name, *arguments], {}, context.checkout)
+        finally:
+            _collect(output / name, context.out)
+            files.remove(output / name)
+            _collect(output, context.out)
+
+
+def _collect(source: Path, target: Path) -> None:
+    if source.is_dir():
+        shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+
+
+class Parameters(Model):
+    userbenchmark: _Name = "test_bench"
+    args: _Arguments = ""
+    install: _Arguments = ""
+
+
+class TorchBenchWorkload(_InCheckout):
+    version = 1
+    parameters = Parameters
+
+    def models(self, case: Case) -> list[str]:
+        if case.params["install"]:
+            return shlex.split(case.params["install"].replace(",", " "))
+        words = [part for word in shlex.split(case.params["args"]) for part in word.split("=", 1)]
+        named = [words[index + 1] for index, word in enumerate(words[:-1]) if word in _MODEL_FLAGS]
+        return [model.strip() for names in named for model in names.split(",")]
+
+    def measure(self, case: Case, context: "CaseContext") -> Measurement:
+        words = shlex.split(case.params["args"])
+        arguments = [word.replace("{device}", context.device).replace("{out}", str(context.out)) for word in words]
+        finished = self.run_userbenchmark(case.params["userbenchmark"], arguments, context)
+        tables = (path for path in context.out.glob("*.csv") if not path.stem.endswith("_compilation_metrics"))
+        paths = sorted(context.out.glob("metrics-*.json")) or sorted(tables)
+        return measurement_from_files(finished, paths, f"metrics-*.json or CSV file under {_OUTPUT}", context)
+
+
+class DynamoParameters(Model):
+    model: _Name = "resnet18"
+    mode: Literal["inference", "training"] = "inference"
+    precision: Literal["float32", "bfloat16", "float16", "amp"] = "float32"
+    args: _Arguments = ""
+
+
+class TorchBenchDynamoWorkload(_InCheckout):
+    version = 1
+    parameters = DynamoParameters
+
+    def models(self, case: Case) -> list[str]:
+        return [case.params["model"]]
+
+    def measure(self, case: Case, context: "CaseContext") -> Measurement:
+        params, table = case.params, context.out / f"dynamo_{case.params['model']}.csv"
+        # With no backend named, the runner times nothing.
+        flags = ["--performance", "--inductor", f"--{params['mode']}", f"--{params['precision']}"]
+        flags += ["--device", context.device, "--only", params["model"], "--output", str(table)]
+        finished = self.run_userbenchmark("dynamo", [*flags, *shlex.split(params["args"])], context)
+        whole = measurement_from_files(finished, [table] if table.is_file() else [], "row of results", context)
+        if whole.status != "ok" or len(whole.parts) != 1:
+            return whole
+        row = whole.parts[0]
+        if row.status != "ok":
+            return Measurement(row.status, f"{row.error}. Its last line: {finished.last_lines(1)}")
+        return Measurement("ok", None, row.metrics, {"unread": row.unread, **row.params})
