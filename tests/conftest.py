@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,10 @@ from support.project import Project
 from support.servers import Hub, PackageIndex
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Under nohup or `&` these are ignored, and every child would inherit that.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
 

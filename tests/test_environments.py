@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 
-from support.channels import bench, packages, stock, write_spec
+from support.channels import CHANNEL, bench, packages, stock, write_spec
 from support.project import commit_all, git, wait_until
 from support.servers import PackageIndex
 from support.wheels import add_wheel, nightly, write_project
@@ -74,10 +74,11 @@ def test_a_local_project_is_todays_code_built_against_the_environments_torch(pro
 @pytest.mark.parametrize("entry", [".", "-e ."])
 def test_a_setuptools_project_leaves_no_build_folder_to_go_stale(project, installer, entry):
     index = PackageIndex(project.folder / "index")
-    stock(index, 0)
+    # setuptools comes through this machine's own pip configuration, which may hold torch below some release.
+    add_wheel(index.folder / "whl/nightly/cpu", "torch", nightly("2.12.0", 0))
     project.env["NIGHTBENCH_TORCH_INDEX"] = f"{index.url}/whl"
     project.write("setup.py", "import setuptools, torch\nsetuptools.setup(name='mine', py_modules=['mine'])")
-    write_spec(project, install=[entry], script="import mine")
+    write_spec(project, torch=f"--pre torch --index-url {CHANNEL}", install=[entry], script="import mine")
     for word in ("one", "two"):
         project.write("mine.py", f"print({word!r})")
         os.utime(project.root / "mine.py", (1e9, 1e9))

@@ -3,12 +3,19 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 
 def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def shared(name):
+    """Reference files lie beside the checkout. They are not part of the project, so CI may lack them too."""
+    path = Path(__file__).parents[3] / "shared" / name
+    return path if path.exists() else pytest.skip(f"needs ../shared/{name}")
 
 
 def program(name):

@@ -78,6 +78,7 @@ static int is_step(int gpu, unsigned clock) {
 static void uuid_of(int gpu, char *uuid) { sprintf(uuid, "GPU-%08d-5151-5151-5151-515151515151", gpu); }
 
 int nvmlInitWithFlags(unsigned flags) { (void)flags; return get(MACHINE, "count") ? OK : NO_DRIVER; }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int error) { return error == 26 ? "Deprecated" : "Simulated error"; }
 int nvmlSimulatorIsLoaded(void) { return 5151; }
@@ -104,6 +105,7 @@ int nvmlDeviceGetName(Device device, char *name, unsigned size) {
 
 READING(nvmlDeviceGetPersistenceMode, unsigned, "persistence")
 READING(nvmlDeviceGetPowerManagementLimit, unsigned, "power_limit")
+READING(nvmlDeviceGetTotalEnergyConsumption, unsigned long long, "energy")
 READING(nvmlDeviceGetPowerUsage, unsigned, "power")
 READING(nvmlDeviceGetCurrentClocksThrottleReasons, unsigned long long, "reasons")
 READING(nvmlDeviceGetUtilizationRates, unsigned, "utilisation")

@@ -92,8 +92,11 @@ class Hub(Server):
         self.stall_after = None  # bytes of the weights, until `go_on` is set
         self.go_on = threading.Event()
         self.corrupt = False
+        self.most_downloaded = []
 
     def answer(self, request, path):
+        if path == "api/models":
+            return request.reply(200, json.dumps([{"id": name} for name in self.most_downloaded]).encode())
         found = re.fullmatch(r"api/models/([^/]+/[^/]+)(?:/revision/(.+))?()|([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         repo, revision, name = (
             (found[1], found[2], None) if found and found[1] else found.groups()[3:] if found else "???"
