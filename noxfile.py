@@ -15,7 +15,7 @@ nightbench.register_sessions(ROOT)
 @nox.session(venv_backend="none", default=False)
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest: `-- -m "not slow"` is the quick subset."""
-    session.run(python_with(["dev"]), "-m", "pytest", "--numprocesses=auto", *session.posargs)
+    session.run(python_with(["dev"]), "-m", "pytest", "--numprocesses=auto", "--dist=loadgroup", *session.posargs)
 
 
 @nox.session(venv_backend="none", default=False)

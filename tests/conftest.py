@@ -8,6 +8,7 @@ from hypothesis import settings
 from support.gpus import A100, build_simulator
 from support.models import LAYOUTS, save_model
 from support.project import Project
+from support.s3 import S3Server
 from support.servers import Hub, PackageIndex
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -75,6 +76,20 @@ def index(project):
     yield index
     index.close()
     shutil.rmtree(index.folder)
+
+
+@pytest.fixture(scope="session")
+def _s3_server(tmp_path_factory):
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket(project, _s3_server):
+    project.env |= _s3_server.variables()
+    return _s3_server.new_bucket()
 
 
 @pytest.fixture(params=["uv", pytest.param("pip", marks=pytest.mark.slow)])

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from nightbench.files import human_size
@@ -14,6 +15,9 @@ from nightbench.guard import signals
 from nightbench.masking import mask, mask_document
 
 _PLAIN_PROGRESS_SECONDS = 10
+# A case's output or name must steer neither the terminal nor GitHub's runner.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+_WORKFLOW_COMMAND = re.compile(r"(?m)(^\s*:(?=:)|##(?=\[))")
 _BOLD, _YELLOW, _RED = "1", "33", "31"
 
 
@@ -22,30 +26,60 @@ class Console:
         self.json_output = json_output
         self.warnings: list[str] = []
         self._stream = sys.stderr if json_output else sys.stdout
+        self._in_actions, self._in_group = os.environ.get("GITHUB_ACTIONS") == "true", False
 
     def step(self, title: str) -> None:
-        self._write(self._stream, f"==> {title}", _BOLD)
+        self.end_group()
+        if self._in_actions:
+            self._in_group = True
+            self._command(self._stream, "group", title)
+        else:
+            self._write(self._stream, f"==> {title}", _BOLD)
+
+    def end_group(self) -> None:
+        """GitHub folds a step's lines away. Results and errors must stay in sight."""
+        if self._in_group:
+            self._in_group = False
+            self._command(self._stream, "endgroup", "")
 
     def say(self, text: str) -> None:
         self._write(self._stream, "\n".join(f"    {line}" for line in text.splitlines()))
 
     def line(self, text: str = "") -> None:
+        self.end_group()
         self._write(self._stream, text)
 
     def warn(self, text: str) -> None:
         """Warnings are also kept, for the run record."""
         if text not in self.warnings:
             self.warnings.append(text)
-            self._write(sys.stderr, f"warning: {text}", _YELLOW)
+            self._notice("warning", text, _YELLOW)
 
     def error(self, text: str) -> None:
-        self._write(sys.stderr, f"error: {text}", _RED)
+        self.end_group()
+        self._notice("error", text, _RED)
 
-    def document(self, document: object) -> None:
+    def _notice(self, kind: str, text: str, style: str) -> None:
+        if self._in_actions:
+            self._command(self._stream if kind == "warning" else sys.stderr, kind, text)
+        else:
+            self._write(sys.stderr, f"{kind}: {text}", style)
+
+    def _command(self, stream: TextIO, name: str, text: str) -> None:
+        _emit(stream, f"::{name}::" + mask(text).replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))
+
+    def summarise(self, markdown: str) -> None:
+        """Adds to the job summary, under GitHub Actions."""
+        if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+            with suppress(OSError), open(path, "a", encoding="utf-8", errors="replace") as file:
+                file.write(mask(markdown) + "\n")
+
+    def document(self, document: object, indent: int | None = 1) -> None:
         if self.json_output:
-            _emit(sys.stdout, json.dumps(mask_document(document), indent=1))
+            _emit(sys.stdout, json.dumps(mask_document(document), indent=indent))
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        self.end_group()
         widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
         for row in (header, *rows):
             text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
@@ -73,7 +107,9 @@ class Console:
         yield report
 
     def _write(self, stream: TextIO, text: str, style: str = "") -> None:
-        text = mask(text)
+        text = _CONTROL.sub("?", mask(text))
+        if self._in_actions:
+            text = _WORKFLOW_COMMAND.sub(r"\1 ", text)
         if style and _is_terminal(stream) and not os.environ.get("NO_COLOR"):
             text = f"\033[{style}m{text}\033[0m"
         _emit(stream, text)

@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from nightbench.checkpoints.source import Source, locate
 from nightbench.envs.build import Surroundings
@@ -14,7 +15,7 @@ from nightbench.envs.recipe import Needs
 from nightbench.errors import BadInput, RunFailure
 from nightbench.files import nearest_existing
 from nightbench.gpu.selection import Selection
-from nightbench.publish.folder import FolderDestination
+from nightbench.publish.destination import Destination
 from nightbench.runner.placement import choose_gpus, may_have_gpu
 from nightbench.runtime import Runtime
 from nightbench.specs.documents import is_path
@@ -36,6 +37,13 @@ class BenchRequest:
     only: list[str] = dataclasses.field(default_factory=list)
     date: str | None = None
     skip_finished: bool = False
+    shard: str | None = None
+    machine: str | None = None
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> Self:
+        renamed = {**flags, "suites": flags.get("suite", []), "assignments": flags.get("set", [])}
+        return cls(**{field.name: renamed[field.name] for field in dataclasses.fields(cls) if field.name in renamed})
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ class Plan:
     runnable: list[Case]  # without those that need a GPU which this machine lacks
     needs: Needs
     selection: Selection
-    destinations: list[FolderDestination]
+    destinations: list[Destination] = dataclasses.field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -64,21 +72,18 @@ def make_plan(request: BenchRequest, runtime: Runtime) -> Plan:
     spec = None if request.python else load_envspec(request.env or DEFAULT_ENV, settings.root)
     day = parse_day(request.date) if request.date else None
     check_date_applies(spec, day)
-    suites = request.suites or ([_from_root(name, settings.root) for name in spec.file.suites] if spec else ["llama"])
-    cases = load_cases(suites, request.assignments, request.only, settings.root)
+    suites = request.suites or (suites_of(spec.file.suites, settings.root) if spec else ["llama"])
+    cases = load_cases(suites, request.assignments, request.only, settings.root, request.shard)
     for case in cases:
         case.workload.check_case(case, has_checkout=bool(case.suite.checkout or (spec and spec.checkout)))
-    destinations = [FolderDestination(url) for url in settings.upload]
-    for destination in destinations:
-        destination.check()
     _check_results_folder(settings.results)
     selection = choose_gpus(cases, runtime)
     runnable = [case for case in cases if may_have_gpu(selection, runtime) or not case.workload.needs_gpu(case)]
-    return Plan(request, spec, cases, runnable, Needs.of(runnable, day), selection, destinations)
+    return Plan(request, spec, cases, runnable, Needs.of(runnable, day), selection)
 
 
-def _from_root(suite: str, root: Path) -> str:
-    return str(root / suite) if is_path(suite) and (root / suite).is_file() else suite
+def suites_of(names: list[str], root: Path) -> list[str]:
+    return [str(root / name) if is_path(name) and (root / name).is_file() else name for name in names]
 
 
 def _check_results_folder(results: Path) -> None:

@@ -26,7 +26,7 @@ class Server:
                 with suppress(ConnectionError):
                     outer.answer(self, path)
 
-            do_HEAD = do_GET
+            do_HEAD = do_POST = do_GET
 
             def log_message(self, *_):
                 pass
@@ -36,7 +36,7 @@ class Server:
                 for name, value in ({"Content_Length": len(body)} | headers).items():
                     self.send_header(name.replace("_", "-"), str(value))
                 self.end_headers()
-                if self.command == "GET":
+                if self.command != "HEAD":
                     self.wfile.write(body)
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)

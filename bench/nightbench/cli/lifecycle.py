@@ -56,6 +56,7 @@ def perform(action: str, flags: dict[str, Any]) -> None:
         if guard:
             with signals.deferred():
                 outcome = guard.close()
+                console.end_group()
                 if outcome.failed and isinstance(ending, Failure):
                     console.error(str(ending))
                 outcome.raise_if_incomplete()

@@ -4,7 +4,7 @@ from invoke.collection import Collection
 
 from nightbench.cli.task import Flag, make_task
 
-_RESULTS = Flag("results", "The folder that holds the runs (default: benchmark-results).")
+_RESULTS = Flag("results", "The folder or s3:// URL that holds the runs (default: benchmark-results).")
 _GPUS = Flag("gpus", "GPUs by nvidia-smi's index or by UUID, with commas between, or `all`.")
 _TUNING = (
     _GPUS,
@@ -19,11 +19,14 @@ _MODEL = (
     Flag("revision", "A branch, tag or commit on the Hub."),
     _OFFLINE,
 )
+_SUITE = Flag("suite", "A suite's name or file. Repeats. (default: the spec's)", "list")
+_SET = Flag("set", "KEY=VALUE: replace a parameter or a whole matrix axis. Repeats.", "list")
+_JOB_ID = Flag("job_id", "v3: the CI job's number (default: one derived from the run).")
 _BENCH = (
     Flag("env", "The env spec to build: a name, a file or a run's lock (default: pinned)."),
     Flag("python", "Use this interpreter as it is, instead of building an environment."),
-    Flag("suite", "A suite's name or file. Repeats. (default: the spec's)", "list"),
-    Flag("set", "KEY=VALUE: replace a parameter or a whole matrix axis. Repeats.", "list"),
+    _SUITE,
+    _SET,
     Flag("only", "Run only the cases that match this glob. Repeats.", "list"),
     Flag("device", "auto, cpu, cuda or cuda:N (default: auto)."),
     Flag("date", "The nightly of this day, such as 2026-12-01 or `yesterday`."),
@@ -32,7 +35,10 @@ _BENCH = (
     Flag("tune", "auto, require or off (default: auto)."),
     *_TUNING,
     _RESULTS,
-    Flag("upload", "Copy the run to this folder when it ends. Repeats.", "list"),
+    Flag("upload", "A destination for the run, as `upload --to` takes it. Repeats.", "list"),
+    _JOB_ID,
+    Flag("shard", "I/N: run the I-th of N parts of the cases."),
+    Flag("machine", "The machine's name in a matrix, for `merge`."),
     Flag("resume", "Finish the cases that this run left: its id, its folder, or `latest`."),
     Flag("skip_finished", "Skip cases that a stored run finished with the same packages and hardware.", "switch"),
 )
@@ -50,9 +56,41 @@ _CONVERT = (
 )
 _UPLOAD = (
     Flag("run", "The run's id, its folder, or `latest` (the default)."),
-    Flag("to", "The destination folder. Repeats.", "list"),
-    Flag("format", "native: the whole run with its logs."),
+    Flag("to", "A folder, s3://BUCKET/PREFIX or hf://datasets/OWNER/NAME; #KEY=VALUE gives options. Repeats.", "list"),
+    Flag("format", "native (the default), v3, torchbench-csv, llm-perf or github-action-benchmark."),
+    Flag("match", "torchbench-csv: the glob of the files to send (default: *.csv)."),
+    Flag("name", "The benchmark's name at the destination."),
+    Flag("repo", "owner/name (default: the run's)."),
+    Flag("branch", "The branch (default: the run's)."),
+    Flag("sha", "The commit (default: the run's)."),
+    Flag("workflow_id", "The CI run's number (default: $GITHUB_RUN_ID, as the run recorded it)."),
+    Flag("run_attempt", "The CI run's attempt (default: $GITHUB_RUN_ATTEMPT, as the run recorded it)."),
+    _JOB_ID,
     _RESULTS,
+)
+_CELLS = (
+    Flag("env", "An env spec, a glob, or a session such as `nightly`. Repeats. (default: the project's)", "list"),
+    _SUITE,
+    _SET,
+    Flag("shards", "Split each suite into this many cells."),
+)
+_MATRIX = (*_CELLS, Flag("machine", "A machine of the settings, or a runner's label. Repeats.", "list"))
+_MERGE = (
+    Flag("path", "A folder with runs at any depth. Repeats.", "list"),
+    Flag("matrix", "The cells to expect: the output of `matrix --json`, or its file. Or give matrix's flags."),
+    *_MATRIX,
+    _RESULTS,
+)
+_SUBMIT = (
+    *_CELLS,
+    Flag("cell", "Submit only the cells that match this glob. Repeats.", "list"),
+    Flag("resume", "Submit again the cells of this submission (or `latest`) that are not ok."),
+    Flag("gpus_per_cell", "GPUs for each cell (default: 1)."),
+    Flag("time", "The time limit of each cell (default: 4h)."),
+    Flag("slurm", "KEY=VALUE for sbatch, such as partition=gpu. Repeats.", "list"),
+    Flag("executor", "slurm (the default), or local to run all cells here at once."),
+    *(flag for flag in _BENCH if flag.name in ("date", "device", "installer", "tune", "upload", "results")),
+    *_TUNING[1:4],
 )
 _TASKS = (
     ("bench", "Build, download, convert, tune, measure, upload and clean up.", "--env pinned", _BENCH, "bench.bench"),
@@ -62,6 +100,15 @@ _TASKS = (
     ("reset-gpu", "Undo tune-gpu.", "--gpus 0", (_GPUS,), "machine.reset_gpu"),
     ("upload", "Send a stored run to a destination.", "--run latest --to /mnt/runs", _UPLOAD, "upload.upload"),
     ("ingest", "Turn another tool's output into a run.", "--path results.json", _INGEST, "ingest.ingest"),
+    ("matrix", "List the cells, as strategy.matrix takes them.", "--env nightly --json", _MATRIX, "matrix.matrix"),
+    (
+        "submit",
+        "Run the cells on Slurm, wait, and merge.",
+        "--env nightly --slurm partition=gpu",
+        _SUBMIT,
+        "submit.submit",
+    ),
+    ("merge", "Join the cells' results, and name any that is missing.", "--path artifacts", _MERGE, "matrix.merge"),
     ("cleanup", "Undo whatever the journal still holds.", "--plan", (), "machine.cleanup"),
 )
 

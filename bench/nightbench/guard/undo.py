@@ -45,6 +45,12 @@ def _remove_container(data: dict[str, Any], run: RunCommand) -> None:
     remove_container(data, run)
 
 
+def _cancel_jobs(data: dict[str, Any], run: RunCommand) -> None:
+    code, output = run(["scancel", f"--name={data['name']}"])
+    if code:
+        raise CleanupIncomplete(output.strip())
+
+
 def _restore_gpu(data: dict[str, Any], run: RunCommand) -> None:
     from nightbench.gpu.controls import restore
 
@@ -66,6 +72,7 @@ def _close_run(data: dict[str, Any], _: RunCommand) -> None:
 _KINDS: dict[str, tuple[Callable[[dict[str, Any], RunCommand], None], str]] = {
     "processes": (_end_processes, "end leftover processes"),
     "container": (_remove_container, "remove container {name}"),
+    "slurm": (_cancel_jobs, "cancel the Slurm jobs named {name}"),
     "gpu": (_restore_gpu, "restore {setting} of {uuid}"),
     "path": (_remove_path, "remove {path}"),
     "run": (_close_run, "close the record of {folder}"),

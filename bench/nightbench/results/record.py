@@ -65,6 +65,8 @@ class RunRecord(TypedDict):
     source: dict[str, Any]
     warnings: list[str]
     cases: list[CaseRecord]
+    ci: NotRequired[dict[str, Any]]
+    resumed: NotRequired[list[str]]
     speedups: NotRequired[dict[str, dict[str, float]]]
 
 

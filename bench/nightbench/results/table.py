@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nightbench.console import Console
@@ -74,12 +74,22 @@ def _notes(run: RunRecord, folder: Path) -> Iterator[str]:
             yield f"{label}: the geometric mean of {mean['cases']} speedups is {mean['geometric_mean']:.3f}x"
 
 
-def show_runs(runs: list[RunRecord], folders: list[Path], console: Console) -> None:
+def run_label(run: RunRecord, also: Iterable[str] = ()) -> str:
+    packages = run["environment"]["packages"]
+    shown = ", ".join(f"{name} {packages[name]}" for name in dict.fromkeys(("torch", *also)) if name in packages)
+    return " ".join(filter(None, (run["environment"]["name"], run["variant"], shown and f"({shown})")))
+
+
+def table_of(runs: list[RunRecord]) -> tuple[list[str], list[list[str]]]:
     header = ["case", "metric"]
     for run in runs:
         header += [f"median ({run['variant']})" if run["variant"] else "median", "spread", "status"]
+    return header, list(_rows(runs))
+
+
+def show_runs(runs: list[RunRecord], folders: list[Path], console: Console) -> None:
     console.line()
-    console.table(header, list(_rows(runs)))
+    console.table(*table_of(runs))
     console.line()
     for run, folder in zip(runs, folders, strict=True):
         for note in _notes(run, folder):
@@ -87,10 +97,6 @@ def show_runs(runs: list[RunRecord], folders: list[Path], console: Console) -> N
     for run, folder in zip(runs, folders, strict=True):
         packages = run["environment"]["packages"]
         differing = {name for other in runs for name, _ in other["environment"]["packages"].items() ^ packages.items()}
-        shown = ", ".join(
-            f"{name} {packages[name]}" for name in ("torch", *sorted(differing - {"torch"})) if name in packages
-        )
-        label = " ".join(filter(None, (run["environment"]["name"], run["variant"], shown and f"({shown})")))
-        console.line(f"Run {label} is stored in {folder}")
+        console.line(f"Run {run_label(run, sorted(differing))} is stored in {folder}")
         if run["status"] == "interrupted":
             console.line(f"Finish it with `bench --resume {folder}`")

@@ -114,9 +114,14 @@ class EnvSpec:
         return root / Path(self.file.activate or "").expanduser()
 
 
-def load_envspec(name: str, root: Path) -> EnvSpec:
+def read_spec_file(name: str, root: Path) -> tuple[Path, SpecFile]:
+    """Without a look at the files that it names, which may lie on another machine."""
     path = find_named(name, "env spec", [root / "envspecs", shipped_envspecs()])
-    file = validate(SpecFile, read_toml(path, WrittenFloat), str(path))
+    return path, validate(SpecFile, read_toml(path, WrittenFloat), str(path))
+
+
+def load_envspec(name: str, root: Path) -> EnvSpec:
+    path, file = read_spec_file(name, root)
     in_image = (file.base or "").startswith("image:")
     if file.activate and not in_image and not (root / Path(file.activate).expanduser()).is_file():
         raise BadInput(f"{path}: 'activate': there is no file {root / file.activate}")

@@ -1,6 +1,7 @@
 """Settings: a flag, then a NIGHTBENCH_* variable, then [tool.nightbench] in pyproject.toml, then the default."""
 
 import fnmatch
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from typing import Annotated, Any, Literal
 import platformdirs
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt
 
+from nightbench.errors import BadInput
+from nightbench.files import short_digest
 from nightbench.specs.documents import Model, read_toml, validate
 
 OFFICIAL_TORCH_INDEX = "https://download.pytorch.org/whl"
@@ -60,10 +63,27 @@ class Clocks(Model):
     power_limit: PositiveInt | None = None
 
 
+class Machine(Model):
+    name: str
+    runs_on: str | list[str] | dict[str, Any] | None = Field(default=None, alias="runs-on")
+
+
+def _machine_list(value: object) -> object:
+    """A list of names or of tables, or one table with a key for each machine."""
+    if isinstance(value, dict):
+        return [
+            {"name": name, **(keys if isinstance(keys, dict) else {"runs-on": keys})} for name, keys in value.items()
+        ]
+    if isinstance(value, str):
+        return _machine_list(json.loads(value) if value.lstrip().startswith(("[", "{")) else value.split())
+    return [{"name": item} if isinstance(item, str) else item for item in value] if isinstance(value, list) else value
+
+
 class _Layer(Clocks):
     """One source of settings. Only what it sets counts."""
 
-    results: Path | None = None
+    results: str = ""
+    machines: Annotated[list[Machine], BeforeValidator(_machine_list)] = []
     upload: Annotated[list[str], BeforeValidator(lambda v: v.split() if isinstance(v, str) else v)] = []
     installer: Literal["uv", "pip"] = "uv"
     offline: bool = False
@@ -86,6 +106,8 @@ class Settings:
     state_dir: Path
     lock_dir: Path
     checkpoint_dir: Path
+    remote_results: str | None = None  # a bucket, of which `results` is then the mirror
+    machines: list[Machine] = field(default_factory=list)
     upload: list[str] = field(default_factory=list)
     installer: str = "uv"
     offline: bool = False
@@ -148,13 +170,21 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         for name in layer.model_fields_set - {"gpu", *Clocks.model_fields}:
             value = getattr(layer, name)
             if name == "upload":
-                value = [url if "://" in url else str(base / Path(url).expanduser()) for url in value]
+                value = [url if "://" in url else os.path.join(base, os.path.expanduser(url)) for url in value]
+            if name == "results" and "://" not in value:
+                value = Path(value)
             values[name] = base / value.expanduser() if isinstance(value, Path) else value
     # GPU locks must be found by every user, so their default is not under a home folder or TMPDIR.
     lock_dir = values["state_dir"] / "locks" if "state_dir" in values else Path("/tmp/nightbench-locks")
     values.setdefault("state_dir", platformdirs.user_state_path("nightbench"))
     values.setdefault("cache_dir", platformdirs.user_cache_path("nightbench"))
-    values.setdefault("results", root / "benchmark-results")
+    if isinstance(url := values.setdefault("results", root / "benchmark-results"), str):
+        if not url.startswith("s3://"):
+            raise BadInput(f"results are kept in a folder or under s3://BUCKET/PREFIX, not {url}")
+        mirror = short_digest(
+            [url.rstrip("/"), os.environ.get("AWS_ENDPOINT_URL_S3"), os.environ.get("AWS_ENDPOINT_URL")]
+        )
+        values |= {"remote_results": url, "results": values["cache_dir"] / "results" / mirror}
     checkpoints = Path(os.environ.get("CHECKPOINT_PATH") or values["cache_dir"] / "checkpoints")
     return Settings(
         root=root,

@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import itertools
 import json
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,7 +21,9 @@ from nightbench.workloads.base import Case, Suite, SuiteFile
 _CHECKOUT_KEYS = ("checkout.repo", "checkout.ref")
 
 
-def load_cases(names: Sequence[str], assignments: Sequence[str], only: Sequence[str], root: Path) -> list[Case]:
+def load_cases(
+    names: Sequence[str], assignments: Sequence[str], only: Sequence[str], root: Path, shard: str | None = None
+) -> list[Case]:
     folders = [root / "suites", PACKAGE / "suites"]
     paths = dict.fromkeys(find_named(name, "suite", folders, (*YAML_SUFFIXES, ".toml")) for name in names)
     overrides = dict(parse_assignment(text) for text in assignments)
@@ -34,7 +37,19 @@ def load_cases(names: Sequence[str], assignments: Sequence[str], only: Sequence[
             raise BadInput(f"--set: unknown parameter '{key}'. {suggest(key, [*known, 'timeout'])}")
     overrides = {key: value for key, value in overrides.items() if key not in _CHECKOUT_KEYS}
     cases = [case for suite in suites for case in cases_of(suite, overrides)]
-    return _with_fitted_suites(_select(cases, only) if only else cases)
+    cases = _select(cases, only) if only else cases
+    return _with_fitted_suites(_shard(cases, shard) if shard else cases)
+
+
+def _shard(cases: list[Case], shard: str) -> list[Case]:
+    """Dealt in turn, so that the slow end of a matrix is spread over all shards."""
+    found = re.fullmatch(r"([1-9]\d*)/([1-9]\d*)", shard)
+    if not found or int(found[1]) > int(found[2]):
+        raise BadInput(f"--shard takes I/N with I from 1 to N, such as 1/4, not {shard!r}")
+    families = list(dict.fromkeys(map(family_of, cases)))
+    if not (ours := set(families[int(found[1]) - 1 :: int(found[2])])):
+        raise BadInput(f"--shard {shard} is empty: these cases split into at most {len(families)} parts")
+    return [case for case in cases if family_of(case) in ours]
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -89,7 +104,7 @@ def _select(cases: list[Case], patterns: Sequence[str]) -> list[Case]:
     for pattern in patterns:
         if not any(matches(case, pattern) for case in cases):
             raise BadInput(f"--only '{pattern}' matches no case. {suggest(pattern, [c.name for c in cases[:50]])}")
-    return with_baselines([case for case in cases if any(matches(case, pattern) for pattern in patterns)], cases)
+    return _with_baselines([case for case in cases if any(matches(case, pattern) for pattern in patterns)], cases)
 
 
 def family_of(case: Case) -> str:
@@ -97,7 +112,7 @@ def family_of(case: Case) -> str:
     return json.dumps([case.suite.name, case.workload.baseline_of(case) or case.params], sort_keys=True)
 
 
-def with_baselines(chosen: list[Case], cases: list[Case]) -> list[Case]:
+def _with_baselines(chosen: list[Case], cases: list[Case]) -> list[Case]:
     titles = {case.title for case in chosen}
     families = {family_of(case) for case in chosen if case.workload.baseline_of(case)}
     return [c for c in cases if c.title in titles or (not c.workload.baseline_of(c) and family_of(c) in families)]

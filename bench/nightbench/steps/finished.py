@@ -3,6 +3,7 @@
 from typing import Any
 
 from nightbench.errors import RunFailure, failing_as
+from nightbench.publish.history import sync_history
 from nightbench.results.record import RunRecord, case_key
 from nightbench.results.store import OpenRun, readable_runs
 from nightbench.runtime import Runtime
@@ -10,6 +11,7 @@ from nightbench.steps.resume import PROJECT_COMMIT, circumstances
 
 
 def skip_finished(runs: list[OpenRun], runtime: Runtime) -> None:
+    sync_history(runtime.settings)
     stored = [run for _, run in readable_runs(runtime.settings.results) if run["request"]]
     for run in runs:
         key = _environment_key(run.record)

@@ -41,6 +41,7 @@ def continued(earlier: RunRecord, now: RunRecord) -> RunRecord:
         )
         raise BadInput(f"cannot resume {earlier['id']}, as its cases have changed ({changed}). Start a new run")
     earlier.update({"status": "running", "error": None, "finished": None})
+    earlier["resumed"] = [*earlier.get("resumed", []), now["started"]]
     return earlier
 
 

@@ -13,7 +13,9 @@ from nightbench.errors import BadInput, RunFailure, failing_as
 from nightbench.gpu import nvml
 from nightbench.gpu.tuning import UNTUNED, Tuning
 from nightbench.plan import Plan
+from nightbench.report.markdown import runs_summary
 from nightbench.results import store
+from nightbench.results.ci import describe_ci
 from nightbench.results.machine import describe_machine
 from nightbench.results.record import FORMAT, RunRecord
 from nightbench.results.source import describe_source
@@ -90,6 +92,7 @@ class Runs:
             environment=_describe_environment(variant, sources),
             machine=describe_machine() | _describe_gpus(variant),
             source=source,
+            ci=describe_ci(),
             warnings=list(self.runtime.console.warnings),
             cases=[pending_record(case) for case in self.plan.cases],
         )
@@ -118,6 +121,7 @@ class Runs:
             self._shown = True
             with suppress(BadInput):
                 show_runs(self.records(), self.folders, self.runtime.console)
+                self.runtime.console.summarise(runs_summary(self.records()))
 
 
 def _describe_environment(variant: Variant, sources: dict[ModelRef, Source]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The `bench` task."""
 
+import dataclasses
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,12 +12,14 @@ from nightbench.guard import signals
 from nightbench.guard.leftovers import finish_leftovers
 from nightbench.pipeline import run_chain
 from nightbench.plan import BenchRequest, make_plan
-from nightbench.results.store import find_run, read_run
+from nightbench.publish.history import stored_run
+from nightbench.results.store import read_run
 from nightbench.runtime import Runtime
 from nightbench.specs.documents import is_path
 from nightbench.specs.settings import load_settings
 from nightbench.steps.resume import resumed_request
 from nightbench.steps.runs import Runs
+from nightbench.steps.upload import checked_destinations, history_destinations
 
 # Settings that bear on the numbers. `--resume` takes them from the run, unless they are given again.
 _REMEMBERED = ("device", "installer", "tune", "gpus", "clock", "app_clocks", "power_limit")
@@ -26,12 +29,16 @@ def complete_flags(flags: dict[str, Any]) -> dict[str, Any]:
     if not flags["resume"]:
         return flags
     settings = load_settings(flags)
-    folder = find_run(flags["resume"], settings.results)
+    folder = stored_run(flags["resume"], settings)
     request = read_run(folder)["request"]
     if not request:
         raise BadInput(f"the run {folder.name} was read from another tool's output, so there is nothing to resume")
     flags = flags | {name: value for name, value in request["flags"].items() if not flags.get(name)}
-    flags |= {"resume": str(folder), "results": str(folder.parent), "upload": settings.upload}
+    flags |= {
+        "resume": str(folder),
+        "results": settings.remote_results or str(folder.parent),
+        "upload": settings.upload,
+    }
     flags |= {name: _absolute(flags[name]) for name in ("env", "python")} | {
         "suite": list(map(_absolute, flags["suite"]))
     }
@@ -47,18 +54,14 @@ def _absolute(name: str | None) -> str | None:
 
 def bench(call: Call) -> None:
     flags, runtime = call.flags, call.runtime
-    request = BenchRequest(
-        flags["env"],
-        flags["python"],
-        flags["suite"],
-        flags["set"],
-        flags["only"],
-        flags["date"],
-        flags["skip_finished"],
-    )
+    request = BenchRequest.from_flags(flags)
     resuming = Path(flags["resume"]) if flags["resume"] else None
     resumed = read_run(resuming) if resuming else None
     plan = make_plan(resumed_request(resumed, request) if resumed else request, runtime)
+    destinations = checked_destinations(runtime.settings.upload, flags, runtime) + history_destinations(runtime)
+    for destination in destinations:
+        destination.check_workloads({case.suite.file.workload for case in plan.cases})
+    plan = dataclasses.replace(plan, destinations=destinations)
     if call.only_plans:
         from nightbench.steps.preview import preview_chain
 

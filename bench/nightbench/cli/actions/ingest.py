@@ -12,6 +12,7 @@ from nightbench.results.readers.report import Report
 from nightbench.results.record import RunRecord
 from nightbench.results.source import describe_source
 from nightbench.results.table import show_runs
+from nightbench.steps.upload import history_destinations, upload_runs
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".js", ".csv", ".tsv")
 
@@ -29,6 +30,7 @@ def ingest(call: Call) -> None:
     if not flags["path"]:
         raise BadInput("ingest needs a file: --path FILE")
     set_directions(Report("", []), flags["better"])
+    history = history_destinations(runtime)
     project = describe_source(runtime)
     runs: dict[str, tuple[RunRecord, Path]] = {}
     problems = []
@@ -48,6 +50,7 @@ def ingest(call: Call) -> None:
         call.show_plan({f"store in {runtime.settings.results}": lines})
     elif runs:
         _store([run for run, _ in runs.values()], call)
+        upload_runs([runtime.settings.results / name for name in runs], history, runtime)
     if problems:
         raise BadInput("\n".join(problems))
 

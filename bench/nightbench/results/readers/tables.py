@@ -48,6 +48,10 @@ def _parse(cell: str, mark: str) -> float | None:
     return None if group in cell else number(cell.replace(",", "."))
 
 
+def _is_number(cell: str) -> bool:
+    return any(_parse(cell, mark) is not None for mark in ".,")
+
+
 def _decimal_mark(rows: list[Row]) -> str | None:
     votes: Counter[str] = Counter()
     for cell in {cell for row in rows for cell in row.cells.values() if "." in cell or "," in cell}:
@@ -69,7 +73,7 @@ def _header_index(records: list[tuple[int, list[str]]]) -> int | None:
     """The first of the widest rows that hold no number, before the numbers begin."""
     best = None
     for index, (_, cells) in enumerate(records):
-        if any(_parse(cell, mark) is not None for cell in cells for mark in ".,"):
+        if any(map(_is_number, cells)):
             if best is not None and sum(map(bool, records[best][1])) * 2 > sum(map(bool, cells)):
                 break
         elif best is None or sum(map(bool, cells)) > sum(map(bool, records[best][1])):
@@ -78,14 +82,14 @@ def _header_index(records: list[tuple[int, list[str]]]) -> int | None:
 
 
 def _delimiter(text: str) -> str:
-    def width(delimiter: str) -> int:
+    def fit(delimiter: str) -> tuple[int, int]:
+        """The right one cuts out the most numbers, into the widest header."""
         records = _records(text[:20_000], delimiter, strict=False)[:50]
-        if (index := _header_index(records)) is None:
-            return 0
-        below = [len(cells) for _, cells in records[index + 1 :]] or [len(records[index][1])]
-        return min(len(records[index][1]), max(below))
+        if (index := _header_index(records)) is None or (width := len(records[index][1])) < 2:
+            return 0, delimiter == ","
+        return sum(_is_number(cell) for _, cells in records[index + 1 :] for cell in cells[:width]), width
 
-    return max(_DELIMITERS, key=width)
+    return max(_DELIMITERS, key=fit)
 
 
 def parse_table(text: str) -> Table:

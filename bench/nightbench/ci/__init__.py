@@ -1,0 +1,1 @@
+"""Running a matrix of cells: from GitHub Actions, or on Slurm."""

@@ -1,0 +1,32 @@
+"""The CI job that made a run, as the upload formats name it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nightbench.results.record import RunRecord
+
+_TEXTS = {"workflow": "GITHUB_WORKFLOW", "repo": "GITHUB_REPOSITORY", "sha": "GITHUB_SHA"}
+# TorchBench's workflow passes its own names.
+_NUMBERS = {
+    "workflow_id": ("WORKFLOW_RUN_ID", "GITHUB_RUN_ID"),
+    "run_attempt": ("WORKFLOW_RUN_ATTEMPT", "GITHUB_RUN_ATTEMPT"),
+}
+
+
+def describe_ci() -> dict[str, Any]:
+    found: dict[str, Any] = {key: os.environ.get(name) for key, name in _TEXTS.items()}
+    found["branch"] = next(
+        filter(None, map(os.environ.get, ("GITHUB_HEAD_REF", "GITHUB_REF", "GITHUB_REF_NAME"))), None
+    )
+    for key, names in _NUMBERS.items():
+        values = (os.environ.get(name, "") for name in names)
+        found[key] = next((int(value) for value in values if value.isdecimal() and 0 < int(value) < 2**63), None)
+    return {key: value for key, value in found.items() if value}
+
+
+def identity(run: RunRecord, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What the run recorded wins over today's variables, so that a repeated upload has the same keys."""
+    layers = (run["source"], run.get("ci") or describe_ci(), options)
+    found = {key: value for layer in layers for key, value in layer.items() if value}
+    return found | ({"branch": found["branch"].removeprefix("refs/heads/")} if "branch" in found else {})

@@ -1,0 +1,19 @@
+name: llama-nightly
+
+on:
+  schedule:
+    - cron: "0 7 * * *"
+  workflow_dispatch:
+
+jobs:
+  benchmark:
+    if: github.repository_owner == vars.NIGHTBENCH_OWNER
+    uses: ./.github/workflows/nightbench.yml
+    secrets: inherit
+    with:
+      package: ${{ vars.NIGHTBENCH_PACKAGE }}
+      machines: linux.aws.a100
+      envs: nightly-cu130
+      suites: llama
+      set: model=meta-llama/Llama-2-7b-chat-hf
+      upload: s3://${{ vars.NIGHTBENCH_BUCKET }}#format=v3

@@ -1,0 +1,37 @@
+name: llm-perf
+
+on:
+  schedule:
+    - cron: "0 3 * * 0"
+  workflow_dispatch:
+  pull_request:
+    types: [opened, synchronize, reopened, labeled]
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  benchmark:
+    if: >-
+      github.repository_owner == vars.NIGHTBENCH_OWNER && (
+        github.event_name != 'pull_request' ||
+        contains(github.event.pull_request.labels.*.name, 'leaderboard') ||
+        contains(github.event.pull_request.labels.*.name, 'cuda') ||
+        contains(github.event.pull_request.labels.*.name, 'pytorch') ||
+        contains(github.event.pull_request.labels.*.name, 'cuda_pytorch')
+      )
+    uses: ./.github/workflows/nightbench.yml
+    secrets: inherit
+    with:
+      package: ${{ vars.NIGHTBENCH_PACKAGE }}
+      machines: >-
+        [{"name": "1xA10", "runs-on": {"group": "aws-g5-4xlarge-plus"}},
+         {"name": "1xT4", "runs-on": {"group": "aws-g4dn-2xlarge"}}]
+      envs: llm-perf-image
+      suites: llm-perf
+      set: subset=torchao
+      top-models: "50"
+      results: s3://${{ vars.NIGHTBENCH_BUCKET }}/history
+      flags: --skip-finished
+      upload: hf://datasets/${{ vars.NIGHTBENCH_OWNER }}/llm-perf-pytorch-cuda-torchao-{machine}#format=llm-perf

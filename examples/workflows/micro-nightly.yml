@@ -1,0 +1,20 @@
+name: micro-nightly
+
+on:
+  schedule:
+    - cron: "0 3 * * *"
+  push:
+    tags: ["ciflow/benchmark/*"]
+  workflow_dispatch:
+
+jobs:
+  benchmark:
+    if: github.repository_owner == vars.NIGHTBENCH_OWNER
+    uses: ./.github/workflows/nightbench.yml
+    secrets: inherit
+    with:
+      package: ${{ vars.NIGHTBENCH_PACKAGE }}
+      machines: linux.aws.h100
+      envs: nightly-cu130
+      suites: micro # or the path of your torchao YAML config
+      upload: s3://${{ vars.NIGHTBENCH_BUCKET }}#format=v3&name=micro-benchmark%20api

@@ -1,0 +1,37 @@
+name: torchbench-userbenchmark
+
+on:
+  workflow_dispatch:
+    inputs:
+      userbenchmark:
+        type: string
+        required: true
+      args:
+        type: string
+        required: true
+  workflow_call:
+    inputs:
+      userbenchmark:
+        type: string
+        required: true
+      args:
+        type: string
+        required: true
+
+jobs:
+  benchmark:
+    if: github.repository_owner == vars.NIGHTBENCH_OWNER
+    uses: ./.github/workflows/nightbench.yml
+    secrets: inherit
+    with:
+      package: ${{ vars.NIGHTBENCH_PACKAGE }}
+      machines: a100-runner
+      timeout-minutes: 1440
+      environment: docker-s3-upload
+      envs: torchbench-conda
+      suites: torchbench
+      set: |
+        userbenchmark=${{ inputs.userbenchmark }}
+        args=${{ inputs.args }}
+      flags: --app-clocks=1215,1410
+      upload: s3://${{ vars.NIGHTBENCH_BUCKET }}/torchbench-csv#format=torchbench-csv&match=${{ inputs.userbenchmark }}*.csv
