@@ -197,4 +197,4 @@ jobs:
           RESULTS: ${{ inputs.results }}
           AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
           AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
-        run: nightbench check --results "${RESULTS:?check needs the results input}"
+        run: nightbench check --results "${RESULTS:?check needs the results input}" --where "branch=${GITHUB_HEAD_REF:-$GITHUB_REF_NAME}"

@@ -21,6 +21,10 @@ class EnvironmentFailure(Failure):
     exit_code = 3
 
 
+class IndexUnreachable(EnvironmentFailure):
+    """Says nothing about the build that was asked for."""
+
+
 class GpuFailure(Failure):
     exit_code = 4
 
@@ -45,6 +49,10 @@ class UploadFailure(Failure):
 
 class CleanupIncomplete(Failure):
     exit_code = 8
+
+
+class Regression(Failure):
+    exit_code = 9
 
 
 class Interrupted(BaseException):

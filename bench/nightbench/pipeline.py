@@ -10,7 +10,7 @@ from nightbench.steps.measure import measure
 from nightbench.steps.runs import Runs
 from nightbench.steps.upload import upload_runs
 from nightbench.steps.variants import build_variants
-from nightbench.steps.verdict import raise_for_failed_cases
+from nightbench.steps.verdict import raise_for_failed_cases, raise_for_verdicts
 
 
 def run_chain(plan: Plan, runs: Runs, runtime: Runtime) -> None:
@@ -27,11 +27,11 @@ def run_chain(plan: Plan, runs: Runs, runtime: Runtime) -> None:
         runs.note_tuning(tuning)
         if plan.request.skip_finished:
             skip_finished(runs.opened, runtime)
-        for variant, run in zip(variants, runs.opened, strict=True):
-            measure(plan.cases, variant, run, sources, runtime)
+        verdicts = measure(plan, variants, runs.opened, sources, runtime)
 
-    runs.show()
+    runs.show(verdicts)
     upload_runs(runs.folders, plan.destinations, runtime)
     if failed_swap:
         raise failed_swap
     raise_for_failed_cases(runs.records())
+    raise_for_verdicts(verdicts, runtime.settings.fail_on)

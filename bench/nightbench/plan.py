@@ -19,7 +19,7 @@ from nightbench.publish.destination import Destination
 from nightbench.runner.placement import choose_gpus, may_have_gpu
 from nightbench.runtime import Runtime
 from nightbench.specs.documents import is_path
-from nightbench.specs.envspec import EnvSpec, load_envspec
+from nightbench.specs.envspec import EnvSpec, load_envspec, read_spec_file
 from nightbench.specs.suite import load_cases
 from nightbench.workloads.base import Case, ModelRef
 
@@ -72,7 +72,7 @@ def make_plan(request: BenchRequest, runtime: Runtime) -> Plan:
     spec = None if request.python else load_envspec(request.env or DEFAULT_ENV, settings.root)
     day = parse_day(request.date) if request.date else None
     check_date_applies(spec, day)
-    suites = request.suites or (suites_of(spec.file.suites, settings.root) if spec else ["llama"])
+    suites = requested_suites(request, settings.root)
     cases = load_cases(suites, request.assignments, request.only, settings.root, request.shard)
     for case in cases:
         case.workload.check_case(case, has_checkout=bool(case.suite.checkout or (spec and spec.checkout)))
@@ -80,6 +80,12 @@ def make_plan(request: BenchRequest, runtime: Runtime) -> Plan:
     selection = choose_gpus(cases, runtime)
     runnable = [case for case in cases if may_have_gpu(selection, runtime) or not case.workload.needs_gpu(case)]
     return Plan(request, spec, cases, runnable, Needs.of(runnable, day), selection)
+
+
+def requested_suites(request: BenchRequest, root: Path) -> list[str]:
+    if request.suites or request.python:
+        return request.suites or ["llama"]
+    return suites_of(read_spec_file(request.env or DEFAULT_ENV, root)[1].suites, root)
 
 
 def suites_of(names: list[str], root: Path) -> list[str]:

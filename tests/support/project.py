@@ -59,6 +59,8 @@ class Project:
             "AWS_EC2_METADATA_DISABLED": "true",
             "HF_HOME": str(folder / "hf"),
             "LD_LIBRARY_PATH": str(simulator / "current"),
+            "NIGHTBENCH_BUDGET": "0",
+            "NIGHTBENCH_GITHUB_API": "no-api://",
             "NIGHTBENCH_CACHE_DIR": str(self.cache),
             "NIGHTBENCH_STATE_DIR": str(self.state),
             "NVML_SIMULATOR": str(self.gpus.folder),

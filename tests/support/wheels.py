@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from importlib import metadata
 
 # Just enough for the check that follows an install.
-_TINY_TORCH = """
+TINY_TORCH = """
 import types
 __version__ = {version!r}
 version = types.SimpleNamespace(cuda=None, hip=None, git_version="c0ffee")
@@ -43,7 +43,7 @@ def _write(index, name, version, tag, content, description):
 
 
 def add_wheel(index, name, version, requires=(), module=None, code=None, tag="py3-none-any", uploaded=None, files=()):
-    code = code or (_TINY_TORCH if name == "torch" else "__version__ = {version!r}\n").format(version=version)
+    code = code or (TINY_TORCH if name == "torch" else "__version__ = {version!r}\n").format(version=version)
     lines = [
         "Metadata-Version: 2.1",
         f"Name: {name}",
@@ -90,6 +90,6 @@ def write_project(project, folder=".", name="mine", version="1.0", requires=(), 
         tests=tests, name=name, version=version, requires=list(requires), before_build=before_build
     )
     project.write(f"{folder}/backend.py", backend)
-    project.write(f"{folder}/source.txt", (_TINY_TORCH.format(version=version) if name == "torch" else "") + code)
+    project.write(f"{folder}/source.txt", (TINY_TORCH.format(version=version) if name == "torch" else "") + code)
     system = {"requires": [] if name == "torch" else ["torch==1.0"], "build-backend": "backend", "backend-path": ["."]}
     project.write(f"{folder}/pyproject.toml", {"build-system": system})

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import time
 import uuid
@@ -78,7 +79,8 @@ def run_array(commands: dict[str, list[str]], folder: Path, resources: Resources
         raise BadInput(f"Slurm refused the job array: {' '.join(str(error).split())}") from error
     finally:
         for job in jobs.values() if entry is None else ():
-            job.cancel()
+            if not job.done():
+                os.kill(int(job.job_id), signal.SIGTERM)  # submitit's cancel() would end the cell with a kill
     if entry:
         entry.finish()
     return {cell: job.paths.stdout if entry else job.paths.stderr for cell, job in jobs.items()}

@@ -22,6 +22,9 @@ _MODEL = (
 _SUITE = Flag("suite", "A suite's name or file. Repeats. (default: the spec's)", "list")
 _SET = Flag("set", "KEY=VALUE: replace a parameter or a whole matrix axis. Repeats.", "list")
 _JOB_ID = Flag("job_id", "v3: the CI job's number (default: one derived from the run).")
+_BUDGET = Flag("budget", "How long to go on measuring pairs (default: 30m).")
+_MIN_CHANGE = Flag("min_change", "The smallest change that matters (default: 2%).")
+_FAIL_ON = Flag("fail_on", "The verdicts that exit 9, or `none` (default: regressed,failed,missing).")
 _BENCH = (
     Flag("env", "The env spec to build: a name, a file or a run's lock (default: pinned)."),
     Flag("python", "Use this interpreter as it is, instead of building an environment."),
@@ -37,6 +40,8 @@ _BENCH = (
     _RESULTS,
     Flag("upload", "A destination for the run, as `upload --to` takes it. Repeats.", "list"),
     _JOB_ID,
+    _BUDGET,
+    _FAIL_ON,
     Flag("shard", "I/N: run the I-th of N parts of the cases."),
     Flag("machine", "The machine's name in a matrix, for `merge`."),
     Flag("resume", "Finish the cases that this run left: its id, its folder, or `latest`."),
@@ -92,6 +97,40 @@ _SUBMIT = (
     *(flag for flag in _BENCH if flag.name in ("date", "device", "installer", "tune", "upload", "results")),
     *_TUNING[1:4],
 )
+_MEASURING = (
+    Flag("env", "The env spec for date: and git: sides. Alone, the two sides of its swap are compared."),
+    *(flag for flag in _BENCH if flag.name in ("python", "suite", "set", "only", "device", "installer", "tune")),
+    *_TUNING,
+    _BUDGET,
+    _MIN_CHANGE,
+    _RESULTS,
+)
+_COMPARE = (
+    Flag("base", "A run, an env spec, an interpreter, date:DAY or git:REF."),
+    Flag("head", "The same for the new side (default: --env or --python, on the working tree)."),
+    *_MEASURING,
+    _FAIL_ON,
+)
+_BISECT = (Flag("good", "A day, or git:REF, that was fine."), Flag("bad", "A later one that is not."), *_MEASURING)
+_HISTORY = (
+    _RESULTS,
+    Flag("csv", "Judge this file instead: columns series, run, value, better."),
+    Flag("last", "How many of each series' newest runs to judge (default: 1)."),
+    Flag("where", "KEY=GLOB: only these series, by env, suite, case, metric, gpu, branch and more. Repeats.", "list"),
+    _MIN_CHANGE,
+)
+_CHECK = (
+    *_HISTORY,
+    Flag("confirm", "Rebuild the earlier environment, and measure the suspects in pairs.", "switch"),
+    Flag("accept", "Acknowledge what is reported, so that it does not alert again.", "switch"),
+    _BUDGET,
+    _FAIL_ON,
+)
+_REPORT = (
+    *_HISTORY,
+    Flag("out", "The file to write (default: report.html in the current folder)."),
+    Flag("format", "html or markdown (default: by the file's name). Markdown with no --out is printed."),
+)
 _TASKS = (
     ("bench", "Build, download, convert, tune, measure, upload and clean up.", "--env pinned", _BENCH, "bench.bench"),
     ("download", "Fetch a model's weights and tokenizer.", "--model owner/name", _MODEL, "checkpoints.download"),
@@ -99,6 +138,22 @@ _TASKS = (
     ("tune-gpu", "Lock GPU clocks until reset-gpu or cleanup.", "--gpus 0 --clock 1275", _TUNING, "machine.tune_gpu"),
     ("reset-gpu", "Undo tune-gpu.", "--gpus 0", (_GPUS,), "machine.reset_gpu"),
     ("upload", "Send a stored run to a destination.", "--run latest --to /mnt/runs", _UPLOAD, "upload.upload"),
+    (
+        "compare",
+        "Say whether one side is slower than another.",
+        "--base git:main --suite llama",
+        _COMPARE,
+        "compare.compare",
+    ),
+    ("check", "Judge the newest runs against their history.", "--last 3", _CHECK, "history.check"),
+    (
+        "bisect",
+        "Find the first bad nightly or commit.",
+        "--env nightly-cpu --good 2026-12-01 --bad yesterday",
+        _BISECT,
+        "compare.bisect",
+    ),
+    ("report", "Write the history as one HTML page, or Markdown.", "--out report.html", _REPORT, "history.report"),
     ("ingest", "Turn another tool's output into a run.", "--path results.json", _INGEST, "ingest.ingest"),
     ("matrix", "List the cells, as strategy.matrix takes them.", "--env nightly --json", _MATRIX, "matrix.matrix"),
     (

@@ -21,7 +21,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from nightbench.envs.pipconfig import PipConfig
-from nightbench.errors import EnvironmentFailure
+from nightbench.errors import IndexUnreachable
 from nightbench.masking import without_url_credentials
 
 # Four tries at this timeout, and the pauses between, stay under 30 s.
@@ -134,7 +134,7 @@ class Index:
                 if url.startswith("file:"):
                     return None
                 problem = str(getattr(error, "reason", error))
-        raise EnvironmentFailure(
+        raise IndexUnreachable(
             f"the index {self.url} is unreachable ({problem}). "
             "Check the network, or set NIGHTBENCH_TORCH_INDEX to a mirror"
         )

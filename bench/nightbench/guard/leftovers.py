@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from nightbench.console import Console
+from nightbench.errors import CleanupIncomplete
 from nightbench.gpu.locks import GpuLock
 from nightbench.guard.client import Guard
 from nightbench.guard.journal import Entry, dead_journals
@@ -47,3 +49,16 @@ def _lock_gpus(entries: list[Entry], held: Collection[str], locks: ExitStack) ->
             if not lock.try_acquire():
                 busy[uuid] = lock.holder()
     return busy
+
+
+def finish_earlier_cleanups(guard: Guard, state_dir: Path, console: Console) -> None:
+    outcome = finish_leftovers(guard, state_dir)
+    if outcome.undone:
+        console.step("Cleanup after an earlier run")
+        console.say("\n".join(outcome.undone))
+    # Someone else's trouble does not stop this run, unless it is with a GPU that this run needs.
+    outcome.postponed.clear()
+    try:
+        outcome.raise_if_incomplete()
+    except CleanupIncomplete as incomplete:
+        console.warn(f"after an earlier run, {incomplete}")

@@ -13,7 +13,7 @@ from nightbench.publish.items import Item
 from nightbench.publish.options import Options
 from nightbench.publish.stores import open_store
 from nightbench.publish.stores.base import Store
-from nightbench.results.record import CaseRecord
+from nightbench.results.record import CaseRecord, without_repeats
 from nightbench.results.store import read_run
 from nightbench.specs.documents import validate
 
@@ -58,6 +58,7 @@ class Destination:
 
     def items(self, folder: Path) -> list[Item]:
         run = read_run(folder)
+        run["cases"] = without_repeats(run["cases"])
         with failing_as(UploadFailure, f"read the run {folder}"):
             items = self.format.items(Job(run, folder, self.options, self.store))
         if not items and not _all_finished_earlier(run["cases"]):

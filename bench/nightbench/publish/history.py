@@ -7,9 +7,8 @@ from pathlib import Path
 from nightbench.errors import BadInput
 from nightbench.publish.items import safe_key
 from nightbench.results import store
+from nightbench.results.accepted import FOLDER as ACCEPTED
 from nightbench.specs.settings import Settings
-
-ACCEPTED = "accepted"  # the folder of acknowledged shifts, beside the runs
 
 
 def sync_history(settings: Settings) -> None:

@@ -47,6 +47,7 @@ class CaseRecord(TypedDict):
     flags: NotRequired[dict[str, str]]
     telemetry: NotRequired[dict[str, Any]]
     part_of: NotRequired[int]  # the index of the entry whose process reported this one
+    pair: NotRequired[int]  # in a comparison, equal in the two entries that were measured side by side
     finished_in: NotRequired[str]  # the run that made --skip-finished skip it
 
 
@@ -66,7 +67,9 @@ class RunRecord(TypedDict):
     warnings: list[str]
     cases: list[CaseRecord]
     ci: NotRequired[dict[str, Any]]
+    purpose: NotRequired[str]  # `compare` or `bisect`, for runs that are no part of the history
     resumed: NotRequired[list[str]]
+    verdicts: NotRequired[list[dict[str, Any]]]  # in the second run of a swap
     speedups: NotRequired[dict[str, dict[str, float]]]
 
 
@@ -80,8 +83,18 @@ def case_key(case: CaseRecord) -> str:
     return json.dumps([case["suite"], case["name"], params], sort_keys=True)
 
 
+def without_repeats(cases: list[CaseRecord]) -> list[CaseRecord]:
+    """What a comparison measured again serves its verdicts, and is neither shown nor published."""
+    return [case for case in cases if not case.get("pair")]
+
+
 def status_from_cases(cases: list[CaseRecord]) -> str:
     statuses = {"ok" if "finished_in" in case else case["status"] for case in cases}
     if statuses.intersection(UNFINISHED_STATUSES):
         return "interrupted"
     return "ok" if "ok" in statuses and statuses.isdisjoint(FAILED_STATUSES) else "failed"
+
+
+def comes_and_goes(metric: str) -> bool:
+    """A case has one of the two compile times, as its cache decides."""
+    return metric in ("compile time", "compile time (cached)")

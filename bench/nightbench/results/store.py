@@ -70,7 +70,8 @@ class OpenRun:
     def add_warnings(self, texts: list[str]) -> None:
         self.record["warnings"] = list(dict.fromkeys([*self.record["warnings"], *texts]))
 
-    def finish(self) -> None:
+    def finish(self, warnings: list[str]) -> None:
+        self.add_warnings(warnings)
         self.record.update({"status": status_from_cases(self.record["cases"]), "finished": timestamp()})
         self.record["speedups"] = mean_speedups(self.record["cases"])
         self.save()

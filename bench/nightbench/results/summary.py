@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from nightbench.results.record import CaseRecord
+from nightbench.results.record import CaseRecord, without_repeats
 
 
 def spread(samples: Sequence[float]) -> float | None:
@@ -18,7 +18,7 @@ def spread(samples: Sequence[float]) -> float | None:
 def mean_speedups(cases: list[CaseRecord]) -> dict[str, dict[str, float]]:
     """By suite: the geometric mean, and over how many cases, since a model that fails drops out of it."""
     speedups: dict[str, list[float]] = {}
-    for case in cases:
+    for case in without_repeats(cases):
         if case["status"] == "ok" and (metric := case["metrics"].get("speedup")) and min(metric["samples"]) > 0:
             speedups.setdefault(case["suite"], []).append(statistics.median(metric["samples"]))
     return {

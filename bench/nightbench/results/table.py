@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nightbench.console import Console
-from nightbench.results.record import FAILED_STATUSES, CaseRecord, RunRecord, title_of
+from nightbench.results.record import FAILED_STATUSES, CaseRecord, RunRecord, title_of, without_repeats
 from nightbench.results.summary import figure, spread
 
 _MOST_METRICS = 20
@@ -53,13 +53,14 @@ def _by_title(run: RunRecord) -> dict[tuple[str, int], CaseRecord]:
     seen: Counter[str] = Counter()
     cases = {}
     for _, case in sorted(enumerate(run["cases"]), key=lambda pair: pair[1].get("part_of", pair[0])):
-        seen[title_of(case)] += 1
-        cases[title_of(case), seen[title_of(case)]] = case
+        if not case.get("pair"):
+            seen[title_of(case)] += 1
+            cases[title_of(case), seen[title_of(case)]] = case
     return cases
 
 
 def _notes(run: RunRecord, folder: Path) -> Iterator[str]:
-    for case in run["cases"]:
+    for case in without_repeats(run["cases"]):
         title = title_of(case) + (f" [{run['variant']}]" if run["variant"] else "")
         if case["error"]:
             log = f"\n  log: {folder / case['log']}" if case["status"] in FAILED_STATUSES and "log" in case else ""
@@ -98,5 +99,5 @@ def show_runs(runs: list[RunRecord], folders: list[Path], console: Console) -> N
         packages = run["environment"]["packages"]
         differing = {name for other in runs for name, _ in other["environment"]["packages"].items() ^ packages.items()}
         console.line(f"Run {run_label(run, sorted(differing))} is stored in {folder}")
-        if run["status"] == "interrupted":
+        if run["status"] == "interrupted" and "purpose" not in run:
             console.line(f"Finish it with `bench --resume {folder}`")

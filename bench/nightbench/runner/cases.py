@@ -51,18 +51,21 @@ class CaseRunner:
                 record = self.run_case(index, case)[0]
                 self.runtime.console.say(f"  {record['status']} in {record['seconds']:.1f} s: {headline(record)}")
 
-    def run_case(self, index: int, case: Case) -> list[CaseRecord]:
+    def run_case(self, index: int, case: Case, pair: int | None = None) -> list[CaseRecord]:
         """Stores and returns the case's entry, then those of its parts."""
         folder = Path("cases", f"{index + 1:03}-{slug(case.title)}")
         device = self.placement.device_for(case)
         record = pending_record(case)
         record.update({"started": timestamp(), "device": device})
+        if pair is not None:
+            record["pair"] = pair
         if device == "cpu" and (what := case.workload.needs_gpu(case)):
             record.update({"status": "skipped", "error": f"{what} needs a CUDA GPU", "seconds": 0.0})
             self.run.store_case(index, record)
             return [record]
         record["log"] = str(folder / "log.txt")
-        self.run.store_case(index, record)
+        if not pair:  # a repeat that is cut short leaves nothing to resume
+            self.run.store_case(index, record)
         start = time.monotonic()
         context = self._context(case, self.run.folder / folder, device)
         try:

@@ -24,7 +24,7 @@ def _scaled(units: Mapping[str, float], example: str) -> BeforeValidator:
     def parse(value: object) -> object:
         if not isinstance(value, str):
             return value
-        found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", value.lower())
+        found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z%]*)\s*", value.lower())
         if not found or found[2] not in units:
             raise ValueError(f"expected something like {example}, not {value!r}")
         return float(found[1]) * units[found[2]]
@@ -53,6 +53,9 @@ def _device(value: str) -> str:
 
 Seconds = Annotated[float, Field(ge=0), _scaled({"": 1, "s": 1, "m": 60, "h": 3600}, "90s, 30m or 2h")]
 Bytes = Annotated[float, Field(ge=0), _scaled({"": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}, "50GB")]
+
+
+_FailOn = Literal["regressed", "improved", "inconclusive", "failed", "missing", "none"]
 
 
 class Clocks(Model):
@@ -91,6 +94,10 @@ class _Layer(Clocks):
     gpus: Annotated[list[str], BeforeValidator(_comma_list)] = []
     tune: Literal["auto", "require", "off"] = "auto"
     gpu_wait: Seconds = 0
+    budget: Seconds = 0
+    min_change: Annotated[float, Field(gt=0, lt=1), _scaled({"": 1, "%": 0.01}, "2% or 0.02")] = 0.02
+    fail_on: Annotated[list[_FailOn], BeforeValidator(_comma_list)] = []
+    default_branch: str = ""
     gpu: dict[str, Clocks] = {}
     cache_limit: Bytes = 0
     cache_dir: Path | None = None
@@ -115,6 +122,10 @@ class Settings:
     gpus: list[str] = field(default_factory=list)
     tune: str = "auto"
     gpu_wait: float = 3600
+    budget: float = 1800
+    min_change: float = 0.02
+    fail_on: list[str] = field(default_factory=lambda: ["regressed", "failed", "missing"])
+    default_branch: str | None = None
     cache_limit: float = 50e9
     torch_index: str = OFFICIAL_TORCH_INDEX
     # Pairs of a GPU model's pattern and its clocks. The first match wins.

@@ -24,10 +24,9 @@ _CHECKOUT_KEYS = ("checkout.repo", "checkout.ref")
 def load_cases(
     names: Sequence[str], assignments: Sequence[str], only: Sequence[str], root: Path, shard: str | None = None
 ) -> list[Case]:
-    folders = [root / "suites", PACKAGE / "suites"]
-    paths = dict.fromkeys(find_named(name, "suite", folders, (*YAML_SUFFIXES, ".toml")) for name in names)
+    by_path = {suite.path: suite for suite in (load_suite(name, root) for name in names)}
     overrides = dict(parse_assignment(text) for text in assignments)
-    suites = [_with_checkout(_load_suite(path), overrides) for path in paths]
+    suites = [_with_checkout(suite, overrides) for suite in by_path.values()]
     for first, second in itertools.combinations(suites, 2):
         if first.name == second.name:
             raise BadInput(f"two suites are named '{first.name}': {first.path} and {second.path}. Rename one")
@@ -65,7 +64,8 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     return key.strip(), parsed["value"] if len(parsed) == 1 else value
 
 
-def _load_suite(path: Path) -> Suite:
+def load_suite(given: str, root: Path) -> Suite:
+    path = find_named(given, "suite", [root / "suites", PACKAGE / "suites"], (*YAML_SUFFIXES, ".toml"))
     if path.suffix.lower() in YAML_SUFFIXES:
         from nightbench.specs.torchao_config import read_torchao_config
 

@@ -17,6 +17,8 @@ def resumed_request(run: RunRecord, given: BenchRequest) -> BenchRequest:
     """The run's own request, except where a flag is given again."""
     if run["status"] == "running":
         raise BadInput(f"the run {run['id']} is still going on. Wait for it to end")
+    if "purpose" in run:
+        raise BadInput(f"the run {run['id']} is one side of a `{run['purpose']}`. Run that task again")
     stored = {field.name: run["request"][field.name] for field in dataclasses.fields(BenchRequest)}
     if given.env or given.python:
         stored |= {"env": None, "python": None, "date": None}
@@ -33,7 +35,10 @@ def continued(earlier: RunRecord, now: RunRecord) -> RunRecord:
             f"cannot resume {earlier['id']}, as the environment differs: {'; '.join(differences[:8])}. "
             "Add `--env <run>/lock` to rebuild its packages, or start a new run"
         )
-    cases: list[list[Mapping[str, Any]]] = [[c for c in earlier["cases"] if "part_of" not in c], list(now["cases"])]
+    cases: list[list[Mapping[str, Any]]] = [
+        [c for c in earlier["cases"] if "part_of" not in c and "pair" not in c],
+        list(now["cases"]),
+    ]
     before, after = ([[case[key] for key in _CASE_IDENTITY] for case in side] for side in cases)
     if before != after:
         changed = next(

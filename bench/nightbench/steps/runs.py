@@ -2,11 +2,13 @@
 
 import dataclasses
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nightbench import files
+from nightbench.analysis.verdict import Verdict
 from nightbench.checkpoints.source import Source
 from nightbench.envs.environment import setup_log
 from nightbench.errors import BadInput, RunFailure, failing_as
@@ -14,6 +16,7 @@ from nightbench.gpu import nvml
 from nightbench.gpu.tuning import UNTUNED, Tuning
 from nightbench.plan import Plan
 from nightbench.report.markdown import runs_summary
+from nightbench.report.verdicts import show_verdicts
 from nightbench.results import store
 from nightbench.results.ci import describe_ci
 from nightbench.results.machine import describe_machine
@@ -34,6 +37,7 @@ class Runs:
     flags: dict[str, Any]
     runtime: Runtime
     resuming: Path | None = None
+    purpose: str | None = None
     opened: list[OpenRun] = dataclasses.field(default_factory=list)
     _shown: bool = False
 
@@ -48,13 +52,14 @@ class Runs:
     def records(self) -> list[RunRecord]:
         return [store.read_run(folder) for folder in self.folders]
 
-    def open(self, variants: list[Variant], sources: dict[ModelRef, Source]) -> None:
-        group = None
+    def open(self, variants: list[Variant], sources: dict[ModelRef, Source], group: str | None = None) -> None:
         source = describe_source(self.runtime)
         with failing_as(RunFailure, f"store results in {self.runtime.settings.results}"):
             for variant in variants:
                 record = self._new_record(variant, sources, source)
                 record["group"] = group = group or record["id"]
+                if self.purpose:
+                    record["purpose"] = self.purpose
                 if self.resuming:
                     self._open(self.resuming, resume.continued(store.read_run(self.resuming), record))
                 else:
@@ -116,12 +121,14 @@ class Runs:
                     run.save()
             run.release()
 
-    def show(self) -> None:
+    def show(self, verdicts: Sequence[Verdict] = ()) -> None:
         if self.opened and not self._shown:
             self._shown = True
             with suppress(BadInput):
                 show_runs(self.records(), self.folders, self.runtime.console)
                 self.runtime.console.summarise(runs_summary(self.records()))
+            if verdicts:
+                show_verdicts(verdicts, self.runtime.console)
 
 
 def _describe_environment(variant: Variant, sources: dict[ModelRef, Source]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""Turns the cases' statuses into the task's exit code."""
+"""Turns the cases' statuses, and verdicts, into the task's exit code."""
 
-from nightbench.errors import RunFailure
+from nightbench.analysis.verdict import Verdict
+from nightbench.errors import Regression, RunFailure
 from nightbench.results.record import FAILED_STATUSES, RunRecord, title_of
 
 _MOST_NAMED = 5
@@ -14,3 +15,9 @@ def raise_for_failed_cases(runs: list[RunRecord]) -> None:
     for run in runs:
         if run["status"] != "ok":
             raise RunFailure(f"no case ran: all were skipped, the first because {run['cases'][0]['error']}")
+
+
+def raise_for_verdicts(verdicts: list[Verdict], fail_on: list[str]) -> None:
+    if bad := [verdict for verdict in verdicts if verdict.verdict in fail_on]:
+        names = "; ".join(f"{v.case}{f' ({v.metric})' if v.metric else ''}: {v.verdict}" for v in bad[:_MOST_NAMED])
+        raise Regression(names + (f"; and {len(bad) - _MOST_NAMED} more" if len(bad) > _MOST_NAMED else ""))

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.cli.lifecycle import Call
-from nightbench.errors import BadInput, CleanupIncomplete
+from nightbench.errors import BadInput
 from nightbench.guard import signals
-from nightbench.guard.leftovers import finish_leftovers
+from nightbench.guard.leftovers import finish_earlier_cleanups
 from nightbench.pipeline import run_chain
 from nightbench.plan import BenchRequest, make_plan
 from nightbench.publish.history import stored_run
 from nightbench.results.store import read_run
-from nightbench.runtime import Runtime
 from nightbench.specs.documents import is_path
 from nightbench.specs.settings import load_settings
 from nightbench.steps.resume import resumed_request
@@ -67,7 +66,7 @@ def bench(call: Call) -> None:
 
         call.show_plan(preview_chain(plan, resumed, runtime))
         return
-    _finish_earlier_cleanups(runtime)
+    finish_earlier_cleanups(runtime.guard, runtime.settings.state_dir, runtime.console)
     runs = Runs(plan, {name: flags[name] for name in _REMEMBERED if flags[name]}, runtime, resuming)
     ending = None
     try:
@@ -82,16 +81,3 @@ def bench(call: Call) -> None:
             if runs.opened:
                 records = runs.records()
                 runtime.console.document(records[0] if len(records) == 1 else records)
-
-
-def _finish_earlier_cleanups(runtime: Runtime) -> None:
-    outcome = finish_leftovers(runtime.guard, runtime.settings.state_dir)
-    if outcome.undone:
-        runtime.console.step("Cleanup after an earlier run")
-        runtime.console.say("\n".join(outcome.undone))
-    # Someone else's trouble does not stop this run, unless it is with a GPU that this run needs.
-    outcome.postponed.clear()
-    try:
-        outcome.raise_if_incomplete()
-    except CleanupIncomplete as incomplete:
-        runtime.console.warn(f"after an earlier run, {incomplete}")

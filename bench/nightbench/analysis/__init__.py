@@ -1,0 +1,1 @@
+"""Statistics: numbers in, numbers out. No files, clocks or devices."""
