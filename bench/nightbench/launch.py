@@ -23,6 +23,10 @@ def module_command(python: str, module: str, *arguments: str) -> list[str]:
     return [python, "-P", "-c", one_line, str(PACKAGE / "__init__.py"), module, *arguments]
 
 
+def shipped(in_wheel: str, in_checkout: str | None = None) -> Path:
+    """A file or folder that lies at the repository's root, and is copied into the wheel."""
+    return PACKAGE / in_wheel if (PACKAGE / in_wheel).exists() else PACKAGE.parents[1] / (in_checkout or in_wheel)
+
+
 def shipped_envspecs() -> Path:
-    in_wheel = PACKAGE / "envspecs"
-    return in_wheel if in_wheel.is_dir() else PACKAGE.parents[1] / "envspecs"
+    return shipped("envspecs")

@@ -71,10 +71,9 @@ def judge_history(costs: Sequence[float], last: int, min_change: float, persiste
             now - _level_before(costs, start),
             start,
         )
+    since = lasting and len(costs) - lasting.start
     earlier = (
-        f"; it has been {math.expm1(min(lasting.change, _LARGEST_SHOWN)):.1%} worse for {len(costs) - lasting.start} runs"
-        if lasting
-        else ""
+        f"; it has been {math.expm1(min(lasting.change, _LARGEST_SHOWN)):.1%} worse for {since} runs" if lasting else ""
     )
     return judged("same", f"not clearly beyond the {allowed} that its noise allows{earlier}", now - before)
 

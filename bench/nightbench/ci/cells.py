@@ -55,7 +55,7 @@ def list_cells(flags: Mapping[str, Any], settings: Settings) -> list[Cell]:
     shards, machines = _shard_count(flags["shards"]), _machines(flags.get("machine") or [], settings)
     pairs = [
         (env, suite)
-        for env in _envs(flags["env"], settings.root)
+        for env in chosen_envs(flags["env"], settings.root)
         for suite in flags["suite"] or read_spec_file(env, settings.root)[1].suites
     ]
     paths = {suite: suites_of([suite], settings.root)[0] for _, suite in pairs}
@@ -82,7 +82,7 @@ def _shard_count(text: str | None) -> int:
     return int(text or 1)
 
 
-def _envs(names: list[str], root: Path) -> list[str]:
+def chosen_envs(names: list[str], root: Path) -> list[str]:
     own = sorted(path.stem for path in (root / "envspecs").glob("[!.]*.toml"))
     known = own or sorted(path.stem for path in shipped_envspecs().glob("*.toml"))
     chosen = []

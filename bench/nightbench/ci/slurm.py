@@ -51,7 +51,7 @@ def _executor(folder: Path, name: str, resources: Resources) -> Any:
         return local
     executor = submitit.SlurmExecutor(folder)
     # submitit's own warning signal would kill the guardian. TERM gets the cleanup.
-    sbatch = {"signal": "TERM@60", **(resources.sbatch or {}), "job-name": name}
+    sbatch = {"signal": "TERM@60", **(resources.sbatch or {}), "job_name": name}
     gpus = resources.gpus if {"gres", "gpus"}.isdisjoint(sbatch) else 0
     executor.update_parameters(
         time=resources.minutes, gpus_per_node=gpus or None, additional_parameters=sbatch, stderr_to_stdout=True

@@ -29,4 +29,4 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
     version = _version() if {"--version", "-V"} & set(words) else None
-    Program(name="nightbench", binary="nightbench", version=version, namespace=tasks).run()
+    Program(name="nightbench", binary="nightbench", binary_names=["nightbench"], version=version, namespace=tasks).run()

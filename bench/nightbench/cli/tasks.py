@@ -131,7 +131,17 @@ _REPORT = (
     Flag("out", "The file to write (default: report.html in the current folder)."),
     Flag("format", "html or markdown (default: by the file's name). Markdown with no --out is printed."),
 )
+_INIT = (Flag("workflow", "Write only this example workflow, and what it needs. An unknown name lists them."),)
+_DOCTOR = (
+    *_CELLS[:3],
+    Flag("offline", "Ask no index, Hub or destination.", "switch"),
+    *(flag for flag in _BENCH if flag.name in ("device", "tune", "gpus", "upload", "results")),
+)
+_SCHEMA = (Flag("kind", "env, suite or run."),)
 _TASKS = (
+    ("init", "Set up this repository. Nothing is overwritten.", "--plan", _INIT, "setup.init"),
+    ("doctor", "Say what would go wrong on this machine.", "--env nightly --offline", _DOCTOR, "doctor.doctor"),
+    ("schema", "Print a JSON Schema, for editors and tools.", "--kind suite", _SCHEMA, "setup.schema"),
     ("bench", "Build, download, convert, tune, measure, upload and clean up.", "--env pinned", _BENCH, "bench.bench"),
     ("download", "Fetch a model's weights and tokenizer.", "--model owner/name", _MODEL, "checkpoints.download"),
     ("convert", "Write a model as gpt-fast's model.pth.", "--model owner/name", _CONVERT, "checkpoints.convert"),

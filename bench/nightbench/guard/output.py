@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 from nightbench.masking import StreamMasker
 
+MOST_LOG_BYTES = 64_000_000
 _TAIL_BYTES = 32_768
 _READ_BYTES = 65_536
 
@@ -14,6 +15,7 @@ class Output:
         self._log = log
         self._masker = StreamMasker()
         self._tail = b""
+        self._total = 0
         self._captured = bytearray()
         self._logged, stderr = os.pipe()
         self.readers = [self._logged]
@@ -47,8 +49,9 @@ class Output:
 
     def add(self, masked: bytes) -> None:
         self._tail = (self._tail + masked)[-_TAIL_BYTES:]
-        if self._log:
-            self._log.write(masked)
+        room, self._total = MOST_LOG_BYTES - self._total, self._total + len(masked)
+        if self._log and room > 0:
+            self._log.write(masked[:room])
             self._log.flush()
 
     def drain(self) -> tuple[str, str]:
@@ -57,6 +60,11 @@ class Output:
             while self.read(reader):
                 pass
         self.add(self._masker.finish())
+        if self._log and (beyond := self._total - MOST_LOG_BYTES) > 0:
+            left_out = max(0, beyond - len(self._tail))
+            self._log.write(
+                f"\n[the log is at its limit: {left_out:,} bytes are left out]\n".encode() + self._tail[-beyond:]
+            )
         return self._tail.decode(errors="replace"), os.fsdecode(bytes(self._captured))
 
     def close(self) -> None:

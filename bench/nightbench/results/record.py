@@ -2,7 +2,9 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict  # before Python 3.12, pydantic makes a schema only of this one
 
 FORMAT = 1
 FAILED_STATUSES = ("failed", "oom", "timeout")

@@ -1,6 +1,7 @@
 """Reads TOML into frozen models, and words every mistake for the person who made it."""
 
 import codecs
+import os
 import tomllib
 import typing
 from collections.abc import Mapping
@@ -11,7 +12,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 from pydantic_core import ErrorDetails
 
 from nightbench.errors import BadInput, suggest
+from nightbench.files import human_size
 
+MOST_BYTES = 4_000_000
 YAML_SUFFIXES = (".yml", ".yaml")
 
 
@@ -38,10 +41,13 @@ ScalarText = Annotated[str, BeforeValidator(lambda v: as_text(v) if isinstance(v
 Variables = dict[VariableName, ScalarText]
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
     """Also takes what Windows tools save: a byte-order mark, UTF-16, CRLF."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = b"" if (size := os.fstat(file.fileno()).st_size) > most_bytes else file.read(size or most_bytes + 1)
+        if max(size, len(data)) > most_bytes:
+            raise BadInput(f"{path} is larger than {human_size(most_bytes)}, the limit for such a file")
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
@@ -65,7 +71,9 @@ class WrittenFloat(float):
 def read_toml(path: Path, parse_float: type[float] = float) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path), parse_float=parse_float)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except RecursionError:
+        raise BadInput(f"{path} is nested too deeply") from None
+    except ValueError as error:
         raise BadInput(f"{path} is not valid TOML: {error}") from error
 
 

@@ -38,7 +38,7 @@ class _Flags(Model):
 
 def _resources(flags: dict[str, Any]) -> Resources:
     given = validate(_Flags, flags, "submit")
-    sbatch = {key.replace("_", "-"): value for key, _, value in (text.partition("=") for text in given.slurm)}
+    sbatch = {key.replace("-", "_"): value for key, _, value in (text.partition("=") for text in given.slurm)}
     return Resources(given.executor, given.gpus_per_cell, math.ceil(given.time / 60), sbatch)
 
 

@@ -4,11 +4,15 @@ import fnmatch
 from contextlib import suppress
 from pathlib import Path
 
+from nightbench.errors import BadInput
 from nightbench.publish.formats.base import Job
 from nightbench.publish.items import Item, safe_key
 from nightbench.results.ci import identity
+from nightbench.results.readers.documents import read_limited
+from nightbench.results.readers.report import Malformed
+from nightbench.results.readers.tables import parse_table
+from nightbench.results.readers.torchbench import read_dynamo
 from nightbench.results.record import CaseRecord
-from nightbench.specs.documents import read_text
 
 
 def items(job: Job) -> list[Item]:
@@ -33,13 +37,8 @@ def _benchmark(case: CaseRecord) -> str:
 
 def _without_failures(path: Path) -> bytes | Path | None:
     """The dynamo runner writes a failure as a row of zeros, which would be charted."""
-    from nightbench.errors import BadInput
-    from nightbench.results.readers.report import Malformed
-    from nightbench.results.readers.tables import parse_table
-    from nightbench.results.readers.torchbench import read_dynamo
-
     with suppress(BadInput, Malformed):
-        if path.suffix == ".csv" and (reports := read_dynamo(table := parse_table(text := read_text(path)))):
+        if path.suffix == ".csv" and (reports := read_dynamo(table := parse_table(text := read_limited(path)))):
             rows = zip(table.rows, reports[0].readings, strict=True)
             if failed := {row.line for row, reading in rows if reading.status != "ok"}:
                 kept = [line for number, line in enumerate(text.split("\n"), 1) if number not in failed]

@@ -2,12 +2,9 @@
 
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nightbench.errors import BadInput
-from nightbench.files import human_size
 from nightbench.results.readers.report import Malformed
 from nightbench.specs.documents import read_text
 
@@ -21,12 +18,7 @@ class Lines(list[Any]):
 
 
 def read_limited(path: Path) -> str:
-    with suppress(OSError):
-        if (size := path.stat().st_size) > MOST_BYTES:
-            raise BadInput(
-                f"{path} has {human_size(size)}, and the limit for a result file is {human_size(MOST_BYTES)}"
-            )
-    return read_text(path)
+    return read_text(path, MOST_BYTES)
 
 
 def looks_like_json(text: str) -> bool:

@@ -1,0 +1,3 @@
+import nightbench
+
+nightbench.register_sessions()

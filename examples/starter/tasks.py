@@ -1,0 +1,3 @@
+import nightbench
+
+namespace = nightbench.task_namespace()
