@@ -152,3 +152,25 @@ def test_ctrl_c_cancels_the_cells(project, grid):
     project.finish(process).expect(130)
     wait_until(lambda: not project.leftovers(), 30)
     assert not (project.root / "suites/started-2").exists()
+
+
+def test_the_array_asks_for_a_gpu_and_is_found_and_cancelled_by_its_name(project, grid):
+    """On stand-ins for Slurm's commands, which run nothing."""
+    bodies = {
+        "sbatch": 'cp "$1" script; echo Submitted batch job 7',
+        "squeue": "echo 7_0 PENDING",
+        "scancel": "",
+        "srun": "",
+    }
+    for name, body in bodies.items():
+        (project.bin / name).write_text(f'#!/bin/sh\necho "$@" > "{project.root}/{name}.args"\n{body}')
+        (project.bin / name).chmod(0o755)
+    process = project.start("invoke", "submit", "--shards=2", "--slurm=partition=gpu", "--time=1h")
+    wait_until((project.root / "squeue.args").exists)
+    process.kill()
+    project.finish(process)
+    wait_until(lambda: not project.leftovers())
+    options = [line.removeprefix("#SBATCH ") for line in (project.root / "script").read_text().splitlines()]
+    assert {"--array=0-1%2", "--gpus-per-node=1", "--partition=gpu", "--time=60", "--signal=TERM@60"} <= set(options)
+    [name] = [option.replace("job-", "") for option in options if option.startswith("--job-name")]
+    assert all(name in (project.root / f"{command}.args").read_text().split() for command in ("squeue", "scancel"))

@@ -82,7 +82,7 @@ def _machine_list(value: object) -> object:
     return [{"name": item} if isinstance(item, str) else item for item in value] if isinstance(value, list) else value
 
 
-class _Layer(Clocks):
+class Layer(Clocks):
     """One source of settings. Only what it sets counts."""
 
     results: str = ""
@@ -144,25 +144,25 @@ def project_root() -> Path:
     return next((f for f in (here, *here.parents) if any((f / name).exists() for name in _ROOT_MARKERS)), here)
 
 
-def _layers(flags: Mapping[str, Any], root: Path) -> list[tuple[_Layer, Path]]:
+def _layers(flags: Mapping[str, Any], root: Path) -> list[tuple[Layer, Path]]:
     """Each source, strongest first, with the folder at which its relative paths start."""
     here = Path.cwd()
     layers = [
-        (validate(_Layer, {name: value}, f"--{name.replace('_', '-')}"), here)
+        (validate(Layer, {name: value}, f"--{name.replace('_', '-')}"), here)
         for name, value in flags.items()
-        if name in _Layer.model_fields and value not in (None, False, [])
+        if name in Layer.model_fields and value not in (None, False, [])
     ]
-    for name in _Layer.model_fields:
+    for name in Layer.model_fields:
         variable = f"NIGHTBENCH_{name.upper()}"
         if value := os.environ.get(variable):
-            layers.append((validate(_Layer, {name: value}, variable), here))
+            layers.append((validate(Layer, {name: value}, variable), here))
     if (pyproject := root / "pyproject.toml").is_file():
         table = read_toml(pyproject).get("tool", {}).get("nightbench", {})
-        layers.append((validate(_Layer, table, f"{pyproject} [tool.nightbench]"), root))
+        layers.append((validate(Layer, table, f"{pyproject} [tool.nightbench]"), root))
     return layers
 
 
-def _clock_rules(layers: list[_Layer], flags: Mapping[str, Any]) -> list[tuple[str, Clocks]]:
+def _clock_rules(layers: list[Layer], flags: Mapping[str, Any]) -> list[tuple[str, Clocks]]:
     from_flags = {name: flags[name] for name in Clocks.model_fields if flags.get(name)}
     from_variables = {
         name: value for name in Clocks.model_fields if (value := os.environ.get(f"NIGHTBENCH_{name.upper()}"))

@@ -1,0 +1,76 @@
+"""The manual's commands are run, and its examples read, in a project that has all that they name."""
+
+import json
+import re
+import shlex
+import tomllib
+
+import pytest
+
+from nightbench.specs.documents import validate
+from nightbench.specs.envspec import SpecFile
+from nightbench.specs.settings import Layer
+from nightbench.workloads import WORKLOADS
+from support.channels import stock
+from support.project import REPOSITORY, commit_all
+from support.wheels import add_wheel, day
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+# These would take minutes, or a Slurm. Other tests run them whole.
+ONLY_PLANNED = ("bench", "compare", "bisect", "submit")
+
+
+def blocks(language):
+    return [text for page in PAGES for text in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("s3")
+def test_every_command(project, gpus, hub, index, bucket, model):
+    channel = stock(index, 0, 1, 2, 3, channel="cu130")
+    add_wheel(channel, "triton", "3.7.0")
+    add_wheel(index.folder / "simple", "torch", "2.13.0")
+    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-2-7b-chat-hf"):
+        (hub.folder / name).parent.mkdir()
+        (hub.folder / name).symlink_to(model)
+    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 4096}
+    (model / "config.json").write_text(json.dumps(config))
+    project.write("results.json", '{"score": 1}')
+    project.env["PYTHONPATH"] = str(REPOSITORY / "bench")
+    commit_all(project.root)
+    run = project.bench(*project.script_suite("quick", ""), "--upload=artifacts", "--json").expect(0).json
+    stand_ins = {"RUN": run["id"], "s3://BUCKET": bucket.url, "./my-model": "tiny", "/data/": "", "/mnt/": ""}
+    stand_ins["2026-12-01"] = str(day(3))
+    lines = [line for page in PAGES for line in re.findall(r"(?m)^    ((?:nightbench|nox) .*)", page.read_text())]
+    assert len(lines) > 30
+    for line in sorted(lines, key=lambda line: " init" in line or " ingest" in line):
+        for text, replacement in stand_ins.items():
+            line = line.replace(text, replacement)
+        tool, *words = shlex.split(line, comments=True)
+        if tool == "nox" and not words[1].startswith("bench"):
+            continue
+        if "--plan" not in words and (tool == "nox" or words[0] in ONLY_PLANNED):
+            words += ["--"] * (tool == "nox" and "--" not in words) + ["--plan"]
+        result = project.finish(project.start(tool, *words))
+        assert result.code == 0, f"{line}\n{result.output}"
+
+
+def test_every_toml_example_is_valid():
+    examples = list(map(tomllib.loads, blocks("toml")))
+    assert len(examples) > 8
+    for content in examples:
+        if "tool" in content:
+            validate(Layer, content["tool"]["nightbench"], "settings")
+        elif "workload" in content:
+            validate(WORKLOADS[content["workload"]].suite_file, content, "suite")
+        else:
+            validate(SpecFile, {"torch": "torch"} | content, "env spec")
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (name or page.name)
+            assert target.exists(), (page.name, name)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, name, anchor)
