@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nightbench.checkpoints.config import read_architecture
+from nightbench.worker.compile_options import CompileOptions
 from nightbench.worker.decoder import Dimensions, load_decoder
 from nightbench.worker.generation import Generator, sample
 from support.models import LAYOUTS, greedy_tokens, reference, save_model
@@ -54,7 +55,7 @@ def test_logits_and_greedy_tokens_match(converted):
 def test_compiled_greedy_tokens_match(converted):
     torch.compiler.reset()
     generator, prompt = Generator(our_decoder(converted, 1, 32), 0, 1), [5, 9, 2, 77]
-    generator.compile("cpu", decode=True, prefill=False)
+    generator.compile(CompileOptions("cpu", "block", reductions=True), decode=True, prefill=False)
     with torch.no_grad():
         ours = generator.decode(generator.prefill(torch.tensor([prompt])), 4, 19)
     assert ours[0].tolist() == greedy_tokens(reference(converted), prompt, 20)

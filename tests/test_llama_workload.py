@@ -38,7 +38,8 @@ def test_the_record_holds_samples_versions_machine_and_source(project, model):
 def test_compile_time_is_apart_and_a_cached_start_has_its_own_name(project, model):
     flags = [*TINY, "--set", "compile=true", "--set", "compile_prefill=true", "--set", "prompt_length=9", "--json"]
     cold, warm = (project.bench(*flags).expect(0).json["cases"][0] for _ in range(2))
-    assert cold["details"]["prompt_tokens"] == 9
+    # No break and no recompile: embedding, block and output, for prefill and for decode.
+    assert (cold["details"]["prompt_tokens"], cold["details"]["graphs"]) == (9, 6)
     assert set(cold["metrics"]) ^ set(warm["metrics"]) == {"compile time", "compile time (cached)"}
     assert "compile time" in cold["metrics"]
 
@@ -50,7 +51,7 @@ def test_recipes_run_where_the_device_has_them(project, model):
     assert [case["status"] for case in cases] == ["ok"] * 4 + ["skipped"] * 2
     assert all("needs a CUDA GPU" in case["error"] for case in cases[4:])
     for case in cases[1:4]:
-        assert case["details"]["quantized_layers"] == case["details"]["linear_layers"] == 11
+        assert case["details"]["quantized_layers"] == case["details"]["linear_layers"] == 9
         assert case["metrics"]["model size"]["samples"] < cases[0]["metrics"]["model size"]["samples"]
 
 
@@ -88,3 +89,10 @@ def test_a_wrong_kernel_is_no_result(damage, message):
 
     with pytest.raises(Problem, match=message):
         llama._check_against_eager(Wrong(), torch.zeros(1, 1))
+
+
+@pytest.mark.slow
+def test_stock_compile_is_one_graph_as_on_a_gpu(project, model):
+    flags = [*TINY, "--set=compile=true", "--set=compile_scope=model", "--set=matvec=linear", "--json"]
+    details = project.bench(*flags).expect(0).json["cases"][0]["details"]
+    assert (details["graphs"], details["compile_options"]["reductions"]) == (1, False)

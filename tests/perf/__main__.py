@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
 from support.gpus import build_simulator
 from support.project import Project
 
-BENCHMARKS = ("environments", "kills", "timer", "verdicts", "history")
+BENCHMARKS = ("environments", "kills", "timer", "verdicts", "history", "decode", "convert", "harness")
 
 
 def main():

@@ -20,7 +20,7 @@ def interleaved(rounds, **rivals):
 
 
 def summary(values, unit=""):
-    return f"{statistics.median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
+    return f"{statistics.median(values):.4g}{unit} ({min(values):.4g} to {max(values):.4g})"
 
 
 def ratio_row(what, numerators, denominators, at_least=None, at_most=None):
@@ -29,3 +29,9 @@ def ratio_row(what, numerators, denominators, at_least=None, at_most=None):
     if at_least is not None:
         return f"{what}: {summary(ratios, 'x')}; target at least {at_least}x", median >= at_least
     return f"{what}: {summary(ratios, 'x')}; target at most {at_most}x", median <= at_most
+
+
+def excess_row(what, ours, theirs, under):
+    excess = [mine - other for mine, other in zip(ours, theirs, strict=True)]
+    ratio = summary([mine / other for mine, other in zip(ours, theirs, strict=True)], "x")
+    return f"{what}: {summary(excess, ' s')}, or {ratio}; target under {under} s", statistics.median(excess) < under

@@ -62,6 +62,8 @@ class Judge:
                 key, head, None, "inconclusive", f"on the base it is {base[0]['status'] if base else 'absent'}"
             )
         elif good[1]:
+            if all(any("pair" in entry for entry in side) for side in good):
+                good = [[entry for entry in side if "pair" in entry] for side in good]
             yield from self._metrics(key, *good)
 
     def _metrics(self, key: str, base: list[CaseRecord], head: list[CaseRecord]) -> Iterator[Verdict]:
@@ -99,7 +101,9 @@ class Judge:
             judge_runs(samples, better, self.noise_of(key, name), error_rate, min_change), min(base, head) > 0
         )
         if self.base["group"] == self.head["group"] and self.base["variant"] != self.head["variant"]:
-            return verdict.held_back("no pairs were measured, and the first pass ran on cold caches")
+            return dataclasses.replace(verdict, interval=None).held_back(
+                "no pairs were measured, and the first pass ran on cold caches"
+            )
         slower = {"regressed": sides[1], "improved": sides[0]}.get(verdict.verdict)
         if slower and all(entry.get("flags") for entry in slower):
             return verdict.held_back(

@@ -84,7 +84,7 @@ class Pairing:
         count = len(entries_by_case([case for case in (*base["cases"], *head["cases"]) if case["status"] == "ok"]))
         judge = Judge(base, head, settings.min_change, count or 1)
         waiting = self._tallies
-        for number in range(1, MOST_PAIRS + 1):
+        for number in range(1, MOST_PAIRS):
             waiting = self._still_open(waiting, judge)
             left = settings.budget - (time.monotonic() - self._start)
             if not (affordable := [tally for tally in waiting if tally.seconds < left]):

@@ -1,4 +1,4 @@
-"""A Llama-family decoder with a static KV cache, in plain PyTorch. Its names are those of model.pth."""
+"""A Llama-family decoder with a static KV cache, in plain PyTorch. Its names are those of model.pth, but for w13."""
 
 from __future__ import annotations
 
@@ -29,6 +29,23 @@ class Dimensions:
     rope: dict[str, Any]
 
 
+def stored(x: Tensor) -> Tensor:
+    """The same values in float32. Inductor must write a strided view to memory, and so computes it only once."""
+    wide = x.float().contiguous()
+    return wide.as_strided(wide.shape, wide.stride())
+
+
+class Linear(nn.Linear):
+    # For one token, a sum of products is the same work, and torch.compile fuses it with its neighbours.
+    as_reduction = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.as_reduction and torch.compiler.is_compiling() and x.numel() == self.in_features):
+            return F.linear(x, self.weight, self.bias)
+        out = (stored(x).unsqueeze(-2) * self.weight.float()).sum(-1)
+        return (out if self.bias is None else out + self.bias).to(x.dtype)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, dims: Dimensions) -> None:
         super().__init__()
@@ -48,12 +65,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Attention(nn.Module):
     keys: Tensor
     values: Tensor
+    as_reduction = False
 
     def __init__(self, dims: Dimensions) -> None:
         super().__init__()
         self.heads, self.kv_heads, self.head_dim = dims.heads, dims.kv_heads, dims.head_dim
-        self.wqkv = nn.Linear(dims.width, (dims.heads + 2 * dims.kv_heads) * dims.head_dim, bias=dims.qkv_bias)
-        self.wo = nn.Linear(dims.heads * dims.head_dim, dims.width, bias=dims.out_bias)
+        self.wqkv = Linear(dims.width, (dims.heads + 2 * dims.kv_heads) * dims.head_dim, bias=dims.qkv_bias)
+        self.wo = Linear(dims.heads * dims.head_dim, dims.width, bias=dims.out_bias)
 
     def forward(self, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, visible: Tensor) -> Tensor:
         batch, length, _ = x.shape
@@ -64,7 +82,12 @@ class Attention(nn.Module):
         self.values[:, :, positions] = v
         # The heads that share a key head become further queries of it, so K and V are never repeated.
         grouped = q.reshape(batch, self.kv_heads, -1, self.head_dim)
-        mixed = F.scaled_dot_product_attention(grouped, self.keys, self.values, attn_mask=visible)
+        if self.as_reduction and torch.compiler.is_compiling() and length == 1:
+            scores = (stored(grouped).unsqueeze(-2) * self.keys.float().unsqueeze(2)).sum(-1) * self.head_dim**-0.5
+            weights = scores.masked_fill(~visible, float("-inf")).softmax(-1)
+            mixed = (stored(weights).unsqueeze(-1) * self.values.float().unsqueeze(2)).sum(-2).to(x.dtype)
+        else:
+            mixed = F.scaled_dot_product_attention(grouped, self.keys, self.values, attn_mask=visible)
         merged = mixed.reshape(batch, self.heads, length, self.head_dim).transpose(1, 2).flatten(2)
         out: Tensor = self.wo(merged)
         return out
@@ -73,12 +96,12 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, dims: Dimensions) -> None:
         super().__init__()
-        self.w1 = nn.Linear(dims.width, dims.mlp_width, bias=dims.mlp_bias)
-        self.w3 = nn.Linear(dims.width, dims.mlp_width, bias=dims.mlp_bias)
-        self.w2 = nn.Linear(dims.mlp_width, dims.width, bias=dims.mlp_bias)
+        self.w13 = Linear(dims.width, 2 * dims.mlp_width, bias=dims.mlp_bias)  # gate and up, in one product
+        self.w2 = Linear(dims.mlp_width, dims.width, bias=dims.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.w2(F.silu(self.w1(x)) * self.w3(x))
+        gate, up = self.w13(x).chunk(2, dim=-1)
+        out: Tensor = self.w2(F.silu(gate) * up)
         return out
 
 
@@ -105,8 +128,9 @@ class Decoder(nn.Module):
         self.tok_embeddings = nn.Embedding.from_pretrained(torch.empty(dims.vocab, dims.width))
         self.layers = nn.ModuleList(Block(dims) for _ in dims.windows)
         self.norm = RMSNorm(dims)
-        self.output = nn.Linear(dims.width, dims.vocab, bias=False)
+        self.output = Linear(dims.width, dims.vocab, bias=False)
         self.distinct_windows = list(dict.fromkeys(dims.windows))
+        self.mask_of_layer = [self.distinct_windows.index(window) for window in dims.windows]
 
     def allocate_cache(self, batch: int, length: int) -> None:
         dims, like = self.dims, self.norm.weight
@@ -121,35 +145,62 @@ class Decoder(nn.Module):
                 cache = like.new_zeros(batch, dims.kv_heads, length, dims.head_dim)
                 attention.register_buffer(name, cache, persistent=False)
 
+    def use_reductions(self) -> None:
+        """In compiled code only, and not in quantized layers, whose kernels are torchao's."""
+        for module in self.modules():
+            if isinstance(module, Attention) or (isinstance(module, Linear) and type(module.weight) is nn.Parameter):
+                module.as_reduction = True
+
     def visible(self, positions: Tensor, window: int | None) -> Tensor:
         age = positions[:, None] - self.slots
         mask = age >= 0 if window is None else (age >= 0) & (age < window)
         return mask.repeat(self.dims.heads // self.dims.kv_heads, 1)[None, None]
 
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+        masks = [self.visible(positions, window) for window in self.distinct_windows]
+        return self.tok_embeddings(tokens), self.cos[positions], self.sin[positions], masks
+
+    def logits(self, x: Tensor) -> Tensor:
+        out: Tensor = self.output(self.norm(x[:, -1]))
+        return out
+
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """Stores `tokens` in the cache at `positions`, and returns the logits that follow the last."""
-        cos, sin = self.cos[positions], self.sin[positions]
-        masks = [self.visible(positions, window) for window in self.distinct_windows]
-        x = self.tok_embeddings(tokens)
-        for block, window in zip(self.layers, self.dims.windows):
-            x = block(x, positions, cos, sin, masks[self.distinct_windows.index(window)])
-        logits: Tensor = self.output(self.norm(x[:, -1]))
-        return logits
+        x, cos, sin, masks = self.embed(tokens, positions)
+        for block, mask in zip(self.layers, self.mask_of_layer):
+            x = block(x, positions, cos, sin, masks[mask])
+        return self.logits(x)
 
 
 def load_decoder(path: str, dims: Dimensions, device: str, dtype: torch.dtype) -> Decoder:
     with torch.device("meta"):
         decoder = Decoder(dims)
     try:
-        stored = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        saved = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
         if dims.tied:
-            stored.setdefault("output.weight", stored["tok_embeddings.weight"])
-        decoder.load_state_dict(stored, assign=True)
+            saved.setdefault("output.weight", saved["tok_embeddings.weight"])
+        decoder.load_state_dict(_on_device(saved, device, dtype), assign=True)
+    except torch.cuda.OutOfMemoryError:
+        raise
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
+        if "allocate memory" in reason:
+            raise
         raise Problem(f"{path} is damaged, or not gpt-fast's layout of the config.json beside it: {reason}") from error
-    # Copied even on a CPU: weights left in the file's pages would be as fast as the page cache happens to be.
-    copies = {tensor.data_ptr(): tensor for tensor in stored.values()}
-    copies = {address: tensor.to(device, dtype, copy=True) for address, tensor in copies.items()}
-    decoder.load_state_dict({name: copies[tensor.data_ptr()] for name, tensor in stored.items()}, assign=True)
     return decoder.requires_grad_(False).eval()
+
+
+def _on_device(saved: dict[str, Tensor], device: str, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Copied even on a CPU: weights left in the file's pages would be as fast as the page cache happens to be."""
+    copies: dict[int, Tensor] = {}
+    state = {}
+    for name, tensor in saved.items():
+        if ".w1." in name:
+            state[name.replace(".w1.", ".w13.")] = torch.cat([tensor, saved[name.replace(".w1.", ".w3.")]]).to(
+                device, dtype
+            )
+        elif ".w3." not in name:
+            if tensor.data_ptr() not in copies:  # tied weights stay one
+                copies[tensor.data_ptr()] = tensor.to(device, dtype, copy=True)
+            state[name] = copies[tensor.data_ptr()]
+    return state

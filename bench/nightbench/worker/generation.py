@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .decoder import Decoder
+from .compile_options import CompileOptions
+from .decoder import Block, Decoder
 
 Step = Callable[[Tensor, Tensor], "tuple[Tensor, Tensor]"]
 
@@ -31,12 +32,36 @@ class Generator:
         logits = self.decoder(tokens, positions)
         return sample(logits, self.temperature, self.top_k), logits
 
-    def compile(self, device: str, decode: bool, prefill: bool) -> None:
+    def compile(self, options: CompileOptions, decode: bool, prefill: bool) -> None:
+        if options.reductions:
+            self.decoder.use_reductions()
         if prefill:
-            self.prefill_step = torch.compile(self.eager_step, fullgraph=True, dynamic=False)
+            self.prefill_step = self._compiled_step(options, cuda_graphs=False)
         if decode:
-            cuda_graphs = "reduce-overhead" if device == "cuda" else None
-            self.decode_step = torch.compile(self.eager_step, mode=cuda_graphs, fullgraph=True, dynamic=False)
+            self.decode_step = self._compiled_step(options, cuda_graphs=options.device == "cuda")
+
+    def _compiled_step(self, options: CompileOptions, cuda_graphs: bool) -> Step:
+        compiled = options.compiler(cuda_graphs)
+        if options.scope == "model":
+            whole: Step = compiled(self.eager_step)
+            return whole
+
+        def choose(x: Tensor) -> tuple[Tensor, Tensor]:
+            logits = self.decoder.logits(x)
+            return sample(logits, self.temperature, self.top_k), logits
+
+        # The weights are inputs of the block's graph, so one compilation serves every layer.
+        embed, run_block, finish = map(compiled, (self.decoder.embed, Block.forward, choose))
+        layers = list(zip(self.decoder.layers, self.decoder.mask_of_layer))
+
+        def step(tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+            x, cos, sin, masks = embed(tokens, positions)
+            for block, mask in layers:
+                x = run_block(block, x, positions, cos, sin, masks[mask])
+            result: tuple[Tensor, Tensor] = finish(x)
+            return result
+
+        return step
 
     def prefill(self, prompt: Tensor) -> Tensor:
         return self.prefill_step(prompt, torch.arange(prompt.shape[1], device=prompt.device))[0]

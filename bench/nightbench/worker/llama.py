@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import checking, compiling, quantization, timing
+from .compile_options import CompileOptions
 from .decoder import Dimensions, load_decoder
 from .generation import Generator
 from .timing import metric
@@ -26,11 +28,14 @@ def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, A
     generator.decoder.allocate_cache(params["batch_size"], len(prompt) + max(params["max_new_tokens"], _WARM_UP_STEPS))
     extra_metrics = {}
     if compiled:
-        generator.compile(device, params["compile"], params["compile_prefill"])
+        options = CompileOptions.of(params, device)
+        details["compile_options"] = dataclasses.asdict(options)
+        generator.compile(options, params["compile"], params["compile_prefill"])
     _, warm_up_seconds = timing.timed(lambda: _warm_up(generator, tokens), device)
     details["agreement_with_eager_db"] = _check_against_eager(generator, tokens)
     if compiled:
         extra_metrics = compiling.compile_time_metric(warm_up_seconds)
+        details["graphs"] = compiling.graphs_compiled()
     with compiling.no_recompiles():
         metrics, details["first_tokens"] = _measure(generator, tokens, params, device, model_bytes)
     if params["profile"]:

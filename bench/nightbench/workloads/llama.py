@@ -2,9 +2,9 @@
 
 import dataclasses
 import random
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeFloat, PositiveInt
+from pydantic import AfterValidator, NonNegativeFloat, PositiveInt, model_validator
 
 from nightbench.errors import BadInput, CheckpointFailure
 from nightbench.workloads.base import Case, Dtype, Measurement, ModelRef, SeededParameters, Text, Workload
@@ -25,6 +25,11 @@ class Parameters(SeededParameters):
     dtype: Dtype = "bfloat16"
     compile: bool = False
     compile_prefill: bool = False
+    compile_scope: Literal["auto", "block", "model"] = "auto"
+    matvec: Literal["auto", "reduction", "linear"] = "auto"
+    freezing: bool = False
+    cpp_wrapper: bool = False
+    autotune: bool = False
     quantization: Annotated[str, AfterValidator(lambda name: check_recipe(name, "none"))] = "none"
     batch_size: PositiveInt = 1
     prompt: Text = _DEFAULT_PROMPT
@@ -33,6 +38,12 @@ class Parameters(SeededParameters):
     temperature: NonNegativeFloat = 0.8
     top_k: PositiveInt = 200
     num_samples: PositiveInt = 5
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.freezing and self.compile_scope == "block":
+            raise ValueError("freezing builds the weights into the graph, so it needs compile_scope=model")
+        return self
 
 
 class LlamaWorkload(Workload):

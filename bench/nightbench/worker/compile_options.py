@@ -1,0 +1,45 @@
+"""How the decoder is compiled: the `llama` workload's parameters, with `auto` decided."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .protocol import Skip
+
+_INDUCTOR = {"cpp_wrapper": ["cpp_wrapper"], "autotune": ["max_autotune", "coordinate_descent_tuning"]}
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    device: str
+    scope: str = "model"
+    reductions: bool = False
+    freezing: bool = False
+    inductor: dict[str, bool] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, params: dict[str, Any], device: str) -> CompileOptions:
+        # Before torch 2.5, a graph belonged to one module, and could not serve another layer.
+        is_recent = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 5)
+        tuned = device == "cpu" and is_recent and not params["freezing"]
+        scope = params["compile_scope"] if params["compile_scope"] != "auto" else "block" if tuned else "model"
+        matvec = params["matvec"] == "reduction" or (params["matvec"] == "auto" and tuned and params["batch_size"] == 1)
+        if not is_recent and (scope == "block" or matvec):
+            raise Skip("compile_scope=block and matvec=reduction need torch 2.5 or later")
+        inductor = {option: True for name, options in _INDUCTOR.items() if params[name] for option in options}
+        return cls(device, scope, matvec, params["freezing"], inductor)
+
+    def compiler(self, cuda_graphs: bool) -> Any:
+        if self.freezing:
+            from torch._inductor import config
+
+            config.freezing = True  # dynamo reads it too, before the options below apply
+        options: Any = {
+            **self.inductor,
+            **({"triton.cudagraphs": True} if cuda_graphs and self.scope == "model" else {}),
+        }
+        return functools.partial(torch.compile, fullgraph=True, dynamic=False, options=options or None)
