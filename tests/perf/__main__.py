@@ -1,5 +1,6 @@
 """Benchmarks of nightbench itself: `nox -s perf [-- NAME ...]`. Exits 1 if a target is missed."""
 
+import compileall
 import importlib
 import sys
 import tempfile
@@ -9,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
 
 from support.gpus import build_simulator
-from support.project import Project
+from support.project import REPOSITORY, Project
 
 BENCHMARKS = ("environments", "kills", "timer", "verdicts", "history", "decode", "convert", "harness")
 
@@ -18,6 +19,7 @@ def main():
     names = sys.argv[1:] or BENCHMARKS
     if unknown := set(names) - set(BENCHMARKS):
         sys.exit(f"unknown benchmark {min(unknown)}. Choose from: {', '.join(BENCHMARKS)}")
+    compileall.compile_dir(REPOSITORY / "bench", quiet=1)  # as an installation has it
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
         simulator = build_simulator(Path(folder, "nvml"))

@@ -54,7 +54,7 @@ def measure(new_project):
             return durably and os.fsync(file.fileno())
 
     figures = interleaved(
-        5,
+        9,
         ours=lambda: from_rest(lambda: project.invoke("convert", "--model", folder).expect(0, "converted")),
         copy=lambda: from_rest(lambda: copy_bytes(False)),
         synced=lambda: from_rest(lambda: copy_bytes(True)),

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -101,21 +102,26 @@ def _checked_layout(arch: Architecture, stored: Mapping[str, StoredTensor], fold
 def _write(
     path: Path, tensors: Mapping[str, list[Part]], stored: Mapping[str, StoredTensor], progress: Callable[[int], None]
 ) -> None:
-    with path.open("xb") as file:
-        with closing(PthWriter(file)) as writer:
-            for name, parts in tensors.items():
-                shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-                chunks = (chunk for part in parts for chunk in _chunks(part, stored[part.name]))
-                writer.add(name, stored[parts[0].name].dtype, shape, chunks)
-                progress(file.tell())
-            if OUTPUT not in tensors:
-                writer.alias(OUTPUT, EMBEDDINGS)
-            writer.finish()
+    with path.open("xb") as file, ThreadPoolExecutor(1) as background:
+        # The disk works while we copy, which leaves little to the last sync.
+        writer, syncing = PthWriter(file), background.submit(os.fsync, file.fileno())
+        for name, parts in tensors.items():
+            shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+            chunks = (chunk for part in parts for chunk in _chunks(part, stored[part.name]))
+            writer.add(name, stored[parts[0].name].dtype, shape, chunks)
+            progress(file.tell())
+            if syncing.done():
+                syncing.result()
+                syncing = background.submit(os.fsync, file.fileno())
+        if OUTPUT not in tensors:
+            writer.alias(OUTPUT, EMBEDDINGS)
+        writer.finish()
         file.flush()
         os.fsync(file.fileno())
+        syncing.result()
 
 
-def _chunks(part: Part, tensor: StoredTensor) -> Iterator[bytes]:
+def _chunks(part: Part, tensor: StoredTensor) -> Iterator[bytes | memoryview]:
     if part.interleave_heads_of is None:
         yield from tensor.chunks()
         return

@@ -3,34 +3,31 @@
 import math
 import pickle
 import struct
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+from nightbench.checkpoints.archive import LOCAL_HEADER_BYTES, Archive
+
 # torch ignores the name of the archive's one folder, so it can say who wrote the file.
 _FOLDER = "nightbench"
-# torch.load(mmap=True) uses the bytes where they lie.
-_ALIGNMENT = 64
-_LOCAL_HEADER_BYTES, _ZIP64_FIELD_BYTES, _FIELD_HEADER_BYTES = 30, 20, 4
 _STORAGES = {"F64": "DoubleStorage", "F32": "FloatStorage", "F16": "HalfStorage", "BF16": "BFloat16Storage"}
 
 
 def is_ours(path: Path) -> bool:
     """Looks at the first entry only, so a truncated file of ours is still recognised."""
     with path.open("rb") as file:
-        return file.read(_LOCAL_HEADER_BYTES + 20)[_LOCAL_HEADER_BYTES:].startswith(f"{_FOLDER}/".encode())
+        return file.read(LOCAL_HEADER_BYTES + 20)[LOCAL_HEADER_BYTES:].startswith(f"{_FOLDER}/".encode())
 
 
 class PthWriter:
     def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._archive = zipfile.ZipFile(file, "w")
+        self._archive = Archive(file)
         self._pickled: dict[str, bytes] = {}
         self._write("version", [b"3\n"])
         self._write("byteorder", [b"little"])
 
-    def add(self, name: str, dtype: str, shape: tuple[int, ...], chunks: Iterable[bytes]) -> None:
+    def add(self, name: str, dtype: str, shape: tuple[int, ...], chunks: Iterable[bytes | memoryview]) -> None:
         key = str(len(self._pickled))
         self._write(f"data/{key}", chunks)
         self._pickled[name] = _tensor(key, dtype, shape)
@@ -43,18 +40,10 @@ class PthWriter:
         items = b"".join(_text(name) + tensor for name, tensor in self._pickled.items())
         state_dict = pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
         self._write("data.pkl", [pickle.PROTO + b"\x02" + state_dict + pickle.STOP])
+        self._archive.finish()
 
-    def close(self) -> None:
-        self._archive.close()
-
-    def _write(self, name: str, chunks: Iterable[bytes]) -> None:
-        entry = zipfile.ZipInfo(f"{_FOLDER}/{name}")
-        header = _LOCAL_HEADER_BYTES + len(entry.filename) + _FIELD_HEADER_BYTES + _ZIP64_FIELD_BYTES
-        padding = -(self._file.tell() + header) % _ALIGNMENT
-        entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
-        with self._archive.open(entry, "w", force_zip64=True) as stream:
-            for chunk in chunks:
-                stream.write(chunk)
+    def _write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        self._archive.add(f"{_FOLDER}/{name}", chunks)
 
 
 def _text(text: str) -> bytes:

@@ -14,7 +14,7 @@ from nightbench.errors import CheckpointFailure
 
 ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 _LARGEST_HEADER = 100_000_000
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 1 << 19  # small enough to stay in the CPU's cache between reading and writing
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -59,12 +59,13 @@ class StoredTensor:
     start: int
     size: int
 
-    def chunks(self, chunk_bytes: int = _CHUNK_BYTES) -> Iterator[bytes]:
+    def chunks(self, chunk_bytes: int = _CHUNK_BYTES) -> Iterator[memoryview]:
+        """Each is valid until the next is taken."""
+        buffer = memoryview(bytearray(min(chunk_bytes, self.size)))
         with self.path.open("rb") as file:
             file.seek(self.start)
             for offset in range(0, self.size, chunk_bytes):
-                wanted = min(chunk_bytes, self.size - offset)
-                if len(chunk := file.read(wanted)) < wanted:
+                if file.readinto(chunk := buffer[: self.size - offset]) < len(chunk):
                     raise _damaged(self.path, "it was cut short while it was being read")
                 yield chunk
 

@@ -1,6 +1,6 @@
 """Downloads and converts the models that the cases name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from nightbench.checkpoints.convert import Unpickle
@@ -16,7 +16,7 @@ def prepare_checkpoints(sources: dict[ModelRef, Source], environment: Environmen
     for source in sources.values():
         runtime.console.step(f"Checkpoint {source.ref.model}")
         fetch(source, runtime)
-        make_pth(source, runtime, unpickler(lambda: environment, runtime))
+        make_pth(source, runtime, unpickler(environment, runtime))
 
 
 def prepare_cases(cases: list[Case], runtime: Runtime) -> None:
@@ -24,14 +24,12 @@ def prepare_cases(cases: list[Case], runtime: Runtime) -> None:
         case.workload.prepare(case, runtime)
 
 
-def unpickler(environment: Callable[[], Environment], runtime: Runtime) -> Unpickle:
-    """The environment is asked for only if the weights turn out to be pickles."""
-
+def unpickler(environment: Environment, runtime: Runtime) -> Unpickle:
     def unpickle(shards: Sequence[Path], folder: Path) -> list[Path]:
         targets = [folder / f"{shard.name}.safetensors" for shard in shards]
         arguments = {"shards": list(map(str, shards)), "targets": list(map(str, targets))}
         failure = "cannot read the .bin weights"
-        environment().interpreter.ask(runtime.guard, "unpickle", arguments, failure, CheckpointFailure, timeout=None)
+        environment.interpreter.ask(runtime.guard, "unpickle", arguments, failure, CheckpointFailure, timeout=None)
         return targets
 
     return unpickle

@@ -62,9 +62,9 @@ def _load(source: str, name: str) -> Any:
         assert spec and spec.loader
         sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
         # A cached .pyc is trusted by size and whole seconds, so it can hide a quick edit.
-        sys.dont_write_bytecode = True
+        usual, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         spec.loader.exec_module(module)
-        sys.dont_write_bytecode = False
+        sys.dont_write_bytecode = usual
     else:
         module = importlib.import_module(source)
     if not callable(getattr(module, name, None)):

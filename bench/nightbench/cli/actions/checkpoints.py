@@ -1,18 +1,13 @@
 """The `download` and `convert` tasks."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from nightbench.checkpoints.prepare import describe_conversion, describe_fetch, fetch, make_pth
 from nightbench.checkpoints.source import Source, locate
 from nightbench.cli.lifecycle import Call
-from nightbench.envs.build import Surroundings, build_environment, existing_environment
-from nightbench.envs.environment import Environment
-from nightbench.envs.recipe import Needs
 from nightbench.errors import BadInput
-from nightbench.plan import DEFAULT_ENV
-from nightbench.specs.envspec import load_envspec
-from nightbench.steps.checkpoints import unpickler
 from nightbench.workloads.base import ModelRef
 from nightbench.workloads.llama import DEFAULT_MODEL
 
@@ -47,14 +42,27 @@ def convert(call: Call) -> None:
         call.show_plan({"download": [describe_fetch(source)], "convert": [describe_conversion(source)]})
         return
 
-    def environment() -> Environment:
-        if call.flags["python"]:
-            return existing_environment(call.flags["python"], Needs(["torch"], []), runtime)
-        spec = load_envspec(call.flags["env"] or DEFAULT_ENV, runtime.settings.root)
-        runtime.console.say(f"the weights are pickles, which take a torch to read: using the environment {spec.name}")
-        return build_environment(spec, Needs([], []), Surroundings((), [source.folder, source.pth.parent]), runtime)
-
     runtime.console.step(f"Checkpoint {source.ref.model}")
     fetch(source, runtime)
-    make_pth(source, runtime, unpickler(environment, runtime))
+    make_pth(source, runtime, lambda shards, folder: _unpickle(shards, folder, source, call))
     runtime.console.document(_described(source) | {"path": str(source.pth)})
+
+
+def _unpickle(shards: Sequence[Path], folder: Path, source: Source, call: Call) -> list[Path]:
+    """Only .bin weights need an environment, so only they pay for these imports."""
+    from nightbench.envs.build import Surroundings, build_environment, existing_environment
+    from nightbench.envs.recipe import Needs
+    from nightbench.plan import DEFAULT_ENV
+    from nightbench.specs.envspec import load_envspec
+    from nightbench.steps.checkpoints import unpickler
+
+    runtime = call.runtime
+    if call.flags["python"]:
+        environment = existing_environment(call.flags["python"], Needs(["torch"], []), runtime)
+    else:
+        spec = load_envspec(call.flags["env"] or DEFAULT_ENV, runtime.settings.root)
+        runtime.console.say(f"the weights are pickles, which take a torch to read: using the environment {spec.name}")
+        environment = build_environment(
+            spec, Needs([], []), Surroundings((), [source.folder, source.pth.parent]), runtime
+        )
+    return unpickler(environment, runtime)(shards, folder)
