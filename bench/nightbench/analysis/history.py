@@ -50,27 +50,21 @@ def judge_history(costs: Sequence[float], last: int, min_change: float, persiste
 
     allowed = f"{math.expm1(min(shifts.threshold(history, last, margin), _LARGEST_SHOWN)):.1%}"
     direction = shifts.sudden_change(history, new, margin)
-    if direction > 0:
+
+    def step(verdict: str, word: str) -> Judgement:
         start = shifts.start_of_change(costs, last, base := shifts.recent_level(history), now - base)
-        return judged(
-            "regressed",
-            f"worse by more than the {allowed} that its noise allows",
-            now - _level_before(costs, start),
-            start,
-        )
+        reason = f"{word} by more than the {allowed} that its noise allows"
+        return judged(verdict, reason, now - _level_before(costs, start), start)
+
+    if direction > 0:
+        return step("regressed", "worse")
     if gradual := shifts.drift(costs, margin):
         return judged("regressed", "a steady drift for the worse", gradual.change, gradual.start, gradual=True)
     lasting = _lasting_regression(costs, last, margin)
     if lasting and persistent:
         return judged("regressed", "a shift that nobody has accepted", lasting.change, lasting.start)
     if direction < 0:
-        start = shifts.start_of_change(costs, last, base := shifts.recent_level(history), now - base)
-        return judged(
-            "improved",
-            f"better by more than the {allowed} that its noise allows",
-            now - _level_before(costs, start),
-            start,
-        )
+        return step("improved", "better")
     since = lasting and len(costs) - lasting.start
     earlier = (
         f"; it has been {math.expm1(min(lasting.change, _LARGEST_SHOWN)):.1%} worse for {since} runs" if lasting else ""

@@ -14,7 +14,7 @@ from nightbench.comparison.worktrees import lend_suite, project_at, resolve_ref
 from nightbench.envs.swap import BASE
 from nightbench.errors import BadInput, EnvironmentFailure, RunFailure, failing_as
 from nightbench.gpu.tuning import tuned
-from nightbench.plan import BenchRequest, Plan, locate_models, make_plan, requested_suites
+from nightbench.plan import DEFAULT_ENV, BenchRequest, Plan, locate_models, make_plan, requested_suites
 from nightbench.results.record import RunRecord
 from nightbench.runner.cases import CaseRunner
 from nightbench.runner.placement import check_machine_fits
@@ -96,7 +96,7 @@ class Workbench:
         runtime = dataclasses.replace(self._runtime, settings=dataclasses.replace(self._runtime.settings, root=root))
         # The working tree is the user's, and is never written to.
         suites = [str(s.path if root == here else lend_suite(s, source, root)) for s, source in self._suites]
-        env = spec.request.env and str(read_spec_file(spec.request.env, here)[0])
+        env = None if spec.request.python else str(read_spec_file(spec.request.env or DEFAULT_ENV, here)[0])
         runtime.console.step(f"Side {spec.label}")
         plan = make_plan(dataclasses.replace(spec.request, env=env, suites=suites), runtime)
         check_machine_fits(plan.spec, plan.selection, runtime)

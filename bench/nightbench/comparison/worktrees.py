@@ -8,6 +8,7 @@ from nightbench.envs.build import temporary_folder
 from nightbench.envs.checkouts import Repository
 from nightbench.errors import BadInput, EnvironmentFailure, failing_as
 from nightbench.guard.command import Command
+from nightbench.masking import without_url_credentials
 from nightbench.runtime import Runtime
 from nightbench.specs.checkout import Checkout
 from nightbench.workloads.base import Suite
@@ -33,12 +34,12 @@ def project_at(commit: str, runtime: Runtime) -> Path:
     with failing_as(EnvironmentFailure, f"check out {commit}"):
         folder = temporary_folder(runtime) / Path(top).name
         Repository(Checkout(repo=top, ref=commit), runtime).check_out(commit, folder)
-    if (folder / ".gitmodules").exists():
-        # A submodule's relative URL starts at the project's own remote.
-        origin = git(runtime, "config", "--get", "remote.origin.url") or top
-        git(runtime, "-C", str(folder), "remote", "set-url", "origin", origin)
-        if git(runtime, "-C", str(folder), "submodule", "update", "--init", "--recursive") is None:
-            raise EnvironmentFailure(f"cannot fetch the submodules of {commit}")
+    # The project's own remote names the repository in the run, and is where a submodule's relative URL starts.
+    if origin := git(runtime, "config", "--get", "remote.origin.url"):
+        git(runtime, "-C", str(folder), "remote", "set-url", "origin", without_url_credentials(origin))
+    has_submodules = (folder / ".gitmodules").exists()
+    if has_submodules and git(runtime, "-C", str(folder), "submodule", "update", "--init", "--recursive") is None:
+        raise EnvironmentFailure(f"cannot fetch the submodules of {commit}")
     return folder / prefix
 
 

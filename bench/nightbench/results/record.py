@@ -11,6 +11,7 @@ FAILED_STATUSES = ("failed", "oom", "timeout")
 UNFINISHED_STATUSES = ("pending", "interrupted")
 # Parameters that leave the measured work as it is.
 _NOT_MEASURED = ("profile", "max_seconds", "num_samples", "machine", "install")
+_NOT_MEASURED_IN_USERS_CODE = {"command": (), "ingest": (), "function": ("profile", "max_seconds")}
 
 
 class Metric(TypedDict):
@@ -81,7 +82,8 @@ def title_of(case: CaseRecord) -> str:
 
 def case_key(case: CaseRecord) -> str:
     """Equal for entries that measure the same thing."""
-    params = {key: value for key, value in case["params"].items() if key not in _NOT_MEASURED}
+    ignored = _NOT_MEASURED_IN_USERS_CODE.get(case.get("workload", ""), _NOT_MEASURED)
+    params = {key: value for key, value in case["params"].items() if key not in ignored}
     return json.dumps([case["suite"], case["name"], params], sort_keys=True)
 
 
