@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from datetime import datetime
+from functools import partial
 
 from perf.ratios import excess_row, interleaved, ratio_row, seconds, summary
 from support.gpus import A100
@@ -57,16 +58,14 @@ def _torch_case(project):
 
 
 def _listing(project, empty):
+    def timed(where, tool, words):
+        return seconds(lambda: where.finish(where.start(tool, *words)))
+
     empty.write("noxfile.py", "")
     empty.write("tasks.py", "from invoke import task\n@task\ndef bench(context): pass")
     for tool, *words in (("nox", "-l"), ("invoke", "-l"), ("invoke", "bench", "--help")):
-        rivals = {
-            name: lambda where=where, tool=tool, words=words: seconds(
-                lambda: where.finish(where.start(tool, *words)).expect(0)
-            )
-            for name, where in (("ours", project), ("empty", empty))
-        }
-        figures = interleaved(11, **rivals)
+        project.finish(project.start(tool, *words)).expect(0, "bench")
+        figures = interleaved(11, ours=partial(timed, project, tool, words), empty=partial(timed, empty, tool, words))
         yield ratio_row(
             f"`{tool} {' '.join(words)}` over an empty file's", figures["ours"], figures["empty"], at_most=2
         )

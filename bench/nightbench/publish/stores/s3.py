@@ -1,6 +1,7 @@
 """Any S3 endpoint as a store, with boto3's usual credentials and settings."""
 
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -128,9 +129,14 @@ class S3Store(KeyByKeyStore):
         except ClientError as error:
             if _status(error) == 412:
                 return False
-            if _status(error) != 501 or replace:
+            # 409 is another write to this key at the same moment, and 501 a server without conditional writes.
+            if _status(error) not in (409, 501) or replace:
                 raise
-            self._client.put_object(**place, **about)  # this server has no conditional writes
+            if _status(error) == 409:
+                time.sleep(1)
+                if self.state(item) != "missing":
+                    return False
+            self._client.put_object(**place, **about)
         return True
 
     def names(self, folder: str = "", deep: bool = False) -> list[str]:
