@@ -43,14 +43,19 @@ def render_page(checker: Checker, checks: list[Checked], settings: Settings) -> 
                 whole = by_series.get((history, None)) if position == 0 else None
                 described = _described(history, metric, whole or by_series.get((history, metric)))
                 described["detail"] = _detail(history, metric, entries, settings)
-                series.append(mask_document(described) | _plotted(history, metric, numbers, checker))
-    series.sort(key=lambda one: ORDER.index(one["verdict"]) if one["verdict"] else len(ORDER))
-    data = {"tally": tally([checked.verdict for checked in checks]), "news": NEWS, "series": series}
-    data["runs"] = mask_document(list(map(_run, runs)))
-    # Escaped, no text in the data can close its script element.
-    encoded = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+                rank = ORDER.index(described["verdict"]) if described["verdict"] else len(ORDER)
+                # As text at once: its points take a tenth of the memory so.
+                series.append((rank, _encoded(mask_document(described) | _plotted(history, metric, numbers, checker))))
+    series.sort(key=lambda pair: pair[0])
+    about = {"tally": tally([checked.verdict for checked in checks]), "news": NEWS, "runs": list(map(_run, runs))}
+    encoded = f'{_encoded(mask_document(about))[:-1]},"series":[{",".join(text for _, text in series)}]}}'
     parts = {"style": _asset("page.css"), "data": encoded, "script": _asset("page.js"), "plotly": _plotly()}
     return _asset("page.html").format_map(parts)
+
+
+def _encoded(document: object) -> str:
+    """Escaped, no text in the data can close its script element."""
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
 def _asset(name: str) -> str:

@@ -3,6 +3,7 @@
 import gc
 import json
 import statistics
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from nightbench.results import store
 from nightbench.results.record import FAILED_STATUSES, CaseRecord, Metric, RunRecord, case_key
 
 _USUAL_DEFAULT_BRANCHES = ("main", "master")
+_NO_FLAGS: dict[str, str] = {}  # one for millions of points
 _SELECTION = ("suites", "assignments", "only", "shard")
 
 
@@ -97,8 +99,10 @@ def _point(info: RunInfo, entries: list[CaseRecord]) -> Point:
         entry = next((entry for entry in entries if entry["status"] in FAILED_STATUSES), entries[0])
         return Point(info, "pending" if "finished_in" in entry else entry["status"], {}, {}, entry.get("error"))
     if len(good) == 1:
-        values = {name: statistics.median(m["samples"]) for name, m in good[0]["metrics"].items() if m["samples"]}
-        return Point(info, "ok", values, good[0].get("flags") or {})
+        values = {
+            sys.intern(name): statistics.median(m["samples"]) for name, m in good[0]["metrics"].items() if m["samples"]
+        }
+        return Point(info, "ok", values, good[0].get("flags") or _NO_FLAGS)
     points = [_point(info, [entry]) for entry in good]
     points = [point for point in points if not point.flags] or points
     names = dict.fromkeys(name for point in points for name in point.values)
