@@ -39,6 +39,5 @@ def test_the_host_the_worker_and_the_statistics_keep_apart():
     assert not {name for name in host if name.startswith(("torch", "nightbench.worker"))}
     assert foreign(all_imports("nightbench.worker")) == {"torch", "transformers"}
     assert foreign(name for name in all_imports("nightbench.analysis") if ".analysis" not in name) == {"numpy"}
-    assert not {name for name in all_imports("nightbench.", outside="nightbench.cli") if ".cli" in name} - {
-        "nightbench.cli.program"
-    }
+    below = all_imports("nightbench.", outside="nightbench.cli")
+    assert {name for name in below if name.startswith("nightbench.cli")} == {"nightbench.cli.program"}  # in __main__

@@ -29,7 +29,7 @@ def blocks(language):
 def test_every_command(project, gpus, hub, index, bucket, model):
     channel = stock(index, 0, 1, 2, 3, channel="cu130")
     add_wheel(channel, "triton", "3.7.0")
-    add_wheel(index.folder / "simple", "torch", "2.13.0")
+    add_wheel(index.folder / "simple", "torch", "2.13.0+cpu")
     for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-2-7b-chat-hf"):
         (hub.folder / name).parent.mkdir()
         (hub.folder / name).symlink_to(model)
@@ -38,9 +38,10 @@ def test_every_command(project, gpus, hub, index, bucket, model):
     project.write("results.json", '{"score": 1}')
     project.env["PYTHONPATH"] = str(REPOSITORY / "bench")
     commit_all(project.root)
-    run = project.bench(*project.script_suite("quick", ""), "--upload=artifacts", "--json").expect(0).json
+    run = project.invoke("bench", *project.script_suite("quick", ""), "--upload=artifacts", "--json").expect(0).json
     stand_ins = {"RUN": run["id"], "s3://BUCKET": bucket.url, "./my-model": "tiny", "/data/": "", "/mnt/": ""}
     stand_ins["2026-12-01"] = str(day(3))
+    stand_ins["--suite torchbench"] = "--set checkout.repo=. --set checkout.ref=HEAD --suite torchbench"
     lines = [line for page in PAGES for line in re.findall(r"(?m)^    ((?:nightbench|nox) .*)", page.read_text())]
     assert len(lines) > 30
     for line in sorted(lines, key=lambda line: " init" in line or " ingest" in line):

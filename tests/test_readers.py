@@ -88,6 +88,7 @@ def test_real_files_with_failures_aggregates_or_nothing():
         ("sep=;\nname;time_ms\ncafé;1.234,5\n;\n", "utf-8"),
         ('name,time_ms\ncafé,"1,234.5"\n', "utf-8"),
         ("Results, 2026\n\nname\ttime_ms\n\ncafé\t1 234,5\n", "utf-8"),
+        ("```csv\nname,time_ms\ncafé,\uff11234.5\n```\n", "utf-8"),
         ("Nightly results,,\n,Name, time_ms \n0,café,1.2345E3\n", "utf-8"),
     ],
 )
@@ -96,7 +97,7 @@ def test_csv_as_people_save_it(saved, text, encoding):
 
 
 def test_csv_columns_are_metrics_labels_or_counters(saved):
-    wide = "run,model,batch_size,latency (ms),score\n0,a,1,2.5,7\n1,a,1,2.6,NaN\n0,a,8,OOM,\n"
+    wide = "run,model,batch_size,latency (ms),score\n0,a,1,2.5,7\n1,a,1.0,2.6,NaN\n0,a,8,OOM,\n"
     first, second = readings(saved(wide))
     assert samples(saved(wide)) == {("a,batch_size=1", "latency (ms)"): [2.5, 2.6], ("a,batch_size=1", "score"): [7]}
     assert (first.status, first.unread, second.status) == ("ok", {"score": "NaN"}, "failed")
@@ -142,9 +143,11 @@ def test_google_failures_and_mixed_units(saved):
         ("1,2\n3,4\n", "needs a header"),
         ("name,t,T\na,1,2", "'t' stands twice"),
         ('[{"name": "a", "value": 1, "unit": "s"}, {"name": "a", "value": 1, "unit": "ms"}]', "two units"),
+        ("name,time\n,ms\na,1\n", "line 2: this is a row of units"),
+        ("dev,name,batch_size,speedup\ncpu,a,1,2\nTotal,,1,2\n", "line 3: the row names no model"),
         ("\n", "holds no results"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_bad_file_is_named_with_its_line(saved, text, message):
     with pytest.raises(BadInput, match=message) as caught:

@@ -147,7 +147,7 @@ def test_every_task_has_an_example_and_flags_complete(project):
     for name, task in nightbench.task_namespace().tasks.items():
         assert f"Example: {name} " in task.__doc__
     project.env["PYTHONPATH"] = str(REPOSITORY / "bench")
-    project.finish(project.start("nightbench", "--print-completion-script", "zsh")).expect(0, "nightbench --complete")
+    project.finish(project.start("nightbench", "--print-completion-script", "zsh")).expect(0, "_complete_nightbench")
     project.finish(project.start("nightbench", "--complete", "--", "nightbench", "compare", "--")).expect(0, "--budget")
 
 

@@ -10,6 +10,7 @@ from nightbench.specs.documents import read_text
 
 MOST_BYTES = 256_000_000
 _ASSIGNMENT = re.compile(r"\s*window\.BENCHMARK_DATA\s*=")
+_DECORATION = re.compile(r"(?m)^```\w*$|\A(?://|# ).*")
 _BETWEEN = re.compile(r"[\s;]*")
 
 
@@ -18,7 +19,8 @@ class Lines(list[Any]):
 
 
 def read_limited(path: Path) -> str:
-    return read_text(path, MOST_BYTES)
+    """Markdown's fences and a leading comment become empty lines, so that the lines keep their numbers."""
+    return _DECORATION.sub("", read_text(path, MOST_BYTES))
 
 
 def looks_like_json(text: str) -> bool:

@@ -13,7 +13,7 @@ _PARAMETERS = re.compile(r"batch(_size)?|bs|[mnk]|size|shape|seq(uence)?_len(gth
 _COUNTERS = re.compile(r"run|index|unnamed:_0|iter(ation)?|rep(eat|etition)?|trial|seed|step|date|timestamp")
 _NO_VALUE = ("", "-", "nan", "inf", "-inf", "n/a", "na", "#n/a", "null", "none")
 _ABOUT_THE_VALUE = ("metric", "unit", "better", "value")
-_REMARKS = ("note", "notes", "comment", "comments", "status", "error")
+_REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "status", "error")
 
 
 def read(table: Table) -> list[Report] | None:
@@ -54,5 +54,11 @@ def _is_metric(table: Table, key: str) -> bool:
 
 def _name(table: Table, row: Row, labels: list[str]) -> str:
     main = next((key for key in _NAMES if key in labels), None)
-    others = (f"{key}={row.cells[key]}" for key in labels if key != main and row.cells.get(key))
+    others = (f"{key}={_label(table, row, key)}" for key in labels if key != main and row.cells.get(key))
     return ",".join(filter(None, (row.cells.get(main or ""), *others)))
+
+
+def _label(table: Table, row: Row, key: str) -> str:
+    """A spreadsheet may write a batch size of 8 as 8.0."""
+    value = table.value(row, key) if key not in ("version", "shape") and _PARAMETERS.fullmatch(key) else None
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else row.cells[key]

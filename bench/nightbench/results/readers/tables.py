@@ -3,10 +3,12 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 
 from nightbench.results.readers.report import Malformed, number
+from nightbench.results.readers.units import unit_in
 
 _DELIMITERS = ",;\t|"
 _SPACES = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019](?=\d{3}(\D|$))")
@@ -41,7 +43,7 @@ class Table:
 
 
 def _parse(cell: str, mark: str) -> float | None:
-    cell = _SPACES.sub("", cell.replace("\u2212", "-"))
+    cell = _SPACES.sub("", cell if cell.isascii() else unicodedata.normalize("NFKC", cell).replace("\u2212", "-"))
     group = "," if mark == "." else "."
     if _GROUPED[mark].fullmatch(cell):
         cell = cell.replace(group, "")
@@ -81,6 +83,10 @@ def _header_index(records: list[tuple[int, list[str]]]) -> int | None:
     return best
 
 
+def _holds_units(cells: list[str]) -> bool:
+    return not any(map(_is_number, cells)) and any(cell and unit_in(f"x {cell}") == cell for cell in cells[1:])
+
+
 def _delimiter(text: str) -> str:
     def fit(delimiter: str) -> tuple[int, int]:
         """The right one cuts out the most numbers, into the widest header."""
@@ -110,6 +116,8 @@ def parse_table(text: str) -> Table:
         if any(cells[len(keys) :]):
             hint_text = "Put quotes around a cell that holds the delimiter"
             raise Malformed(f"the row has {len(cells)} cells, and the header {len(keys)}. {hint_text}", line)
+        if not rows and _holds_units(cells):
+            raise Malformed("this is a row of units. Put each into its column's title, as in `time (ms)`", line)
         if cells != header:  # files that were joined repeat it
             rows.append(Row(line, {key: cell for key, cell in zip(keys, cells, strict=False) if key}))
     return Table({key: title for key, title in zip(keys, header, strict=True) if key}, rows, _decimal_mark(rows))

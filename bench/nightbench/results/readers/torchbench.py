@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nightbench.results.readers.report import Report, add, text
+from nightbench.results.readers.report import Malformed, Report, add, text
 from nightbench.results.readers.tables import Row, Table
 from nightbench.results.record import Reading
 
@@ -46,7 +46,9 @@ def read_dynamo(table: Table) -> list[Report] | None:
 
 def _dynamo_row(table: Table, row: Row) -> Reading:
     """Each row is a process of its own, so a model that repeats has several entries."""
-    reading = Reading(row.cells.get("name") or f"line {row.line}")
+    if not row.cells.get("name"):
+        raise Malformed("the row names no model. Remove it, if it is a total", row.line)
+    reading = Reading(row.cells["name"])
     reading.params = {key: row.cells[key] for key in ("dev", "tag") if row.cells.get(key)}
     timings = [table.value(row, key) for key in ("speedup", "abs_latency") if key in table.titles]
     if "accuracy" in table.titles and row.cells.get("accuracy") not in _PASSED:

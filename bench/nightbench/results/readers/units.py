@@ -25,7 +25,7 @@ def unit_in(name: str) -> str:
     if re.fullmatch(r"\w+/s(ec)?", last) or (
         re.fullmatch(f"{_TIME}|{_SIZE}", last.lower()) and "per" not in _words(name).split()[-2:]
     ):
-        return last
+        return last.lower() if re.fullmatch(_TIME, last.lower()) else last
     return ""
 
 
