@@ -93,4 +93,4 @@ def test_the_nightbench_command_also_names_an_unknown_task_or_flag(project):
     project.env["PYTHONPATH"] = str(REPOSITORY / "bench")
     project.finish(project.start("nightbench", "bnech")).expect(2, "Did you mean 'bench'?")
     project.finish(project.start("nightbench", "bench", "--siute", "x")).expect(2, "Did you mean '--suite'?")
-    project.finish(project.start("nightbench", "bench", "-h")).expect(0, "Example: bench", "--app-clocks")
+    project.finish(project.start("nightbench", "bench", "-h")).expect(0, "Example: bench", "--app-clocks", "MEM,SM")

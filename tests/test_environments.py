@@ -79,7 +79,7 @@ def test_a_setuptools_project_leaves_no_build_folder_to_go_stale(project, instal
     project.env["NIGHTBENCH_TORCH_INDEX"] = f"{index.url}/whl"
     project.write("setup.py", "import setuptools, torch\nsetuptools.setup(name='mine', py_modules=['mine'])")
     write_spec(project, torch=f"--pre torch --index-url {CHANNEL}", install=[entry], script="import mine")
-    for word in ("one", "two"):
+    for word in ("one", "three"):
         project.write("mine.py", f"print({word!r})")
         os.utime(project.root / "mine.py", (1e9, 1e9))
         assert word in log(project, bench(project))

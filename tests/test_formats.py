@@ -85,7 +85,8 @@ def test_nothing_to_upload_is_an_error_and_a_format_that_cannot_fit_is_refused_e
     suite = project.script_suite("fails", "raise SystemExit(1)")
     project.bench(*suite, "--upload", "out#format=llm-perf").expect(2, "takes llm-perf cases")
     project.bench(*suite, "--upload", "out#formt=v3").expect(2, "Did you mean 'format'?")
-    project.bench(*suite, "--upload", "ftp://host/x").expect(2, "give a folder")
+    for url in ("ftp://host/x", "s3:/bucket"):
+        project.bench(*suite, "--upload", url).expect(2, "give a folder")
     assert not project.results.exists()
     project.bench(*suite, "--upload", "out#format=v3").expect(7, "nothing to upload")
 

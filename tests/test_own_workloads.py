@@ -50,6 +50,15 @@ def test_exclude_and_only(project):
     suite = [*project.script_suite("grid", "", matrix=matrix), "--json"]
     names = [case["name"] for case in project.bench(*suite, "--only", "*fast=false").expect(0).json["cases"]]
     assert names == ["n=1,fast=false"]
+    project.bench(*suite, "--set=fsat=true", "--plan").expect(0, "Did you mean 'fast'?")
+
+
+def test_a_resume_refuses_code_that_was_edited_since(project):
+    suite = project.script_suite("quick", "")
+    commit_all(project.root)
+    project.bench(*suite).expect(0)
+    project.write("suites/quick.py", "print('edited')")
+    project.invoke("bench", "--resume=latest").expect(3, "with changes")
 
 
 def test_finished_cases_are_skipped_until_the_code_changes(project):

@@ -117,6 +117,15 @@ def test_what_is_no_number_costs_its_own_metric(saved):
     assert set(reading.unread) == set("abcdef")
 
 
+def test_several_objects_are_rows_and_a_failed_row_gives_no_number(saved):
+    rows = [{"batch_size": 1, "t_ms": 1}, {"batch_size": 64, "t_ms": 100}, {"batch_size": 1, "t_ms": 2}]
+    expected = {("batch_size=1", "t_ms"): [1, 2], ("batch_size=64", "t_ms"): [100]}
+    assert samples(saved(rows)) == samples(saved("\n".join(map(json.dumps, rows)))) == expected
+    assert samples(saved({"a": {"t_ms": 1}, "b": {"t_ms": [2, 3]}})) == {("a", "t_ms"): [1], ("b", "t_ms"): [2, 3]}
+    found = readings(saved("model,status,t_ms\na,ok,1\nb,Failed,0\n"))
+    assert [(reading.status, list(reading.metrics)) for reading in found] == [("ok", ["t_ms"]), ("failed", [])]
+
+
 def test_google_failures_and_mixed_units(saved):
     rows = [
         {"name": "a", "real_time": 1, "cpu_time": math.nan, "time_unit": "ms", "items_per_second": 5},
@@ -134,7 +143,7 @@ def test_google_failures_and_mixed_units(saved):
     [
         ('{"a": 1}\n{"a": \n', "line 3: this is not valid JSON"),
         ('{"a": 1, "a": 2}', "'a' stands twice"),
-        ('{"a": {"b": 1}}', "no results in a format"),
+        ('{"a": {"b": {"c": 1}}}', "no results in a format"),
         ("[" * 100_000, "nested too deeply"),
         ("name,t\na,1\nb,1,5\n", "line 3: the row has 3 cells"),
         ("name;t\na;1,234\n", "line 2: 1,234 could be 1234 or 1.234"),
@@ -160,6 +169,11 @@ def test_a_bad_file_is_named_with_its_line(saved, text, message):
     [
         ("latency_ms", "ms", "lower"),
         ("tok/s", "tok/s", "higher"),
+        ("throughput_tok_s", "tok/s", "higher"),
+        ("gb_s", "gb/s", "higher"),
+        ("load_s", "s", "lower"),
+        ("time_per_token_s", "s", "lower"),
+        ("time_per_sec", "", None),
         ("tokens_per_s", "", "higher"),
         ("Fwd Speedup (x)", "x", "higher"),
         ("memory bandwidth", "", "higher"),
@@ -229,4 +243,7 @@ def test_ingest_makes_a_run_per_history_entry_once_and_keeps_the_good_files(proj
     ]
     assert runs[2]["cases"][0]["metrics"] == {"score": {"unit": "", "better": "higher", "samples": [3]}}
     project.invoke("ingest", "--path", "out/data.js").expect(0, "0 new, 2 already there")
+    project.invoke("ingest", "--path=out/flat.json", "--better=scroe=lower").expect(0, "fits no metric")
+    project.invoke("ingest", "--path=out/flat.json", "--better=score=lower").expect(0, "0 new")
+    assert [run["cases"][0]["metrics"]["score"]["better"] for run in project.runs()[2:]] == ["lower"]
     project.invoke("bench", "--resume", "latest").expect(2, "nothing to resume")

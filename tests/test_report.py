@@ -55,4 +55,5 @@ def test_markdown_puts_changes_first_and_keeps_names_as_text(project, store):
     rows = [line for line in lines if line.startswith("| ")]
     assert [row.split()[1] for row in rows] == ["verdict", "regressed", "failed", "same"]
     assert len({row.count("|") for row in rows}) == 1
-    assert set("<*@").isdisjoint("".join(lines))
+    assert "<" not in "".join(lines)
+    assert r"&#124;\*a\* @&#8203;b" in rows[2]

@@ -93,6 +93,17 @@ def test_a_drift_of_half_a_percent_a_night_is_caught_within_30_nights(noise, las
         assert any(result.gradual for result in judged)
 
 
+@pytest.mark.parametrize(("last", "verdict"), [(11, "same"), (20, "inconclusive"), (100, "regressed")])
+def test_a_large_change_in_a_short_noisy_history_is_never_the_same(last, verdict):
+    costs = costs_of([10, 12, 9, 13, 10, 12, last], "lower")
+    assert judge_history(costs, 1, 0.02, persistent=False).finding.verdict == verdict
+
+
+def test_a_large_step_after_a_small_one_is_dated_and_is_no_drift():
+    result = judge_history(costs_of([10] * 8 + [11] * 6 + [50] * 6, "lower"), 1, 0.02, persistent=True)
+    assert (result.finding.verdict, result.start, result.gradual) == ("regressed", 14, False)
+
+
 @given(st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=50), st.integers(1, 5), st.sampled_from(["higher", "lower"]))
 def test_any_history_gets_a_verdict(values, last, better):
     result = judge_history(costs_of(values, better), min(last, len(values)), 0.02, persistent=True)

@@ -1,6 +1,7 @@
 """What `bench` is asked to do, checked in full before anything is changed."""
 
 import dataclasses
+import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -76,6 +77,7 @@ def make_plan(request: BenchRequest, runtime: Runtime) -> Plan:
     cases = load_cases(suites, request.assignments, request.only, settings.root, request.shard)
     for case in cases:
         case.workload.check_case(case, has_checkout=bool(case.suite.checkout or (spec and spec.checkout)))
+    _warn_of_near_misses(cases, runtime)
     _check_results_folder(settings.results)
     selection = choose_gpus(cases, runtime)
     runnable = [case for case in cases if may_have_gpu(selection, runtime) or not case.workload.needs_gpu(case)]
@@ -90,6 +92,17 @@ def requested_suites(request: BenchRequest, root: Path) -> list[str]:
 
 def suites_of(names: list[str], root: Path) -> list[str]:
     return [str(root / name) if is_path(name) and (root / name).is_file() else name for name in names]
+
+
+def _warn_of_near_misses(cases: list[Case], runtime: Runtime) -> None:
+    """The user's own workloads take any parameter, so a typo cannot be refused."""
+    for case in {case.suite.name: case for case in cases if case.workload.parameter_names() is None}.values():
+        own = [*case.suite.file.params, *case.suite.file.matrix]
+        for key in sorted(case.overridden.difference(own)):
+            if near := difflib.get_close_matches(key, own, n=1, cutoff=0.7):
+                runtime.console.warn(
+                    f"--set {key} adds a new parameter to {case.suite.name}. Did you mean '{near[0]}'?"
+                )
 
 
 def _check_results_folder(results: Path) -> None:

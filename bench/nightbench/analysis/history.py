@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nightbench.analysis import shifts
 from nightbench.analysis.finding import Finding
 
-_LARGEST_SHOWN = 20.0  # as a logarithm
+_LARGEST_SHOWN, _LARGEST_SAME = 20.0, 0.1  # as logarithms
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,9 @@ def judge_history(costs: Sequence[float], last: int, min_change: float, persiste
     earlier = (
         f"; it has been {math.expm1(min(lasting.change, _LARGEST_SHOWN)):.1%} worse for {since} runs" if lasting else ""
     )
-    return judged("same", f"not clearly beyond the {allowed} that its noise allows{earlier}", now - before)
+    # Too little to raise an alarm can still be too much to call the same.
+    word = "same" if abs(now - before) <= max(margin, min(reach, _LARGEST_SAME)) else "inconclusive"
+    return judged(word, f"not clearly beyond the {allowed} that its noise allows{earlier}", now - before)
 
 
 def _level_before(costs: Sequence[float], start: int) -> float:

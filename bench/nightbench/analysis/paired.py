@@ -14,7 +14,7 @@ import numpy as np
 from nightbench.analysis.finding import Finding, from_interval
 
 # The stake is spread over bets for quiet and noisy machines, bold and careful.
-_SCALES = np.array([0.001, 0.005, 0.02, 0.06, 0.2])[:, None, None]
+_SCALES = np.array([0.002, 0.01, 0.04, 0.15, 0.5])[:, None, None]
 _BOLDNESS = np.array([0.98, 0.65])[None, :, None]
 _FAR, _BISECTIONS = 10.0, 24
 

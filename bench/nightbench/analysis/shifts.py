@@ -46,7 +46,7 @@ def noise(costs: Sequence[float]) -> float:
 def threshold(history: Sequence[float], new_runs: int, margin: float) -> float:
     typical = noise(history)
     # Few runs may understate the noise.
-    doubt = 1 + 20 / len(history) ** 1.5 if len(history) < _NOISE_RUNS else 1
+    doubt = 1 + 10 / len(history) ** 1.5 if len(history) < _NOISE_RUNS else 1
     needed = max(margin, min(_WANDER, _WANDER_IN_NOISES * typical), _NOISES[min(new_runs, 3) - 1] * typical * doubt)
     if new_runs < 3:
         # One or two runs must also exceed the spikes that came and went before.
@@ -73,12 +73,13 @@ def sudden_change(history: Sequence[float], new: Sequence[float], margin: float)
 
 
 def drift(costs: Sequence[float], margin: float) -> Shift | None:
-    """Three blocks of runs, each worse than the one before. One step, however large, raises only one."""
+    """Three blocks of runs, each worse than the one before by a like amount. One step raises only one."""
     for size in (size for size in _DRIFT_BLOCKS if 3 * size <= len(costs)):
         window = costs[-3 * size :]
         first, second, third = (sorted(window[start : start + size])[size // 3] for start in (0, size, 2 * size))
         needed = max(margin, _DRIFT_STEP, _DRIFT_STEP_NOISES * noise(window) / math.sqrt(size))
-        if min(second - first, third - second) > needed and statistics.median(window[-3:]) > second + needed:
+        smaller, larger = sorted((second - first, third - second))
+        if smaller > max(needed, larger / 4) and statistics.median(window[-3:]) > second + needed:
             return Shift(len(costs) - 3 * size + size // 2, third - first, gradual=True)
     return None
 

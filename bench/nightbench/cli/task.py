@@ -25,7 +25,7 @@ class Flag:
         return f"--{self.name.replace('_', '-')}"
 
 
-_COMMON = (
+COMMON_FLAGS = (
     Flag("plan", "Show what would happen, and change nothing.", "switch"),
     Flag("json", "Print one JSON document on stdout, and all else on stderr.", "switch"),
 )
@@ -33,7 +33,7 @@ _COMMON = (
 
 def make_task(name: str, summary: str, example: str, flags: Sequence[Flag], action: str) -> Task[Any]:
     """`action` names a function of cli/actions, imported only when it runs, to keep `invoke -l` quick."""
-    flags = (*flags, *_COMMON)
+    flags = (*flags, *COMMON_FLAGS)
 
     def body(context: Context, **given: Any) -> None:
         given = {flag.name: _default(flag) for flag in flags} | given
@@ -48,7 +48,8 @@ def make_task(name: str, summary: str, example: str, flags: Sequence[Flag], acti
     return Task(
         body,
         name=name,
-        help={flag.name: flag.help for flag in flags},
+        # invoke shows a flag that repeats as if it took no value.
+        help={flag.name: "(=STRING) " * (flag.kind == "list") + flag.help for flag in flags},
         iterable=[flag.name for flag in flags if flag.kind == "list"],
         positional=[],
         auto_shortflags=False,
@@ -90,11 +91,6 @@ def check_words(task: str, flags: Sequence[Flag], words: Sequence[str], strict: 
                 raise BadInput(f"{spelling} takes no value")
         elif not (value := value if equals else next(remaining, "")) or (not equals and value.startswith("--")):
             raise BadInput(f"{spelling} needs a value")
-
-
-def flags_of(task: Task[Any]) -> list[Flag]:
-    arguments = task.get_arguments(ignore_unknown_help=True)
-    return [Flag(argument.name or "", "", "value" if argument.takes_value else "switch") for argument in arguments]
 
 
 def _exit_code_of(work: Callable[[], None]) -> int:

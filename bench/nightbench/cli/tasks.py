@@ -2,7 +2,7 @@
 
 from invoke.collection import Collection
 
-from nightbench.cli.task import Flag, make_task
+from nightbench.cli.task import COMMON_FLAGS, Flag, make_task
 
 _RESULTS = Flag("results", "The folder or s3:// URL that holds the runs (default: benchmark-results).")
 _GPUS = Flag("gpus", "GPUs by nvidia-smi's index or by UUID, with commas between, or `all`.")
@@ -176,6 +176,11 @@ _TASKS = (
     ("merge", "Join the cells' results, and name any that is missing.", "--path artifacts", _MERGE, "matrix.merge"),
     ("cleanup", "Undo whatever the journal still holds.", "--plan", (), "machine.cleanup"),
 )
+
+
+def flags_of(task: str) -> list[Flag]:
+    """Not asked of invoke, whose tasks give up their help texts to the first who asks."""
+    return [*next(flags for name, _, _, flags, _ in _TASKS if name == task), *COMMON_FLAGS]
 
 
 def namespace() -> Collection:

@@ -37,7 +37,10 @@ def list_candidates(good: str, bad: str, request: BenchRequest, runtime: Runtime
         if not between or git(runtime, "merge-base", "--is-ancestor", first, last) is None:
             raise BadInput(f"{good} is not an ancestor of {bad}")
         return [f"git:{commit}" for commit in (first, *between.split())]
-    start, end = (parse_day(word.removeprefix("date:")) for word in (good, bad))
+    try:
+        start, end = (parse_day(word.removeprefix("date:")) for word in (good, bad))
+    except BadInput:
+        raise BadInput(f"--good and --bad take days such as 2026-12-01, or commits as git:{good}") from None
     if start >= end:
         raise BadInput(f"--good must be a day before --bad, and {start} is not before {end}")
     spec = None if request.python else load_envspec(request.env or DEFAULT_ENV, runtime.settings.root)

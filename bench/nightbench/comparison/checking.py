@@ -168,6 +168,8 @@ class Checker:
             head=statistics.median(values[-len(judged) :]),
             flags=judged[-1].flags,
         ).found(result.finding, has_ratio=min(values) > 0)
+        if acceptances and verdict.ratio and verdict.head:
+            verdict = dataclasses.replace(verdict, base=verdict.head / verdict.ratio)  # the level that was accepted
         left_out = sum(metric in point.values for point in history.points[-shifts.WINDOW :]) - len(points)
         if result.finding.change is None and left_out > 0:
             verdict = verdict.held_back(f"{verdict.reason}; {left_out} more are flagged, dirty or of another branch")

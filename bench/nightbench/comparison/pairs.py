@@ -96,6 +96,8 @@ class Pairing:
         if waiting := self._still_open(waiting, judge):
             limit = f"{MOST_PAIRS} pairs are the limit" if affordable else "the budget is spent"
             self.runtime.console.say(f"{limit}, with {len(waiting)} of {len(self._tallies)} cases not yet clear")
+            if not affordable:
+                self.runtime.console.say("a larger --budget, or a quieter machine, would narrow the intervals")
         return compare_runs(base, head, settings.min_change)
 
     def _still_open(self, tallies: list[_Tally], judge: Judge) -> list[_Tally]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from nightbench.analysis.verdict import Verdict
 from nightbench.checkpoints.source import Source
 from nightbench.comparison.pairs import IsClear, Pairing, clear_beyond
-from nightbench.comparison.worktrees import lend_suite, project_at, resolve_ref
+from nightbench.comparison.worktrees import git, lend_suite, project_at, resolve_ref
 from nightbench.envs.swap import BASE
 from nightbench.errors import BadInput, EnvironmentFailure, RunFailure, failing_as
 from nightbench.gpu.tuning import tuned
@@ -53,6 +53,8 @@ def parse_side(word: str | None, request: BenchRequest, runtime: Runtime) -> Sid
     try:
         read_spec_file(word, runtime.settings.root)
     except BadInput:
+        if git(runtime, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{word}^{{commit}}"):
+            raise BadInput(f"there is no env spec '{word}'. For the commit of that name, write git:{word}") from None
         if is_path(word) or not (word.startswith("python") and shutil.which(word)):
             raise
         return SideSpec(word, dataclasses.replace(request, env=None, python=word))

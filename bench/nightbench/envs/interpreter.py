@@ -15,7 +15,9 @@ from nightbench.masking import public_variables
 from nightbench.runner.jobs import Job
 
 # Each would let code from outside into an environment that we built.
-_LEAKS = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV")
+_LEAKS: tuple[str, ...] = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV")
+# uv installs no bytecode, so with this set, every case would spend seconds compiling torch.
+_LEAKS += ("PYTHONDONTWRITEBYTECODE",)
 _JOB_SECONDS = 600
 
 

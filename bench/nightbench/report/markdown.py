@@ -10,8 +10,9 @@ _MOST_ROWS = 500  # GitHub drops a summary of over 1 MiB
 
 
 def escape(text: str) -> str:
-    """`@` and `:` too, or GitHub would make mentions, emoji and links."""
-    return re.sub(r"[\\`*_\[\]<>|&~#@:$!]", lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
+    """An underscore inside a word means nothing to Markdown. An invisible space keeps GitHub from a mention."""
+    text = re.sub(r"[\\`*\[\]~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[<>|&]", lambda found: f"&#{ord(found[0])};", text).replace("@", "@&#8203;")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -73,7 +73,7 @@ def _causes(verdicts: Sequence[Verdict]) -> list[str]:
         names = list(dict.fromkeys(titles))
         which = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
         if since:
-            lines.append(f"{which}: since the run {since}. Packages that differ: {packages or 'none'}")
+            lines.append(f"{which}: since the run {since}" + (packages and f". Packages that differ: {packages}"))
         elif packages:
             lines.append(f"Packages that differ: {packages}")
     return lines

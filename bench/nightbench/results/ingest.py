@@ -17,16 +17,22 @@ from nightbench.results.summary import mean_speedups
 INGESTED = "ingest"
 
 
-def set_directions(report: Report, rules: Sequence[str]) -> None:
-    """A rule is `higher` or `lower` for the metrics that have no direction, or `GLOB=higher` for any."""
+def set_directions(cases: list[CaseRecord], rules: Sequence[str]) -> set[str]:
+    """A rule is `higher` or `lower` for the metrics that have no direction, or `GLOB=higher` for any.
+
+    Returns the rules that fitted a metric.
+    """
+    used = set()
     for rule in rules:
         pattern, _, better = rule.rpartition("=")
         if better not in ("higher", "lower"):
             raise BadInput(f"--better takes higher, lower or GLOB=higher, not {rule!r}")
-        for reading in report.readings:
-            for name, metric in reading.metrics.items():
+        for case in cases:
+            for name, metric in case["metrics"].items():
                 if (name == pattern or fnmatch.fnmatchcase(name, pattern)) if pattern else metric["better"] is None:
                     metric["better"] = better
+                    used.add(rule)
+    return used
 
 
 def run_from_report(report: Report, path: Path, project: dict[str, Any]) -> RunRecord:

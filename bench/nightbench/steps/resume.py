@@ -33,7 +33,7 @@ def continued(earlier: RunRecord, now: RunRecord) -> RunRecord:
     if differences := list(_differences(earlier, now)):
         raise EnvironmentFailure(
             f"cannot resume {earlier['id']}, as the environment differs: {'; '.join(differences[:8])}. "
-            "Add `--env <run>/lock` to rebuild its packages, or start a new run"
+            "Put that back (`--env <run>/lock` rebuilds the packages), or start a new run"
         )
     cases: list[list[Mapping[str, Any]]] = [
         [c for c in earlier["cases"] if "part_of" not in c and "pair" not in c],
@@ -71,7 +71,7 @@ def circumstances(run: RunRecord) -> dict[str, Any]:
         "the CPU": machine["cpu"],
         "the GPU": ", ".join(gpu["name"] for gpu in machine["gpus"]),
         "the driver": machine["driver"],
-        PROJECT_COMMIT: run["source"]["sha"],
+        PROJECT_COMMIT: run["source"]["sha"] and run["source"]["sha"] + " with changes" * run["source"]["dirty"],
     }
 
 

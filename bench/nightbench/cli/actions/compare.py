@@ -14,6 +14,7 @@ from nightbench.comparison.bisecting import Bisection, Progress, list_candidates
 from nightbench.comparison.commits import commit_range
 from nightbench.comparison.judging import compare_runs
 from nightbench.comparison.sides import SideSpec, Workbench, measure_sides, parse_side, require_one_torch
+from nightbench.comparison.worktrees import git
 from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.errors import BadInput, RunFailure
 from nightbench.guard.leftovers import finish_earlier_cleanups
@@ -143,6 +144,8 @@ def _show_culprit(candidates: list[str], progress: Progress, runtime: Runtime) -
         f"{title}: {step['side']}" + (f" (torch {step['packages']['torch']})" if "torch" in step["packages"] else "")
         for title, step in (("Last good", good), ("First bad", bad))
     ]
+    if bad["side"].startswith("git:"):
+        lines.append(f"  {git(runtime, 'log', '-1', '--format=%s', bad['side'].removeprefix('git:'))}")
     lines += [f"It may also be one of these, which could not be tested: {', '.join(untested)}"] * bool(untested)
     lines.append(f"Packages that differ: {describe_packages(packages) or 'none'}")
     if link:

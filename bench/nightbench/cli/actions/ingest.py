@@ -8,7 +8,6 @@ from nightbench.errors import BadInput, RunFailure, failing_as
 from nightbench.results import store
 from nightbench.results.ingest import run_from_report, set_directions
 from nightbench.results.readers import read_results
-from nightbench.results.readers.report import Report
 from nightbench.results.record import RunRecord
 from nightbench.results.source import describe_source
 from nightbench.results.table import show_runs
@@ -29,7 +28,7 @@ def ingest(call: Call) -> None:
     flags, runtime = call.flags, call.runtime
     if not flags["path"]:
         raise BadInput("ingest needs a file: --path FILE")
-    set_directions(Report("", []), flags["better"])
+    set_directions([], flags["better"])
     history = history_destinations(runtime)
     project = describe_source(runtime)
     runs: dict[str, tuple[RunRecord, Path]] = {}
@@ -42,9 +41,11 @@ def ingest(call: Call) -> None:
             continue
         for report in reports:
             report.suite = flags["suite"] or report.suite
-            set_directions(report, flags["better"])
             run = run_from_report(report, path, project)
             runs[run["id"]] = (run, path)
+    used = set_directions([case for run, _ in runs.values() for case in run["cases"]], flags["better"])
+    for rule in (rule for rule in flags["better"] if rule not in used):
+        runtime.console.warn(f"--better {rule} fits no metric")
     if call.only_plans:
         lines = [f"{path}: the run {run['id']}, of {len(run['cases'])} cases" for run, path in runs.values()]
         call.show_plan({f"store in {runtime.settings.results}": lines})
@@ -59,7 +60,7 @@ def _store(runs: list[RunRecord], call: Call) -> None:
     console, results = call.runtime.console, call.runtime.settings.results
     new = [run for run in runs if not (results / run["id"] / store.RECORD).exists()]
     with failing_as(RunFailure, f"store results in {results}"):
-        for run in new:
+        for run in runs if call.flags["better"] else new:
             store.write_run(run, results)
     if len(runs) == 1:
         show_runs(runs, [results / runs[0]["id"]], console)

@@ -1,6 +1,7 @@
 """Where files can go. A new store is a file here and a line below."""
 
 import importlib
+import re
 
 from nightbench.errors import BadInput
 from nightbench.publish.stores.base import Store
@@ -11,7 +12,7 @@ _STORES = {"file": "folder.FolderStore", "s3": "s3.S3Store", "hf": "hub.HubStore
 
 def open_store(url: str) -> Store:
     scheme = url.partition("://")[0].lower() if "://" in url else "file"
-    if scheme not in _STORES:
+    if scheme not in _STORES or re.search(r"(^|/)(s3|hf):/?[^/]", url):
         raise BadInput(f"cannot upload to {url}: give a folder, s3://BUCKET/PREFIX or hf://datasets/OWNER/NAME")
     module, _, name = _STORES[scheme].partition(".")
     store: Store = getattr(importlib.import_module(f"{__name__}.{module}"), name)(url)

@@ -50,5 +50,5 @@ def _read(text: str) -> list[Report]:
         table = parse_table(text)
         answers = (reader(table) for reader in _TABLE_READERS)
     if (reports := next((answer for answer in answers if answer is not None), None)) is None:
-        raise Malformed("it holds no results in a format that nightbench reads. See docs/readers.md")
+        raise Malformed('it holds no results in a format that nightbench reads. The simplest is {"latency_ms": 1.5}')
     return reports

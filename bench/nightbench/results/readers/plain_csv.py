@@ -11,6 +11,7 @@ _NAMES = ("name", "case", "benchmark", "test", "model", "series")
 # Numbers that say what was measured, and numbers that only count the rows.
 _PARAMETERS = re.compile(r"batch(_size)?|bs|[mnk]|size|shape|seq(uence)?_len(gth)?|(num_)?threads|version")
 _COUNTERS = re.compile(r"run|index|unnamed:_0|iter(ation)?|rep(eat|etition)?|trial|seed|step|date|timestamp")
+_FAILURE = re.compile(r"fail|err|oom|time ?out|crash|abort|kill", re.IGNORECASE)
 _NO_VALUE = ("", "-", "nan", "inf", "-inf", "n/a", "na", "#n/a", "null", "none")
 _ABOUT_THE_VALUE = ("metric", "unit", "better", "value")
 _REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "status", "error")
@@ -30,12 +31,15 @@ def read(table: Table) -> list[Report] | None:
     for row in table.rows:
         name = _name(table, row, labels)
         reading = readings.setdefault(name, Reading(name))
+        if _FAILURE.match(status := row.cells.get("status", "")):
+            reading.status, reading.error = "failed", f"its status is {status!r}"
+            continue
         if is_long:
             better = row.cells.get("better", "").lower()
             direction = better if better in ("higher", "lower") else None
             metric = row.cells.get(metric_key) or "value"
             add(reading, metric, [table.value(row, "value")], row.cells.get("unit"), direction)
-        for key in measured:
+        for key in (key for key in measured if key in row.cells):
             add(reading, table.titles[key], [table.value(row, key)])
     return [Report("csv", list(readings.values()))]
 

@@ -42,6 +42,10 @@ class Table:
         return cell if found is None else found
 
 
+def column_key(title: str) -> str:
+    return re.sub(r"\s+", "_", title.lower())
+
+
 def _parse(cell: str, mark: str) -> float | None:
     cell = _SPACES.sub("", cell if cell.isascii() else unicodedata.normalize("NFKC", cell).replace("\u2212", "-"))
     group = "," if mark == "." else "."
@@ -107,11 +111,11 @@ def parse_table(text: str) -> Table:
     if (index := _header_index(records)) is None:
         raise Malformed("the table needs a header row that names its columns", records[0][0] if records else None)
     header_line, header = records[index]
-    keys = [re.sub(r"\s+", "_", title.lower()) for title in header]
+    keys = list(map(column_key, header))
     for key, count in Counter(filter(None, keys)).items():
         if count > 1:
             raise Malformed(f"the column '{key}' stands twice", header_line)
-    rows = []
+    rows: list[Row] = []
     for line, cells in records[index + 1 :]:
         if any(cells[len(keys) :]):
             hint_text = "Put quotes around a cell that holds the delimiter"

@@ -4,6 +4,9 @@ import re
 
 _TIME = r"[numµμ]?s|[numµμ]?secs?|(nano|micro|milli)?seconds?|minutes?"
 _SIZE = r"[kmgt]i?b|(kilo|mega|giga)?bytes?"
+_COUNTED = (
+    r"toks?|tokens?|imgs?|images?|its?|iters|samples|steps|frames|reqs?|requests|queries|ops|items|rows|[kmgt]?flops?"
+)
 _RATE = re.compile(r"/(s|sec|second|kwh)\b|\bper (s|sec|second)\b|\b([kmgt]?flops|[ftqr]ps|[kmgt]bps|ops|[km]?hz)\b")
 _HIGHER = re.compile(r"\b(speed ?up|throughput|bandwidth|efficiency|compression ratio)s?\b")
 _LOWER = re.compile(
@@ -21,8 +24,14 @@ def unit_in(name: str) -> str:
     """As in `Fwd Time (ms)`, `latency_ms` or `tok/s`."""
     if found := re.search(r"[(\[]([A-Za-zµμ%/]{1,12})[)\]]\s*$", name):
         return found[1]
-    last = re.split(r"[_\s.-]", name.strip())[-1]
-    if re.fullmatch(r"\w+/s(ec)?", last) or (
+    *before, last = re.split(r"[_\s.-]", name.strip())
+    if last.lower() in ("s", "sec") and before and not _LOWER.search(_words(" ".join(before))):
+        # tokens_s is a rate, and load_s is a time.
+        if re.fullmatch(f"{_COUNTED}|{_SIZE}", before[-1].lower()):
+            return f"{before[-1]}/s"
+        if _HIGHER.search(_words(name)):
+            return ""
+    if re.fullmatch(r"\w+/s(ec)?", last.lower()) or (
         re.fullmatch(f"{_TIME}|{_SIZE}", last.lower()) and "per" not in _words(name).split()[-2:]
     ):
         return last.lower() if re.fullmatch(_TIME, last.lower()) else last
@@ -38,6 +47,8 @@ def direction_of(name: str, unit: str) -> str | None:
         return "higher"
     if re.fullmatch(f"({_TIME}|{_SIZE})(/\\w+)?|j|kwh", unit):
         return "lower"
+    if _RATE.search(words) and re.search(r"\b(time|latency)\b", words):
+        return None
     if _RATE.search(words) or _HIGHER.search(words):
         return "higher"
     return "lower" if _LOWER.search(words) and unit not in ("%", "percent", "x") else None
