@@ -64,7 +64,9 @@ def _stamped_venv(folder: Path, requirements: list[str]) -> str:
             # pip finds the mirror of the venv that nox is in through this file.
             if (pip_config := Path(sys.prefix, "pip.conf")).is_file():
                 shutil.copy(pip_config, folder)
-            _set_up([str(python), "-m", "pip", "install", "--no-input", "--no-compile", *requirements])
+            # Bytecode is written as modules are first used, unless the user has turned that off.
+            compiling = "--compile" if sys.dont_write_bytecode else "--no-compile"
+            _set_up([str(python), "-m", "pip", "install", "--no-input", compiling, *requirements])
             stamp.write_text(wanted)
     return str(python)
 
