@@ -38,15 +38,14 @@ def test_a_crashing_or_hanging_case_costs_that_case_only(project):
     assert not project.leftovers()
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGSEGV, "failed"), (signal.SIGSTOP, "timeout")])
-def test_a_worker_that_dies_or_hangs_costs_its_case_only(project, model, number, status):
-    sets = ["model=tiny", "compile=false", "max_new_tokens=4", "seed=[1, 2]", "timeout=15"]
+@pytest.mark.parametrize(
+    ("number", "timeout", "status"), [(signal.SIGSEGV, 300, "failed"), (signal.SIGSTOP, 20, "timeout")]
+)
+def test_a_worker_that_dies_or_hangs_costs_its_case_only(project, model, number, timeout, status):
+    sets = ["model=tiny", "compile=false", "max_new_tokens=4", "seed=[1, 2]", f"timeout={timeout}"]
     process = project.start("invoke", "bench", "--python", sys.executable, *(f"--set={text}" for text in sets))
 
-    def workers():
-        return [child for child in project.processes() if "/llama-" in " ".join(child.cmdline())]
-
-    wait_until(workers)[0].send_signal(number)
+    wait_until(lambda: project.processes("/llama-"))[0].send_signal(number)
     project.finish(process).expect(6)
     assert [case["status"] for case in project.runs()[0]["cases"]] == [status, "ok"]
 

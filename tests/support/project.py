@@ -116,17 +116,18 @@ class Project:
     def log_of(self, run, index=0):
         return (self.results / run["id"] / run["cases"][index]["log"]).read_text()
 
-    def processes(self):
+    def processes(self, in_command=""):
         """All that this project started and that are still alive."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
-                if process.environ().get("NVML_SIMULATOR") == str(self.gpus.folder):
+                is_ours = process.environ().get("NVML_SIMULATOR") == str(self.gpus.folder)
+                if is_ours and in_command in " ".join(process.cmdline()):
                     found.append(process)
         return found
 
     def guardian(self):
-        return next(process for process in self.processes() if "nightbench.guard.guardian" in process.cmdline())
+        return self.processes("nightbench.guard.guardian")[0]
 
     def leftovers(self):
         temporary = [*self.tmp.glob("nightbench-*"), *self.cache.glob("temporary/*"), *self.folder.rglob("*.partial")]
