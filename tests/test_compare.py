@@ -1,6 +1,7 @@
 """`compare`, `bisect` and `check --confirm` through real processes. The cases report a cost, so no clock is read."""
 
 import json
+import shutil
 import signal
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 from support.channels import CHANNEL, bench, write_spec
 from support.histories import case, store_run
 from support.project import commit_all, git, wait_until
-from support.wheels import TINY_TORCH, add_wheel, day, nightly
+from support.wheels import TINY_TORCH, add_wheel, day, nightly, write_project
 
 REPORT = """
     import json, random, sys
@@ -86,6 +87,46 @@ def test_git_refs_run_the_heads_suite_on_each_sides_code_and_leave_the_repositor
     assert main_verdict(project.invoke(*flags), 9)["verdict"] == "failed"
     assert (len(git(project.root, "worktree", "list").splitlines()), project.leftovers()) == (1, [])
     project.invoke(*flags, "--head=git:gone").expect(2, "no such commit")
+
+
+def test_a_commit_is_built_from_its_own_code_in_a_reused_environment(project, index):
+    write_project(project, code="COST = 10")
+    add_wheel(index.folder / "simple", "torch", "2.13.0")
+    write_spec(project, "own", torch="torch", install=["."], suites=["cost"])
+    cost_suite(project, "from mine import COST")
+    for before, now in ((10, 20), (20, 40)):
+        commit_all(project.root)
+        project.write("source.txt", f"COST = {now}")
+        verdict = main_verdict(project.invoke("compare", "--env=own", "--base=git:HEAD", "--budget=0", "--json"), 0)
+        assert (round(verdict["base"]), round(verdict["head"])) == (before, now)
+    assert len(list(project.cache.glob("envs/own-*"))) == 2
+
+
+def test_a_commit_borrows_the_specs_uncommitted_files(project, index):
+    project.write(".gitignore", "dist\nsite.sh")
+    project.write("site.sh", "export COST=7")
+    wheel = add_wheel(project.root / "dist", "torch", "2.16.0")
+    write_spec(project, "own", torch=str(wheel.relative_to(project.root)), activate="site.sh", suites=["cost"])
+    cost_suite(project, "import os; COST = int(os.environ['COST'])")
+    commit_all(project.root)
+    verdict = main_verdict(project.invoke("compare", "--env=own", "--base=git:HEAD", "--budget=0", "--json"), 0)
+    assert (round(verdict["base"]), wheel.exists(), project.leftovers()) == (7, True, [])
+
+
+def test_a_commit_never_imports_the_working_trees_code(project):
+    project.write("src/lib.py", "COST = 10")
+    suite = cost_suite(project, "from lib import COST")
+    commit_all(project.root)
+    project.write("src/lib.py", "COST = 20")
+    flags = ["compare", "--python", sys.executable, "--base=git:HEAD", *suite, "--budget=0", "--json"]
+    project.env["PYTHONPATH"] = str(project.root / "src")
+    assert main_verdict(project.invoke(*flags), 0)["ratio"] == pytest.approx(2, abs=0.1)
+
+    origin = json.dumps({"url": project.root.as_uri(), "dir_info": {"editable": True}})
+    wheel = add_wheel(project.folder, "lib", "1.0", files={"lib-1.0.dist-info/direct_url.json": origin})
+    shutil.unpack_archive(wheel, project.folder / "site", "zip")
+    project.env["PYTHONPATH"] = str(project.folder / "site")
+    project.invoke(*flags).expect(2, "lib is installed from the working tree", 'install = ["."]')
 
 
 def test_stored_runs_allow_for_noise_and_other_hardware_is_not_comparable(project):

@@ -10,7 +10,7 @@ from pathlib import Path
 from nightbench.analysis.verdict import Verdict
 from nightbench.checkpoints.source import Source
 from nightbench.comparison.pairs import IsClear, Pairing, clear_beyond
-from nightbench.comparison.worktrees import git, lend_suite, project_at, resolve_ref
+from nightbench.comparison.worktrees import git, lend_spec_files, lend_suite, on_own_code, project_at, resolve_ref
 from nightbench.envs.swap import BASE
 from nightbench.errors import BadInput, EnvironmentFailure, RunFailure, failing_as
 from nightbench.gpu.tuning import tuned
@@ -20,7 +20,7 @@ from nightbench.runner.cases import CaseRunner
 from nightbench.runner.placement import check_machine_fits
 from nightbench.runtime import Runtime
 from nightbench.specs.documents import is_path
-from nightbench.specs.envspec import read_spec_file
+from nightbench.specs.envspec import load_envspec, read_spec_file
 from nightbench.specs.suite import load_suite
 from nightbench.steps.checkpoints import prepare_cases, prepare_checkpoints
 from nightbench.steps.runs import Runs
@@ -99,6 +99,8 @@ class Workbench:
         # The working tree is the user's, and is never written to.
         suites = [str(s.path if root == here else lend_suite(s, source, root)) for s, source in self._suites]
         env = None if spec.request.python else str(read_spec_file(spec.request.env or DEFAULT_ENV, here)[0])
+        if env and spec.commit:
+            lend_spec_files(load_envspec(env, here), here, root)
         runtime.console.step(f"Side {spec.label}")
         plan = make_plan(dataclasses.replace(spec.request, env=env, suites=suites), runtime)
         check_machine_fits(plan.spec, plan.selection, runtime)
@@ -106,6 +108,9 @@ class Workbench:
         [variant], _ = build_variants(
             plan, sources, spec.variant if plan.spec and plan.spec.swap_install else None, runtime
         )
+        if spec.commit:
+            environment = on_own_code(variant.environment, spec.commit, root, self._runtime)
+            variant = dataclasses.replace(variant, environment=environment)
         prepare_checkpoints(sources, variant.environment, runtime)
         prepare_cases(plan.runnable, runtime)
         return Side(spec.label, plan, runtime, variant, sources)

@@ -1,16 +1,21 @@
 """The user's project at another commit, in a temporary folder. Their repository is only read."""
 
+import dataclasses
+import os
 import shutil
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from nightbench import files
 from nightbench.envs.build import temporary_folder
 from nightbench.envs.checkouts import Repository
+from nightbench.envs.environment import Environment
 from nightbench.errors import BadInput, EnvironmentFailure, failing_as
 from nightbench.guard.command import Command
 from nightbench.masking import without_url_credentials
 from nightbench.runtime import Runtime
 from nightbench.specs.checkout import Checkout
+from nightbench.specs.envspec import EnvSpec
 from nightbench.workloads.base import Suite
 
 
@@ -68,3 +73,38 @@ def lend_suite(suite: Suite, source: Path, root: Path) -> Path:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, copy)
     return target
+
+
+def lend_spec_files(spec: EnvSpec, source: Path, root: Path) -> None:
+    """A venv, a wheel or a site's own script is seldom committed. Both sides use the working tree's."""
+    entries = [entry for entry in (spec.torch, *spec.install, spec.swap_install) if entry]
+    kind, name = spec.base
+    paths = [archive for entry in entries for archive in entry.archives]
+    paths += [spec.activate_script(source)] * bool(spec.file.activate)
+    paths += [source / name] * (kind in ("venv", "conda"))
+    with failing_as(EnvironmentFailure, f"link the files of {spec.name}"):
+        for path in (path for path in paths if path.exists() and path.is_relative_to(source)):
+            link = Path(os.path.normpath(root / path.relative_to(source)))
+            if link.is_relative_to(root) and not os.path.lexists(link):
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(path)
+
+
+def on_own_code(environment: Environment, commit: str, root: Path, runtime: Runtime) -> Environment:
+    """A commit that imported the working tree's code would be called the same as any other."""
+    here = runtime.settings.root
+    for name, origin in environment.inventory.origins.items():
+        folder = Path(unquote(urlsplit(origin["url"]).path)).resolve()
+        is_ours = "dir_info" in origin and name != "nightbench" and folder.is_relative_to(here)
+        if is_ours and not folder.is_relative_to(runtime.settings.cache_dir.resolve()):
+            raise BadInput(
+                f"{name} is installed from the working tree ({folder}), so {commit[:12]} would not run its own code. "
+                'Use --env, with install = ["."] in the spec'
+            )
+    interpreter = environment.interpreter
+    if not (search_path := {**interpreter.inherited_variables(), **interpreter.variables}.get("PYTHONPATH")):
+        return environment
+    entries = map(Path, search_path.split(os.pathsep))
+    moved = (root / entry.relative_to(here) if entry.is_relative_to(here) else entry for entry in entries)
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, moved))}
+    return dataclasses.replace(environment, interpreter=interpreter.with_variables(variables))

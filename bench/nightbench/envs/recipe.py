@@ -1,8 +1,10 @@
 """Everything that goes into an environment, resolved. Equal recipes give equal environments."""
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 from nightbench import files
@@ -75,7 +77,7 @@ def written_key(spec: EnvSpec, needs: Needs, python: str, installer: Installer) 
         "installer": runtime.settings.installer,
         "sources": without_url_credentials(f"{sources} {runtime.settings.torch_index}"),
         "torch": torch and (_described(torch), [content_digest(project.folder, runtime) for project in torch.projects]),
-        "install": [_described(entry) for entry in spec.install],
+        "install": [_described(entry) | _wherever(entry, runtime.settings.root) for entry in spec.install],
         "packages": needs.packages,
         "checkouts": [checkout.model_dump() for checkout in checkouts_of(spec, needs)],
         "variables": (
@@ -96,6 +98,11 @@ def _described(entry: Requirements) -> dict[str, Any]:
         "archives": [files.sha256_of(archive) for archive in entry.archives],
         "metadata": [_metadata_digests(project) for project in entry.projects],
     }
+
+
+def _wherever(entry: Requirements, root: Path) -> dict[str, Any]:
+    """The project at another commit lies in a new folder each time. As it is rebuilt, one environment serves all."""
+    return {"projects": [(os.path.relpath(p.folder, root), p.extras, p.editable) for p in entry.projects]}
 
 
 def _metadata_digests(project: LocalProject) -> list[str]:
