@@ -126,6 +126,13 @@ def test_doctor_finds_nothing_on_a_sound_machine(project, index):
     assert {finding["status"] for finding in result.json["findings"]} == {"ok"}
 
 
+def test_doctor_says_what_an_interpreter_lacks(project):
+    flags = ["doctor", "--python", sys.executable]
+    project.invoke(*flags, *project.script_suite("fine", "", packages=["torch"])).expect(0, "has what the suite needs")
+    project.invoke(*flags, *project.script_suite("needy", "", packages=["absent"])).expect(3, "the suite needs absent")
+    assert not project.cache.exists()
+
+
 def test_the_schemas_take_what_is_shipped_and_refuse_a_typo(project):
     schemas = {kind: project.invoke("schema", "--kind", kind).expect(0).json for kind in ("env", "suite", "run")}
     for kind, folder in (("env", "envspecs"), ("suite", "suites")):

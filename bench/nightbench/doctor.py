@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from nightbench import files
-from nightbench.envs.build import base_interpreter
+from nightbench.envs.build import base_interpreter, find_interpreter, require_packages
+from nightbench.envs.environment import Inventory
 from nightbench.envs.index import Index
 from nightbench.envs.installer import installer_for, real_url
 from nightbench.envs.preview import preview_environment
@@ -79,10 +80,13 @@ class Doctor:
         try:
             plan = make_plan(request, self.runtime)
         except Failure as failure:
-            yield Finding(f"{request.env}: files", "problem", str(failure), failure.exit_code)
+            yield Finding(f"{request.env or request.python}: files", "problem", str(failure), failure.exit_code)
             return
         yield _examine(f"{plan.name}: driver", partial(self._driver, plan))
-        yield self._online(f"{plan.name}: index", partial(self._index, plan))
+        if plan.spec:
+            yield self._online(f"{plan.name}: index", partial(self._index, plan))
+        else:
+            yield _examine(f"{plan.name}: packages", partial(self._packages, plan))
         if any(case.workload.model(case) for case in plan.cases):
             yield self._online(f"{plan.name}: token", partial(self._models, plan))
 
@@ -125,6 +129,13 @@ class Doctor:
         return next(
             (word for step in steps for word in step.split() if word.startswith("torch==")), "the spec resolves"
         )
+
+    def _packages(self, plan: Plan) -> str:
+        python = str(plan.request.python)
+        inventory = Inventory.of(find_interpreter(python), self.runtime.guard)
+        torch = ["torch"] * any(case.workload.needs_torch for case in plan.runnable)
+        require_packages([*torch, *plan.needs.packages], inventory, python)
+        return f"Python {inventory.python} has what the suite needs"
 
     def _models(self, plan: Plan) -> str:
         return f"{', '.join(ref.model for ref in locate_models(plan, self.runtime))} can be read"

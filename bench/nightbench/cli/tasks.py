@@ -135,7 +135,7 @@ _INIT = (Flag("workflow", "Write only this example workflow, and what it needs. 
 _DOCTOR = (
     *_CELLS[:3],
     Flag("offline", "Ask no index, Hub or destination.", "switch"),
-    *(flag for flag in _BENCH if flag.name in ("device", "tune", "gpus", "upload", "results")),
+    *(flag for flag in _BENCH if flag.name in ("python", "device", "tune", "gpus", "upload", "results")),
 )
 _SCHEMA = (Flag("kind", "env, suite or run."),)
 _TASKS = (

@@ -139,7 +139,7 @@ def existing_environment(python: str, needs: Needs, runtime: Runtime) -> Environ
     interpreter = find_interpreter(python)
     with failing_as(EnvironmentFailure, f"use {python}"):
         inventory = Inventory.of(interpreter, runtime.guard)
-        _require_packages(needs.packages, inventory, python)
+        require_packages(needs.packages, inventory, python)
         slot = slots.take_slot("python", files.short_digest([interpreter.python, inventory.packages]), runtime)
         slot.folder.mkdir(exist_ok=True)
         is_new = slot.manifest() is None
@@ -157,7 +157,7 @@ def existing_environment(python: str, needs: Needs, runtime: Runtime) -> Environ
     )
 
 
-def _require_packages(packages: list[str], inventory: Inventory, python: str) -> None:
+def require_packages(packages: list[str], inventory: Inventory, python: str) -> None:
     needed = [found for found in map(Requirement, packages) if not found.marker or found.marker.evaluate()]
     if missing := [str(found) for found in needed if canonicalize_name(found.name) not in inventory.packages]:
         raise EnvironmentFailure(

@@ -17,7 +17,7 @@ def complete_flags(flags: dict[str, Any]) -> dict[str, Any]:
 
 def doctor(call: Call) -> None:
     flags, console = call.flags, call.runtime.console
-    envs = chosen_envs(flags["env"], call.runtime.settings.root)
+    envs = [None] if flags["python"] and not flags["env"] else chosen_envs(flags["env"], call.runtime.settings.root)
     findings = []
     for finding in Doctor(call.runtime).findings([BenchRequest.from_flags(flags | {"env": env}) for env in envs]):
         findings.append(finding)
