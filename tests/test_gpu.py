@@ -174,6 +174,45 @@ def test_a_neighbour_in_another_container_shows_in_memory_or_load(project, gpus,
     assert reason in act(project)["cases"][0]["flags"]["shared"]
 
 
+@pytest.mark.parametrize(("seconds", "flags"), [(0.3, []), (2.7, ["throttled"])])
+def test_a_brief_touch_of_the_power_cap_is_no_throttling(project, gpus, seconds, flags):
+    script = """
+        import os, pathlib, sys, time
+        gpu = pathlib.Path(os.environ["NVML_SIMULATOR"], "0")
+        for name, value, seconds in (("utilisation", 99, 3 - float(sys.argv[1])), ("reasons", 4, float(sys.argv[1]))):
+            (gpu / name).write_text(str(value))
+            time.sleep(seconds)
+        (gpu / "utilisation").unlink(), (gpu / "reasons").unlink()
+    """
+    [case] = project.bench(*project.script_suite("hot", script, [seconds]), "--json").expect(0).json["cases"]
+    assert 4 in case["telemetry"]["gpus"][0]["clock_event_reasons"]
+    assert list(case["flags"]) == flags
+
+
+def test_a_lock_that_no_longer_holds_is_flagged(project, gpus):
+    project.invoke("tune-gpu", "--clock", "900").expect(0)
+    assert not act(project)["cases"][0]["flags"]
+    gpus.set(0, locked=0)
+    assert "1095 MHz, above its lock of 900" in act(project)["cases"][0]["flags"]["unlocked"]
+
+
+def test_an_idle_desktop_is_no_neighbour(project, gpus):
+    gpus.set(0, memory=1200 << 20, desktop_memory=1100 << 20)
+    assert not act(project)["cases"][0]["flags"]
+
+
+def test_a_card_in_mig_mode_is_not_tuned_and_its_other_instances_are_no_neighbours(project, gpus):
+    gpus.set(0, mig=1)
+    project.invoke("tune-gpu", "--gpus=0").expect(4, "MIG mode")
+    gpus.path(7, "").mkdir()
+    gpus.set(7, instance=1)
+    gpus.set(0, memory=30 << 30, pid=os.getpid())
+    project.env["CUDA_VISIBLE_DEVICES"] = "MIG-7"
+    run = act(project)
+    assert ("MIG mode" in run["warnings"][0], run["cases"][0]["flags"], gpus.get(0, "changes")) == (True, {}, 0)
+    assert "visible: MIG-7" in project.log_of(run)
+
+
 def test_a_lost_gpu_keeps_the_results_and_the_journal(project, gpus):
     run = act(project, "--gpus", "0,1", readings='{"lost": 1}', code=8)
     assert "gpu-lost" in run["cases"][0]["flags"]

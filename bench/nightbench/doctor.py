@@ -59,7 +59,7 @@ class Doctor:
         selection = select_gpus(settings, self.runtime.console, all_visible=True)
         yield _examine("tuning", partial(self._tuning, selection))
         for gpu in selection.gpus:
-            yield _examine(f"GPU {gpu.index}", partial(_other_users, gpu))
+            yield _examine(f"GPU {gpu.index}", partial(_other_users, gpu, selection.instance_of(gpu)))
         yield _examine("journal", self._journal)
         yield _examine(
             "disk", partial(_space, settings.cache_dir, _CACHE_BYTES[bool(selection.gpus)], "NIGHTBENCH_CACHE_DIR")
@@ -147,8 +147,8 @@ class Doctor:
         )
 
 
-def _other_users(gpu: nvml.Gpu) -> str:
-    _, flags = GpuSampler(gpu, lambda _: False).finish()
+def _other_users(gpu: nvml.Gpu, instance: str | None) -> str:
+    _, flags = GpuSampler(gpu, lambda _: False, instance).finish()
     if flags:
         raise Caution(f"{'; '.join(flags.values()).replace(' before the case', '')}. Choose an idle one with --gpus")
     return f"{gpu.name} is idle"

@@ -4,6 +4,7 @@
  *   count                    how many GPUs; none means that no driver is loaded
  *   N/<value>                a GPU's settings and readings
  *   N/fail.<function>        that function returns the error in this file
+ *   N/instance               N is a MIG instance of GPU 0, found by the UUID MIG-N alone
  *   N/lost                   every call on the GPU fails
  *   N/hang.<function>        that function, once it has made its change, waits until the file is gone
  *   no_permission            setters fail, unless the stand-in sudo has set NVML_SIMULATOR_ROOT
@@ -90,6 +91,8 @@ int nvmlDeviceGetUUID(Device device, char *uuid, unsigned size) { (void)size; QU
 
 int nvmlDeviceGetHandleByUUID(const char *wanted, Device *device) {
     char uuid[96];
+    int instance;
+    if (sscanf(wanted, "MIG-%d", &instance) == 1 && get(instance, "instance")) return nvmlDeviceGetHandleByIndex_v2(instance, device);
     for (int gpu = 0; gpu < get(MACHINE, "count"); gpu++) {
         uuid_of(gpu, uuid);
         if (strcmp(uuid, wanted) == 0) return nvmlDeviceGetHandleByIndex_v2(gpu, device);
@@ -163,6 +166,17 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Proc
     if (pid) *processes = (Process){pid, get(GPU, "pid_memory"), 0, 0};
     return OK;
 }
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
+    QUERY;
+    *count = get(GPU, "desktop_memory") != 0;
+    if (*count && !processes) return TOO_SMALL;
+    if (*count) *processes = (Process){1, get(GPU, "desktop_memory"), 0, 0};
+    return OK;
+}
+
+int nvmlDeviceGetMigMode(Device device, unsigned *now, unsigned *pending) { QUERY; *now = *pending = get(GPU, "mig"); return OK; }
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Device device, Device *card) { QUERY; return nvmlDeviceGetHandleByIndex_v2(0, card); }
 #endif
 
 int nvmlDeviceSetPersistenceMode(Device device, unsigned mode) { SETTER; put(GPU, "persistence", mode); return changed(GPU, __func__); }

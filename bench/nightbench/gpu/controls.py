@@ -13,6 +13,7 @@ from nightbench.guard.undo import RunCommand
 PERSISTENCE, POWER_LIMIT = "persistence mode", "power limit"
 APP_CLOCKS, LOCKED_CLOCK, STANDING_NOTE = "application clocks", "locked clock", "tuning note"
 _SMI_NOT_AVAILABLE = 3
+_NO_PERMISSION_CODES = (1, 4, 127)  # sudo's refusal, nvidia-smi's, and no sudo at all
 
 
 class Refused(GpuFailure):
@@ -73,6 +74,8 @@ def change(uuid: str, setting: str, value: Any, run: RunCommand) -> None:
         raise NotAvailable(said)
     if code < 0:
         raise GpuFailure("`sudo -n nvidia-smi` did not finish")
+    if code not in (0, *_NO_PERMISSION_CODES):
+        raise Refused(f"nvidia-smi refused: {said}")
     if code:
         raise Refused(f"no permission: run as root, or allow `sudo -n nvidia-smi` ({said})")
 

@@ -79,6 +79,11 @@ def memory_used(uuid: str) -> tuple[int | None, bool]:
     return (info.used if info else None), False
 
 
+def is_in_mig_mode(uuid: str) -> bool:
+    current, _pending = ask(uuid, "GetMigMode") or (0, 0)
+    return bool(current)
+
+
 def parent_of_mig(uuid: str) -> str | None:
     try:
         return str(_invoke("nvmlDeviceGetUUID", call(uuid, "GetDeviceHandleFromMigDeviceHandle")))

@@ -20,6 +20,11 @@ class Selection:
     def has_mig(self) -> bool:
         return any(name.startswith("MIG-") for name in self.names)
 
+    def instance_of(self, gpu: Gpu) -> str | None:
+        return next(
+            (name for name in self.names if name.startswith("MIG-") and nvml.parent_of_mig(name) == gpu.uuid), None
+        )
+
     def variables(self) -> dict[str, str]:
         return {"CUDA_VISIBLE_DEVICES": ",".join(self.names)} if self.names else {}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nightbench.errors import GpuFailure, failing_as
-from nightbench.gpu import controls, locks
+from nightbench.gpu import controls, locks, nvml
 from nightbench.gpu.controls import LOCKED_CLOCK, PERSISTENCE, STANDING_NOTE
 from nightbench.gpu.nvml import Gpu
 from nightbench.gpu.selection import Selection
@@ -99,8 +99,8 @@ def _accept_standing(gpu: Gpu, note: dict[str, Any], runtime: Runtime) -> None:
 def plan_tuning(selection: Selection, runtime: Runtime, gpus: list[Gpu] | None = None) -> dict[Gpu, Targets]:
     if not selection.gpus:
         raise GpuFailure(f"there is no GPU to tune: {selection.why_none}")
-    if selection.has_mig:
-        raise GpuFailure("a MIG instance shares its clocks with the card's other users, so it is not tuned")
+    if selection.has_mig or any(nvml.is_in_mig_mode(gpu.uuid) for gpu in selection.gpus):
+        raise GpuFailure("a card in MIG mode has one clock for all its users, so it is not tuned")
     return {gpu: choose_targets(gpu, runtime.settings.clocks_for(gpu.name)) for gpu in gpus or selection.gpus}
 
 

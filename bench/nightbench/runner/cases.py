@@ -12,6 +12,8 @@ from nightbench import files
 from nightbench.checkpoints.source import Source
 from nightbench.envs.environment import Environment
 from nightbench.errors import BadInput, CheckpointFailure
+from nightbench.gpu.controls import LOCKED_CLOCK
+from nightbench.gpu.selection import Selection
 from nightbench.masking import mask_file
 from nightbench.results.record import UNFINISHED_STATUSES, CaseRecord, Metric, Reading
 from nightbench.results.store import OpenRun, slug, timestamp
@@ -90,7 +92,8 @@ class CaseRunner:
         (folder / "out").mkdir(parents=True)
         (folder / "log.txt").touch()
         interpreter = self.environment.interpreter.with_variables(self.placement.variables(device))
-        gpus = self.placement.selection.gpus if device == "cuda" else []
+        selection = self.placement.selection if device == "cuda" else Selection()
+        locked = {gpu["uuid"]: gpu.get("tuning", {}).get(LOCKED_CLOCK) for gpu in self.run.record["machine"]["gpus"]}
         return CaseContext(
             runtime=self.runtime,
             interpreter=interpreter,
@@ -101,7 +104,7 @@ class CaseRunner:
             log=folder / "log.txt",
             timeout=case.timeout,
             entries=self.run.record["cases"],
-            evidence=Evidence(gpus, self.runtime.guard.guardian_pid, interpreter.container is not None),
+            evidence=Evidence(selection, locked, self.runtime.guard.guardian_pid, interpreter.container is not None),
         )
 
 

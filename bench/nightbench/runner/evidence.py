@@ -1,18 +1,24 @@
 """Gathers what the machine did during one case."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import psutil
 
-from nightbench.gpu.nvml import Gpu
 from nightbench.gpu.sampling import GpuSampler
+from nightbench.gpu.selection import Selection
 from nightbench.runner.load import LoadWatch
 
 
 class Evidence:
-    def __init__(self, gpus: list[Gpu], guardian_pid: int, in_container: bool) -> None:
+    def __init__(
+        self, selection: Selection, locked_clocks: Mapping[str, int | None], guardian_pid: int, in_container: bool
+    ) -> None:
         self._guardian_pid, self._in_container = guardian_pid, in_container
-        self._samplers = [GpuSampler(gpu, self._is_ours) for gpu in gpus]
+        self._samplers = [
+            GpuSampler(gpu, self._is_ours, selection.instance_of(gpu), locked_clocks.get(gpu.uuid))
+            for gpu in selection.gpus
+        ]
         self._load = LoadWatch()
         self.case_cpu_seconds = 0.0
 
