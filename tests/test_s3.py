@@ -5,7 +5,10 @@ import json
 import shutil
 
 import pytest
+from botocore.exceptions import ClientError
 
+from nightbench.publish.items import Item
+from nightbench.publish.stores.s3 import S3Store
 from support.project import wait_until
 from support.s3 import READER, WRITER, S3Server
 
@@ -136,3 +139,18 @@ def test_torchbench_csv_keeps_its_layout_drops_zero_rows_and_overwrites_no_cell(
         f"torchbench-csv/optim/77/2/optim_a-{second['id']}-1.csv": ["cpu,good,1,2.5"],
     }
     project.invoke("upload", "--to", url.replace("optim*", "nothing*")).expect(7, "nothing to upload")
+
+
+def test_the_loser_of_two_writes_at_once_does_not_overwrite_the_winner(bucket):
+    store = S3Store(bucket.url)
+    store._client = client = bucket.server.client
+    client.put_object(Bucket=bucket.name, Key="key", Body=b"winner")
+    conflicts = [ClientError({"ResponseMetadata": {"HTTPStatusCode": 409}}, "PutObject")]
+
+    def conflict_once(**_):
+        if conflicts:
+            raise conflicts.pop()
+
+    client.meta.events.register("before-call.s3.PutObject", conflict_once)
+    assert not store.put(Item("key", b"loser"), replace=False, guard=None)
+    assert (conflicts, bucket.read("key")) == ([], b"winner")

@@ -61,6 +61,11 @@ class HubRepository:
 
     def download(self, remote: RemoteFile, folder: Path, console: Console) -> None:
         """hf_hub_download starts afresh in every process, so the partial file is kept here."""
+        if (remote.size or 0) > (limit := huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE):
+            raise CheckpointFailure(
+                f"{remote.name} of {self.repo} is over {files.human_size(limit)}, which the Hub does not serve by "
+                "HTTP. Fetch the model with `hf download`, and give its folder"
+            )
         partial = partial_download(remote, folder)
         with partial.open("ab") as file, console.transfer(remote.name, remote.size) as progress, self._explained():
             if done := file.tell():

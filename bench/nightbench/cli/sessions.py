@@ -106,7 +106,7 @@ def _run_entry(session: nox.Session, spec: str, root: Path, may_skip: bool) -> N
 
 
 def _run_task(argv: list[str], root: Path, note: int | None) -> int:
-    """`session.run` would not forward a signal sent to nox alone, and kills its child 0.75 s after Ctrl-C."""
+    """`session.run` would not forward a signal sent to nox alone, and kills its child within a second of Ctrl-C."""
     ours, theirs = socket.socketpair()
     passed = {LIFELINE_VARIABLE: theirs.fileno(), **({} if note is None else {UNFIT_NOTE_VARIABLE: note})}
     received: list[int] = []

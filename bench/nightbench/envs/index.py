@@ -125,7 +125,9 @@ class Index:
                     return response.read() if method == "GET" else b"", response.url, response.headers["Last-Modified"]
             except urllib.error.HTTPError as error:
                 # S3, which serves PyTorch's index, answers 403 for what it does not have.
-                if error.code == 404 or (error.code == 403 and b"AccessDenied" in error.read(1000)):
+                if error.code == 404 or (
+                    error.code == 403 and (method == "HEAD" or b"AccessDenied" in error.read(1000))
+                ):
                     return None
                 problem = f"HTTP {error.code}" + ": check its credentials" * (error.code in (401, 403))
                 if error.code < 500 and error.code != 429:

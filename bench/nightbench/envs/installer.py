@@ -244,8 +244,10 @@ class Pip(Installer):
             if exclusive:
                 variables |= {"PIP_CONFIG_FILE": os.devnull, "PIP_EXTRA_INDEX_URL": "", "PIP_FIND_LINKS": ""}
             return argv, variables | config.for_pip()
-        cache = download_caches(self.runtime.settings)["pip"] if self.log else self.runtime.guard.scratch / "pip"
+        cache = download_caches(self.runtime.settings)["pip"]
         variables |= {"PIP_CACHE_DIR": str(cache), "PIP_CONFIG_FILE": os.devnull, **config.for_pip()}
+        if self.log is None:
+            variables["PIP_CACHE_DIR"] = str(self.runtime.guard.scratch / "pip")
         return [sys.executable, "-m", "pip", "--python", self.interpreter.python, *arguments], variables
 
 

@@ -26,6 +26,7 @@ _UV_NAMES = {
     "client-cert": "SSL_CLIENT_CERT",
     "proxy": "ALL_PROXY",
     "retries": "UV_HTTP_RETRIES",
+    "uploaded-prior-to": "UV_EXCLUDE_NEWER",
 }
 
 
@@ -104,6 +105,8 @@ class PipConfig:
                 variables[name] = " ".join(variables[name].split())
         if links := [link for link in self.values("find-links") if "://" in link or os.path.exists(link)]:
             variables["UV_FIND_LINKS"] = ",".join(link if "://" in link else os.path.abspath(link) for link in links)
+        if self.options.get("keyring-provider") in ("import", "subprocess"):
+            variables["UV_KEYRING_PROVIDER"] = "subprocess"  # the only way that uv has
         if timeout := self.options.get("timeout", "").partition(".")[0]:
             variables["UV_HTTP_TIMEOUT"] = timeout
         # pip's rule. uv's own is the first index that has the name.

@@ -21,7 +21,9 @@ T = TypeVar("T")
 _PAUSES = (1, 2, 4, 8)
 # 409 and 412 are a commit by another cell at the same moment.
 _TRANSIENT = (408, 409, 412, 429, 500, 502, 503, 504)
-_PATHS_PER_REQUEST = 200
+# The last three are how hf_xet, which sends large files, reports a network error.
+_NETWORK_ERRORS = (httpx2.TransportError, ConnectionError, TimeoutError, RuntimeError)
+_PATHS_PER_REQUEST, _TIMEOUT_SECONDS = 200, 120
 
 
 class HubStore(Store):
@@ -30,6 +32,7 @@ class HubStore(Store):
             raise BadInput(f"cannot upload to {url}: a dataset is written as hf://datasets/OWNER/NAME")
         self.repo, self.prefix = found[1], (found[2] or "").strip("/")
         self._api = huggingface_hub.HfApi()
+        huggingface_hub.get_session().timeout = _TIMEOUT_SECONDS  # the client would wait for ever
         huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
 
     def __str__(self) -> str:
@@ -72,9 +75,9 @@ class HubStore(Store):
             except hub_errors.RepositoryNotFoundError as error:
                 reason = "the dataset does not exist, or the token cannot see it. Create it, or check HF_TOKEN"
                 raise UploadFailure(f"cannot upload to {self}: {reason}") from error
-            except (httpx2.HTTPError, ValueError) as error:
+            except (httpx2.HTTPError, ValueError, *_NETWORK_ERRORS) as error:
                 status = error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
-                if pause is None or not (status in _TRANSIENT or isinstance(error, httpx2.TransportError)):
+                if pause is None or not (status in _TRANSIENT or isinstance(error, _NETWORK_ERRORS)):
                     reason = "the token may not write to it" if status in (401, 403) else " ".join(str(error).split())
                     raise UploadFailure(f"cannot upload to {self}: {reason or type(error).__name__}") from error
                 time.sleep(pause)

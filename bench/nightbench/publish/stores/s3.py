@@ -1,5 +1,7 @@
 """Any S3 endpoint as a store, with boto3's usual credentials and settings."""
 
+import base64
+import hashlib
 import os
 import time
 import uuid
@@ -65,7 +67,8 @@ class S3Store(KeyByKeyStore):
         if "AWS_MAX_ATTEMPTS" not in os.environ:
             retries["total_max_attempts"] = _ATTEMPTS
         # Many S3 servers refuse the checksums that boto3 now sends unasked.
-        config = Config(retries=retries, connect_timeout=10, request_checksum_calculation="when_required")
+        checksums: Any = os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION") or "when_required"
+        config = Config(retries=retries, connect_timeout=10, request_checksum_calculation=checksums)
         return session.client("s3", config=config)
 
     def _at(self, key: str) -> dict[str, str]:
@@ -123,20 +126,26 @@ class S3Store(KeyByKeyStore):
             self._client.upload_file(str(item.content), place["Bucket"], place["Key"], ExtraArgs=about)
             return True
         about["Body"] = item.content if isinstance(item.content, bytes) else item.content.read_bytes()
+        # Every server takes this one, and a bucket with Object Lock demands it.
+        about["ContentMD5"] = base64.b64encode(hashlib.md5(about["Body"], usedforsecurity=False).digest()).decode()
+        if replace:
+            self._client.put_object(**place, **about)
+            return True
+        return self._put_if_absent(place | about)
+
+    def _put_if_absent(self, request: dict[str, Any], attempts: int = _ATTEMPTS) -> bool:
+        """The condition also stops a retry whose first attempt arrived, which a database would ingest twice."""
         try:
-            # The condition also stops a retry whose first attempt arrived, which a database would ingest twice.
-            self._client.put_object(**place, **about, **({} if replace else {"IfNoneMatch": "*"}))
+            self._client.put_object(**request, IfNoneMatch="*")
         except ClientError as error:
             if _status(error) == 412:
                 return False
-            # 409 is another write to this key at the same moment, and 501 a server without conditional writes.
-            if _status(error) not in (409, 501) or replace:
-                raise
-            if _status(error) == 409:
+            if _status(error) == 409 and attempts > 1:  # another write to this key at the same moment
                 time.sleep(1)
-                if self.state(item) != "missing":
-                    return False
-            self._client.put_object(**place, **about)
+                return self._put_if_absent(request, attempts - 1)
+            if _status(error) != 501:
+                raise
+            self._client.put_object(**request)  # a server without conditional writes
         return True
 
     def names(self, folder: str = "", deep: bool = False) -> list[str]:
