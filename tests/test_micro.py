@@ -6,6 +6,7 @@ from torchao.testing.model_architectures import create_model_and_input_data
 
 from nightbench.specs.suite import load_cases
 from nightbench.worker import micro_models, quantization
+from nightbench.worker.protocol import Skip
 from support.needs import shared
 
 CONFIG = """
@@ -57,6 +58,7 @@ def test_only_brings_the_baseline_along(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("shared_headers")
 def test_a_compiled_case_has_its_compile_time_apart(project):
     sets = ["shape=2x64x64", "quantization=baseline", "max_seconds=0.1"]
     [case] = project.bench("--suite", "micro", *(f"--set={text}" for text in sets), "--json").expect(0).json["cases"]
@@ -72,6 +74,19 @@ def test_our_models_compute_what_torchaos_do(model_type):
         mine.load_state_dict(other.state_dict())
     assert our_x.shape == x.shape
     torch.testing.assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize("recipe", ["int8wo", "int8dq", "float8wo"])
+def test_a_recipe_leaves_the_compilers_settings_as_its_baseline_has_them(recipe):
+    before = torch._inductor.config.get_config_copy()
+    model, _ = micro_models.build("linear", "2x64x64", torch.bfloat16, "cpu")
+    assert quantization.quantize(model, quantization.recipe_config(recipe, "cpu", torch.bfloat16))["quantized_layers"]
+    assert torch._inductor.config.get_config_copy() == before
+
+
+def test_a_recipe_that_torchao_ignores_is_not_measured():
+    with pytest.raises(Skip, match="plain int8dq"):
+        quantization.recipe_config("int8dq_prefill_wo_decode", "cpu", torch.bfloat16)
 
 
 def test_pruning_zeroes_the_smaller_half():

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .compiling import usual_options
 from .protocol import Skip
 
 _INDUCTOR = {"cpp_wrapper": ["cpp_wrapper"], "autotune": ["max_autotune", "coordinate_descent_tuning"]}
@@ -31,6 +32,8 @@ class CompileOptions:
         if not is_recent and (scope == "block" or matvec):
             raise Skip("compile_scope=block and matvec=reduction need torch 2.5 or later")
         inductor = {option: True for name, options in _INDUCTOR.items() if params[name] for option in options}
+        if params["matvec"] != "linear":
+            inductor.update(usual_options(device))
         return cls(device, scope, matvec, params["freezing"], inductor)
 
     def compiler(self, cuda_graphs: bool) -> Any:

@@ -28,6 +28,16 @@ def require_compiler(device: str) -> None:
         raise Skip(f"torch.compile needs a {language} compiler: install {candidates[0]} or set {variable}")
 
 
+def usual_options(device: str) -> dict[str, bool]:
+    """As gpt-fast and torchao compile for a GPU. Only with it does inductor fuse a product that has one row."""
+    return {"coordinate_descent_tuning": True} if device == "cuda" else {}
+
+
+def cuda_graph_skips() -> int:
+    """Inductor goes on without CUDA graphs where it cannot use them, at a fraction of the speed."""
+    return int(torch._dynamo.utils.counters["inductor"]["cudagraph_skips"])
+
+
 def graphs_compiled() -> int:
     """Importing dynamo takes a second, which a case that never compiles should not pay."""
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"]) if "torch._dynamo" in sys.modules else 0

@@ -70,12 +70,13 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
     model, x = _build(params, device)
     eager = Step(model, model, x)
     compiled = Step(model, torch.compile(model, mode=params["compile_mode"], dynamic=False), x)
-    expected = eager.outputs()
+    eager()  # so that starting the device's libraries is no part of the compile time
     compile_seconds = timing.timed(compiled, device)[1]
-    least = _LEAST_FLOAT32_AGREEMENT_DB if params["dtype"] == "float32" else checking.LEAST_AGREEMENT_DB
-    agreement = min(checking.agreement_db(*pair, least) for pair in zip(expected, compiled.outputs()))
-    del expected
-    peak = timing.peak_memory_of(compiled, device)
+    peak = timing.peak_memory_of(compiled, device)  # of the second call: a CUDA graph's replay allocates nothing
+    # On a GPU, convolutions round float32 to TF32.
+    is_exact = params["dtype"] == "float32" and (device == "cpu" or not x.is_floating_point())
+    least = _LEAST_FLOAT32_AGREEMENT_DB if is_exact else checking.LEAST_AGREEMENT_DB
+    agreement = min(checking.agreement_db(*pair, least) for pair in zip(eager.outputs(), compiled.outputs()))
     with compiling.no_recompiles():
         samples = sampling.sample([eager, compiled], sampling.wall_timer(device), params["max_seconds"])
     metrics = {
@@ -89,4 +90,5 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
     }
     if params["profile"]:
         timing.save_trace(compiled, device)
-    return {"metrics": metrics, "details": {"graphs": compiling.graphs_compiled(), **samples.details}}
+    details = {"graphs": compiling.graphs_compiled(), "cuda_graph_skips": compiling.cuda_graph_skips()}
+    return {"metrics": metrics, "details": {**details, **samples.details}}

@@ -35,7 +35,7 @@ def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, A
     details["agreement_with_eager_db"] = _check_against_eager(generator, tokens)
     if compiled:
         extra_metrics = compiling.compile_time_metric(warm_up_seconds)
-        details["graphs"] = compiling.graphs_compiled()
+        details.update(graphs=compiling.graphs_compiled(), cuda_graph_skips=compiling.cuda_graph_skips())
     with compiling.no_recompiles():
         metrics, details["first_tokens"] = _measure(generator, tokens, params, device, model_bytes)
     if params["profile"]:

@@ -13,6 +13,7 @@ from . import quantization, timing
 from .protocol import Problem, Skip
 
 _HEADROOM = 1.1  # for the cache, activations and the allocator
+_INPUT_AXIS = {"Linear": 1, "Conv1D": 0}
 
 
 def load_model(folder: str, params: dict[str, Any], device: str) -> tuple[Any, dict[str, Any]]:
@@ -31,7 +32,7 @@ def load_model(folder: str, params: dict[str, Any], device: str) -> tuple[Any, d
     details = {"parameters": sum(parameter.numel() for parameter in skeleton.parameters())}
     _require_memory(skeleton, params, device)
     if subset in ("bnb", "gptq", "awq"):
-        model = _through_transformers(folder, config, type(skeleton), params, options, device)
+        model = _through_transformers(folder, config, skeleton, params, options, device)
         details.update(_count_quantized(model, skeleton, subset))
         return model.eval(), details
     # A model that fits only once it is quantized must not reach the device before.
@@ -94,9 +95,10 @@ def _unquantized(folder: str, config: Any, params: dict[str, Any], options: dict
 
 
 def _through_transformers(
-    folder: str, config: Any, architecture: Any, params: dict[str, Any], options: dict[str, Any], device: str
+    folder: str, config: Any, skeleton: Any, params: dict[str, Any], options: dict[str, Any], device: str
 ) -> Any:
-    weights, extra = params["weights"], {"device_map": device}
+    weights = params["weights"]
+    extra: dict[str, Any] = {"device_map": device}
     if params["subset"] == "bnb":
         dtype = getattr(torch, params["dtype"])
         bits = (
@@ -118,13 +120,23 @@ def _through_transformers(
     else:
         # GPTQ and AWQ would need calibration. A checkpoint that claims the format, and is empty, needs none.
         config.quantization_config = scheme.to_dict()
-        extra.update(state_dict={})  # type: ignore[call-overload]
-    return architecture.from_pretrained(None, config=config, **options, **extra)
+        extra.update(state_dict=_group_indexes(skeleton, scheme.group_size) if params["subset"] == "gptq" else {})
+    return type(skeleton).from_pretrained(None, config=config, **options, **extra)
+
+
+def _group_indexes(skeleton: Any, group_size: int) -> Any:
+    """GPTQ's kernels index with these, so unlike the weights they cannot be left as the memory happens to be."""
+    head = skeleton.get_output_embeddings()
+    return {
+        f"{name}.g_idx": torch.arange(module.weight.shape[axis], dtype=torch.int32) // group_size
+        for name, module in skeleton.named_modules()
+        if (axis := _INPUT_AXIS.get(type(module).__name__)) is not None and module is not head
+    }
 
 
 def _count_quantized(model: Any, skeleton: Any, subset: str) -> dict[str, int]:
     before = dict(skeleton.named_modules())
-    linear = [name for name, module in before.items() if type(module).__name__ in ("Linear", "Conv1D")]
+    linear = [name for name, module in before.items() if type(module).__name__ in _INPUT_AXIS]
     after = dict(model.named_modules())
     quantized = sum(type(after.get(name)) is not type(before[name]) for name in linear)
     if not quantized:

@@ -20,7 +20,7 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
     baseline = model(x).cpu()
     details = _apply_recipe(model, params, device, dtype)
     eager = model(x).cpu()
-    call = model if mode == "eager" else torch.compile(model, mode=mode, fullgraph=True, dynamic=False)
+    call = model if mode == "eager" else _compiled(model, mode, device)
     output, first_seconds = timing.timed(lambda: call(x), device)
     details["agreement_with_eager_db"] = checking.agreement_db(eager, output)
     error = checking.relative_error(baseline, output)
@@ -37,9 +37,19 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
         metrics["relative error"] = metric("", "lower", [error])
     if mode != "eager":
         metrics.update(compiling.compile_time_metric(first_seconds))
+        details.update(compile_options=compiling.usual_options(device), cuda_graph_skips=compiling.cuda_graph_skips())
     if params["profile"]:
         timing.save_trace(lambda: call(x), device)
     return {"metrics": metrics, "details": {**details, **samples.details}}
+
+
+def _compiled(model: torch.nn.Module, mode: str, device: str) -> Any:
+    from torch._inductor import config
+
+    # torch.compile takes a mode or options, not both.
+    for name, value in compiling.usual_options(device).items():
+        setattr(config, name, value)
+    return torch.compile(model, mode=mode, fullgraph=True, dynamic=False)
 
 
 def _apply_recipe(model: torch.nn.Module, params: dict[str, Any], device: str, dtype: torch.dtype) -> dict[str, Any]:

@@ -35,6 +35,17 @@ def recipe_config(recipe: str, device: str, dtype: torch.dtype) -> Any:
     """Raises Skip where the device or the installed torchao lacks the recipe."""
     name, *options = recipe.split("-")
     _require_device(name, device, dtype)
+    if recipe == "float8dq-row" and dtype != torch.bfloat16:
+        raise Skip("float8dq-row needs bfloat16")
+    config = _config(name, options)
+    if name == "int8dq_prefill_wo_decode" and getattr(config, "version", 1) >= 2:
+        raise Skip("the installed torchao ignores weight_only_decode, so this would measure plain int8dq")
+    # torchao would change inductor's settings for the whole process, and the baseline's process would lack them.
+    config.set_inductor_config = False
+    return config
+
+
+def _config(name: str, options: list[str]) -> Any:
     api = _torchao("quantization")
     if not hasattr(api, _CONFIGS[name]):
         raise Skip(f"the installed torchao has no {_CONFIGS[name]}")
