@@ -56,25 +56,52 @@ def test_cells_cross_environments_suites_machines_and_shards(project):
     project.bench("--suite=micro", "--shard=3/3").expect(2, "at most 2 parts")
 
 
-def run_step(project, job, name, **variables):
-    step = next(step for step in yaml.safe_load(WORKFLOW.read_text())["jobs"][job]["steps"] if step.get("name") == name)
-    env = project.env | dict.fromkeys(step["env"], "") | variables
-    finished = subprocess.run(
-        ["bash", "-eo", "pipefail", "-c", step["run"]],
-        env=env,
-        cwd=project.root,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    return finished.returncode, finished.stdout + finished.stderr
-
-
-def test_the_workflows_steps_run_a_matrix_and_name_the_missing_cell(project, grid):
+def start_step(project, job, name, **variables):
     (project.bin / "nightbench").write_text(
         f'#!/bin/sh\nPYTHONPATH="{REPOSITORY}/bench" exec {sys.executable} -m nightbench "$@"'
     )
     (project.bin / "nightbench").chmod(0o755)
+    step = next(step for step in yaml.safe_load(WORKFLOW.read_text())["jobs"][job]["steps"] if step.get("name") == name)
+    env = project.env | dict.fromkeys(step["env"], "") | variables
+    argv = ["bash", "-eo", "pipefail", "-c", step["run"]]
+    return subprocess.Popen(
+        argv, env=env, cwd=project.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def run_step(project, job, name, **variables):
+    result = project.finish(start_step(project, job, name, **variables))
+    return result.code, result.output
+
+
+@pytest.mark.slow
+def test_a_cancelled_cell_publishes_its_finished_cases(project, grid):
+    project.script_suite(
+        "grid", "import sys, time; open(sys.argv[1], 'w'); time.sleep(int(sys.argv[1]))", ["{n}"], matrix={"n": [0, 60]}
+    )
+    output = project.folder / "output"
+    variables = {"MACHINE": "t4", "UPLOAD": "to-{machine}#format=v3", "GITHUB_OUTPUT": str(output)}
+    cell = start_step(
+        project,
+        "bench",
+        "Benchmark",
+        CELL_ENV="nightly-cpu",
+        SUITE="grid",
+        RUNNER_TEMP=str(project.folder),
+        **variables,
+    )
+    wait_until((project.root / "suites/60").exists)
+    cell.send_signal(signal.SIGINT)
+    project.finish(cell).expect(130)
+    opening, folder, closing = output.read_text().splitlines()
+    assert opening == f"runs<<{closing}"
+    code, said = run_step(project, "bench", "Publish what a cancelled cell had finished", RUNS=folder, **variables)
+    assert code == 0, said
+    [published] = project.root.glob("to-t4/*.json")
+    assert [record["model"]["name"] for record in json.loads(published.read_text())] == ["n=0"]
+
+
+def test_the_workflows_steps_run_a_matrix_and_name_the_missing_cell(project, grid):
     output, summary, temp = (project.folder / name for name in ("output", "summary", "temp"))
     project.env |= {"GITHUB_ACTIONS": "true", "GITHUB_OUTPUT": str(output), "GITHUB_STEP_SUMMARY": str(summary)}
     word = "$(touch injected); 'a b'"

@@ -57,6 +57,8 @@ on:
     secrets:
       HF_TOKEN:
         required: false
+      HUGGING_FACE_HUB_TOKEN:
+        required: false
       AWS_ACCESS_KEY_ID:
         required: false
       AWS_SECRET_ACCESS_KEY:
@@ -123,15 +125,17 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      # setup-python has builds for Ubuntu alone, and a GPU runner may have any Linux.
+      - uses: astral-sh/setup-uv@v6
         with:
-          python-version: "3.11"
+          enable-cache: false
       - name: Install nightbench
         run: |
-          python -m venv "$RUNNER_TEMP/host"
+          uv venv --no-project --seed --python 3.11 "$RUNNER_TEMP/host"
           "$RUNNER_TEMP/host/bin/pip" install --quiet "${PACKAGE:?the package input is empty}"
           echo "$RUNNER_TEMP/host/bin" >> "$GITHUB_PATH"
-      - name: Benchmark
+      - id: bench
+        name: Benchmark
         env:
           CELL_ENV: ${{ matrix.env }}
           SUITE: ${{ matrix.suite }}
@@ -141,7 +145,7 @@ jobs:
           FLAGS: ${{ inputs.flags }}
           UPLOAD: ${{ inputs.upload }}
           RESULTS: ${{ inputs.results }}
-          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+          HF_TOKEN: ${{ secrets.HF_TOKEN || secrets.HUGGING_FACE_HUB_TOKEN }}
           AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
           AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
         # `exec`, because a cancel signals this shell alone.
@@ -152,18 +156,33 @@ jobs:
           add --shard= "$SHARD"
           add --set= "$SET"
           add --upload= "${UPLOAD//'{machine}'/$MACHINE}"
-          add --upload= "${RESULTS:+$RUNNER_TEMP/runs}"
           add "" "$FLAGS"
           exec nightbench bench "${flags[@]}"
       - name: Clean up
         if: always()
         run: nightbench cleanup
       - uses: actions/upload-artifact@v4
-        if: always()
+        if: ${{ always() && steps.bench.outputs.runs }}
         with:
           name: nightbench-${{ matrix.name }}
-          path: ${{ runner.temp }}/runs
+          path: ${{ steps.bench.outputs.runs }}
           overwrite: true
+      - name: Publish what a cancelled cell had finished
+        if: ${{ always() && steps.bench.outcome == 'cancelled' && steps.bench.outputs.runs && (inputs.upload || inputs.results) }}
+        env:
+          RUNS: ${{ steps.bench.outputs.runs }}
+          MACHINE: ${{ matrix.machine }}
+          UPLOAD: ${{ inputs.upload }}
+          RESULTS: ${{ inputs.results }}
+          HF_TOKEN: ${{ secrets.HF_TOKEN || secrets.HUGGING_FACE_HUB_TOKEN }}
+          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+        run: |
+          flags=()
+          add() { while IFS= read -r line; do [[ -z $line ]] || flags+=("$1$line"); done <<< "$2"; }
+          add --to= "${UPLOAD//'{machine}'/$MACHINE}"
+          add --to= "$RESULTS"
+          while IFS= read -r run; do nightbench upload "--run=$run" "${flags[@]}"; done <<< "$RUNS"
 
   merge:
     needs: [cells, bench]

@@ -18,6 +18,7 @@ _PLAIN_PROGRESS_SECONDS = 10
 # A case's output or name must steer neither the terminal nor GitHub's runner.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _WORKFLOW_COMMAND = re.compile(r"(?m)(^\s*:(?=:)|##(?=\[))")
+_END_OF_OUTPUT = "NIGHTBENCH_END"
 _BOLD, _YELLOW, _RED = "1", "33", "31"
 
 
@@ -73,6 +74,12 @@ class Console:
         if path := os.environ.get("GITHUB_STEP_SUMMARY"):
             with suppress(OSError), open(path, "a", encoding="utf-8", errors="replace") as file:
                 file.write(mask(markdown) + "\n")
+
+    def step_output(self, name: str, lines: Sequence[str]) -> None:
+        """For the job's later steps, under GitHub Actions."""
+        if path := os.environ.get("GITHUB_OUTPUT"):
+            with suppress(OSError), open(path, "a", encoding="utf-8", errors="replace") as file:
+                file.write("\n".join([f"{name}<<{_END_OF_OUTPUT}", *lines, _END_OF_OUTPUT, ""]))
 
     def document(self, document: object, indent: int | None = 1) -> None:
         if self.json_output:

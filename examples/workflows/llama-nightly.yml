@@ -13,7 +13,7 @@ jobs:
     with:
       package: ${{ vars.NIGHTBENCH_PACKAGE }}
       machines: linux.aws.a100
-      envs: nightly-cu130
+      envs: torchao-nightly
       suites: llama
       set: model=meta-llama/Llama-2-7b-chat-hf
       upload: s3://${{ vars.NIGHTBENCH_BUCKET }}#format=v3

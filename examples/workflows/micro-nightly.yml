@@ -15,6 +15,6 @@ jobs:
     with:
       package: ${{ vars.NIGHTBENCH_PACKAGE }}
       machines: linux.aws.h100
-      envs: nightly-cu130
+      envs: torchao-nightly
       suites: micro # or the path of your torchao YAML config
       upload: s3://${{ vars.NIGHTBENCH_BUCKET }}#format=v3&name=micro-benchmark%20api

@@ -6,7 +6,7 @@ on:
       userbenchmark:
         type: string
         required: true
-      args:
+      userbenchmark-run-args:
         type: string
         required: true
   workflow_call:
@@ -14,9 +14,16 @@ on:
       userbenchmark:
         type: string
         required: true
-      args:
+      userbenchmark-run-args:
         type: string
         required: true
+    secrets:
+      HUGGING_FACE_HUB_TOKEN:
+        required: false
+      AWS_ACCESS_KEY_ID:
+        required: false
+      AWS_SECRET_ACCESS_KEY:
+        required: false
 
 jobs:
   benchmark:
@@ -32,6 +39,8 @@ jobs:
       suites: torchbench
       set: |
         userbenchmark=${{ inputs.userbenchmark }}
-        args=${{ inputs.args }}
+        args=${{ inputs.userbenchmark-run-args }}
+        checkout.repo=.
+        checkout.ref=HEAD
       flags: --app-clocks=1215,1410
       upload: s3://${{ vars.NIGHTBENCH_BUCKET }}/torchbench-csv#format=torchbench-csv&match=${{ inputs.userbenchmark }}*.csv

@@ -64,6 +64,8 @@ class Runs:
                     self._open(self.resuming, resume.continued(store.read_run(self.resuming), record))
                 else:
                     self._create(record, variant)
+        # Said now, as a cancelled job may leave no time for it later.
+        self.runtime.console.step_output("runs", list(map(str, self.folders)))
 
     def _create(self, record: RunRecord, variant: Variant) -> None:
         results = self.runtime.settings.results
