@@ -1,6 +1,9 @@
+import getpass
 import os
 import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -12,6 +15,9 @@ from support.s3 import S3Server
 from support.servers import Hub, PackageIndex
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Tests run side by side, where threads that spin only take the other's core. Each new compile cache would also spend
+# ten seconds on proving that the compiler knows this CPU.
+os.environ |= {"OMP_WAIT_POLICY": "passive", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
 # Under nohup or `&` these are ignored, and every child would inherit that.
 for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) == signal.SIG_IGN:
@@ -31,6 +37,14 @@ def project(tmp_path, simulator):
     yield project
     project.end_processes()
     shutil.rmtree(project.cache, ignore_errors=True)
+
+
+@pytest.fixture
+def shared_headers(project):
+    """Inductor keeps its precompiled headers under TMPDIR, and each test has a TMPDIR of its own."""
+    usual = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+    usual.mkdir(exist_ok=True)
+    (project.tmp / usual.name).symlink_to(usual)
 
 
 @pytest.fixture

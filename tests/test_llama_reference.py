@@ -62,6 +62,7 @@ def test_compiled_greedy_tokens_match(converted):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("shared_headers")
 def test_the_real_smollm2_matches_eager_and_compiled(project):
     from tokenizers import Tokenizer
 

@@ -35,6 +35,7 @@ def test_the_record_holds_samples_versions_machine_and_source(project, model):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("shared_headers")
 def test_compile_time_is_apart_and_a_cached_start_has_its_own_name(project, model):
     flags = [*TINY, "--set", "compile=true", "--set", "compile_prefill=true", "--set", "prompt_length=9", "--json"]
     cold, warm = (project.bench(*flags).expect(0).json["cases"][0] for _ in range(2))
@@ -92,6 +93,7 @@ def test_a_wrong_kernel_is_no_result(damage, message):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("shared_headers")
 def test_stock_compile_is_one_graph_as_on_a_gpu(project, model):
     flags = [*TINY, "--set=compile=true", "--set=compile_scope=model", "--set=matvec=linear", "--json"]
     details = project.bench(*flags).expect(0).json["cases"][0]["details"]

@@ -60,6 +60,7 @@ def test_with_python_a_missing_package_is_named(project):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("shared_headers")
 def test_dynamo_training_checks_gradients_and_reports_speedup_and_breaks(project):
     sets = ["model=distilgpt2", "layers=1", "batch_size=1", "sequence_length=4", "mode=training", "max_seconds=0.1"]
     run = project.bench("--suite=dynamo", *(f"--set={text}" for text in sets), "--json").expect(0).json
