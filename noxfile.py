@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -16,6 +17,15 @@ nightbench.register_sessions(ROOT)
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest: `-- -m "not slow"` is the quick subset."""
     session.run(python_with(["dev"]), "-m", "pytest", "--numprocesses=auto", "--dist=loadgroup", *session.posargs)
+
+
+@nox.session(venv_backend="venv", default=False)
+def lowest(session: nox.Session) -> None:
+    """Run the tests on the lowest versions that pyproject.toml allows."""
+    declared = nox.project.load_toml(ROOT / "pyproject.toml")
+    lines = [*declared["project"]["dependencies"], *declared["project"]["optional-dependencies"]["slurm"]]
+    session.install(*(re.sub(r">=([^,]+).*", r"==\1", line) for line in lines), *declared["dependency-groups"]["dev"])
+    session.run("python", "-m", "pytest", "--numprocesses=auto", "--dist=loadgroup", *session.posargs)
 
 
 @nox.session(venv_backend="none", default=False)
