@@ -41,6 +41,12 @@ def test_a_shift_is_dated_stays_until_accepted_and_a_second_one_alerts_again(pro
     assert check(project, 9)[0]["since"] == second
 
 
+def test_a_record_that_only_pythons_json_takes_is_judged_too(project):
+    store_nights(project.results, [100] * 20)
+    newest = store_run(project.results, 20, [case("a", 150, details={"file": "caf\udce9"})])
+    assert check(project, 9)[0]["since"] == newest
+
+
 def test_a_shift_that_was_mended_or_a_drift_that_was_accepted_is_quiet(project):
     store_nights(project.results, [100] * 20 + [115] * 6 + [100] * 6)
     assert words(check(project, 0)) == ["same"]

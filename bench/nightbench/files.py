@@ -40,10 +40,10 @@ def write_json(path: Path, document: object) -> None:
     write_atomically(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
 
 
-def read_json_object(path: Path) -> dict[str, Any] | None:
+def read_json_object(path: Path, parse: Callable[[bytes], Any] = json.loads) -> dict[str, Any] | None:
     """The file's content, or None where it is missing, damaged or not a JSON object."""
     try:
-        document = json.loads(path.read_bytes())
+        document = parse(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
     return document if isinstance(document, dict) else None

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pydantic_core
+
 from nightbench import files
 from nightbench.errors import BadInput
 from nightbench.results import store
@@ -158,13 +160,20 @@ class _Collector:
                 history.metrics.update(case["metrics"])
 
 
+def _parse_quickly(text: bytes) -> Any:
+    try:
+        return pydantic_core.from_json(text, cache_strings="keys")  # twice as fast as json
+    except ValueError:
+        return json.loads(text)  # takes a BOM too, and the lone surrogates of a file name that is not UTF-8
+
+
 def load_histories(results: Path, warn: Callable[[str], None]) -> list[CaseHistory]:
     collector = _Collector()
     gc.disable()  # millions of small objects, and no cycles
     try:
         for folder in store.run_folders(results):
             try:
-                run = store.read_run(folder)
+                run = store.read_run(folder, _parse_quickly)
                 if run["status"] != "running" and "purpose" not in run:
                     collector.add(folder, run)
             except BadInput as error:

@@ -5,7 +5,7 @@ import json
 import re
 import uuid
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -97,11 +97,11 @@ def _is_alive(folder: Path) -> bool:
         return False
 
 
-def read_run(folder: Path) -> RunRecord:
+def read_run(folder: Path, parse: Callable[[bytes], Any] = json.loads) -> RunRecord:
     """A run that was never closed is put together from its side file."""
     # Asked first: a run that ends between the two reads must not look abandoned.
     alive = _is_alive(folder)
-    record = _read_record(folder / RECORD)
+    record = _read_record(folder / RECORD, parse)
     if record["status"] != "running":
         return record
     with suppress(FileNotFoundError), (folder / SIDE_FILE).open("rb") as side_file:
@@ -117,8 +117,8 @@ def read_run(folder: Path) -> RunRecord:
     return record
 
 
-def _read_record(path: Path) -> RunRecord:
-    document = files.read_json_object(path) or {}
+def _read_record(path: Path, parse: Callable[[bytes], Any] = json.loads) -> RunRecord:
+    document = files.read_json_object(path, parse) or {}
     if isinstance(version := document.get("format"), int) and version > FORMAT:
         raise BadInput(f"{path} has format {version}, from a newer nightbench. Upgrade to read it")
     shapes = {"format": int, "id": str, "status": str, "started": str, "environment": dict, "cases": list}
