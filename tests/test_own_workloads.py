@@ -135,3 +135,20 @@ def test_a_function_is_checked_against_its_reference(project):
     cases = project.bench(*function_suite(project, list(expected))).expect(6).json["cases"]
     for case, (status, reason) in zip(cases, expected.values(), strict=True):
         assert (case["status"], reason in (case["error"] or "")) == (status, True), case
+
+
+@pytest.mark.parametrize(
+    ("params", "assignment", "warning"),
+    [
+        ({"max_secnods": 1}, "size=2", "Did you mean 'max_seconds'?"),
+        ({}, "sizee=2", "Did you mean 'size'?"),
+        ({}, "size=2,3", "--set 'size=[2,3]'"),
+        ({"speed": 1, "max_seconds": 1, "names": "a"}, "names=a,b", None),
+    ],
+)
+def test_a_likely_slip_in_a_free_parameter_gets_a_warning(project, params, assignment, warning):
+    project.write("suites/f.py", "")
+    suite = {"workload": "function", "entry": "f.py:f", "params": params, "matrix": {"size": [1]}}
+    project.write("suites/f.toml", suite)
+    said = project.bench("--suite=f", f"--set={assignment}", "--plan").expect(0).stderr
+    assert warning in said if warning else "Did you mean" not in said and "one string" not in said

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -97,12 +97,22 @@ def suites_of(names: list[str], root: Path) -> list[str]:
 def _warn_of_near_misses(cases: list[Case], runtime: Runtime) -> None:
     """The user's own workloads take any parameter, so a typo cannot be refused."""
     for case in {case.suite.name: case for case in cases if case.workload.parameter_names() is None}.values():
-        own = [*case.suite.file.params, *case.suite.file.matrix]
-        for key in sorted(case.overridden.difference(own)):
-            if near := difflib.get_close_matches(key, own, n=1, cutoff=0.7):
-                runtime.console.warn(
-                    f"--set {key} adds a new parameter to {case.suite.name}. Did you mean '{near[0]}'?"
-                )
+        for text in _near_misses(case):
+            runtime.console.warn(text)
+
+
+def _near_misses(case: Case) -> Iterator[str]:
+    name, file = case.suite.name, case.suite.file
+    own = [*file.params, *file.matrix]
+    unused = [key for key in case.workload.reserved_parameters if key not in case.params]
+    for key, value in case.params.items():
+        if key not in own and (near := difflib.get_close_matches(key, own, n=1, cutoff=0.7)):
+            yield f"--set {key} adds a new parameter to {name}. Did you mean '{near[0]}'?"
+        elif near := difflib.get_close_matches(key, unused, n=1, cutoff=0.9):
+            yield f"{name}: '{key}' is only passed on to your code. Did you mean '{near[0]}'?"
+        held_text = any(isinstance(usual, str) for usual in file.matrix.get(key, [""]))
+        if isinstance(value, str) and "," in value and not held_text:
+            yield f"--set {key}={value} is one string. For several values, write --set '{key}=[{value}]'"
 
 
 def _check_results_folder(results: Path) -> None:

@@ -20,7 +20,7 @@ _MODEL = (
     _OFFLINE,
 )
 _SUITE = Flag("suite", "A suite's name or file. Repeats. (default: the spec's)", "list")
-_SET = Flag("set", "KEY=VALUE: replace a parameter or a whole matrix axis. Repeats.", "list")
+_SET = Flag("set", "KEY=VALUE: replace a parameter, or a matrix axis: 'size=[1,2]'. Repeats.", "list")
 _JOB_ID = Flag("job_id", "v3: the CI job's number (default: one derived from the run).")
 _BUDGET = Flag("budget", "How long to go on measuring pairs (default: 30m).")
 _MIN_CHANGE = Flag("min_change", "The smallest change that matters (default: 2%).")

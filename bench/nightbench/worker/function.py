@@ -69,7 +69,7 @@ def _load(source: str, name: str) -> Any:
         module = importlib.import_module(source)
     if not callable(getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise Problem(f"{source} has no function '{name}'. It has: {', '.join(own) or 'none'}")
+        raise Problem(f"{source} has no function '{name}', the suite's `entry`. It has: {', '.join(own) or 'none'}")
     return getattr(module, name)
 
 

@@ -139,6 +139,7 @@ class Workload(ABC):
     needs_torch: ClassVar[bool] = True
     suite_file: ClassVar[type[SuiteFile]] = SuiteFile
     parameters: ClassVar[type[Model] | None] = None  # None takes any
+    reserved_parameters: ClassVar[tuple[str, ...]] = ()  # of one that takes any: those that nightbench reads too
 
     def parameter_names(self) -> list[str] | None:
         return list(self.parameters.model_fields) if self.parameters else None

@@ -40,6 +40,7 @@ def _timing(params: Mapping[str, Any], where: str) -> dict[str, Any]:
 class FunctionWorkload(UsersWorkload):
     version = 1
     suite_file = FunctionFile
+    reserved_parameters = tuple(TimedParameters.model_fields)
 
     def placeholders(self, suite: Suite, params: Mapping[str, Any]) -> set[str]:
         return placeholders_in(value for value in params.values() if isinstance(value, str)).intersection(BUILT_IN)
