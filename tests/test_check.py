@@ -41,6 +41,21 @@ def test_a_shift_is_dated_stays_until_accepted_and_a_second_one_alerts_again(pro
     assert check(project, 9)[0]["since"] == second
 
 
+def test_series_of_one_name_are_told_apart_by_their_parameters(project):
+    for night, size in enumerate((1, 2)):
+        store_run(
+            project.results, night, [case("a", 1, params={"size": size, "n": 0})], request={"assignments": [size]}
+        )
+    project.invoke("check").expect(0, "s/a (size=1)", "s/a (size=2)")
+
+
+def test_the_runs_of_a_comparison_are_said_to_be_left_out(project):
+    store_run(project.results, 0, [case("a", 1)], purpose="compare")
+    project.invoke("check").expect(2, "those of `compare` and `bisect` stay out")
+    store_nights(project.results, [1, 1], 1)
+    project.invoke("report").expect(0, "It shows 2 of 3 runs")
+
+
 def test_a_record_that_only_pythons_json_takes_is_judged_too(project):
     store_nights(project.results, [100] * 20)
     newest = store_run(project.results, 20, [case("a", 150, details={"file": "caf\udce9"})])

@@ -53,7 +53,7 @@ def test_a_run_opens_and_its_lock_rebuilds(project, index):
     folder = shutil.copytree(FORMAT_1 / "run", project.results / stored["id"])
     assert project.runs() == [stored]
     project.invoke("upload", "--to", "out#format=v3").expect(0, "files sent: 1")
-    project.invoke("check").expect(0, "0 earlier runs")
+    project.invoke("check").expect(0, "0 of the 5 earlier runs")
     add_wheel(index.folder / "whl/nightly/cpu", "torch", stored["environment"]["packages"]["torch"])
     again = (
         project.invoke("bench", "--env", folder / "lock", *project.script_suite("hello", ""), "--json").expect(0).json

@@ -15,7 +15,7 @@ def case(name, value, better="lower", status="ok", **keys):
     return entry | {"error": None if status == "ok" else "it broke", "metrics": metrics} | keys
 
 
-def store_run(results, night, cases, gpu="A100", branch="main", dirty=False, torch=None):
+def store_run(results, night, cases, gpu="A100", branch="main", dirty=False, torch=None, **keys):
     started = FIRST_NIGHT + timedelta(days=night)
     name = f"{started:%Y%m%dT%H%M}-{gpu}-{branch}"
     run = {
@@ -31,7 +31,7 @@ def store_run(results, night, cases, gpu="A100", branch="main", dirty=False, tor
         "cases": cases,
     }
     (results / name).mkdir(parents=True)
-    (results / name / "run.json").write_text(json.dumps(run))
+    (results / name / "run.json").write_text(json.dumps(run | keys))
     return name
 
 

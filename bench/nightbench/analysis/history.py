@@ -40,7 +40,7 @@ def judge_history(costs: Sequence[float], last: int, min_change: float, persiste
     history, new, margin = costs[:-last], costs[-last:], math.log1p(min_change)
     if len(history) < shifts.FEWEST_RUNS:
         return Judgement(
-            Finding("inconclusive", f"it has {len(history)} earlier runs to go by, and needs {shifts.FEWEST_RUNS}")
+            Finding("inconclusive", f"it has {len(history)} of the {shifts.FEWEST_RUNS} earlier runs that it needs")
         )
     before, now = statistics.median(history[-5:]), statistics.median(new)
     reach = 2 * shifts.noise(history) * math.sqrt(1 / last + 1 / 5)
@@ -69,9 +69,10 @@ def judge_history(costs: Sequence[float], last: int, min_change: float, persiste
     earlier = (
         f"; it has been {math.expm1(min(lasting.change, _LARGEST_SHOWN)):.1%} worse for {since} runs" if lasting else ""
     )
+    if abs(now - before) <= max(margin, min(reach, _LARGEST_SAME)):
+        return judged("same", f"within {min_change:.1%} or its usual noise{earlier}", now - before)
     # Too little to raise an alarm can still be too much to call the same.
-    word = "same" if abs(now - before) <= max(margin, min(reach, _LARGEST_SAME)) else "inconclusive"
-    return judged(word, f"not clearly beyond the {allowed} that its noise allows{earlier}", now - before)
+    return judged("inconclusive", f"not clearly beyond the {allowed} that its noise allows{earlier}", now - before)
 
 
 def _level_before(costs: Sequence[float], start: int) -> float:

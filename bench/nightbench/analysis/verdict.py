@@ -29,6 +29,7 @@ class Verdict:
     since: str | None = None  # the run in which a shift began
     packages: Mapping[str, list[str | None]] = field(default_factory=dict)  # those that differ: base, head
     flags: Mapping[str, str] = field(default_factory=dict)
+    differs_in: Mapping[str, Any] = field(default_factory=dict)  # parameters, from other series of its name
 
     def found(self, finding: Finding, has_ratio: bool = True) -> Self:
         sign = -1 if self.better == "higher" else 1

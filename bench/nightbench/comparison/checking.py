@@ -13,7 +13,7 @@ from nightbench.analysis.verdict import Verdict, differing_packages
 from nightbench.errors import BadInput, suggest
 from nightbench.results.accepted import Accepted
 from nightbench.results.record import FAILED_STATUSES, UNFINISHED_STATUSES, comes_and_goes
-from nightbench.results.series import CaseHistory, Point, RunInfo, all_runs, default_branch, is_mainline
+from nightbench.results.series import CaseHistory, Point, RunInfo, Setting, all_runs, default_branch, is_mainline
 from nightbench.specs.documents import as_text
 
 _KEYS = ("repo", "env", "variant", "hardware", "gpu", "suite", "case", "metric", "series", "branch")
@@ -26,6 +26,20 @@ class Checked:
     newest: RunInfo
     before: RunInfo | None = None  # the last run before the change
     acceptance: dict[str, Any] | None = None  # what `--accept` would store
+
+
+def _told_apart(checks: list[Checked]) -> list[Checked]:
+    """`--set` makes another series under the same name. Its verdicts get the parameters in which it differs."""
+    namesakes: dict[tuple[Setting, str], set[CaseHistory]] = {}
+    for checked in checks:
+        namesakes.setdefault((checked.history.setting, checked.history.title), set()).add(checked.history)
+
+    def marked(checked: Checked) -> Checked:
+        others = namesakes[checked.history.setting, checked.history.title]
+        own = {k: v for k, v in checked.history.params.items() if any(other.params.get(k) != v for other in others)}
+        return dataclasses.replace(checked, verdict=dataclasses.replace(checked.verdict, differs_in=own))
+
+    return list(map(marked, checks))
 
 
 @dataclass
@@ -68,7 +82,7 @@ class Checker:
 
     def check(self) -> list[Checked]:
         found = [checked for history in self.histories for checked in self._check_case(history)]
-        return [checked for checked in found if self.chooses(checked.history, checked.verdict.metric)]
+        return _told_apart([checked for checked in found if self.chooses(checked.history, checked.verdict.metric)])
 
     def _check_case(self, history: CaseHistory) -> Iterator[Checked]:
         lines: dict[str | None, list[Point]] = {}
@@ -172,7 +186,7 @@ class Checker:
             verdict = dataclasses.replace(verdict, base=verdict.head / verdict.ratio)  # the level that was accepted
         left_out = sum(metric in point.values for point in history.points[-shifts.WINDOW :]) - len(points)
         if result.finding.change is None and left_out > 0:
-            verdict = verdict.held_back(f"{verdict.reason}; {left_out} more are flagged, dirty or of another branch")
+            verdict = verdict.held_back(f"{verdict.reason}; flagged, dirty or of another branch: {left_out} more")
         if result.start is None:
             return Checked(verdict, history, new[-1].run)
         before, first = points[start - 1].run, points[start].run

@@ -7,6 +7,7 @@ from nightbench.analysis.verdict import ORDER, Verdict
 from nightbench.console import Console
 from nightbench.report import markdown
 from nightbench.results.summary import figure
+from nightbench.specs.documents import as_text
 
 NEWS = ORDER[:4]
 _MOST_QUIET_ROWS, _MOST_PACKAGES = 40, 8
@@ -19,7 +20,9 @@ def describe_packages(packages: Mapping[str, list[str | None]]) -> str:
 
 
 def title(verdict: Verdict) -> str:
-    return verdict.case if verdict.suite in ("", verdict.case) else f"{verdict.suite}/{verdict.case}"
+    name = verdict.case if verdict.suite in ("", verdict.case) else f"{verdict.suite}/{verdict.case}"
+    own = ", ".join(f"{key}={as_text(value)}" for key, value in verdict.differs_in.items())
+    return f"{name} ({own})" if own else name
 
 
 def in_order(verdicts: Sequence[Verdict]) -> list[Verdict]:

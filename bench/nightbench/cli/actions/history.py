@@ -11,8 +11,11 @@ from nightbench.publish.history import sync_history
 from nightbench.publish.items import Item
 from nightbench.report.verdicts import show_verdicts, verdicts_markdown
 from nightbench.results.accepted import FOLDER, load_accepted, save_accepted
-from nightbench.results.series import load_histories
+from nightbench.results.series import all_runs, load_histories
+from nightbench.results.store import run_folders
 from nightbench.steps.verdict import raise_for_verdicts
+
+_LEFT_OUT = "those of `compare` and `bisect` stay out, as do running and damaged ones"
 
 
 def _checked(call: Call) -> tuple[Checker, list[Checked]]:
@@ -30,7 +33,10 @@ def _checked(call: Call) -> tuple[Checker, list[Checked]]:
             load_accepted(settings.results),
         )
     if not histories:
-        raise BadInput(f"there are no runs in {settings.remote_results or settings.results}. Give --results or --csv")
+        where = settings.remote_results or settings.results
+        if run_folders(settings.results):
+            raise BadInput(f"no run in {where} makes a history: {_LEFT_OUT}. Run `bench` first")
+        raise BadInput(f"there are no runs in {where}. Give --results or --csv")
     checker = Checker(histories, int(last), settings.min_change, flags["where"], settings.default_branch, accepted)
     checks = checker.check()
     if not checks and flags["where"]:
@@ -99,4 +105,7 @@ def report(call: Call) -> None:
             # $GITHUB_STEP_SUMMARY and /dev/stdout must not be replaced by a rename.
             out.write_text(text, "utf-8") if out.exists() and not out.is_file() else files.write_atomically(out, text)
     runtime.console.line(f"The report is in {out}" if out else text)
+    shown, stored = len(all_runs(checker.histories)), len(run_folders(runtime.settings.results))
+    if out and not flags["csv"] and shown < stored:
+        runtime.console.line(f"It shows {shown} of {stored} runs: {_LEFT_OUT}.")
     runtime.console.document({"path": out and str(out), "format": kind, **({} if out else {"text": text})})
