@@ -2,8 +2,13 @@
 
 import json
 import shutil
+import socket
 
+import huggingface_hub
 import pytest
+
+from nightbench.checkpoints.hub import most_downloaded
+from nightbench.errors import CheckpointFailure
 
 SMALL = ["--suite=llm-perf", "--set=prompt_length=8", "--set=max_new_tokens=4", "--set=max_seconds=0.1", "--json"]
 ONE = [*SMALL, "--set=attention=sdpa", "--set=subset=unquantized", "--set=dtype=float32"]
@@ -19,6 +24,16 @@ def test_the_leaderboards_matrix_follows_its_variables_and_set_wins(project, hub
     assert [case.startswith("llm-perf/a/b-4bit-awq-") for case in cases] == [True] * 12
     project.env["SUBSET"] = "torchoa"
     project.bench(*SMALL).expect(2, "SUBSET cannot be", "Did you mean 'torchao'?")
+
+
+def test_a_hub_that_never_answers_ends_the_listing(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        api = huggingface_hub.HfApi(f"http://127.0.0.1:{silent.getsockname()[1]}", token=False)
+        monkeypatch.setattr(huggingface_hub, "list_models", api.list_models)
+        monkeypatch.setattr("nightbench.checkpoints.hub._TIMEOUT_SECONDS", 0.1)
+        monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+        with pytest.raises(CheckpointFailure, match="timed out"):
+            most_downloaded(1)
 
 
 def test_config_alone_is_fetched_and_a_missing_model_costs_its_own_cases(project, hub):

@@ -127,9 +127,15 @@ class HubRepository:
         )
 
 
+def _limit_waiting(request: httpx2.Request) -> None:
+    request.extensions["timeout"] = httpx2.Timeout(_TIMEOUT_SECONDS).as_dict()
+
+
 def most_downloaded(count: int) -> list[str]:
     declare_secret(huggingface_hub.get_token())
     advice = "Give the models outright, as in `--set 'model=[\"owner/name\"]'`"
+    hooks = huggingface_hub.get_session().event_hooks["request"]
+    hooks.append(_limit_waiting)  # list_models takes no timeout, and overrides the session's
     try:
         listed = huggingface_hub.list_models(
             pipeline_tag="text-generation", filter="transformers", sort="downloads", limit=count
@@ -138,6 +144,8 @@ def most_downloaded(count: int) -> list[str]:
     except (httpx2.HTTPError, OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise CheckpointFailure(f"BENCHMARK_TOP_N: the Hub did not list its models ({reason}). {advice}") from error
+    finally:
+        hooks.remove(_limit_waiting)
     if not models:
         raise CheckpointFailure(f"BENCHMARK_TOP_N: the Hub listed no models. {advice}")
     return models
