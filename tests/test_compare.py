@@ -68,7 +68,7 @@ def test_two_dates_are_measured_in_random_pairs_until_clear(project, index, nigh
         for a, b in zip(one["cases"], other["cases"], strict=True)
     }
     assert firsts == {True, False}
-    project.invoke("check").expect(2, "there are no runs")
+    project.invoke("check").expect(2, "no run in", "makes a history")
     assert not project.leftovers()
 
 
