@@ -12,6 +12,10 @@ from support.project import commit_all, git, wait_until
 from support.servers import PackageIndex
 from support.wheels import add_wheel, nightly, write_project
 
+pip_is_extended = pytest.mark.parametrize(
+    "installer", ["uv", pytest.param("pip", marks=[pytest.mark.slow, pytest.mark.extended])], indirect=True
+)
+
 
 @pytest.fixture
 def usual(index):
@@ -27,6 +31,7 @@ def log(project, result):
     return project.log_of(result.expect(0).json)
 
 
+@pip_is_extended
 def test_reuse_is_exact(project, index, usual, installer):
     add_wheel(usual, "helper", "1.0", ["leaf"])
     add_wheel(usual, "leaf", "1.0")
@@ -59,6 +64,7 @@ def test_pips_configuration_is_honoured(project, index, installer):
     assert packages(bench(project)) == {"torch": "2.13.0"}
 
 
+@pip_is_extended
 def test_a_local_project_is_todays_code_built_against_the_environments_torch(project, index, usual, installer):
     add_wheel(usual, "leaf", "1.0")
     write_project(project, code="WORD = 'one'", requires=["torch", "leaf"])
@@ -87,6 +93,7 @@ def test_a_setuptools_project_leaves_no_build_folder_to_go_stale(project, instal
     assert not (project.root / "build").exists()
 
 
+@pip_is_extended
 def test_a_torch_from_a_wheel_or_a_folder_is_identified_by_content(project, index, installer):
     add_wheel(index.folder / "simple", "helper", "1.0", ["torch"])
     wheel = add_wheel(project.root / "dist", "torch", "2.16.0a0+git1")
@@ -201,6 +208,7 @@ def test_a_set_up_command_cannot_replace_torch(project, usual, upstream):
         bench(project).expect(3, message)
 
 
+@pip_is_extended
 def test_a_runs_lock_rebuilds_the_same_environment(project, index, usual, upstream, installer):
     add_wheel(usual, "helper", "1.0", ["leaf"])
     add_wheel(usual, "leaf", "1.0")
