@@ -50,6 +50,7 @@ class Checker:
     where: Sequence[str] = ()
     branch: str | None = None
     accepted: Accepted | None = None  # none for a CSV, which has nowhere to keep them
+    runs: list[RunInfo] = field(init=False)  # oldest first
     _rules: dict[str, list[str]] = field(default_factory=dict)
     _lanes: dict[tuple[str, str | None], list[RunInfo]] = field(default_factory=dict)
 
@@ -59,9 +60,9 @@ class Checker:
             if not equals or key not in known:
                 raise BadInput(f"--where takes KEY=GLOB, and '{key}' is no key. {suggest(key, known)}")
             self._rules.setdefault(key, []).append(pattern)
-        runs = all_runs(self.histories)
-        self.branch = default_branch(runs, self.branch)
-        for run in runs:
+        self.runs = all_runs(self.histories)
+        self.branch = default_branch(self.runs, self.branch)
+        for run in self.runs:
             self._lanes.setdefault((run.lane, self._line(run)), []).append(run)
         self._titles = {(h.setting, h.title, p.run) for h in self.histories for p in h.points[-self.last - 1 :]}
 

@@ -21,7 +21,7 @@ from nightbench.publish.items import safe_key
 from nightbench.report.verdicts import NEWS, describe_packages, tally
 from nightbench.results import store
 from nightbench.results.record import FAILED_STATUSES, CaseRecord, case_key
-from nightbench.results.series import CaseHistory, Point, RunInfo, all_runs, is_mainline
+from nightbench.results.series import CaseHistory, Point, RunInfo, is_mainline
 from nightbench.specs.settings import Settings
 
 _ASSETS = Path(__file__).parent / "assets"
@@ -30,7 +30,7 @@ _VERSIONS = ("torch", "triton", "pytorch-triton", "torchao", "transformers")
 
 
 def render_page(checker: Checker, checks: list[Checked], settings: Settings) -> str:
-    runs = all_runs(checker.histories)
+    runs = checker.runs
     numbers = {run: number for number, run in enumerate(runs)}
     by_series: dict[tuple[CaseHistory, str | None], Checked] = {}
     for checked in sorted(checks, key=lambda checked: ORDER.index(checked.verdict.verdict)):

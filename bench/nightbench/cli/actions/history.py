@@ -11,7 +11,7 @@ from nightbench.publish.history import sync_history
 from nightbench.publish.items import Item
 from nightbench.report.verdicts import show_verdicts, verdicts_markdown
 from nightbench.results.accepted import FOLDER, load_accepted, save_accepted
-from nightbench.results.series import all_runs, load_histories
+from nightbench.results.series import load_histories
 from nightbench.results.store import run_folders
 from nightbench.steps.verdict import raise_for_verdicts
 
@@ -105,7 +105,6 @@ def report(call: Call) -> None:
             # $GITHUB_STEP_SUMMARY and /dev/stdout must not be replaced by a rename.
             out.write_text(text, "utf-8") if out.exists() and not out.is_file() else files.write_atomically(out, text)
     runtime.console.line(f"The report is in {out}" if out else text)
-    shown, stored = len(all_runs(checker.histories)), len(run_folders(runtime.settings.results))
-    if out and not flags["csv"] and shown < stored:
-        runtime.console.line(f"It shows {shown} of {stored} runs: {_LEFT_OUT}.")
+    if out and not flags["csv"] and (stored := len(run_folders(runtime.settings.results))) > len(checker.runs):
+        runtime.console.line(f"It shows {len(checker.runs)} of {stored} runs: {_LEFT_OUT}.")
     runtime.console.document({"path": out and str(out), "format": kind, **({} if out else {"text": text})})
