@@ -12,11 +12,13 @@ from nightbench.cli.host import python_with  # noqa: E402
 
 nightbench.register_sessions(ROOT)
 
+PYTEST = ("-m", "pytest", "--numprocesses=auto", "--dist=loadgroup")
+
 
 @nox.session(venv_backend="none", default=False)
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest: `-- -m "not slow"` is the quick subset."""
-    session.run(python_with(["dev"]), "-m", "pytest", "--numprocesses=auto", "--dist=loadgroup", *session.posargs)
+    session.run(python_with(["dev"]), *PYTEST, *session.posargs)
 
 
 @nox.session(venv_backend="venv", default=False)
@@ -25,7 +27,7 @@ def lowest(session: nox.Session) -> None:
     declared = nox.project.load_toml(ROOT / "pyproject.toml")
     lines = [*declared["project"]["dependencies"], *declared["project"]["optional-dependencies"]["slurm"]]
     session.install(*(re.sub(r">=([^,]+).*", r"==\1", line) for line in lines), *declared["dependency-groups"]["dev"])
-    session.run("python", "-m", "pytest", "--numprocesses=auto", "--dist=loadgroup", *session.posargs)
+    session.run("python", *PYTEST, *session.posargs)
 
 
 @nox.session(venv_backend="none", default=False)
