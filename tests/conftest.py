@@ -3,12 +3,15 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from support.github import GitHub
 from support.gpus import A100, build_simulator
+from support.in_process import InProcess
 from support.models import LAYOUTS, save_model
 from support.project import Project
 from support.s3 import S3Server
@@ -26,14 +29,22 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick subset starts no real nox or invoke."""
+    for item in items:
+        if "project" in item.fixturenames and not item.get_closest_marker("in_process"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def simulator(tmp_path_factory):
     return build_simulator(tmp_path_factory.mktemp("nvml"))
 
 
 @pytest.fixture
-def project(tmp_path, simulator):
-    project = Project(tmp_path, simulator)
+def project(request, tmp_path, simulator):
+    project = (InProcess if request.node.get_closest_marker("in_process") else Project)(tmp_path, simulator)
     yield project
     project.end_processes()
     shutil.rmtree(project.cache, ignore_errors=True)
@@ -76,20 +87,22 @@ def hub(project, _tiny_model):
 @pytest.fixture
 def index(project):
     """Stands in for PyTorch's index under /whl, and for the user's usual one under /simple."""
+    if (until_midnight := -time.time() % 86400) < 120:  # nightlies are named by today's date in UTC
+        time.sleep(until_midnight + 1)
     index = PackageIndex(project.folder / "index")
-    (index.folder / "simple").mkdir()
-    config = project.folder / "pip.conf"
-    config.write_text(f"[global]\nindex-url = {index.url}/simple\n[install]\nextra-index-url = {index.url}/simple\n")
-    project.env = {name: value for name, value in project.env.items() if not name.startswith(("PIP_", "UV_"))}
-    project.env |= {
-        "PIP_CONFIG_FILE": str(config),
-        "XDG_CONFIG_DIRS": str(project.folder),
-        "UV_PYTHON_DOWNLOADS": "never",
-    }
-    project.env["NIGHTBENCH_TORCH_INDEX"] = f"{index.url}/whl"
+    project.use_index(index)
     yield index
     index.close()
     shutil.rmtree(index.folder)
+
+
+@pytest.fixture
+def github(project):
+    server = GitHub()
+    project.env |= server.variables()
+    yield server
+    server.close()
+    assert (server.fired, server.broken_rules) == ([], [])
 
 
 @pytest.fixture(scope="session")

@@ -9,13 +9,13 @@ from pathlib import Path
 import jsonschema
 
 import nightbench
-from nightbench.files import sha256_of
+from nightbench.base.files import sha256_of
 from nightbench.guard.journal import boot_id
 from nightbench.publish.formats import FORMATS
 from nightbench.publish.options import Options
-from nightbench.specs.schemas import schema_of
 from nightbench.specs.settings import Layer
 from nightbench.workloads import WORKLOADS
+from nightbench.workloads.schemas import schema_of
 from support.gpus import A100
 from support.project import REPOSITORY
 from support.wheels import add_wheel
@@ -25,7 +25,12 @@ FORMAT_1 = Path(__file__).with_name("format1")
 
 def public_names():
     for name in nightbench.__all__:
-        yield f"function {name}({', '.join(inspect.signature(getattr(nightbench, name)).parameters)})"
+        if inspect.isclass(found := getattr(nightbench, name)):
+            yield from (f"class {name}.{key}" for key in vars(found) if not key.startswith("_"))
+        else:
+            yield f"function {name}({', '.join(inspect.signature(found).parameters)})"
+    for name in ("run", "start", "defer"):
+        yield f"method chain().{name}({', '.join(inspect.signature(getattr(nightbench.chain(), name)).parameters)})"
     for name, task in nightbench.task_namespace().tasks.items():
         yield from (f"task {name} --{argument.name}" for argument in task.get_arguments())
     yield from (f"setting {name}" for name in Layer.model_fields)

@@ -11,13 +11,18 @@ from nightbench.specs.documents import validate
 from nightbench.specs.envspec import SpecFile
 from nightbench.specs.settings import Layer
 from nightbench.workloads import WORKLOADS
+from support import reference
 from support.channels import stock
 from support.project import REPOSITORY, commit_all
 from support.wheels import add_wheel, day
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 # These would take minutes, or a Slurm. Other tests run them whole.
-ONLY_PLANNED = ("bench", "compare", "bisect", "submit")
+ONLY_PLANNED = ("bench", "compare", "bisect", "submit", "selftest")
+
+
+def prose(page):
+    return re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
 
 
 def blocks(language):
@@ -28,6 +33,8 @@ def blocks(language):
 @pytest.mark.xdist_group("s3")
 def test_every_command(project, gpus, hub, index, bucket, model):
     channel = stock(index, 0, 1, 2, 3, channel="cu130")
+    stock(index, 0, 1, 2, 3)
+    stock(index, 0, 1, 2, 3, channel="cu132")
     add_wheel(channel, "triton", "3.7.0")
     add_wheel(index.folder / "simple", "torch", "2.13.0+cpu")
     for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-2-7b-chat-hf"):
@@ -44,6 +51,7 @@ def test_every_command(project, gpus, hub, index, bucket, model):
     stand_ins["--suite torchbench"] = "--set checkout.repo=. --set checkout.ref=HEAD --suite torchbench"
     lines = [line for page in PAGES for line in re.findall(r"(?m)^    ((?:nightbench|nox) .*)", page.read_text())]
     assert len(lines) > 30
+    failures = []
     for line in sorted(lines, key=lambda line: " init" in line or " ingest" in line):
         for text, replacement in stand_ins.items():
             line = line.replace(text, replacement)
@@ -53,7 +61,8 @@ def test_every_command(project, gpus, hub, index, bucket, model):
         if "--plan" not in words and (tool == "nox" or words[0] in ONLY_PLANNED):
             words += ["--"] * (tool == "nox" and "--" not in words) + ["--plan"]
         result = project.finish(project.start(tool, *words))
-        assert result.code == 0, f"{line}\n{result.output}"
+        failures += [f"{line}\n{result.output}"] * (result.code != 0)
+    assert not failures, "\n".join(failures)
 
 
 def test_every_toml_example_is_valid():
@@ -68,9 +77,13 @@ def test_every_toml_example_is_valid():
             validate(SpecFile, {"torch": "torch"} | content, "env spec")
 
 
+def test_the_reference_is_that_of_the_code():
+    assert reference.PAGE.read_text() == reference.reference(), "run `nox -s reference`"
+
+
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
             target = page.parent / (name or page.name)
             assert target.exists(), (page.name, name)
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]

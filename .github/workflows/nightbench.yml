@@ -1,11 +1,12 @@
-# Lists the cells of a matrix, runs each on its machine, and joins their results.
+# Lists the cells of a matrix, runs each on its machine, joins their results, and triages the history.
+# It has the permissions that its caller gives it, since asking for more would fail at the start.
 name: nightbench
 
 on:
   workflow_call:
     inputs:
       package:
-        description: What to give pip to install nightbench, such as a git URL.
+        description: What to give pip to install nightbench, such as a git URL or the path of a wheel.
         type: string
         required: true
       envs:
@@ -40,13 +41,40 @@ on:
         type: string
         default: ""
       results:
-        description: An s3:// URL that keeps the history.
+        description: Where the history is kept, as git:BRANCH or an s3:// URL.
         type: string
         default: ""
       check:
         description: Judge the new runs against that history, and fail on a regression.
         type: boolean
         default: false
+      triage:
+        description: Confirm, bisect and explain what the history shows, and keep the report as an artifact.
+        type: boolean
+        default: false
+      triage-flags:
+        description: Flags of `triage`, one per line, such as --budget=2h.
+        type: string
+        default: ""
+      notify:
+        description: "`github`, for an issue per incident. It needs `issues: write`."
+        type: string
+        default: ""
+      pages:
+        description: "Also publish that report on GitHub Pages. It needs `pages: write` and `id-token: write`."
+        type: boolean
+        default: false
+      aws-role:
+        description: "An IAM role to assume through OIDC, in the place of keys. It needs aws-region and `id-token: write`."
+        type: string
+        default: ""
+      aws-region:
+        type: string
+        default: ""
+      s3-endpoint:
+        description: The URL of an S3 server other than Amazon's.
+        type: string
+        default: ""
       environment:
         description: The GitHub environment that holds the secrets.
         type: string
@@ -63,9 +91,9 @@ on:
         required: false
       AWS_SECRET_ACCESS_KEY:
         required: false
-
-permissions:
-  contents: read
+      NIGHTBENCH_NOTIFY:
+        description: Further targets for `triage`, as URLs that Apprise takes, with spaces between.
+        required: false
 
 defaults:
   run:
@@ -73,7 +101,6 @@ defaults:
 
 env:
   PACKAGE: ${{ inputs.package }}
-  BENCHMARK_TOP_N: ${{ inputs.top-models }}
 
 jobs:
   cells:
@@ -84,10 +111,10 @@ jobs:
     outputs:
       matrix: ${{ steps.list.outputs.matrix }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - name: Install nightbench
@@ -102,6 +129,8 @@ jobs:
           SUITES: ${{ inputs.suites }}
           SET: ${{ inputs.set }}
           SHARDS: ${{ inputs.shards }}
+          BENCHMARK_TOP_N: ${{ inputs.top-models }}
+          HF_TOKEN: ${{ secrets.HF_TOKEN || secrets.HUGGING_FACE_HUB_TOKEN }}
           NIGHTBENCH_MACHINES: ${{ inputs.machines }}
         run: |
           flags=("--shards=$SHARDS")
@@ -122,18 +151,35 @@ jobs:
     timeout-minutes: ${{ inputs.timeout-minutes }}
     environment: ${{ inputs.environment }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
       # setup-python has builds for Ubuntu alone, and a GPU runner may have any Linux.
-      - uses: astral-sh/setup-uv@v6
+      - &uv
+        uses: astral-sh/setup-uv@v7
         with:
           enable-cache: false
-      - name: Install nightbench
+      - &install
+        name: Install nightbench
         run: |
           uv venv --no-project --seed --python 3.11 "$RUNNER_TEMP/host"
           "$RUNNER_TEMP/host/bin/pip" install --quiet "${PACKAGE:?the package input is empty}"
           echo "$RUNNER_TEMP/host/bin" >> "$GITHUB_PATH"
+      - &s3-server
+        name: Choose the S3 server
+        if: ${{ inputs.aws-region || inputs.s3-endpoint }}
+        env:
+          REGION: ${{ inputs.aws-region }}
+          ENDPOINT: ${{ inputs.s3-endpoint }}
+        run: |
+          [[ -z $REGION ]] || echo "AWS_DEFAULT_REGION=$REGION" >> "$GITHUB_ENV"
+          [[ -z $ENDPOINT ]] || echo "AWS_ENDPOINT_URL_S3=$ENDPOINT" >> "$GITHUB_ENV"
+      - &aws-role
+        uses: aws-actions/configure-aws-credentials@v6
+        if: ${{ inputs.aws-role }}
+        with:
+          role-to-assume: ${{ inputs.aws-role }}
+          aws-region: ${{ inputs.aws-region }}
       - id: bench
         name: Benchmark
         env:
@@ -146,8 +192,9 @@ jobs:
           UPLOAD: ${{ inputs.upload }}
           RESULTS: ${{ inputs.results }}
           HF_TOKEN: ${{ secrets.HF_TOKEN || secrets.HUGGING_FACE_HUB_TOKEN }}
-          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
-          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+          GITHUB_TOKEN: ${{ github.token }}
+          AWS_ACCESS_KEY_ID: ${{ env.AWS_ACCESS_KEY_ID || secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ env.AWS_SECRET_ACCESS_KEY || secrets.AWS_SECRET_ACCESS_KEY }}
         # `exec`, because a cancel signals this shell alone.
         run: |
           flags=("--env=$CELL_ENV" "--suite=$SUITE" "--results=${RESULTS:-$RUNNER_TEMP/runs}")
@@ -161,7 +208,7 @@ jobs:
       - name: Clean up
         if: always()
         run: nightbench cleanup
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ always() && steps.bench.outputs.runs }}
         with:
           name: nightbench-${{ matrix.name }}
@@ -175,8 +222,9 @@ jobs:
           UPLOAD: ${{ inputs.upload }}
           RESULTS: ${{ inputs.results }}
           HF_TOKEN: ${{ secrets.HF_TOKEN || secrets.HUGGING_FACE_HUB_TOKEN }}
-          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
-          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+          GITHUB_TOKEN: ${{ github.token }}
+          AWS_ACCESS_KEY_ID: ${{ env.AWS_ACCESS_KEY_ID || secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ env.AWS_SECRET_ACCESS_KEY || secrets.AWS_SECRET_ACCESS_KEY }}
         run: |
           flags=()
           add() { while IFS= read -r line; do [[ -z $line ]] || flags+=("$1$line"); done <<< "$2"; }
@@ -191,10 +239,10 @@ jobs:
     timeout-minutes: 30
     environment: ${{ inputs.environment }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - name: Install nightbench
@@ -202,7 +250,7 @@ jobs:
           python -m venv "$RUNNER_TEMP/host"
           "$RUNNER_TEMP/host/bin/pip" install --quiet "${PACKAGE:?the package input is empty}"
           echo "$RUNNER_TEMP/host/bin" >> "$GITHUB_PATH"
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: nightbench-*
           path: ${{ runner.temp }}/cells
@@ -210,10 +258,71 @@ jobs:
         env:
           MATRIX: ${{ needs.cells.outputs.matrix }}
         run: nightbench merge --path "$RUNNER_TEMP/cells" --matrix "$MATRIX" --results "$RUNNER_TEMP/runs"
+      - *s3-server
+      - *aws-role
       - name: Judge them against the history
         if: ${{ !cancelled() && inputs.check }}
         env:
           RESULTS: ${{ inputs.results }}
-          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
-          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+          GITHUB_TOKEN: ${{ github.token }}
+          AWS_ACCESS_KEY_ID: ${{ env.AWS_ACCESS_KEY_ID || secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ env.AWS_SECRET_ACCESS_KEY || secrets.AWS_SECRET_ACCESS_KEY }}
         run: nightbench check --results "${RESULTS:?check needs the results input}" --where "branch=${GITHUB_HEAD_REF:-$GITHUB_REF_NAME}"
+
+  triage:
+    needs: [cells, bench]
+    if: ${{ !cancelled() && inputs.triage && needs.cells.result == 'success' }}
+    # It measures again, which takes the hardware of the runs.
+    runs-on: ${{ fromJSON(needs.cells.outputs.matrix).include[0].runs-on }}
+    timeout-minutes: ${{ inputs.timeout-minutes }}
+    environment: ${{ inputs.environment }}
+    # Two at once would do the same work, and send each message twice.
+    concurrency: nightbench-triage-${{ inputs.results }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # to bisect commits
+          persist-credentials: false
+      - *uv
+      - *install
+      - *s3-server
+      - *aws-role
+      - name: Triage
+        env:
+          NIGHTBENCH_RESULTS: ${{ inputs.results }}
+          FLAGS: ${{ inputs.triage-flags }}
+          NIGHTBENCH_NOTIFY: ${{ inputs.notify }} ${{ secrets.NIGHTBENCH_NOTIFY }}
+          HF_TOKEN: ${{ secrets.HF_TOKEN || secrets.HUGGING_FACE_HUB_TOKEN }}
+          GITHUB_TOKEN: ${{ github.token }}
+          AWS_ACCESS_KEY_ID: ${{ env.AWS_ACCESS_KEY_ID || secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ env.AWS_SECRET_ACCESS_KEY || secrets.AWS_SECRET_ACCESS_KEY }}
+        run: |
+          : "${NIGHTBENCH_RESULTS:?triage needs the results input}"
+          flags=()
+          while IFS= read -r line; do [[ -z $line ]] || flags+=("$line"); done <<< "$FLAGS"
+          exec nightbench triage "${flags[@]}" report --out "$RUNNER_TEMP/report/index.html"
+      - name: Clean up
+        if: always()
+        run: nightbench cleanup
+      - uses: actions/upload-artifact@v6
+        if: ${{ !cancelled() }}
+        with:
+          name: report
+          path: ${{ runner.temp }}/report
+          overwrite: true
+      - uses: actions/upload-pages-artifact@v5
+        if: ${{ !cancelled() && inputs.pages }}
+        with:
+          path: ${{ runner.temp }}/report
+
+  pages:
+    needs: triage
+    if: ${{ !cancelled() && inputs.pages && needs.triage.result != 'skipped' }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    environment:
+      name: github-pages
+      url: ${{ steps.deploy.outputs.page_url }}
+    steps:
+      - id: deploy
+        uses: actions/deploy-pages@v5

@@ -1,15 +1,19 @@
 """Nightly PyTorch benchmarks. The names in `__all__` are the whole Python API; all else is internal.
 
-Importing this package loads nothing more, so that `nox -l` needs only nox and stays quick.
+Importing this package loads only the standard library, so that `nox -l` needs only nox and stays quick.
 """
 
 import os
 from typing import TYPE_CHECKING, Any
 
+from nightbench.base.errors import Failure
+
 if TYPE_CHECKING:
     from invoke.collection import Collection
 
-__all__ = ["load_runs", "register_sessions", "task_namespace"]
+    from nightbench.cli.api import Chain
+
+__all__ = ["Failure", "chain", "load_runs", "register_sessions", "task_namespace"]
 
 
 def register_sessions(root: str | os.PathLike[str] = ".") -> None:
@@ -21,9 +25,16 @@ def register_sessions(root: str | os.PathLike[str] = ".") -> None:
 
 def task_namespace() -> "Collection":
     """The invoke tasks. In tasks.py: `namespace = task_namespace()`."""
-    from nightbench.cli import tasks
+    from nightbench.cli import invoking
 
-    return tasks.namespace()
+    return invoking.namespace()
+
+
+def chain() -> "Chain":
+    """Tasks and steps of your own under one cleanup: `with nightbench.chain() as night: night.bench(...)`."""
+    from nightbench.cli.api import Chain
+
+    return Chain()
 
 
 def load_runs(results: str | os.PathLike[str] = "benchmark-results") -> list[dict[str, Any]]:

@@ -5,9 +5,11 @@ on:
     - cron: "0 7 * * *"
   workflow_dispatch:
 
+permissions:
+  contents: read
+
 jobs:
   benchmark:
-    if: github.repository_owner == vars.NIGHTBENCH_OWNER
     uses: ./.github/workflows/nightbench.yml
     secrets: inherit
     with:

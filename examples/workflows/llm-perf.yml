@@ -11,16 +11,17 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: true
 
+permissions:
+  contents: read
+
 jobs:
   benchmark:
     if: >-
-      github.repository_owner == vars.NIGHTBENCH_OWNER && (
-        github.event_name != 'pull_request' ||
-        contains(github.event.pull_request.labels.*.name, 'leaderboard') ||
-        contains(github.event.pull_request.labels.*.name, 'cuda') ||
-        contains(github.event.pull_request.labels.*.name, 'pytorch') ||
-        contains(github.event.pull_request.labels.*.name, 'cuda_pytorch')
-      )
+      github.event_name != 'pull_request' ||
+      contains(github.event.pull_request.labels.*.name, 'leaderboard') ||
+      contains(github.event.pull_request.labels.*.name, 'cuda') ||
+      contains(github.event.pull_request.labels.*.name, 'pytorch') ||
+      contains(github.event.pull_request.labels.*.name, 'cuda_pytorch')
     strategy:
       fail-fast: false
       matrix:
@@ -41,4 +42,4 @@ jobs:
       top-models: "50"
       results: s3://${{ vars.NIGHTBENCH_BUCKET }}/history
       flags: --skip-finished
-      upload: hf://datasets/${{ vars.NIGHTBENCH_OWNER }}/llm-perf-pytorch-cuda-torchao-{machine}#format=llm-perf
+      upload: hf://datasets/${{ vars.NIGHTBENCH_HUB_OWNER }}/llm-perf-pytorch-cuda-torchao-{machine}#format=llm-perf

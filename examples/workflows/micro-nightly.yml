@@ -7,9 +7,11 @@ on:
     tags: ["ciflow/benchmark/*"]
   workflow_dispatch:
 
+permissions:
+  contents: read
+
 jobs:
   benchmark:
-    if: github.repository_owner == vars.NIGHTBENCH_OWNER
     uses: ./.github/workflows/nightbench.yml
     secrets: inherit
     with:

@@ -25,9 +25,11 @@ on:
       AWS_SECRET_ACCESS_KEY:
         required: false
 
+permissions:
+  contents: read
+
 jobs:
   benchmark:
-    if: github.repository_owner == vars.NIGHTBENCH_OWNER
     uses: ./.github/workflows/nightbench.yml
     secrets: inherit
     with:

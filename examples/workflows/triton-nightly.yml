@@ -3,9 +3,11 @@ name: triton-nightly
 on:
   workflow_dispatch:
 
+permissions:
+  contents: read
+
 jobs:
   benchmark:
-    if: github.repository_owner == vars.NIGHTBENCH_OWNER
     uses: ./.github/workflows/nightbench.yml
     secrets: inherit
     with:

@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
 from support.gpus import build_simulator
 from support.project import REPOSITORY, Project
 
-BENCHMARKS = ("environments", "kills", "timer", "verdicts", "history", "decode", "convert", "harness")
+BENCHMARKS = sorted(path.stem for path in Path(__file__).parent.glob("[!_]*.py") if path.stem != "ratios")
 
 
 def main():

@@ -1,59 +1,84 @@
-"""`check` and `report` on a large store, and the detector's scores on real histories."""
+"""The detector of `check`, beside the earlier release: on real histories, and on pure noise.
 
+A window is 40 consecutive values of a series, and is steady if the medians of its last three tens lie within 1%.
+Each source gives up to 500 steady windows. `check` sees the first 30 values and the `--last` after them, as recorded
+or made worse. A score is the mean over the sources.
+"""
+
+import csv
+import math
 import random
-import statistics
-import time
+from statistics import fmean, median
 
-from perf.ratios import interleaved, ratio_row, seconds, summary
-from support.browser import opened
-from support.histories import alert_share, case, read_series, store_run, windows
 from support.project import SHARED
+from support.release import RELEASE, on_release
 
-RUNS, SERIES, SAMPLES = 1000, 200, 5
-
-
-def _project(new_project, runs):
-    project, chance = new_project(), random.Random(runs)
-    for night in range(runs):
-        values = ([chance.gauss(100, 1) for _ in range(SAMPLES)] for _ in range(SERIES))
-        store_run(project.results, night, [case(f"c{n}", v, params={"n": n}) for n, v in enumerate(values)])
-    return project
+EARLIER, FEWEST_WINDOWS, MOST_WINDOWS, NOISY_SERIES = 30, 50, 500, 2000
+# For each --last: by how much the new runs are made worse, and the target for the share that alerts.
+TARGETS = {3: {1: 0.005, 1.1: 0.95, 1.03: 0.75}, 1: {1: 0.02, 1.1: 0.95}}
+NOISE_TARGETS = {3: 0.02, 1: 0.04}
 
 
-def _opening(project):
-    with opened(project.root / "report.html") as page:
-        start = time.perf_counter()
-        page.reload()
-        page.locator("article").first.scroll_into_view_if_needed()
-        page.locator(".history .js-line").first.wait_for(state="attached")
-        return time.perf_counter() - start
+def _is_steady(window):
+    medians = [median(window[start : start + 10]) for start in (10, 20, 30)]
+    return max(medians) <= 1.01 * min(medians)
+
+
+def _steady_windows(path):
+    series = {}
+    with path.open() as file:
+        for row in csv.DictReader(file):
+            series.setdefault((row["series"], row["better"]), []).append(float(row["value"]))
+    windows = {(better, tuple(v[i : i + 40])) for (_, better), v in series.items() for i in range(len(v) - 39)}
+    steady = sorted(window for window in windows if _is_steady(window[1]))
+    return random.Random(0).sample(steady, min(len(steady), MOST_WINDOWS)) if len(steady) >= FEWEST_WINDOWS else []
+
+
+def _alert_shares(project, samples, last, factor):
+    """For each sample of windows, the share that `check` calls regressed."""
+    rows = ["series,run,value,better"]
+    for name, windows in samples.items():
+        for number, (better, values) in enumerate(windows):
+            new = [v * factor if better == "lower" else v / factor for v in values[EARLIER : EARLIER + last]]
+            rows += [f"{name}:{number},{run},{v!r},{better}" for run, v in enumerate([*values[:EARLIER], *new])]
+    path = project.write("history.csv", "\n".join(rows))
+    verdicts = (
+        project.invoke("check", "--csv", path, "--last", last, "--fail-on=none", "--json").expect(0).json["verdicts"]
+    )
+    assert len(verdicts) == sum(map(len, samples.values()))
+    alerts = [verdict["case"].partition(":")[0] for verdict in verdicts if verdict["verdict"] == "regressed"]
+    return {name: alerts.count(name) / len(windows) for name, windows in samples.items()}
+
+
+def _on_real_histories(ours, theirs):
+    samples = {path.stem: found for path in sorted(SHARED.glob("histories/*.csv")) if (found := _steady_windows(path))}
+    if not samples:
+        yield f"real histories: skipped, as {SHARED / 'histories'} has none", None
+        return
+    for last, targets in TARGETS.items():
+        for factor, target in targets.items():
+            shares, before = (_alert_shares(project, samples, last, factor) for project in (ours, theirs))
+            score, what = fmean(shares.values()), "false" if factor == 1 else f"found at {factor - 1:.0%}"
+            spread = f"{min(shares.values()):.1%} to {max(shares.values()):.1%} by source"
+            text = f"--last {last}, {what}: {score:.2%} ({spread}); {RELEASE}: {fmean(before.values()):.2%}"
+            bound, is_met = ("at most", score <= target) if factor == 1 else ("at least", score >= target)
+            yield f"{text}; target {bound} {target:.1%}", is_met
+
+
+def _on_noise(ours, theirs):
+    chance = random.Random(1)
+    samples = {
+        f"{noise:.0%}": [("lower", [math.exp(chance.gauss(0, noise)) for _ in range(40)]) for _ in range(NOISY_SERIES)]
+        for noise in (0.05, 0.15)
+    }
+    for last, target in NOISE_TARGETS.items():
+        shares, before = (_alert_shares(project, samples, last, 1) for project in (ours, theirs))
+        for name, share in shares.items():
+            text = f"--last {last}, pure noise of {name}: {share:.2%} alert; {RELEASE}: {before[name]:.2%}"
+            yield f"{text}; target at most {target:.0%}", share <= target
 
 
 def measure(new_project):
-    usual, tenfold = _project(new_project, RUNS), _project(new_project, 10 * RUNS)
-    for task, limit in ((["check", "--fail-on=none"], 5), (["report"], 15)):
-        rivals = {
-            name: lambda p=p, task=task: seconds(lambda: p.invoke(*task).expect(0))
-            for name, p in (("one", usual), ("ten", tenfold))
-        }
-        figures = interleaved(3, **rivals)
-        yield (
-            f"{task[0]}, {RUNS} runs x {SERIES} series: {summary(figures['one'], ' s')}; target under {limit} s",
-            statistics.median(figures["one"]) < limit,
-        )
-        yield ratio_row(f"{task[0]}, ten times the runs", figures["ten"], figures["one"], at_most=12)
-    openings = [_opening(usual) for _ in range(3)]
-    yield (
-        f"the page, until its first chart: {summary(openings, ' s')}; target under 3 s",
-        statistics.median(openings) < 3,
-    )
-    for source, most_false in (("tensordict", 0.02), ("tripy", 0.04)):
-        if (path := SHARED / f"histories/{source}.csv").exists():
-            untouched = windows(read_series(path))
-            false, found = (
-                alert_share(usual, [w[:30] + [v / by for v in w[30:]] for w in untouched]) for by in (1, 1.1)
-            )
-            yield (
-                f"{source}: {false:.1%} false alerts, {found:.1%} found; targets {most_false:.0%} and 92%",
-                false <= most_false and found >= 0.92,
-            )
+    ours, theirs = new_project(), on_release(new_project())
+    yield from _on_real_histories(ours, theirs)
+    yield from _on_noise(ours, theirs)

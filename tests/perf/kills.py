@@ -27,12 +27,12 @@ def _scenario(new_project, tool):
     return scenario
 
 
-def measure(new_project):
+def measure(new_project, tools=(("nox", "nox"), ("nox", "group"), ("invoke", "invoke"))):
     chance = random.Random(SEED)
-    whole = min(seconds(_scenario(new_project, "invoke").finish) for _ in range(3))
+    whole = min(seconds(_scenario(new_project, tools[-1][0]).finish) for _ in range(3))
     leaks, restores, moments = [], [], Counter()
     while moments.total() < KILLS:
-        tool, target = chance.choice([("nox", "nox"), ("nox", "group"), ("invoke", "invoke")])
+        tool, target = chance.choice(tools)
         scenario = _scenario(new_project, tool)
         time.sleep(chance.uniform(0, whole))
         if scenario.process.poll() is None:

@@ -5,20 +5,49 @@ from contextlib import contextmanager
 
 from support.needs import missing
 
+DESKTOP = {"viewport": {"width": 1280, "height": 800}}
+PHONE = {"viewport": {"width": 390, "height": 760}, "has_touch": True, "is_mobile": True}
+
 
 @contextmanager
-def opened(path, **options):
-    """Yields the page. A script error or any request to the network fails the test."""
+def chromium():
     from playwright.sync_api import sync_playwright
 
     found = next(filter(None, map(shutil.which, ("chromium", "google-chrome", "chromium-browser"))), None)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=found or missing("chromium"))
-        page, problems = browser.new_page(**options), []
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
-        page.goto(path.as_uri())
-        yield page
+        yield browser
         browser.close()
-    assert not problems, problems
+
+
+@contextmanager
+def new_page(browser, device):
+    """A script error or any request to the network fails the test."""
+    context, problems = browser.new_context(offline=True, **device), []
+    page = context.new_page()
+    page.on("pageerror", lambda error: problems.append(error.stack))
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
+    try:
+        yield page
+    finally:
+        context.close()
+        assert not problems, problems
+
+
+def load(page, path, address=""):
+    """As a link from elsewhere would: also where only the address differs from the open page's."""
+    page.goto("about:blank")
+    page.goto(path.as_uri() + address)
+    return page
+
+
+def swipe(page, start, end, steps=8):
+    """A finger's real path through the browser, which decides whether it scrolls."""
+    session = page.context.new_cdp_session(page)
+    for step in range(steps + 1):
+        x, y = (a + (b - a) * step / steps for a, b in zip(start, end, strict=True))
+        touch = {"type": "touchMove" if step else "touchStart", "touchPoints": [{"x": x, "y": y}]}
+        session.send("Input.dispatchTouchEvent", touch)
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    session.detach()

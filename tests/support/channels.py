@@ -1,9 +1,18 @@
 """Short ways to stock the loopback index, and to run a spec against it."""
 
+import pytest
+
+from support.in_process import InProcess
 from support.wheels import add_wheel, nightly
 
 CHANNEL = "https://download.pytorch.org/whl/nightly/cpu"
 FAMILY = f"--pre torch torchvision --index-url {CHANNEL}"
+
+# For a test that runs an installer, but needs no nox, no GPU and no signal.
+INSTALLS = [pytest.mark.slow, pytest.mark.in_process]
+pip_is_extended = pytest.mark.parametrize(
+    "installer", ["uv", pytest.param("pip", marks=[pytest.mark.slow, pytest.mark.extended])], indirect=True
+)
 
 
 def stock(index, *days_ago, channel="cpu", vision_needs=0):
@@ -24,6 +33,10 @@ def write_spec(project, name="nightly-cpu", script="print('hello')", **keys):
 
 
 def bench(project, *flags, session="bench-nightly"):
+    """Through real nox, unless the test runs in its own process."""
+    if isinstance(project, InProcess):
+        env = {"bench-nightly": "nightly-cpu"}.get(session, session.removeprefix("bench-"))
+        return project.invoke("bench", "--env", env, "--json", *flags)
     return project.nox("-s", session, "--", "--json", *flags)
 
 

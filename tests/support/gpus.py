@@ -6,8 +6,11 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 SETTINGS = ("persistence", "locked", "app_clock", "power_limit")
-A100 = {"max_clock": 1410, "default_clock": 1095, "app_clock": 1095}
-H100 = {"max_clock": 1980, "default_clock": 1980, "app_clock": 1980}
+A100 = {"max_clock": 1410, "default_clock": 1095, "app_clock": 1095, "capability": 80}
+H100 = {"max_clock": 1980, "default_clock": 1980, "app_clock": 1980, "capability": 90}
+T4 = {"max_clock": 1590, "default_clock": 585, "app_clock": 585, "capability": 75}
+# Add these to a model to make it as moody as a real card.
+HABITS = {"sinks_when_idle": 1, "boosts": 1, "lag_ms": 400, "energy_step_ms": 100, "unloads": 1}
 NOT_SUPPORTED, UNKNOWN_ERROR = 3, 999
 
 

@@ -23,6 +23,15 @@ def _llama3(factor):
     return scaling | {"rope_theta": 500000.0, "original_max_position_embeddings": 32}
 
 
+def _longrope(pairs):
+    factors = {
+        "short_factor": [1 + pair / 4 for pair in range(pairs)],
+        "long_factor": [*map(float, range(2, pairs + 2))],
+    }
+    return {"rope_type": "longrope", "original_max_position_embeddings": 32, **factors}
+
+
+_PHI3 = {"pad_token_id": 0, "eos_token_id": 2, "original_max_position_embeddings": 32}
 LAYOUTS = {
     "llama-2": Layout(config={"num_key_value_heads": 4}, sharded=True, pickled=True, dtype="float16"),
     "llama-3": Layout(rope={"rope_theta": 500000.0}, sharded=True, dtype="bfloat16"),
@@ -37,6 +46,26 @@ LAYOUTS = {
     "qwen2": Layout("qwen2", {"tie_word_embeddings": True}, {"rope_theta": 1e6}),
     "qwen2-window": Layout("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
     "qwen2-yarn": Layout("qwen2", rope={"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}),
+    "qwen3": Layout("qwen3", {"tie_word_embeddings": True, "head_dim": 32}, {"rope_theta": 1e6}, dtype="bfloat16"),
+    "qwen3-window": Layout(
+        "qwen3",
+        {
+            "head_dim": 8,
+            "attention_bias": True,
+            "use_sliding_window": True,
+            "sliding_window": 6,
+            "max_window_layers": 1,
+        },
+        old_rope_keys=False,
+    ),
+    "phi-3": Layout("phi3", _PHI3 | {"num_key_value_heads": 4, "sliding_window": 7}, sharded=True),
+    "phi-3.5": Layout("phi3", _PHI3, _longrope(8)),
+    "phi-4-mini": Layout(
+        "phi3",
+        _PHI3 | {"tie_word_embeddings": True},
+        _longrope(6) | {"partial_rotary_factor": 0.75},
+        old_rope_keys=False,
+    ),
 }
 
 

@@ -7,6 +7,15 @@
  *   N/instance               N is a MIG instance of GPU 0, found by the UUID MIG-N alone
  *   N/lost                   every call on the GPU fails
  *   N/hang.<function>        that function, once it has made its change, waits until the file is gone
+ *   N/name                   the model's name, if it is not to be guessed from the other values
+ *   N/processes              lines of a pid and its bytes, -1 for unknown; N/pid and N/pid_memory give one more
+ *   N/utilisation            the true load; after each write it is reported only N/lag_ms later
+ *   N/sinks_when_idle        with no load the clock falls to its lowest step, and the idle bit is set
+ *   N/boosts                 an unlocked clock is the highest step
+ *   N/capped_clock           the highest clock under load; the power cap's bit says so, unless N/cap_is_silent
+ *   N/energy_step_ms         the energy counter follows N/power, in steps this far apart
+ *   N/unloads                without persistence mode, the lock is gone by the time the next process starts NVML
+ *   no_app_clocks            every call about application clocks is deprecated
  *   no_permission            setters fail, unless the stand-in sudo has set NVML_SIMULATOR_ROOT
  *   setter_microseconds      how long a setter takes
  *
@@ -16,9 +25,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { OK, INVALID = 2, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, NO_DRIVER = 9, LOST = 15 };
+enum { OK, INVALID = 2, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, NO_DRIVER = 9, LOST = 15, DEPRECATED = 26 };
+enum { IDLE_BIT = 1, POWER_CAP_BIT = 4, MOST_PROCESSES = 16 };
 enum { MEMORY_CLOCK = 2, LOWEST = 210, STEP = 15, MACHINE = -1 };
 typedef void *Device;
 typedef struct { unsigned long long total, free, used; } Memory;
@@ -61,6 +73,7 @@ static void put(int gpu, const char *name, long long value) {
 
 static int fault(int gpu, const char *function) {
     char path[4096];
+    if (get(MACHINE, "no_app_clocks") && strstr(function, "ApplicationsClock")) return DEPRECATED;
     return get(gpu, "lost") ? LOST : (int)number_in(path_of(path, gpu, "fail.", function));
 }
 
@@ -76,9 +89,33 @@ static int is_step(int gpu, unsigned clock) {
     return clock >= LOWEST && clock <= get(gpu, "max_clock") && (clock - LOWEST) % STEP == 0;
 }
 
+static long long milliseconds(struct timespec time) { return time.tv_sec * 1000LL + time.tv_nsec / 1000000; }
+
+static long long now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return milliseconds(now);
+}
+
+static int is_idle(int gpu) { return get(gpu, "sinks_when_idle") && !get(gpu, "utilisation"); }
+
+static unsigned wanted_clock(int gpu) { return get(gpu, get(gpu, "locked") ? "locked" : get(gpu, "boosts") ? "max_clock" : "app_clock"); }
+
+static int is_capped(int gpu) { return get(gpu, "utilisation") && get(gpu, "capped_clock") && get(gpu, "capped_clock") < wanted_clock(gpu); }
+
+static unsigned long long reasons_of(int gpu) {
+    return get(gpu, "reasons") | (is_idle(gpu) ? IDLE_BIT : 0) | (is_capped(gpu) && !get(gpu, "cap_is_silent") ? POWER_CAP_BIT : 0);
+}
+
 static void uuid_of(int gpu, char *uuid) { sprintf(uuid, "GPU-%08d-5151-5151-5151-515151515151", gpu); }
 
-int nvmlInitWithFlags(unsigned flags) { (void)flags; return get(MACHINE, "count") ? OK : NO_DRIVER; }
+int nvmlInitWithFlags(unsigned flags) {
+    (void)flags;
+    for (int gpu = 0; gpu < get(MACHINE, "count"); gpu++)
+        if (get(gpu, "unloads") && !get(gpu, "persistence")) put(gpu, "locked", 0);
+    return get(MACHINE, "count") ? OK : NO_DRIVER;
+}
+
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int error) { return error == 26 ? "Deprecated" : "Simulated error"; }
@@ -102,16 +139,43 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, Device *device) {
 
 int nvmlDeviceGetName(Device device, char *name, unsigned size) {
     QUERY;
-    snprintf(name, size, "Simulated %s", get(GPU, "max_clock") > 1410 ? "H100" : "A100");
+    char path[4096];
+    FILE *file = fopen(path_of(path, GPU, "", "name"), "r");
+    int is_given = file && fgets(name, size, file);
+    if (file) fclose(file);
+    if (!is_given) snprintf(name, size, "Simulated %s", get(GPU, "capability") == 75 ? "T4" : get(GPU, "max_clock") > 1410 ? "H100" : "A100");
+    return OK;
+}
+
+int nvmlDeviceGetCudaComputeCapability(Device device, int *major, int *minor) {
+    QUERY;
+    *major = get(GPU, "capability") / 10;
+    *minor = get(GPU, "capability") % 10;
     return OK;
 }
 
 READING(nvmlDeviceGetPersistenceMode, unsigned, "persistence")
 READING(nvmlDeviceGetPowerManagementLimit, unsigned, "power_limit")
-READING(nvmlDeviceGetTotalEnergyConsumption, unsigned long long, "energy")
 READING(nvmlDeviceGetPowerUsage, unsigned, "power")
-READING(nvmlDeviceGetCurrentClocksThrottleReasons, unsigned long long, "reasons")
-READING(nvmlDeviceGetUtilizationRates, unsigned, "utilisation")
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(Device device, unsigned long long *out) { QUERY; *out = reasons_of(GPU); return OK; }
+
+int nvmlDeviceGetTotalEnergyConsumption(Device device, unsigned long long *out) {
+    QUERY;
+    long long step = get(GPU, "energy_step_ms");
+    *out = get(GPU, "energy") + (step ? now_ms() / step * step * get(GPU, "power") / 1000 : 0);
+    return OK;
+}
+
+int nvmlDeviceGetUtilizationRates(Device device, unsigned *out) {
+    QUERY;
+    char path[4096];
+    struct stat file;
+    *out = get(GPU, "utilisation");
+    if (get(GPU, "lag_ms") && !stat(path_of(path, GPU, "", "utilisation"), &file) && now_ms() - milliseconds(file.st_mtim) < get(GPU, "lag_ms"))
+        *out = *out ? 0 : 100;
+    return OK;
+}
 
 int nvmlDeviceGetTemperature(Device device, unsigned sensor, unsigned *out) { (void)sensor; QUERY; *out = get(GPU, "temperature"); return OK; }
 int nvmlDeviceGetMaxClockInfo(Device device, unsigned kind, unsigned *out) { QUERY; *out = kind == MEMORY_CLOCK ? 1215 : get(GPU, "max_clock"); return OK; }
@@ -121,7 +185,7 @@ int nvmlDeviceGetPowerManagementLimitConstraints(Device device, unsigned *low, u
 
 int nvmlDeviceGetClockInfo(Device device, unsigned kind, unsigned *out) {
     QUERY;
-    *out = kind == MEMORY_CLOCK ? 1215 : get(GPU, get(GPU, "locked") ? "locked" : "app_clock");
+    *out = kind == MEMORY_CLOCK ? 1215 : is_idle(GPU) ? LOWEST : is_capped(GPU) ? get(GPU, "capped_clock") : wanted_clock(GPU);
     return OK;
 }
 
@@ -149,7 +213,7 @@ int nvmlDeviceGetMemoryInfo(Device device, Memory *memory) {
 }
 
 #ifndef OLD_DRIVER
-READING(nvmlDeviceGetCurrentClocksEventReasons, unsigned long long, "reasons")
+int nvmlDeviceGetCurrentClocksEventReasons(Device device, unsigned long long *out) { QUERY; *out = reasons_of(GPU); return OK; }
 
 int nvmlDeviceGetMemoryInfo_v2(Device device, MemoryV2 *memory) {
     QUERY;
@@ -160,10 +224,16 @@ int nvmlDeviceGetMemoryInfo_v2(Device device, MemoryV2 *memory) {
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
     QUERY;
-    unsigned pid = get(GPU, "pid");
-    *count = pid != 0;
-    if (pid && !processes) return TOO_SMALL;
-    if (pid) *processes = (Process){pid, get(GPU, "pid_memory"), 0, 0};
+    char path[4096];
+    Process found[MOST_PROCESSES] = {{get(GPU, "pid"), get(GPU, "pid_memory"), 0, 0}};
+    unsigned room = processes ? *count : 0;
+    long long bytes;
+    *count = found[0].pid != 0;
+    FILE *file = fopen(path_of(path, GPU, "", "processes"), "r");
+    while (file && *count < MOST_PROCESSES && fscanf(file, "%u %lld", &found[*count].pid, &bytes) == 2) found[(*count)++].memory = bytes;
+    if (file) fclose(file);
+    if (*count > room) return TOO_SMALL;
+    if (*count) memcpy(processes, found, *count * sizeof(Process));
     return OK;
 }
 

@@ -72,6 +72,20 @@ class Project:
         self.write("tasks.py", _IMPORT + "namespace = nightbench.task_namespace()\n")
         self.stand_in("sudo", HERE / "stand_in_sudo.py")
 
+    def use_index(self, index):
+        (index.folder / "simple").mkdir()
+        config = self.folder / "pip.conf"
+        config.write_text(
+            f"[global]\nindex-url = {index.url}/simple\n[install]\nextra-index-url = {index.url}/simple\n"
+        )
+        self.env = {name: value for name, value in self.env.items() if not name.startswith(("PIP_", "UV_"))}
+        self.env |= {
+            "PIP_CONFIG_FILE": str(config),
+            "XDG_CONFIG_DIRS": str(self.folder),
+            "UV_PYTHON_DOWNLOADS": "never",
+        }
+        self.env["NIGHTBENCH_TORCH_INDEX"] = f"{index.url}/whl"
+
     def stand_in(self, name, script):
         (self.bin / name).write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-P", str(script)])} "$@"\n')
         (self.bin / name).chmod(0o755)
@@ -127,7 +141,7 @@ class Project:
         return found
 
     def guardian(self):
-        return self.processes("nightbench.guard.guardian")[0]
+        return self.processes("nightbench.tasks.guardian")[0]
 
     def leftovers(self):
         temporary = [*self.tmp.glob("nightbench-*"), *self.cache.glob("temporary/*"), *self.folder.rglob("*.partial")]

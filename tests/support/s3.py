@@ -1,10 +1,17 @@
 """SeaweedFS, a real S3 server, on loopback."""
 
+import itertools
 import json
+import os
+import re
+import select
 import socket
+import socketserver
 import subprocess
+import threading
+import time
 import uuid
-from contextlib import ExitStack
+from contextlib import suppress
 
 import boto3
 from botocore.config import Config
@@ -16,15 +23,20 @@ from support.project import wait_until
 ADMIN, WRITER, READER = ((name, f"{name}-secret-key") for name in ("admin", "writer", "reader"))
 
 
-def _free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+# Below the ports that the kernel hands out, so that no other test's server takes one before weed has bound it.
+_PORTS = itertools.count(20_000 + 100 * (os.getpid() % 100))
+
+
+def _is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 class S3Server:
     def __init__(self, folder):
         self.folder, self.weed = folder, program("weed")
-        ports = _free_ports(8)
+        ports = list(itertools.islice(filter(_is_free, _PORTS), 8))
         names = [f"-{part}.port{grpc}" for part in ("s3", "master", "volume", "filer") for grpc in ("", ".grpc")]
         self.port_flags = [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
         self.url = f"http://127.0.0.1:{ports[0]}"
@@ -93,5 +105,46 @@ class Bucket:
     def get(self, key):
         return self.server.client.get_object(Bucket=self.name, Key=key)
 
+    def put(self, key, content):
+        self.server.client.put_object(Bucket=self.name, Key=key, Body=content)
+
+    def delete(self, key):
+        self.server.client.delete_object(Bucket=self.name, Key=key)
+
     def read(self, key):
         return self.get(key)["Body"].read()
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        tally = self.server
+        with socket.create_connection(tally.target) as server, suppress(ConnectionError):
+            while True:
+                source = select.select([self.request, server], [], [])[0][0]
+                if not (chunk := source.recv(1 << 16)):
+                    return
+                with tally.counting:
+                    if source is server:
+                        tally.bytes += len(chunk)
+                    else:
+                        tally.requests += bool(re.match(rb"[A-Z]+ /\S* HTTP/1", chunk))
+                if source is server:
+                    time.sleep(tally.pause)
+                (self.request if source is server else server).sendall(chunk)
+
+
+class Tally(socketserver.ThreadingTCPServer):
+    """Stands before the server, and counts the requests and the bytes of the answers. A `pause` slows them."""
+
+    daemon_threads = True
+
+    def __init__(self, server):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.target = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+        self.url, self.counting = f"http://127.0.0.1:{self.server_address[1]}", threading.Lock()
+        self.requests = self.bytes = self.pause = 0
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()

@@ -1,13 +1,16 @@
 """A run on two simulated GPUs that can be held in each of its phases, and then ended in any way."""
 
 import fcntl
+import json
 import os
+import shutil
 import signal
 import sys
 
 import psutil
 
-from support.project import wait_until
+from support.gpus import HERE
+from support.project import REPOSITORY, wait_until
 
 _SCRIPT = """
     import os, pathlib, signal, sys, time
@@ -43,9 +46,13 @@ class Scenario:
         project.write("envspecs/any.toml", 'torch = "torch"')
         tuning = ["--gpus", "0,1", "--clock", "1275", "--app-clocks", "1215,1410", "--power-limit", "300"]
         self.flags = ["--python", sys.executable, *suite, *tuning, "--upload", str(self.copy), *extra]
-        self._start = lambda: project.start(
-            tool, *(["-s", "bench-any", "--"] if tool == "nox" else ["bench"]), *self.flags, **options
-        )
+        words = [tool, *(["-s", "bench-any", "--"] if tool == "nox" else ["bench"]), *self.flags]
+        if tool == "chain":
+            shutil.copy(HERE / "own_chain.py", project.root)
+            project.env["PYTHONPATH"] = os.pathsep.join([str(project.root), str(REPOSITORY / "bench")])
+            names = (flag[2:].replace("-", "_") for flag in self.flags[::2])
+            words = ["own_chain", json.dumps(dict(zip(names, self.flags[1::2], strict=True)))]
+        self._start = lambda: project.start(*words, **options)
         self._tool = tool
 
     def start(self):
@@ -93,11 +100,15 @@ class Scenario:
         return result
 
     def leaks(self):
-        return [*self.project.leftovers(), *([self.gpus.settings()] if self.gpus.settings() != self.before else [])]
+        return [
+            *self.project.leftovers(),
+            *self.project.root.glob("borrowed"),
+            *([self.gpus.settings()] if self.gpus.settings() != self.before else []),
+        ]
 
     def assert_clean(self, statuses=None):
         # The pipes close as the guardian exits, a moment before it has gone.
-        wait_until(lambda: not self.project.processes(), seconds=1)
+        wait_until(lambda: not self.project.processes(), seconds=10)
         assert not self.leaks()
         if statuses:
             [run] = self.project.runs()

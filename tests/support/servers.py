@@ -3,10 +3,12 @@
 import base64
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote, urlsplit
@@ -16,6 +18,7 @@ class Server:
     def __init__(self, folder):
         self.folder = folder
         self.requests = []
+        self.limited = {}  # the pattern of "METHOD path" -> when it got its 429, which asks for a second
         folder.mkdir()
         outer = self
 
@@ -24,7 +27,10 @@ class Server:
                 path = unquote(urlsplit(self.path).path).strip("/")
                 outer.requests.append((self.command, path, dict(self.headers)))
                 with suppress(ConnectionError):
-                    outer.answer(self, path)
+                    if outer.is_limited(f"{self.command} {path}"):
+                        self.reply(429, Retry_After=1)
+                    else:
+                        outer.answer(self, path)
 
             do_HEAD = do_POST = do_GET
 
@@ -42,6 +48,17 @@ class Server:
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def limit(self, *patterns):
+        self.limited = dict.fromkeys(patterns)
+
+    def is_limited(self, request):
+        """A client that asks again too soon is refused for good."""
+        for pattern, since in self.limited.items():
+            if re.search(pattern, request) and (since is None or time.monotonic() < since + 1):
+                self.limited[pattern] = time.monotonic() if since is None else math.inf
+                return True
+        return False
 
     def close(self):
         self._server.shutdown()
@@ -92,7 +109,16 @@ class Hub(Server):
         self.stall_after = None  # bytes of the weights, until `go_on` is set
         self.go_on = threading.Event()
         self.corrupt = False
+        self.breaks = 0  # how many more transfers of the weights end half way
+        self.ignores_ranges = False
+        self.earlier = {}  # a commit or tag -> its commit, and a folder like `folder`
         self.most_downloaded = []
+
+    def push(self, commit, tag):
+        """Tags what is there now. Whatever the test then changes in `folder` is the new commit."""
+        kept = shutil.copytree(self.folder, self.folder.with_name(self.commit))
+        self.earlier |= dict.fromkeys((self.commit, tag), (self.commit, kept))
+        self.commit = commit
 
     def answer(self, request, path):
         if path == "api/models":
@@ -101,24 +127,28 @@ class Hub(Server):
         repo, revision, name = (
             (found[1], found[2], None) if found and found[1] else found.groups()[3:] if found else "???"
         )
-        folder = self.folder / repo
+        commit, top = self.earlier.get(revision, (self.commit, self.folder))
+        folder = top / repo
         if not folder.is_dir():
             return request.reply(404, X_Error_Code="RepoNotFound")
-        if revision not in (None, "main", self.commit):
+        if revision not in (None, "main", self.commit, *self.earlier):
             return request.reply(404, X_Error_Code="RevisionNotFound")
         if name is None:
             siblings = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()]
-            return request.reply(200, json.dumps({"id": repo, "sha": self.commit, "siblings": siblings}).encode())
+            return request.reply(200, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
         if self.token and request.headers["Authorization"] != f"Bearer {self.token}":
             return request.reply(403 if request.headers["Authorization"] else 401, X_Error_Code="GatedRepo")
-        return self._send_file(request, (folder / name).read_bytes(), name.endswith(".safetensors"))
+        return self._send_file(request, (folder / name).read_bytes(), name.endswith(".safetensors"), commit)
 
-    def _send_file(self, request, content, is_weights):
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X_Repo_Commit": self.commit}
-        start = int(re.search(r"\d+", request.headers["Range"] or "0")[0])
+    def _send_file(self, request, content, is_weights, commit):
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X_Repo_Commit": commit}
+        start = int(re.search(r"\d+", request.headers["Range"] or "0")[0]) * (not self.ignores_ranges)
         body = content[start:-4] + b"oops" if self.corrupt and is_weights else content[start:]
         if is_weights and self.stall_after and request.command == "GET":
             request.reply(200, body[: self.stall_after], Content_Length=len(body), **headers)
             self.go_on.wait(60)
+        elif is_weights and self.breaks and request.command == "GET":
+            self.breaks -= 1
+            request.reply(206 if start else 200, body[: len(body) // 2], Content_Length=len(body), **headers)
         else:
             request.reply(206 if start else 200, body, **headers)

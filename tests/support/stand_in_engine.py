@@ -10,9 +10,17 @@ verb, *words = sys.argv[1:]
 with (state / "calls.jsonl").open("a") as log:
     print(json.dumps(sys.argv[1:]), file=log)
 
+is_podman = os.environ.get("ENGINE_NAME") == "podman"
+if is_podman:
+    print("Emulate Docker CLI using podman.", file=sys.stderr, flush=True)  # as its `docker` script does
+if verb == "--version":
+    print("podman version 5.4.0" if is_podman else "Docker version 28.2.2")
+    sys.exit()
 if (state / "no_daemon").exists():
     sys.exit("Cannot connect to the Docker daemon")
 if verb == "run":
+    if is_podman and "--gpus" in words:  # podman takes the value for the name of one CDI device
+        sys.exit(f"unresolvable CDI devices nvidia.com/gpu={words[words.index('--gpus') + 1]}")
     (state / words[words.index("--name") + 1]).touch()
 elif verb == "inspect":
     print("sha256:5151")

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from nightbench.base.errors import BadInput, CheckpointFailure
 from nightbench.checkpoints.rope import Rope, read_rope
-from nightbench.errors import BadInput, CheckpointFailure
 from nightbench.specs.documents import Model, validate
 
 # What transformers assumes where a config is silent.
@@ -16,6 +16,8 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
+    "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
+    "phi3": {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
 }
 
 
@@ -53,9 +55,9 @@ class _Config(Model):
 
     def windows(self) -> list[int | None]:
         layers = range(self.num_hidden_layers)
-        if self.model_type == "mistral":
+        if self.model_type in ("mistral", "phi3"):
             return [self.sliding_window or None for _ in layers]
-        if self.model_type != "qwen2" or not self.use_sliding_window:
+        if self.model_type not in ("qwen2", "qwen3") or not self.use_sliding_window:
             return [None for _ in layers]
         if self.layer_types:
             return [self.sliding_window if kind == "sliding_attention" else None for kind in self.layer_types]
@@ -77,6 +79,7 @@ class Architecture:
     mlp_bias: bool
     windows: list[int | None]  # one per layer: how far back its attention looks
     rope: Rope
+    qk_norm: bool = False  # each head's query and key is normalised
 
 
 def read_architecture(content: bytes, where: str) -> Architecture:
@@ -106,7 +109,7 @@ def _architecture(document: Mapping[str, Any], where: str) -> Architecture:
     head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
     if head_dim % 2 or not head_dim:
         raise BadInput(f"{where}: the head size is {head_dim}, and rotary embeddings need an even one")
-    is_llama = config.model_type == "llama"
+    attention_bias = config.attention_bias and config.model_type in ("llama", "qwen3")
     return Architecture(
         vocab=config.vocab_size,
         width=config.hidden_size,
@@ -116,9 +119,10 @@ def _architecture(document: Mapping[str, Any], where: str) -> Architecture:
         head_dim=head_dim,
         norm_eps=config.rms_norm_eps,
         tied=config.tie_word_embeddings,
-        qkv_bias=config.model_type == "qwen2" or (is_llama and config.attention_bias),
-        out_bias=is_llama and config.attention_bias,
-        mlp_bias=is_llama and config.mlp_bias,
+        qkv_bias=config.model_type == "qwen2" or attention_bias,
+        out_bias=attention_bias,
+        mlp_bias=config.model_type == "llama" and config.mlp_bias,
         windows=config.windows(),
         rope=read_rope(document, head_dim, where),
+        qk_norm=config.model_type == "qwen3",
     )

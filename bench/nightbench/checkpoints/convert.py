@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from nightbench import files
+from nightbench.base import files
+from nightbench.base.errors import CheckpointFailure
 from nightbench.checkpoints.config import Architecture
-from nightbench.checkpoints.layout import EMBEDDINGS, HF_OUTPUT, OUTPUT, Part, layout
+from nightbench.checkpoints.layout import EMBEDDINGS, FUSED_QKV, HF_OUTPUT, OUTPUT, Part, head_order, layout
 from nightbench.checkpoints.pth import PthWriter, is_ours
 from nightbench.checkpoints.shards import ITEM_BYTES, StoredTensor, WeightSet, read_safetensors
-from nightbench.errors import CheckpointFailure
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 
 MANIFEST_FORMAT = 1
 # Rewrites pickled shards as safetensors files in the given folder. That takes a torch.
@@ -65,7 +65,7 @@ def convert(
         tensors = _checked_layout(arch, stored, folder)
         partial = stack.enter_context(runtime.guard.temporary(files.partial_name(target)))
         with runtime.console.transfer(target.name, sum(tensor.size for tensor in stored.values())) as progress:
-            _write(partial, tensors, stored, progress)
+            _write(partial, tensors, stored, head_order(arch), progress)
         manifest_of(target).unlink(missing_ok=True)
         partial.replace(target)
     files.write_json(manifest_of(target), _manifest(folder, weights, target))
@@ -81,7 +81,7 @@ def require_space(path: Path, needed: int) -> None:
 
 
 def _checked_layout(arch: Architecture, stored: Mapping[str, StoredTensor], folder: Path) -> dict[str, list[Part]]:
-    tensors = layout(arch)
+    tensors = layout(arch, fused=FUSED_QKV in stored)
     if arch.tied and HF_OUTPUT not in stored:
         del tensors[OUTPUT]
     mismatch = f"the weights in {folder} do not fit its config.json"
@@ -100,14 +100,18 @@ def _checked_layout(arch: Architecture, stored: Mapping[str, StoredTensor], fold
 
 
 def _write(
-    path: Path, tensors: Mapping[str, list[Part]], stored: Mapping[str, StoredTensor], progress: Callable[[int], None]
+    path: Path,
+    tensors: Mapping[str, list[Part]],
+    stored: Mapping[str, StoredTensor],
+    order: list[int],
+    progress: Callable[[int], None],
 ) -> None:
     with path.open("xb") as file, ThreadPoolExecutor(1) as background:
         # The disk works while we copy, which leaves little to the last sync.
         writer, syncing = PthWriter(file), background.submit(os.fsync, file.fileno())
         for name, parts in tensors.items():
-            shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-            chunks = (chunk for part in parts for chunk in _chunks(part, stored[part.name]))
+            shape = (sum(len(part.rows) for part in parts), *parts[0].shape[1:])
+            chunks = (chunk for part in parts for chunk in _chunks(part, stored[part.name].rows(part.rows), order))
             writer.add(name, stored[parts[0].name].dtype, shape, chunks)
             progress(file.tell())
             if syncing.done():
@@ -121,11 +125,10 @@ def _write(
         syncing.result()
 
 
-def _chunks(part: Part, tensor: StoredTensor) -> Iterator[bytes | memoryview]:
-    if part.interleave_heads_of is None:
+def _chunks(part: Part, tensor: StoredTensor, order: list[int]) -> Iterator[bytes | memoryview]:
+    if not part.is_rotated:
         yield from tensor.chunks()
         return
-    half, row_bytes = part.interleave_heads_of // 2, tensor.size // part.shape[0]
-    order = [row for pair in range(half) for row in (pair, pair + half)]
-    for head in tensor.chunks(2 * half * row_bytes):
+    row_bytes = tensor.size // len(part.rows)
+    for head in tensor.chunks(len(order) * row_bytes):
         yield b"".join(head[row * row_bytes : (row + 1) * row_bytes] for row in order)

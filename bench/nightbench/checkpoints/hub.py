@@ -1,37 +1,39 @@
 """Talks to the Hugging Face Hub. The only code that sees the token."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, TypeVar
 
 import httpx2
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, http_backoff, http_stream_backoff  # type: ignore[attr-defined]
 
-from nightbench import files
-from nightbench.console import Console
-from nightbench.errors import CheckpointFailure
-from nightbench.masking import declare_secret
+from nightbench.base import files
+from nightbench.base.console import Console
+from nightbench.base.errors import CheckpointFailure
+from nightbench.base.masking import declare_secret
+from nightbench.base.retrying import retried
+from nightbench.checkpoints.origin import RemoteFile
 
+T = TypeVar("T")
 _TIMEOUT_SECONDS = 30
+_PAUSES = (0.5, 1, 2)
+_RESUME_PAUSES = (1, 1, 2, 4, 8)
+_BUSY = (408, 429, 500, 502, 503, 504)
 
 
-@dataclass(frozen=True)
-class RemoteFile:
-    name: str
-    size: int | None
-    etag: str
+def _patiently(request: Callable[[], T]) -> T:
+    """For the calls that huggingface_hub does not repeat by itself."""
 
-    @property
-    def sha256(self) -> str | None:
-        """The Hub gives it as the ETag of large files."""
-        return self.etag if re.fullmatch(r"[0-9a-f]{64}", self.etag) else None
+    def is_passing(error: BaseException) -> bool:
+        if isinstance(error, hub_errors.HfHubHTTPError):
+            return error.response.status_code in _BUSY
+        return isinstance(error, httpx2.NetworkError | httpx2.RemoteProtocolError)
+
+    return retried(request, is_passing, _PAUSES, huggingface_hub.logging.get_logger().warning)
 
 
 class HubRepository:
@@ -43,20 +45,21 @@ class HubRepository:
         self._token = huggingface_hub.get_token()
         declare_secret(self._token)
         with self._explained():
-            info = huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+            info = _patiently(lambda: huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS))
         self.commit = info.sha or revision or "main"
         self.names = {sibling.rfilename for sibling in info.siblings or []}
 
     def read(self, name: str) -> bytes:
         with self._explained():
-            session = huggingface_hub.get_session()
-            response = session.get(self._url(name), headers=build_hf_headers(), timeout=_TIMEOUT_SECONDS)
+            response = http_backoff("GET", self._url(name), headers=build_hf_headers(), timeout=_TIMEOUT_SECONDS)
             huggingface_hub.hf_raise_for_status(response)
             return response.content
 
     def describe(self, name: str) -> RemoteFile:
         with self._explained():
-            found = huggingface_hub.get_hf_file_metadata(self._url(name), timeout=_TIMEOUT_SECONDS)
+            found = huggingface_hub.get_hf_file_metadata(
+                self._url(name), timeout=_TIMEOUT_SECONDS, retry_on_errors=True
+            )
         return RemoteFile(name, found.size, found.etag or self.commit)
 
     def download(self, remote: RemoteFile, folder: Path, console: Console) -> None:
@@ -66,25 +69,44 @@ class HubRepository:
                 f"{remote.name} of {self.repo} is over {files.human_size(limit)}, which the Hub does not serve by "
                 "HTTP. Fetch the model with `hf download`, and give its folder"
             )
-        partial = partial_download(remote, folder)
+        partial = remote.partial_in(folder)
         with partial.open("ab") as file, console.transfer(remote.name, remote.size) as progress, self._explained():
             if done := file.tell():
                 console.say(f"resuming {remote.name} at {files.human_size(done)}")
-            if remote.size is None or done < remote.size:
-                http_get(
-                    self._url(remote.name),
-                    file,
-                    resume_size=done,
-                    headers=build_hf_headers(),
-                    expected_size=remote.size,
-                    tqdm_class=_progress_class(lambda: progress(file.tell())),
+            while remote.size is None or file.tell() < remote.size:
+                before = file.tell()
+                retried(
+                    lambda: self._send_rest(remote, file, progress),
+                    lambda error: isinstance(error, httpx2.TransportError),
+                    _RESUME_PAUSES,
                 )
+                if remote.size is None or file.tell() <= before:
+                    break
             file.flush()
             os.fsync(file.fileno())
-        if not matches(partial, remote):
+        if not remote.matches(partial):
             partial.unlink()
             raise CheckpointFailure(f"{remote.name} of {self.repo} arrived damaged (wrong checksum). Run again")
         partial.replace(folder / remote.name)
+
+    def _send_rest(self, remote: RemoteFile, file: BinaryIO, progress: Callable[[int], None]) -> None:
+        """Returns early if the connection breaks after some bytes, so that only fruitless tries are counted."""
+        start = file.tell() if remote.size else 0
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+        with http_stream_backoff(
+            "GET", self._url(remote.name), headers=headers, timeout=_TIMEOUT_SECONDS, retry_on_exceptions=()
+        ) as response:
+            huggingface_hub.hf_raise_for_status(response)
+            if response.status_code != 206:  # a server may ignore the range, and send all
+                file.seek(0)
+                file.truncate()
+            try:
+                for chunk in response.iter_bytes():
+                    file.write(chunk)
+                    progress(file.tell())
+            except httpx2.TransportError:
+                if not remote.size or file.tell() <= start:
+                    raise
 
     def _url(self, name: str) -> str:
         return huggingface_hub.hf_hub_url(self.repo, name, revision=self.commit)
@@ -131,16 +153,20 @@ def _limit_waiting(request: httpx2.Request) -> None:
     request.extensions["timeout"] = httpx2.Timeout(_TIMEOUT_SECONDS).as_dict()
 
 
+def _listed(count: int) -> list[str]:
+    listed = huggingface_hub.list_models(
+        pipeline_tag="text-generation", filter="transformers", sort="downloads", limit=count
+    )
+    return [model.id for model in listed]
+
+
 def most_downloaded(count: int) -> list[str]:
     declare_secret(huggingface_hub.get_token())
     advice = "Give the models outright, as in `--set 'model=[\"owner/name\"]'`"
     hooks = huggingface_hub.get_session().event_hooks["request"]
     hooks.append(_limit_waiting)  # list_models takes no timeout, and overrides the session's
     try:
-        listed = huggingface_hub.list_models(
-            pipeline_tag="text-generation", filter="transformers", sort="downloads", limit=count
-        )
-        models = [model.id for model in listed]
+        models = _patiently(lambda: _listed(count))
     except (httpx2.HTTPError, OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise CheckpointFailure(f"BENCHMARK_TOP_N: the Hub did not list its models ({reason}). {advice}") from error
@@ -149,24 +175,3 @@ def most_downloaded(count: int) -> list[str]:
     if not models:
         raise CheckpointFailure(f"BENCHMARK_TOP_N: the Hub listed no models. {advice}")
     return models
-
-
-def _progress_class(on_chunk: Callable[[], None]) -> Any:
-    class Progress(nullcontext[Any]):
-        def __init__(self, *_: Any, **__: Any) -> None:
-            super().__init__(self)
-
-        def update(self, _: int) -> None:
-            on_chunk()
-
-    return Progress
-
-
-def partial_download(remote: RemoteFile, folder: Path) -> Path:
-    return folder / f".{remote.name}.{files.short_digest(remote.etag)}.download"
-
-
-def matches(path: Path, remote: RemoteFile) -> bool:
-    if not path.is_file() or remote.size not in (None, path.stat().st_size):
-        return False
-    return remote.sha256 is None or files.sha256_of(path) == remote.sha256

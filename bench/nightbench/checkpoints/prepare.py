@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nightbench import files
+from nightbench.base import files
+from nightbench.base.console import Console
+from nightbench.base.errors import CheckpointFailure, failing_as
 from nightbench.checkpoints.convert import Unpickle, convert, is_converted
+from nightbench.checkpoints.copies import Copies
 from nightbench.checkpoints.download import download, wanted_files
 from nightbench.checkpoints.source import Source
-from nightbench.console import Console
-from nightbench.errors import CheckpointFailure, failing_as
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 
 
 @contextmanager
@@ -21,11 +22,14 @@ def alone_with(folder: Path, console: Console) -> Iterator[None]:
 
 
 def fetch(source: Source, runtime: Runtime) -> None:
+    copies = Copies(runtime.settings.checkpoint_dir, source.ref.model)
     if source.remote:
         with failing_as(CheckpointFailure, f"download to {source.folder}"), alone_with(source.folder, runtime.console):
-            download(source, runtime.console)
+            download(source, copies, runtime.console)
+            if source.ref.revision:
+                copies.remember(source.ref.revision, source.remote.commit)
     elif source.in_store:
-        download(source, runtime.console)
+        download(source, copies, runtime.console)
 
 
 def make_pth(source: Source, runtime: Runtime, unpickle: Unpickle) -> None:

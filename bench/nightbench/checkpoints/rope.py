@@ -7,26 +7,31 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
 
-from nightbench.errors import BadInput
+from nightbench.base.errors import BadInput
 from nightbench.specs.documents import Model, validate
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: list[float]
+    frequencies: list[float]  # one for each pair of a head's rows that turns
     amplitude: float
     longest_context: int
+    # LongRoPE has other frequencies for a sequence longer than `short_context`.
+    long_frequencies: list[float] | None = None
+    short_context: int | None = None
 
 
 class _Settings(Model):
     model_config = ConfigDict(extra="ignore")
 
-    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
     rope_theta: float = Field(default=10000.0, gt=1)
     factor: PositiveFloat | None = None
     max_position_embeddings: PositiveInt
     original_max_position_embeddings: PositiveInt | None = None
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
+    short_factor: list[PositiveFloat] = []
+    long_factor: list[PositiveFloat] = []
     low_freq_factor: PositiveFloat | None = None
     high_freq_factor: PositiveFloat | None = None
     attention_factor: PositiveFloat | None = None
@@ -43,13 +48,18 @@ class _Settings(Model):
 
 def read_rope(config: Mapping[str, Any], head_dim: int, where: str) -> Rope:
     settings = _read_settings(config, where)
-    plain = [settings.rope_theta ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
+    turning = int(head_dim * settings.partial_rotary_factor)
+    if turning % 2 or not turning:
+        raise BadInput(f"{where}: RoPE would turn {turning} of a head's {head_dim} rows, and needs an even number")
+    plain = [settings.rope_theta ** (-2 * pair / turning) for pair in range(turning // 2)]
     context = settings.max_position_embeddings
     # Dynamic scaling begins beyond the trained context, where we do not go.
     if settings.rope_type in ("default", "dynamic"):
         return Rope(plain, 1.0, context)
     if settings.rope_type == "yarn":
         return _yarn(plain, settings)
+    if settings.rope_type == "longrope":
+        return _longrope(plain, settings, where)
     if not settings.factor:
         raise BadInput(f"{where}: {settings.rope_type} RoPE needs a 'factor'")
     if settings.rope_type == "linear":
@@ -66,10 +76,14 @@ def _read_settings(config: Mapping[str, Any], where: str) -> _Settings:
     if not isinstance(table, dict):
         raise BadInput(f"{where}: the RoPE settings should be a JSON object, not {table!r}")
     shared = {key: config.get(key) for key in ("rope_theta", "max_position_embeddings", "partial_rotary_factor")}
-    sources = (shared, {"rope_type": table.get("type")}, table)
+    trained = {"original_max_position_embeddings": config.get("original_max_position_embeddings")}
+    sources = (shared, {"rope_type": table.get("type")}, table, trained)
     given = {key: value for source in sources for key, value in source.items() if value is not None}
+    is_phi3 = config.get("model_type") == "phi3"
+    if is_phi3 and given.get("rope_type") in ("su", "yarn"):  # its first releases' names
+        given["rope_type"] = "longrope"
     settings = validate(_Settings, given, where)
-    if settings.partial_rotary_factor != 1:
+    if settings.partial_rotary_factor != 1 and not is_phi3:
         raise BadInput(f"{where}: partial rotary embeddings are not supported")
     return settings
 
@@ -81,6 +95,19 @@ def _ramp(value: float, low: float, high: float) -> float:
 def _slowed(frequencies: list[float], shares: list[float], factor: float) -> list[float]:
     """A share of 1 divides a frequency by `factor`, and 0 leaves it."""
     return [f * (1 - share + share / factor) for f, share in zip(frequencies, shares, strict=True)]
+
+
+def _longrope(plain: list[float], settings: _Settings, where: str) -> Rope:
+    if not len(settings.short_factor) == len(settings.long_factor) == len(plain):
+        raise BadInput(f"{where}: longrope needs a 'short_factor' and a 'long_factor' of {len(plain)} numbers each")
+    short, long = (
+        [frequency / factor for frequency, factor in zip(plain, factors, strict=True)]
+        for factors in (settings.short_factor, settings.long_factor)
+    )
+    context, trained = settings.max_position_embeddings, settings.trained_context
+    stretch = max(settings.factor or context / trained, 1)
+    amplitude = settings.attention_factor or math.sqrt(1 + math.log(stretch, max(trained, 2)))
+    return Rope(short, amplitude, context, long, trained)
 
 
 def _yarn(plain: list[float], settings: _Settings) -> Rope:

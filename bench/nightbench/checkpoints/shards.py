@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from nightbench.errors import CheckpointFailure
+from nightbench.base.errors import CheckpointFailure
 
 ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 _LARGEST_HEADER = 100_000_000
@@ -58,6 +58,10 @@ class StoredTensor:
     shape: tuple[int, ...]
     start: int
     size: int
+
+    def rows(self, wanted: range) -> "StoredTensor":
+        row_bytes, shape = self.size // self.shape[0], (len(wanted), *self.shape[1:])
+        return StoredTensor(self.path, self.dtype, shape, self.start + wanted.start * row_bytes, shape[0] * row_bytes)
 
     def chunks(self, chunk_bytes: int = _CHUNK_BYTES) -> Iterator[memoryview]:
         """Each is valid until the next is taken."""

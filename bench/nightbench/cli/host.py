@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from nightbench.errors import EnvironmentFailure, failing_as
-from nightbench.launch import PACKAGE
-from nightbench.masking import declare_secrets_in, mask, public_variables
+from nightbench.base.errors import EnvironmentFailure, failing_as
+from nightbench.base.launch import PACKAGE
+from nightbench.base.masking import declare_secrets_in, mask, public_variables
 
 
 def checkout_project() -> dict[str, list[str]] | None:
@@ -34,6 +34,8 @@ def _is_installed(line: str) -> bool:
     from packaging.requirements import Requirement  # nox depends on it
 
     requirement = Requirement(line)
+    if requirement.marker and not requirement.marker.evaluate():
+        return True
     try:
         return requirement.specifier.contains(metadata.version(requirement.name), prereleases=True)
     except metadata.PackageNotFoundError:

@@ -7,9 +7,9 @@ from importlib import metadata
 
 from invoke.program import Program
 
-from nightbench.cli.task import check_words
-from nightbench.cli.tasks import flags_of, namespace
-from nightbench.errors import BadInput, suggest
+from nightbench.base.errors import BadInput
+from nightbench.cli.invoking import namespace
+from nightbench.cli.words import check_words
 
 
 def _version() -> str:
@@ -19,22 +19,25 @@ def _version() -> str:
         return "(a checkout)"
 
 
+class _Program(Program):
+    def parse_tasks(self) -> None:
+        check_words(self.core.unparsed, self.collection.to_contexts(), self.collection.task_names, self.initial_context)
+        super().parse_tasks()
+
+    def print_help(self) -> None:
+        print("Usage: nightbench TASK [flags] [TASK [flags] ...]\n\n`nightbench TASK --help` lists a task's flags.\n")
+        self.list_tasks()
+
+
 def main() -> None:
-    tasks = namespace()
-    words = sys.argv[1:]
-    try:
-        if words and not words[0].startswith("-"):
-            if words[0] not in tasks.task_names:
-                raise BadInput(f"there is no task '{words[0]}'. {suggest(words[0], tasks.task_names)}")
-            check_words(words[0], flags_of(words[0]), words[1:], strict=True)
-    except BadInput as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
-    version = _version() if {"--version", "-V"} & set(words) else None
-    program = Program(
-        name="nightbench", binary="nightbench", binary_names=["nightbench"], version=version, namespace=tasks
+    version = _version() if {"--version", "-V"} & set(sys.argv[1:]) else None
+    program = _Program(
+        name="nightbench", binary="nightbench", binary_names=["nightbench"], version=version, namespace=namespace()
     )
     try:
         program.run()
+    except BadInput as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
     except BrokenPipeError:  # as in `--help | head`
         os._exit(128 + signal.SIGPIPE)

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import nox
 
-from nightbench.errors import EnvironmentFailure, Interrupted, RunFailure
-from nightbench.guard.signals import ending_signals
-from nightbench.launch import LIFELINE_VARIABLE, UNFIT_NOTE_VARIABLE, module_command, shipped_envspecs
+from nightbench.base.errors import EnvironmentFailure, Interrupted, RunFailure
+from nightbench.base.launch import LIFELINE_VARIABLE, UNFIT_NOTE_VARIABLE, module_command, shipped_envspecs
+from nightbench.base.signals import ending_signals
 
 
 @dataclass
@@ -75,7 +75,10 @@ def _register_session(name: str, entries: dict[str, str], root: Path) -> None:
 
 def _named_in_full(session: nox.Session) -> bool:
     # Only a private attribute shows how a session was asked for.
-    asked = session._runner.global_config.sessions or []
+    try:
+        asked = session._runner.global_config.sessions or []
+    except AttributeError:
+        asked = [word.rpartition("=")[2] for word in sys.argv]
     return session.name in (name.replace(" ", "") for name in asked)
 
 

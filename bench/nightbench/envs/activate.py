@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from nightbench.base.errors import EnvironmentFailure
+from nightbench.base.masking import declare_secrets_in, is_secret
 from nightbench.envs.interpreter import Interpreter
-from nightbench.errors import EnvironmentFailure
-from nightbench.masking import declare_secrets_in, is_secret
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 
 _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD", "NIGHTBENCH_OWNER")
 _END_OF_CHATTER = "\0nightbench\0"

@@ -11,21 +11,22 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from nightbench import files
-from nightbench.envs import activate, clones, container, slots
+from nightbench.base import files
+from nightbench.base.errors import EnvironmentFailure, failing_as
+from nightbench.base.masking import declare_secret, declare_secrets_in
+from nightbench.envs import activate, ages, clones, container, slots
 from nightbench.envs.cached import cached_environment
 from nightbench.envs.checkouts import Repository
 from nightbench.envs.environment import CheckedOut, Environment, Inventory, compile_caches, setup_log
 from nightbench.envs.installer import installer_for
 from nightbench.envs.interpreter import Interpreter
+from nightbench.envs.jobs import WORKER
 from nightbench.envs.populate import Populator
 from nightbench.envs.pythons import find_python, satisfies
 from nightbench.envs.recipe import Needs, resolve_recipe
-from nightbench.errors import EnvironmentFailure, failing_as
-from nightbench.masking import declare_secret, declare_secrets_in
-from nightbench.runner.jobs import WORKER
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 from nightbench.specs.envspec import ContainerOptions, EnvSpec
+from nightbench.specs.requirements import Requirements, applicable
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,21 @@ def _activated(interpreter: Interpreter, spec: EnvSpec, runtime: Runtime) -> Int
 
 
 def build_environment(spec: EnvSpec, needs: Needs, surroundings: Surroundings, runtime: Runtime) -> Environment:
+    needs = dataclasses.replace(needs, uses_gpu=bool(surroundings.gpus))
     with failing_as(EnvironmentFailure, f"build the environment {spec.name}"):
         base = base_interpreter(spec, runtime)
         if spec.file.base:
-            return _temporary_environment(spec, needs, base, surroundings, runtime)
-        base = _activated(base, spec, runtime)
-        found = find_python(spec.file.python, base, runtime, fetch=True)
-        assert found
-        return cached_environment(spec, needs, dataclasses.replace(base, python=found[0]), found[1], runtime)
+            environment = _temporary_environment(spec, needs, base, surroundings, runtime)
+        else:
+            base = _activated(base, spec, runtime)
+            found = find_python(spec.file.python, base, runtime, fetch=True)
+            assert found
+            environment = cached_environment(spec, needs, dataclasses.replace(base, python=found[0]), found[1], runtime)
+    if not needs.day:
+        inventory, resolved = environment.inventory, not runtime.settings.offline
+        torch = inventory.packages.get("torch", "")
+        ages.check_given_torch(torch, spec.for_python(inventory.python), resolved, runtime.console)
+    return environment
 
 
 def temporary_folder(runtime: Runtime) -> Path:
@@ -85,10 +93,11 @@ def _temporary_environment(
     checkouts = populator.populate()
     inventory = populator.take_inventory()
     if interpreter.container:
+        (folder / "home").mkdir()  # the image has no account for this user
         interpreter = dataclasses.replace(
             interpreter, container=interpreter.container.as_owner_of(folder, runtime.guard)
         )
-        interpreter = interpreter.with_variables({"USER": "nightbench"} | spec.file.env)
+        interpreter = interpreter.with_variables({"USER": "nightbench", "HOME": str(folder / "home")} | spec.file.env)
     return Environment(spec.name, interpreter, inventory, folder, spec, checkouts)
 
 
@@ -101,8 +110,9 @@ def _starting_point(
         options = spec.file.container or ContainerOptions()
         engine = container.find_engine(options)
         arguments = container_arguments(spec, engine, surroundings, [folder, runtime.guard.scratch], runtime)
+        projects = [runtime.settings.root, *(project.folder for e in _entries(spec) for project in e.projects)]
         started = container.start_container(
-            engine, arguments, [folder, runtime.guard.scratch], runtime.guard, setup_log(folder)
+            engine, arguments, [folder, runtime.guard.scratch], projects, runtime.guard, setup_log(folder)
         )
         return _activated(dataclasses.replace(base, container=started), spec, runtime)
     base = _activated(base, spec, runtime)
@@ -113,15 +123,20 @@ def _starting_point(
     return base.in_prefix(folder / "venv")
 
 
+def _entries(spec: EnvSpec) -> list[Requirements]:
+    return [entry for entry in (spec.torch, *spec.install, spec.swap_install) if entry]
+
+
 def container_arguments(
     spec: EnvSpec, engine: str, surroundings: Surroundings, ours: list[Path], runtime: Runtime
 ) -> list[str]:
     root = runtime.settings.root
-    entries = [entry for entry in (spec.torch, *spec.install, spec.swap_install) if entry]
+    entries = _entries(spec)
     sources = [path for e in entries for path in (*(a.parent for a in e.archives), *(p.folder for p in e.projects))]
     shared = [root, WORKER, *ours, *sources, *surroundings.folders]
     options = spec.file.container or ContainerOptions()
-    return container.start_arguments(engine, spec.base[1], options, surroundings.gpus, shared, root)
+    podman = container.is_podman(engine, runtime.guard)
+    return container.start_arguments(podman, spec.base[1], options, surroundings.gpus, shared, root)
 
 
 def find_interpreter(python: str) -> Interpreter:
@@ -140,11 +155,13 @@ def existing_environment(python: str, needs: Needs, runtime: Runtime) -> Environ
     with failing_as(EnvironmentFailure, f"use {python}"):
         inventory = Inventory.of(interpreter, runtime.guard)
         require_packages(needs.packages, inventory, python)
+        ages.check_given_torch(inventory.packages.get("torch", ""), None, False, runtime.console)
         slot = slots.take_slot("python", files.short_digest([interpreter.python, inventory.packages]), runtime)
         slot.folder.mkdir(exist_ok=True)
-        is_new = slot.manifest() is None
-        slot.finish({})
-        if is_new:
+        if slot.manifest():
+            slot.mark_used()
+        else:
+            slot.finish({})
             slots.prune(runtime)
         checkouts = []
         for checkout in needs.checkouts:
@@ -158,7 +175,7 @@ def existing_environment(python: str, needs: Needs, runtime: Runtime) -> Environ
 
 
 def require_packages(packages: list[str], inventory: Inventory, python: str) -> None:
-    needed = [found for found in map(Requirement, packages) if not found.marker or found.marker.evaluate()]
+    needed = map(Requirement, applicable(packages, inventory.python))
     if missing := [str(found) for found in needed if canonicalize_name(found.name) not in inventory.packages]:
         raise EnvironmentFailure(
             f"the suite needs {', '.join(missing)}, which {python} lacks. Install it there, or use --env"

@@ -5,18 +5,19 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nightbench import files
+from nightbench.base import files
+from nightbench.base.errors import EnvironmentFailure
+from nightbench.base.masking import without_url_credentials
 from nightbench.envs import slots
 from nightbench.envs.environment import CheckedOut, Environment, Inventory, compile_caches, setup_log
 from nightbench.envs.family import Family
 from nightbench.envs.installer import Installer, InstallerError, Request, installer_for
 from nightbench.envs.interpreter import Interpreter
 from nightbench.envs.populate import Populator
-from nightbench.envs.recipe import Needs, Recipe, checkouts_of, resolve_recipe, resolved_key, written_key
+from nightbench.envs.pythons import resolve_for_a_python
+from nightbench.envs.recipe import Needs, Recipe, checkouts_of, resolved_key, written_key
 from nightbench.envs.slots import Slot
-from nightbench.errors import EnvironmentFailure
-from nightbench.masking import without_url_credentials
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 from nightbench.specs.envspec import EnvSpec
 
 
@@ -26,8 +27,9 @@ def cached_environment(spec: EnvSpec, needs: Needs, base: Interpreter, python: s
     if runtime.settings.offline:
         key, recipe = _last_built(spec, needs, written, runtime)
     else:
-        recipe = resolve_recipe(spec, needs, python, resolver)
-        key = resolved_key(written, recipe)
+        recipe, chosen = resolve_for_a_python(spec, needs, python, resolver)
+        key = resolved_key(written if chosen == base else written + chosen.python, recipe)
+        base = chosen
     slot = slots.take_slot(spec.name, key, runtime)
     interpreter = base.in_prefix(slot.folder / "venv")
     interpreter = interpreter.with_variables(compile_caches(slot.folder) | spec.file.env)
@@ -36,7 +38,10 @@ def cached_environment(spec: EnvSpec, needs: Needs, base: Interpreter, python: s
     reused = manifest is not None and _is_current(manifest, populator.installer, runtime)
     if manifest and reused:
         runtime.console.say(f"reusing {slot.folder.name}")
-        manifest = _refresh(slot, manifest, populator)
+        slot.mark_used()
+        populator.built = manifest.get("built", {})
+        if populator.projects_changed():
+            manifest, reused = _rebuild_projects(slot, manifest, populator), False
     elif runtime.settings.offline:
         raise EnvironmentFailure(f"offline, and the built environment of {spec.name} is in use or damaged")
     else:
@@ -47,8 +52,7 @@ def cached_environment(spec: EnvSpec, needs: Needs, base: Interpreter, python: s
         for (checkout, _), (commit, folder) in zip(recipe.commits, manifest["checkouts"], strict=True)
     ]
     inventory = Inventory(**manifest["inventory"])
-    unchanged = reused and not any(entry.projects for entry in spec.install)
-    return Environment(spec.name, interpreter, inventory, slot.folder, spec, checkouts, unchanged)
+    return Environment(spec.name, interpreter, inventory, slot.folder, spec, checkouts, reused)
 
 
 def _last_built(spec: EnvSpec, needs: Needs, written: str, runtime: Runtime) -> tuple[str, Recipe]:
@@ -83,10 +87,7 @@ def _build(slot: Slot, base: Interpreter, populator: Populator, identity: dict[s
         return _finish(slot, manifest, populator)
 
 
-def _refresh(slot: Slot, manifest: dict[str, Any], populator: Populator) -> dict[str, Any]:
-    slot.mark_used()
-    if not any(entry.projects for entry in populator.recipe.spec.install):
-        return manifest
+def _rebuild_projects(slot: Slot, manifest: dict[str, Any], populator: Populator) -> dict[str, Any]:
     populator.held, populator.from_torch = manifest["held"], manifest["from_torch"]
     with slots.building(slot):
         setup_log(slot.folder).unlink(missing_ok=True)
@@ -98,6 +99,7 @@ def _finish(slot: Slot, manifest: dict[str, Any], populator: Populator) -> dict[
     inventory = populator.take_inventory()
     manifest = manifest | {
         "inventory": dataclasses.asdict(inventory),
+        "built": populator.built,
         "fingerprint": _fingerprint(inventory.site_packages),
     }
     slot.finish(manifest)

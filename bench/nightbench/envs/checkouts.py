@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from nightbench import files
+from nightbench.base import files
+from nightbench.base.errors import EnvironmentFailure
+from nightbench.base.masking import public_variables, without_url_credentials
 from nightbench.envs.installer import real_url
-from nightbench.errors import EnvironmentFailure
 from nightbench.guard.command import Command, Finished
-from nightbench.masking import public_variables, without_url_credentials
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 from nightbench.specs.checkout import Checkout
 
 _NOT_SOURCE = re.compile(r"\.git|__pycache__|build|dist|.*\.egg-info")
@@ -84,11 +84,19 @@ def content_digest(folder: Path, runtime: Runtime) -> str:
         path = folder / name
         if any(part.endswith(".egg-info") for part in Path(name).parts) or name.startswith("build/"):
             continue
+        if is_our_output(path, folder, runtime):
+            continue
         if path.is_file():
             digest.update(os.fsencode(f"{name}\0{files.sha256_of(path)}"))
         elif path.is_dir() and not path.is_symlink():
             digest.update(os.fsencode(f"{name}\0{content_digest(path, runtime) if (path / '.git').exists() else ''}"))
     return digest.hexdigest()
+
+
+def is_our_output(path: Path, project: Path, runtime: Runtime) -> bool:
+    settings = runtime.settings
+    ours = (settings.results, settings.cache_dir, settings.checkpoint_dir, settings.state_dir)
+    return any(path.is_relative_to(folder) and not project.is_relative_to(folder) for folder in ours)
 
 
 def _walk(folder: Path) -> list[str]:

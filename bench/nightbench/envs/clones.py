@@ -5,10 +5,10 @@ import os
 import shutil
 from pathlib import Path
 
+from nightbench.base.errors import EnvironmentFailure, suggest
 from nightbench.envs import activate
 from nightbench.envs.interpreter import Interpreter
-from nightbench.errors import EnvironmentFailure, suggest
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 
 _LARGEST_SCRIPT = 1 << 20
 

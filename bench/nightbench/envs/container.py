@@ -2,17 +2,19 @@
 
 import dataclasses
 import shutil
+import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from nightbench.errors import EnvironmentFailure
-from nightbench.guard import signals
+from nightbench.base import signals
+from nightbench.base.errors import EnvironmentFailure
+from nightbench.base.masking import is_secret, public_variables
+from nightbench.envs.container_removal import hand_back
 from nightbench.guard.client import Guard
 from nightbench.guard.command import Command, Finished
-from nightbench.masking import is_secret, public_variables
 from nightbench.specs.envspec import ContainerOptions
 
 _ROOT = "0:0"
@@ -24,6 +26,7 @@ class Container:
     name: str
     image_id: str = ""
     user: str = _ROOT
+    projects: Mapping[str, float] = dataclasses.field(default_factory=dict)  # by folder, when it was mounted
 
     def run(
         self,
@@ -56,6 +59,7 @@ class Container:
             raise EnvironmentFailure(f"the container cannot see {folder}: {output.strip()}")
         user = output.split()[-1]
         guard.run_briefly([self.engine, "exec", "--user", _ROOT, self.name, "chown", "-hR", user, str(folder)])
+        hand_back(self.engine, self.name, self.projects, guard.run_briefly)
         return dataclasses.replace(self, user=user)
 
     def as_root(self) -> Self:
@@ -70,11 +74,17 @@ def find_engine(options: ContainerOptions) -> str:
     raise EnvironmentFailure(f"the spec names an image, and {' or '.join(candidates)} is not on the PATH. Install it")
 
 
+def is_podman(engine: str, guard: Guard) -> bool:
+    """Many systems install podman under the name `docker`."""
+    return Path(engine).name == "podman" or "podman" in guard.run_briefly([engine, "--version"])[1].lower()
+
+
 def start_arguments(
-    engine: str, image: str, options: ContainerOptions, gpus: Sequence[str], shared: Iterable[Path], root: Path
+    podman: bool, image: str, options: ContainerOptions, gpus: Sequence[str], shared: Iterable[Path], root: Path
 ) -> list[str]:
-    arguments = ["--detach", "--user", _ROOT]
-    if options.gpus and gpus and Path(engine).name == "podman":
+    # SELinux denies unlabelled mounts, and `:z` would relabel the user's files.
+    arguments = ["--detach", "--user", _ROOT, "--security-opt", "label=disable"]
+    if options.gpus and gpus and podman:
         arguments += [word for gpu in gpus for word in ("--device", f"nvidia.com/gpu={gpu}")]
     elif options.gpus and gpus:
         # docker reads this value as CSV, so a list of devices needs its own quotes.
@@ -103,10 +113,13 @@ def _volume(mount: str, root: Path) -> str:
     return ":".join([str(path), *([] if rest and rest[0].startswith("/") else [str(path)]), *rest])
 
 
-def start_container(engine: str, arguments: list[str], written: list[Path], guard: Guard, log: Path) -> Container:
-    """`written` are our own folders, in which the container's root may leave files."""
+def start_container(
+    engine: str, arguments: list[str], written: list[Path], projects: list[Path], guard: Guard, log: Path
+) -> Container:
+    """The container's root may leave files in `written`, which are our own folders, and in the user's `projects`."""
     name = f"nightbench-{uuid.uuid4().hex[:12]}"
-    entry = guard.record("container", engine=engine, name=name, written=[str(path) for path in written])
+    theirs = dict.fromkeys(map(str, projects), time.time())
+    entry = guard.record("container", engine=engine, name=name, written=list(map(str, written)), projects=theirs)
     finished = guard.run(Command([engine, "run", "--name", name, *arguments]), log=log)
     if not finished.ok:
         # With no daemon to reach, nothing was created, and nothing could be removed.
@@ -114,4 +127,4 @@ def start_container(engine: str, arguments: list[str], written: list[Path], guar
             entry.finish()
         raise EnvironmentFailure(f"the container did not start:\n{finished.last_lines()}")
     code, image_id = guard.run_briefly([engine, "inspect", "--format", "{{.Image}}", name])
-    return Container(engine, name, "" if code else image_id.strip())
+    return Container(engine, name, "" if code else image_id.strip().rpartition("\n")[2], projects=theirs)

@@ -1,14 +1,16 @@
 """An environment that is ready for cases."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from nightbench.base.cpus import instruction_sets
+from nightbench.base.files import short_digest
 from nightbench.envs.interpreter import Interpreter
 from nightbench.guard.client import Guard
 from nightbench.specs.checkout import Checkout
 from nightbench.specs.envspec import EnvSpec
-from nightbench.workloads.base import Suite
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class Environment:
     def installs_torch(self) -> bool:
         return bool(self.spec and self.spec.torch)
 
-    def checkout_for(self, suite: Suite) -> Path | None:
-        wanted = suite.checkout or (self.spec.checkout if self.spec else None)
+    def checkout_for(self, of_suite: Checkout | None) -> Path | None:
+        wanted = of_suite or (self.spec.checkout if self.spec else None)
         return next((checkout.folder for checkout in self.checkouts if checkout.spec == wanted), None)
 
 
@@ -60,5 +62,6 @@ def setup_log(folder: Path) -> Path:
 
 def compile_caches(folder: Path) -> dict[str, str]:
     """Each build gets its own, and the user's are never touched."""
-    caches = folder / "compile-cache"
+    # torch would run code that it compiled for another CPU, and a cache can lie on a shared disk.
+    caches = folder / "compile-cache" / short_digest([instruction_sets(), os.environ.get("ATEN_CPU_CAPABILITY")])
     return {"TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"), "TRITON_CACHE_DIR": str(caches / "triton")}

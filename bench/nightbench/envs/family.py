@@ -7,12 +7,12 @@ from datetime import date
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
+from nightbench.base.errors import BadInput, EnvironmentFailure
+from nightbench.envs import ages
 from nightbench.envs.index import Index, nightly_date
 from nightbench.envs.installer import Installer, InstallerError, Pins, Request, real_url
 from nightbench.envs.nightlies import Channel, is_pinned
-from nightbench.errors import BadInput, EnvironmentFailure
 from nightbench.specs.envspec import EnvSpec
 from nightbench.specs.requirements import Requirements
 
@@ -42,50 +42,60 @@ def check_date_applies(spec: EnvSpec | None, day: date | None) -> None:
         raise BadInput(f"--date needs an env spec that takes torch from a nightly --index-url, and {name} does not")
 
 
-def _request(torch: Requirements, constraints: list[str]) -> Request:
+def torch_request(torch: Requirements, constraints: list[str]) -> Request:
     lines = [*torch.lines, *(archive.as_uri() for archive in torch.archives)]
     exclusive = torch.index_url is not None
     return Request(repr(torch.text), lines, torch.options, [*torch.constraints, *constraints], exclusive)
 
 
 def _with_usual_sources(request: Request) -> Request:
+    """Without `--pre`, which would take a release candidate of numpy. The family's exact pins need none."""
     options = [("--extra-index-url", *o[1:]) if o[0] == "--index-url" else o for o in request.options]
-    return dataclasses.replace(request, options=options, only_named_sources=False)
+    return dataclasses.replace(request, options=[o for o in options if o != ("--pre",)], only_named_sources=False)
 
 
-def with_companions(spec: EnvSpec, packages: list[str], python: str, installer: Installer) -> EnvSpec:
+def _with_companions(spec: EnvSpec, torch: Requirements, packages: list[str], channel: Channel) -> Requirements:
     """A suite's torchao or torchvision joins the `torch` line, if the spec's index has it and the user has none."""
-    torch = spec.torch
-    if torch is None or not torch.index_url:
-        return spec
     own = {name for entry in (torch, *spec.install) for name in entry.named()}
     wanted = {canonicalize_name(Requirement(line).name): line for line in packages}
-    index = Index(real_url(torch.index_url, installer.runtime.settings), installer.config)
     lines = [
         line
         for name, line in wanted.items()
-        if is_family(name) and name not in own and any(wheel.fits(python) for wheel in index.wheels(name))
+        if is_family(name) and name not in own and any(w.fits(channel.python) for w in channel.index.wheels(name))
     ]
-    return dataclasses.replace(spec, torch=dataclasses.replace(torch, lines=[*torch.lines, *lines]))
+    return dataclasses.replace(torch, lines=[*torch.lines, *lines])
 
 
-def resolve_family(spec: EnvSpec, day: date | None, python: str, installer: Installer, locked: list[str]) -> Family:
-    torch = spec.torch
-    if torch is None or torch.projects:
-        return Family()  # a source folder's dependencies are known only once it is built
+def resolve_family(
+    spec: EnvSpec, packages: list[str], day: date | None, python: str, installer: Installer, locked: list[str]
+) -> tuple[EnvSpec, Family]:
+    """Also returns the spec, with those of the suites' `packages` that have joined its `torch` line."""
+    if (torch := spec.torch) is None:
+        return spec, Family()
+    channel, own = None, set(torch.named())
+    if torch.index_url:
+        channel = Channel(Index(real_url(torch.index_url, installer.runtime.settings), installer.config), python)
+        torch = _with_companions(spec, torch, packages, channel)
+    spec = dataclasses.replace(spec, torch=torch)
+    if torch.projects or not (torch.lines or torch.archives):
+        return spec, Family()  # a source folder's dependencies are known only once it is built
     named = {name: requirement for name, requirement in torch.named().items() if not requirement.url}
-    if not torch.index_url or "torch" not in named:
-        return _resolve(_request(torch, locked), torch, installer)
-    channel = Channel(Index(real_url(torch.index_url, installer.runtime.settings), installer.config), python)
+    if channel and "torch" in named and _takes_nightly(channel, named["torch"], torch, day):
+        family = _resolve_nightly(channel, named, day, torch, installer, locked)
+    else:
+        family = _resolve(torch_request(torch, locked), installer)
+    if "torch" in named and not (day or spec.file.lock or is_pinned(named["torch"])):
+        unpinned = [name for name in named if not is_pinned(named[name])]
+        _check_ages(family, unpinned, own, channel, spec, installer)
+    return spec, family
+
+
+def _takes_nightly(channel: Channel, wanted: Requirement, torch: Requirements, day: date | None) -> bool:
     channel.require_offer("torch")
-    wants_nightly = torch.has("--pre") or named["torch"].specifier.prereleases or "nightly" in torch.index_url
-    if not (channel.builds("torch") and (day or wants_nightly)):
-        if day:
-            raise EnvironmentFailure(f"{channel.index.url} has no dated builds of torch, so --date cannot apply")
-        return _resolve(_request(torch, locked), torch, installer)
-    family = _resolve_nightly(channel, named, day, torch, installer, locked)
-    _check_age(family, channel, named, day, spec, installer)
-    return family
+    if day and not channel.builds("torch"):
+        raise EnvironmentFailure(f"{channel.index.url} has no dated builds of torch, so --date cannot apply")
+    asks = day or torch.has("--pre") or wanted.specifier.prereleases or "nightly" in str(torch.index_url)
+    return bool(asks and channel.builds("torch"))
 
 
 def _resolve_nightly(
@@ -99,10 +109,10 @@ def _resolve_nightly(
     first_error = None
     for constraints in channel.attempts(named, day):
         try:
-            family = _resolve(_request(torch, [*constraints, *locked]), torch, installer)
+            family = _resolve(torch_request(torch, [*constraints, *locked]), installer)
         except InstallerError as error:
             # An index that is down must not make an older day pass for the newest.
-            if error.transient or not re.search(r"No solution found|ResolutionImpossible|No matching dist", error.said):
+            if not error.unsolvable:
                 raise
             first_error = first_error or error
             continue
@@ -117,41 +127,43 @@ def _resolve_nightly(
     )
 
 
-def _resolve(request: Request, torch: Requirements, installer: Installer) -> Family:
+def _resolve(request: Request, installer: Installer) -> Family:
     try:
         return Family(installer.resolve(request))
     except InstallerError as error:
-        missing = error.missing_package
-        if not request.only_named_sources or missing is None or is_family(missing) or missing in torch.named():
+        if error.transient or not request.only_named_sources:
             raise
+        try:
+            return Family(_borrowing(request, installer), borrows=True)
+        except InstallerError as second:
+            raise (second if second.transient else error) from None
+
+
+def _borrowing(request: Request, installer: Installer) -> Pins:
+    """The spec's index chooses what the line names, and must have every other member of the family."""
     alone = installer.resolve(request.without_dependencies())
     wider = dataclasses.replace(_with_usual_sources(request), constraints=[*request.constraints, *alone.values()])
-    return Family(installer.resolve(wider), borrows=True)
+    pins = installer.resolve(wider)
+    if members := [pin for name, pin in pins.items() if is_family(name) and name not in alone]:
+        installer.resolve(dataclasses.replace(request.without_dependencies(), lines=members))
+    return pins
 
 
-def _check_age(
-    family: Family,
-    channel: Channel,
-    named: dict[str, Requirement],
-    day: date | None,
-    spec: EnvSpec,
-    installer: Installer,
+def _check_ages(
+    family: Family, names: list[str], own: set[str], channel: Channel | None, spec: EnvSpec, installer: Installer
 ) -> None:
-    if day or is_pinned(named["torch"]):
-        return
-    for name in sorted(named, key=lambda name: name != "torch"):
-        version = family.version(name)
-        if version is None or is_pinned(named[name]):
-            continue
-        if problem := channel.staleness(name, Version(version), spec.file.max_age_days):
-            if spec.file.stale == "fail":
-                raise EnvironmentFailure(f'{problem}. To measure it anyway, set stale = "warn" in {spec.path}')
+    """A package that only a suite added is no reason to lose the night."""
+    for name in sorted(names, key=lambda name: (name != "torch", name not in own)):
+        if problem := ages.staleness(name, family.version(name) or "", spec):
+            problem += f". {channel.alternatives(name, spec.file.max_age_days)}" if channel else ""
+            if spec.file.stale == "fail" and name in own:
+                raise ages.refusal(problem, spec)
             installer.runtime.console.warn(problem)
             return
 
 
 def install_family(family: Family, torch: Requirements, installer: Installer) -> None:
-    request = _request(torch, []).without_dependencies()
+    request = torch_request(torch, []).without_dependencies()
     own = {name for name in family.pins if not family.borrows or is_family(name) or name in torch.named()}
     installer.install(dataclasses.replace(request, lines=[family.pins[name] for name in sorted(own)]))
     if borrowed := [pin for name, pin in family.pins.items() if name not in own]:

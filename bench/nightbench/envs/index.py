@@ -1,32 +1,24 @@
 """Lists a package's wheels on a simple index (PEP 503), for what no installer will say: their dates."""
 
-import base64
-import http.client
-import netrc
 import re
-import ssl
-import time
-import urllib.error
-import urllib.request
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from email.utils import parsedate_to_datetime
 from functools import cache
 from html.parser import HTMLParser
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urljoin, urlsplit
 
 from packaging import tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
+from nightbench.base.masking import without_url_credentials
 from nightbench.envs.pipconfig import PipConfig
-from nightbench.errors import IndexUnreachable
-from nightbench.masking import without_url_credentials
 
-# Four tries at this timeout, and the pauses between, stay under 30 s.
-_TIMEOUT_SECONDS = 5
-_RETRY_PAUSES = (0.5, 1, 2)
+if TYPE_CHECKING:
+    from nightbench.envs.pages import Page
 
 
 def nightly_date(version: Version) -> date | None:
@@ -85,7 +77,7 @@ class Index:
     def __init__(self, url: str, config: PipConfig, retry: bool = True) -> None:
         self._given_url, self._config = url.rstrip("/"), config
         self.url = without_url_credentials(self._given_url)
-        self._pauses = _RETRY_PAUSES if retry else ()
+        self._retry = retry
         self._wheels: dict[str, list[Wheel]] = {}
 
     def sibling(self, name: str) -> "Index":
@@ -107,69 +99,15 @@ class Index:
         with suppress(ValueError, TypeError):
             if wheel.uploaded:
                 return datetime.fromisoformat(wheel.uploaded).astimezone(UTC)
-            response = self._open(wheel.url, "HEAD")
-            return parsedate_to_datetime(response[2]).astimezone(UTC) if response else None
+            page = self._open(wheel.url, "HEAD")
+            return parsedate_to_datetime(page.modified).astimezone(UTC) if page else None
         return None
 
     def _page(self, url: str) -> tuple[str, str]:
-        response = self._open(url + "index.html" * url.startswith("file:"), "GET")
-        return (response[0].decode(errors="replace"), response[1]) if response else ("", url)
+        page = self._open(url + "index.html" * url.startswith("file:"), "GET")
+        return (page.text, page.url) if page else ("", url)
 
-    def _open(self, url: str, method: str) -> tuple[bytes, str, str] | None:
-        """The body, the final URL and Last-Modified. None where there is no such page."""
-        problem = ""
-        for pause in (0, *self._pauses):
-            time.sleep(pause)
-            try:
-                with self._opener(url).open(self._request(url, method), timeout=_TIMEOUT_SECONDS) as response:
-                    return response.read() if method == "GET" else b"", response.url, response.headers["Last-Modified"]
-            except urllib.error.HTTPError as error:
-                # S3, which serves PyTorch's index, answers 403 for what it does not have.
-                if error.code == 404 or (
-                    error.code == 403 and (method == "HEAD" or b"AccessDenied" in error.read(1000))
-                ):
-                    return None
-                problem = f"HTTP {error.code}" + ": check its credentials" * (error.code in (401, 403))
-                if error.code < 500 and error.code != 429:
-                    break
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                if url.startswith("file:"):
-                    return None
-                problem = str(getattr(error, "reason", error))
-        raise IndexUnreachable(
-            f"the index {self.url} is unreachable ({problem}). "
-            "Check the network, or set NIGHTBENCH_TORCH_INDEX to a mirror"
-        )
+    def _open(self, url: str, method: str) -> "Page | None":
+        from nightbench.envs.pages import open_page  # only a spec with an index pays for the HTTP client
 
-    def _request(self, url: str, method: str) -> urllib.request.Request:
-        request = urllib.request.Request(
-            url, method=method, headers={"Accept": "text/html", "User-Agent": "nightbench"}
-        )
-        if urlsplit(url).netloc == urlsplit(self.url).netloc and (login := self._login()):
-            request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
-        return request
-
-    def _login(self) -> str | None:
-        parts = urlsplit(self._given_url)
-        if parts.username:
-            return f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-        with suppress(OSError, netrc.NetrcParseError):
-            if entry := netrc.netrc().authenticators(parts.hostname or ""):
-                return f"{entry[0]}:{entry[2]}"
-        return None
-
-    def _opener(self, url: str) -> urllib.request.OpenerDirector:
-        options, parts = self._config.options, urlsplit(url)
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        if {parts.hostname, parts.netloc} & set(self._config.values("trusted-host")):
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        elif parts.scheme == "https":
-            context = ssl.create_default_context(cafile=options.get("cert"))
-        else:
-            context.set_default_verify_paths()
-        if "client-cert" in options:
-            context.load_cert_chain(options["client-cert"])
-        proxies = dict.fromkeys(("http", "https"), options["proxy"]) if "proxy" in options else None
-        return urllib.request.build_opener(
-            urllib.request.ProxyHandler(proxies), urllib.request.HTTPSHandler(context=context)
-        )
+        return open_page(method, url, self._given_url, self._config, self._retry)

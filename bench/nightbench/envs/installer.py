@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,12 +11,13 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from nightbench.base.errors import EnvironmentFailure
+from nightbench.base.masking import declare_url_credentials
+from nightbench.base.retrying import retried
 from nightbench.envs.interpreter import Interpreter
 from nightbench.envs.pipconfig import PipConfig
-from nightbench.errors import EnvironmentFailure
 from nightbench.guard.command import Finished
-from nightbench.masking import declare_url_credentials
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 from nightbench.specs.requirements import expand_variables
 from nightbench.specs.settings import OFFICIAL_TORCH_INDEX, Settings
 
@@ -27,8 +27,8 @@ _TRANSIENT = re.compile(
     r"|HTTP error (429|5\d\d)|timed out|connection (reset|closed|broken|aborted)|IncompleteRead",
     re.IGNORECASE,
 )
-_NOT_FOUND = re.compile(r"([\w.-]+) was not found in the|requirement ([\w.-]+).{0,200}\(from versions: none\)")
-_SOURCE_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--no-index")
+_UNSOLVABLE = re.compile(r"No solution found|ResolutionImpossible|No matching distribution|conflicting")
+SOURCE_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--no-index")
 
 # By canonical name: `name==version`, or `name @ url`.
 Pins = dict[str, str]
@@ -38,13 +38,9 @@ class InstallerError(EnvironmentFailure):
     def __init__(self, doing: str, finished: Finished) -> None:
         self.said = finished.last_lines(25)
         self.transient = bool(_TRANSIENT.search(self.said))
+        self.unsolvable = not self.transient and bool(_UNSOLVABLE.search(finished.output))
         full_disk = "the disk is full. Free some space, or move NIGHTBENCH_CACHE_DIR" * ("No space left" in self.said)
         super().__init__(f"cannot {doing}: {full_disk}\n{self.said}")
-
-    @property
-    def missing_package(self) -> str | None:
-        found = _NOT_FOUND.search(" ".join(self.said.split()))
-        return canonicalize_name(found[1] or found[2]) if found else None
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ class Installer(ABC):
     def _config_for(self, request: Request) -> PipConfig:
         config = self.config.without_sources() if request.only_named_sources else self.config
         for name, *value in request.options:
-            if name in _SOURCE_OPTIONS:
+            if name in SOURCE_OPTIONS:
                 text = real_url(value[0], self.runtime.settings) if value else "1"
                 if name == "--find-links" and "://" not in text:
                     text = Path(text).as_uri()
@@ -113,7 +109,7 @@ class Installer(ABC):
     def _arguments(self, request: Request) -> list[str]:
         """Requirements go in private files and indexes in variables: either may hold credentials."""
         folder = self.runtime.guard.scratch_folder("install")
-        options = (option for option in dict.fromkeys(request.options) if option[0] not in _SOURCE_OPTIONS)
+        options = (option for option in dict.fromkeys(request.options) if option[0] not in SOURCE_OPTIONS)
         arguments = [word for option in options for word in option]
         for flag, lines in (("-r", request.lines), ("-c", request.constraints)):
             if lines:
@@ -126,19 +122,21 @@ class Installer(ABC):
         request = request or Request("", ())
         argv, variables = self._command(arguments, self._config_for(request), request.only_named_sources)
         guard = self.runtime.guard
-        for pause in (*_RETRY_PAUSES, None):
+
+        def attempt() -> Finished:
             # Run from an empty folder, where uv finds no project's settings.
             finished = self.interpreter.run(
                 guard, argv, {**variables, **request.variables}, guard.scratch, ("PIP_", "UV_"), log=self.log
             )
-            if finished.ok:
-                break
-            error = InstallerError(doing, finished)
-            if pause is None or not error.transient:
-                raise error
-            self.runtime.console.say(f"the index had a passing error; trying again in {pause} s")
-            time.sleep(pause)
-        return finished
+            if not finished.ok:
+                raise InstallerError(doing, finished)
+            return finished
+
+        return retried(attempt, _is_transient, _RETRY_PAUSES, self.runtime.console.say)
+
+
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, InstallerError) and error.transient
 
 
 def uv_program() -> str:

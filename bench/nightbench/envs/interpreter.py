@@ -7,18 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from nightbench.base.errors import EnvironmentFailure, Failure
+from nightbench.base.masking import public_variables
 from nightbench.envs.container import Container
-from nightbench.errors import EnvironmentFailure, Failure
+from nightbench.envs.jobs import Job
 from nightbench.guard.client import Guard
 from nightbench.guard.command import Command, Finished
-from nightbench.masking import public_variables
-from nightbench.runner.jobs import Job
 
 # Each would let code from outside into an environment that we built.
 _LEAKS: tuple[str, ...] = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV")
 # uv installs no bytecode, so with this set, every case would spend seconds compiling torch.
 _LEAKS += ("PYTHONDONTWRITEBYTECODE",)
 _JOB_SECONDS = 600
+
+
+def _without(prefixes: tuple[str, ...], variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if not name.startswith(prefixes)}
 
 
 @dataclass(frozen=True)
@@ -54,16 +58,20 @@ class Interpreter:
         without_prefixes: tuple[str, ...] = (),
         **options: Any,
     ) -> Finished:
-        """Variables that begin with one of `without_prefixes` reach the process only through `variables`."""
-
-        def kept(given: Mapping[str, str]) -> dict[str, str]:
-            return {name: value for name, value in given.items() if not name.startswith(without_prefixes)}
-
-        ours = {**kept(self.variables), "PYTHONUNBUFFERED": "1", **variables}
         if self.container:
             secrets = {name: os.environ[name] for name in self.secrets if name in os.environ}
-            return self.container.run(guard, argv, ours, secrets, cwd, **options)
-        return guard.run(Command(argv, kept(self.inherited_variables()) | ours, cwd), **options)
+            return self.container.run(guard, argv, self._ours(variables, without_prefixes), secrets, cwd, **options)
+        return guard.run(self.command(argv, variables, cwd, without_prefixes), **options)
+
+    def command(
+        self, argv: Sequence[str], variables: Mapping[str, str], cwd: Path, without_prefixes: tuple[str, ...] = ()
+    ) -> Command:
+        """For this machine. Variables that begin with one of `without_prefixes` come only through `variables`."""
+        inherited = _without(without_prefixes, self.inherited_variables())
+        return Command(argv, inherited | self._ours(variables, without_prefixes), cwd)
+
+    def _ours(self, variables: Mapping[str, str], without_prefixes: tuple[str, ...]) -> dict[str, str]:
+        return {**_without(without_prefixes, self.variables), "PYTHONUNBUFFERED": "1", **variables}
 
     def ask(
         self,

@@ -7,8 +7,8 @@ from typing import Any
 import tomli_w
 from packaging.utils import canonicalize_name
 
+from nightbench.base.masking import is_secret, mask, without_url_credentials
 from nightbench.envs.environment import Environment
-from nightbench.masking import is_secret, mask, without_url_credentials
 from nightbench.specs.envspec import LOCK_FORMAT, EnvSpec
 from nightbench.specs.requirements import Requirements, parse_requirement
 
@@ -55,7 +55,11 @@ def _pinned(entry: Requirements, environment: Environment, root: Path) -> str:
     def path(target: Path) -> str:
         return f"./{target.relative_to(root)}".removesuffix("/.") if target.is_relative_to(root) else str(target)
 
-    words = [word for line in entry.lines for word in _pinned_line(line, environment)]
+    words = [
+        word
+        for line in entry.for_python(environment.inventory.python).lines
+        for word in _pinned_line(line, environment)
+    ]
     words += map(path, entry.archives)
     for project in entry.projects:
         words += ["-e"] * project.editable + [path(project.folder) + project.extras]

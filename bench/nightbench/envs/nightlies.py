@@ -10,8 +10,8 @@ from datetime import UTC, date, datetime, timedelta
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from nightbench.base.errors import BadInput, EnvironmentFailure
 from nightbench.envs.index import Index, nightly_date
-from nightbench.errors import BadInput, EnvironmentFailure
 
 _USUAL_CHANNELS = ("cpu", "cu126", "cu128", "cu130", "cu132")
 _DAYS_TRIED = 7
@@ -98,15 +98,13 @@ class Channel:
                 if all(windows):
                     yield [f"torch=={torch}", *windows]
 
-    def staleness(self, name: str, version: Version, max_age_days: int) -> str | None:
-        day = nightly_date(version)
-        if day is None or (age := (today() - day).days) <= max_age_days:
-            return None
-        text = f"the nightly is stale: {name} {version} was built on {day}, {age} days ago"
-        newest = max((wheel.day for wheel in self.index.wheels(name) if wheel.day), default=day)
-        if newest > _day(self.builds(name)[-1]):
-            text += f". The channel has builds up to {newest}, but not for Python {self.python} on this platform"
-        return f"{text}. Live channels: {', '.join(self._live_channels(max_age_days)) or 'none found'}"
+    def alternatives(self, name: str, max_age_days: int) -> str:
+        """What to tell someone whose newest build of `name` is stale."""
+        text = f"Live channels: {', '.join(self._live_channels(max_age_days)) or 'none found'}"
+        days, ours = [wheel.day for wheel in self.index.wheels(name) if wheel.day], self.builds(name)
+        if ours and (newest := max(days)) > _day(ours[-1]):
+            return f"The channel has builds up to {newest}, but not for Python {self.python} on this platform. {text}"
+        return text
 
     def _live_channels(self, max_age_days: int) -> list[str]:
         def is_live(name: str) -> bool:

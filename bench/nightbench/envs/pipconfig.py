@@ -10,8 +10,8 @@ from typing import Self
 
 import platformdirs
 
-from nightbench.errors import EnvironmentFailure
-from nightbench.masking import declare_url_credentials
+from nightbench.base.errors import EnvironmentFailure
+from nightbench.base.masking import declare_url_credentials
 
 SOURCE_KEYS = ("index-url", "extra-index-url", "find-links", "no-index")
 _UV_SOURCES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
@@ -71,6 +71,10 @@ class PipConfig:
             declare_url_credentials(value)
         uv = {k: v for k, v in variables.items() if k.startswith("UV_") and k not in _UV_NOT_PASSED_ON}
         return cls(options, uv)
+
+    @property
+    def names_sources(self) -> bool:
+        return any(key in self.options for key in SOURCE_KEYS) or any(map(self.uv_variables.get, _UV_SOURCES))
 
     def is_on(self, key: str) -> bool:
         return self.options.get(key, "").lower() in ("1", "true", "yes", "on", "y", "t")

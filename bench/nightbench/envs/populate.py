@@ -9,17 +9,17 @@ from urllib.parse import unquote, urlsplit
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from nightbench.base.errors import EnvironmentFailure
 from nightbench.envs.checkouts import Repository
 from nightbench.envs.environment import CheckedOut, Inventory
 from nightbench.envs.family import install_family, is_family
 from nightbench.envs.installer import Installer, InstallerError, Request
+from nightbench.envs.projects import build_inputs, code_stamp
 from nightbench.envs.recipe import Recipe
-from nightbench.errors import EnvironmentFailure
+from nightbench.envs.setup_commands import run_setup
 from nightbench.specs.checkout import Checkout
 from nightbench.specs.documents import read_toml
 from nightbench.specs.requirements import LocalProject, Requirements, parse_requirement
-
-_CONFLICT = re.compile(r"No solution found|ResolutionImpossible|conflicting|No matching distribution")
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Populator:
     from_torch: list[str] = field(default_factory=list)
     # What was asked of an index, so that a later run can ask whether the answer has changed.
     asked: list[Request] = field(default_factory=list)
+    # By folder in `install`: what it was built from.
+    built: dict[str, list[str]] = field(default_factory=dict)
 
     def populate(self) -> list[CheckedOut]:
         self._install_torch()
@@ -45,10 +47,18 @@ class Populator:
         self._check_lock()
         return checkouts
 
+    def projects_changed(self) -> bool:
+        interpreter, runtime = self.installer.interpreter, self.installer.runtime
+        folders = [project.folder for entry in self.recipe.spec.install for project in entry.projects]
+        return self.built != {
+            str(folder): [build_inputs(folder, interpreter, runtime), code_stamp(folder, runtime)] for folder in folders
+        }
+
     def rebuild_projects(self) -> None:
+        """All of them, since a later one may be compiled against an earlier one."""
+        self.built = {}
         for entry in self.recipe.spec.install:
-            for project in entry.projects:
-                self._build_project(project, entry)
+            self._build_projects(entry)
 
     @property
     def packages(self) -> dict[str, str]:
@@ -83,8 +93,14 @@ class Populator:
     def _install_entry(self, entry: Requirements) -> None:
         self._say(f"installing {entry.text}")
         self._install_lines(entry, [*entry.lines, *(archive.as_uri() for archive in entry.archives)])
+        self._build_projects(entry)
+
+    def _build_projects(self, entry: Requirements) -> None:
+        runtime = self.installer.runtime
         for project in entry.projects:
+            inputs = build_inputs(project.folder, self.installer.interpreter, runtime)
             self._build_project(project, entry)
+            self.built[str(project.folder)] = [inputs, code_stamp(project.folder, runtime)]
 
     def _install_lines(self, entry: Requirements, lines: list[str], also_held: dict[str, str] | None = None) -> None:
         if not lines:
@@ -93,13 +109,14 @@ class Populator:
         # As a requirement too, so that torch's own dependencies stay within what it allows.
         if "torch" in self.held and not entry.has("--no-deps") and not any("--hash" in line for line in lines):
             lines = [*lines, f"torch=={self.held['torch']}"]
-        request = Request(repr(entry.text), lines, entry.options, [*entry.constraints, *held, *self.recipe.locked])
+        options = [*entry.options, *([("--extra-index-url", index)] if (index := self.recipe.extra_index) else [])]
+        request = Request(repr(entry.text), lines, options, [*entry.constraints, *held, *self.recipe.locked])
         try:
             self.installer.install(request)
         except InstallerError as error:
             said = " ".join(error.said.split())
             blocked = [name for name in self.held if len(set(re.findall(rf"(?<![\w-]){name} ?[=<>~!]\S+\d", said))) > 1]
-            if blocked and _CONFLICT.search(said):
+            if blocked and error.unsolvable:
                 raise self._replacement(entry.text, blocked[0], f":\n{error.said}") from error
             raise
         self.asked.append(request)
@@ -159,9 +176,8 @@ class Populator:
         if checkout.setup and "pip" not in self.packages:
             self._install_lines(Requirements("pip, for the set-up commands"), ["pip"])
         for command in checkout.setup:
-            run_setup(
-                command, folder, self.installer, [*(f"{n}=={v}" for n, v in self.held.items()), *self.recipe.locked]
-            )
+            held = [*(f"{name}=={version}" for name, version in self.held.items()), *self.recipe.locked]
+            run_setup(command, folder, self.installer, held, self.recipe.extra_index)
             self._check_held(" ".join(command))
         return CheckedOut(checkout, commit, folder)
 
@@ -200,20 +216,3 @@ def _build_requirements(project: LocalProject) -> list[str]:
     return [
         line for line in lines if not ((found := parse_requirement(line)) and is_family(canonicalize_name(found.name)))
     ]
-
-
-def run_setup(command: list[str], folder: Path, installer: Installer, held: list[str]) -> None:
-    runtime, interpreter = installer.runtime, installer.interpreter
-    runtime.console.say(f"running {' '.join(command)}")
-    constraints = runtime.guard.scratch_folder("setup") / "constraints.txt"
-    constraints.write_text("".join(f"{line}\n" for line in held), "utf-8")
-    config = installer.config.adding("constraint", constraints.as_uri())
-    variables = config.for_pip() | config.for_uv() | {"UV_CONSTRAINT": str(constraints)}
-    argv = [word.replace("{python}", interpreter.python).replace("{checkout}", str(folder)) for word in command]
-    if argv[0] == "python":
-        argv[0] = interpreter.python
-    finished = interpreter.run(runtime.guard, argv, variables, folder, log=installer.log)
-    if not finished.ok:
-        raise EnvironmentFailure(
-            f"the set-up command `{' '.join(command)}` {finished.ending}:\n{finished.last_lines(25)}"
-        )

@@ -9,10 +9,10 @@ from nightbench.envs import clones
 from nightbench.envs.build import Surroundings, base_interpreter, container_arguments
 from nightbench.envs.container import find_engine
 from nightbench.envs.installer import installer_for
-from nightbench.envs.pythons import find_python
+from nightbench.envs.pythons import find_python, resolve_for_a_python
 from nightbench.envs.recipe import Needs, resolve_recipe
 from nightbench.envs.swap import swap_lines
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 from nightbench.specs.envspec import ContainerOptions, EnvSpec
 
 
@@ -28,7 +28,11 @@ def preview_environment(spec: EnvSpec, needs: Needs, surroundings: Surroundings,
         yield f"install {spec.file.torch} (not resolved: {'offline' if found else 'its Python is missing'})"
         return
     installer = installer_for(dataclasses.replace(base, python=found[0]), runtime, None)
-    recipe = resolve_recipe(spec, needs, found[1], installer)
+    needs = dataclasses.replace(needs, uses_gpu=bool(surroundings.gpus))
+    if spec.file.base:
+        recipe = resolve_recipe(spec, needs, found[1], installer)
+    else:
+        recipe = resolve_for_a_python(spec, needs, found[1], installer)[0]
     if spec.torch:
         guess = f" (resolved for Python {platform.python_version()})" if spec.file.base and not spec.file.python else ""
         yield f"install {' '.join(recipe.family.pins.values()) or spec.torch.text}{guess}"

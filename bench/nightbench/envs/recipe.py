@@ -7,16 +7,16 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from nightbench import files
+from nightbench.base import files
+from nightbench.base.masking import without_url_credentials
 from nightbench.envs.checkouts import Repository, content_digest
-from nightbench.envs.family import Family, resolve_family, with_companions
+from nightbench.envs.cpu_builds import CPU_INDEX, with_cpu_builds
+from nightbench.envs.family import Family, resolve_family
 from nightbench.envs.installer import Installer
 from nightbench.envs.pipconfig import SOURCE_KEYS
-from nightbench.masking import without_url_credentials
 from nightbench.specs.checkout import Checkout
 from nightbench.specs.envspec import EnvSpec
-from nightbench.specs.requirements import LocalProject, Requirements
-from nightbench.workloads.base import Case
+from nightbench.specs.requirements import LocalProject, Requirements, applicable
 
 _PROJECT_METADATA = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
 
@@ -28,12 +28,7 @@ class Needs:
     packages: list[str]
     checkouts: list[Checkout]
     day: date | None = None
-
-    @classmethod
-    def of(cls, cases: list[Case], day: date | None) -> "Needs":
-        packages = {name for case in cases for name in (*case.suite.file.packages, *case.workload.packages(case))}
-        suites = {case.suite.name: case.suite for case in cases}
-        return cls(sorted(packages), [suite.checkout for suite in suites.values() if suite.checkout], day)
+    uses_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +37,8 @@ class Recipe:
     packages: list[str]
     family: Family
     commits: list[tuple[Checkout, str]]
+    # For every later install too: PyPI's torchvision does not load beside a CPU build of torch.
+    extra_index: str | None = None
 
     @property
     def locked(self) -> list[str]:
@@ -58,14 +55,15 @@ def checkouts_of(spec: EnvSpec | None, needs: Needs) -> list[Checkout]:
 
 
 def resolve_recipe(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> Recipe:
-    spec = with_companions(spec, needs.packages, python, installer)
-    family = resolve_family(spec, needs.day, python, installer, locked_pins(spec))
+    spec, packages = spec.for_python(python), applicable(needs.packages, python)
+    on_cpu = with_cpu_builds(spec, needs.uses_gpu, python, installer)
+    spec, family = resolve_family(on_cpu or spec, packages, needs.day, python, installer, locked_pins(spec))
     locked = spec.file.lock.commits if spec.file.lock else {}
     commits = [
         (checkout, locked.get(checkout.label) or Repository(checkout, installer.runtime).resolve())
         for checkout in checkouts_of(spec, needs)
     ]
-    return Recipe(spec, needs.packages, family, commits)
+    return Recipe(spec, packages, family, commits, CPU_INDEX if on_cpu else None)
 
 
 def written_key(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> str:
@@ -101,10 +99,10 @@ def _described(entry: Requirements) -> dict[str, Any]:
 
 
 def _wherever(entry: Requirements, root: Path) -> dict[str, Any]:
-    """The project at another commit lies in a new folder each time. As it is rebuilt, one environment serves all."""
+    """The project at another commit lies in a new folder each time. It is rebuilt, so one environment serves all."""
     return {"projects": [(os.path.relpath(p.folder, root), p.extras, p.editable) for p in entry.projects]}
 
 
 def _metadata_digests(project: LocalProject) -> list[str]:
-    """Its code is rebuilt on every run, but a dependency that it drops must leave the environment too."""
+    """Its code is rebuilt when it changes, but a dependency that it drops must leave the environment too."""
     return [files.sha256_of(path) for name in _PROJECT_METADATA if (path := project.folder / name).is_file()]

@@ -1,6 +1,7 @@
 """The cache of built environments. A slot belongs to one task at a time, and is finished or is rubbish."""
 
 import itertools
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nightbench import files
+from nightbench.base import files
 from nightbench.envs.installer import download_caches, uv_program
 from nightbench.guard.command import Command
+from nightbench.guard.runtime import Runtime
 from nightbench.results.store import slug
-from nightbench.runtime import Runtime
 
 _MANIFEST, _FORMAT = "finished.json", 1
 _SLOT_PATTERN = "*-" + "[0-9a-f]" * 16 + "-[0-9]*"
@@ -27,7 +28,11 @@ class Slot:
         return manifest if manifest and manifest.get("format") == _FORMAT else None
 
     def finish(self, content: dict[str, Any]) -> None:
-        files.write_json(self.folder / _MANIFEST, {**content, "format": _FORMAT})
+        self.write(_MANIFEST, {**content, "format": _FORMAT})
+
+    def write(self, name: str, document: object) -> None:
+        """In place, so that a kill leaves no temporary file. The slot is locked, and cut-off JSON reads as missing."""
+        (self.folder / name).write_text(json.dumps(document), "utf-8")
 
     def unfinish(self) -> None:
         (self.folder / _MANIFEST).unlink(missing_ok=True)

@@ -1,13 +1,17 @@
 """The second variant of an environment: a copy in which one package is replaced."""
 
 import dataclasses
+import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from nightbench.base.errors import EnvironmentFailure, IndexUnreachable, UnfitMachine, failing_as
+from nightbench.envs import ages
 from nightbench.envs.build import Surroundings, build_environment, temporary_folder
 from nightbench.envs.clones import copy_prefix
 from nightbench.envs.environment import Environment, Inventory, compile_caches, setup_log
@@ -15,18 +19,19 @@ from nightbench.envs.index import Index
 from nightbench.envs.installer import Installer, Request, installer_for, real_url
 from nightbench.envs.nightlies import is_pinned
 from nightbench.envs.recipe import Needs
-from nightbench.errors import EnvironmentFailure, failing_as
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 from nightbench.specs.envspec import EnvSpec
 from nightbench.specs.requirements import Requirements
 
 BASE, SWAPPED = "base", "swap"
+_COMPILED_BY_TORCH = {"llama", "micro", "dynamo", "llm-perf", "torchbench", "torchbench-dynamo"}
 # Folders that unrelated distributions share, by design or by accident.
 _SHARED_FOLDERS = {"nvidia", "cuda", "google", "tests", "test", "docs", "examples", "benchmarks", "scripts"}
 
 
 def swap_lines(wanted: Requirements, python: str, day: date | None, installer: Installer) -> list[str]:
     """What to install. From an index that is the newest by date, which `+git<hash>` versions do not sort by."""
+    wanted = wanted.for_python(python)
     lines = [*(archive.as_uri() for archive in wanted.archives), *(p.folder.as_uri() for p in wanted.projects)]
     if not wanted.index_url:
         return [*wanted.lines, *lines]
@@ -78,7 +83,26 @@ def swapped_environment(base: Environment, needs: Needs, surroundings: Surroundi
     if inventory.packages == base.inventory.packages:
         runtime.console.warn(f"the swap installed the same version of {', '.join(added)} that was already there")
     swapped = {name: inventory.packages[name] for name in added}
+    for name, version in swapped.items():
+        _report_age(name, version, spec, needs.day, installer)
     return dataclasses.replace(copy, inventory=inventory, variant=SWAPPED, swapped=swapped, reused=False)
+
+
+def _report_age(name: str, version: str, spec: EnvSpec, asked: date | None, installer: Installer) -> None:
+    """Only a warning: PyTorch's index gets a new Triton when PyTorch moves its pin, which can take weeks."""
+    wanted, console = spec.swap_install, installer.runtime.console
+    assert wanted
+    day = ages.day_of(version)
+    if not day and wanted.index_url:
+        index = Index(real_url(wanted.index_url, installer.runtime.settings), installer.config, retry=False)
+        with suppress(IndexUnreachable):
+            moments = (index.built_at(wheel) for wheel in index.wheels(name) if str(wheel.version) == version)
+            day = next((moment.date() for moment in moments if moment), None)
+    chosen = asked or spec.file.lock or (name in wanted.named() and is_pinned(wanted.named()[name]))
+    if day and ages.is_old(day, spec) and not chosen:
+        console.warn(f"the swap is stale: {ages.describe_age(name, version, day)}")
+    elif day:
+        console.say(ages.describe_age(name, version, day))
 
 
 def _copy_of(
@@ -134,9 +158,24 @@ def swapped_modules(inventory: Inventory, names: list[str]) -> set[str]:
     return {module for name in names for module in inventory.modules[name]} - _SHARED_FOLDERS
 
 
+def check_swap_fits(spec: EnvSpec | None, workloads: set[str], no_gpu: str | None) -> None:
+    """`no_gpu` says why the cases would run on the CPU. Only the user's own code can use Triton there."""
+    if not (spec and spec.swap_install and no_gpu and workloads <= _COMPILED_BY_TORCH):
+        return
+    wanted = spec.swap_install
+    names = [*wanted.named(), *(path.name for path in wanted.archives), *(p.folder.name for p in wanted.projects)]
+    names += [line.rpartition("/")[2] for line in wanted.lines]
+    if any(re.match(r"(pytorch[-_])?triton\b", name) for name in names):
+        raise UnfitMachine(
+            f"{spec.name} swaps Triton, which needs a GPU, and {no_gpu}. Both sides would time the same C++ code"
+        )
+
+
 def prove_swap(environment: Environment, device: str | None, variables: dict[str, str], runtime: Runtime) -> None:
     """`device` is None where no case needs torch."""
     inventory = environment.inventory
+    if device == "cpu" and "triton" in swapped_modules(inventory, list(environment.swapped)):
+        runtime.console.warn("the cases run on the CPU, where torch does not use Triton")
     pair = " and ".join(
         f"{name} {inventory.packages[name]}" for name in ("torch", *environment.swapped) if name in inventory.packages
     )

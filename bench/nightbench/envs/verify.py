@@ -7,13 +7,13 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from nightbench import files
+from nightbench.base import files
+from nightbench.base.cpus import usable_cpus
+from nightbench.base.errors import EnvironmentFailure, failing_as
 from nightbench.envs.environment import Environment
 from nightbench.envs.slots import Slot
-from nightbench.errors import EnvironmentFailure, failing_as
 from nightbench.guard.journal import boot_id
-from nightbench.results.machine import usable_cpus
-from nightbench.runtime import Runtime
+from nightbench.guard.runtime import Runtime
 
 
 def check_torch(
@@ -27,7 +27,7 @@ def check_torch(
             torch: dict[str, Any] = earlier["torch"]
         else:
             torch = _probe(environment, device, variables, runtime)
-            files.write_json(memo, {"circumstances": circumstances, "torch": torch})
+            Slot(environment.folder).write(memo.name, {"circumstances": circumstances, "torch": torch})
     runtime.console.say(f"torch {torch['version']} works on {torch['device_name'] or torch['device']}")
     return torch
 

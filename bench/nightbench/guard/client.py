@@ -1,82 +1,52 @@
 """The host's side of the guard: the one way to start a child process or to promise an undo."""
 
-import json
 import math
 import os
-import select
 import shlex
-import socket
-import subprocess
-import sys
 import tempfile
-import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nightbench import files
-from nightbench.errors import RunFailure
-from nightbench.guard import channel, signals
+from nightbench.base import files, signals
+from nightbench.base.errors import GuardianLost
+from nightbench.base.launch import LIFELINE_VARIABLE
+from nightbench.base.masking import mask
+from nightbench.guard import channel
+from nightbench.guard.beside import Beside
+from nightbench.guard.child import Child, Ticker, talking
 from nightbench.guard.command import Command, Finished
 from nightbench.guard.journal import Entry, Journal
+from nightbench.guard.link import Link
 from nightbench.guard.output import Output
-from nightbench.guard.processes import OWNER_VARIABLE
-from nightbench.guard.undo import Outcome, undo
-from nightbench.launch import LIFELINE_VARIABLE, module_command
-from nightbench.masking import mask, public_variables
-
-_TICK_SECONDS = 0.25
-_UNDO_COMMAND_SECONDS = 60.0
+from nightbench.guard.undo import UNDO_COMMAND_SECONDS, Outcome, UndoTable
 
 
 class Guard:
-    def __init__(self, state_dir: Path | None) -> None:
+    def __init__(self, state_dir: Path | None, table: UndoTable) -> None:
         """With no `state_dir` nothing is journalled: that is for tasks which change nothing."""
+        self.table = table
         self.journal = Journal.create(state_dir) if state_dir else None
         self._owner = self.journal.name if self.journal else uuid.uuid4().hex
-        self._unjournalled = ExitStack()
+        self.until_closed = ExitStack()  # unwound after the cleanup
+        self.beside: list[Beside] = []
+        self._spare_links: list[Link] = []  # to guardians that have no child just now
+        self._kept = 0  # the journal's entries up to this number outlast the task that made them
         self._scratch: Path | None = None
         lifeline = os.environ.pop(LIFELINE_VARIABLE, None)
         self._lifeline = int(lifeline) if lifeline else None
-        self._start_guardian()
+        self._link = Link(table.guardian_module, self._owner, self.journal, self._lifeline)
         if self.journal:
             self.record("processes", owner=self._owner)
-
-    def _start_guardian(self) -> None:
-        self._connection, theirs = socket.socketpair()
-        setup = {
-            "host": theirs.fileno(),
-            "host_pid": os.getpid(),
-            "lifeline": self._lifeline,
-            "journal": str(self.journal.folder) if self.journal else None,
-            "journal_lock": self.journal.lock if self.journal else None,
-        }
-        variables = public_variables()
-        # At the end of a job, GitHub's runner kills whatever carries this variable.
-        variables.pop("RUNNER_TRACKING_ID", None)
-        inherited = (theirs.fileno(), self._lifeline, self.journal.lock if self.journal else None)
-        with theirs:
-            self._guardian = subprocess.Popen(
-                module_command(sys.executable, "nightbench.guard.guardian", json.dumps(setup)),
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[descriptor for descriptor in inherited if descriptor is not None],
-                start_new_session=True,
-            )
-
-    @property
-    def guardian_pid(self) -> int:
-        return self._guardian.pid
 
     def record(self, kind: str, **data: Any) -> Entry:
         assert self.journal, "a task that only plans must change nothing"
         return self.journal.record(kind, **data)
 
     def hold(self, lock: int) -> None:
-        """Share a lock with the guardian, so that it lasts until the guardian has cleaned up."""
+        """Share a lock with the guardian, so that it lasts until the task has been cleaned up after."""
         self._send({"do": "hold"}, [lock])
 
     def remove_at_end(self, path: Path) -> Entry:
@@ -103,7 +73,7 @@ class Guard:
             if self.journal:
                 self.remove_at_end(folder)
             else:
-                self._unjournalled.callback(files.remove, folder)
+                self.until_closed.callback(files.remove, folder)
             folder.mkdir(mode=0o700)
             self._scratch = folder
         return self._scratch
@@ -118,105 +88,104 @@ class Guard:
         log: Path | None = None,
         timeout: float | None = None,
         capture_stdout: bool = False,
+        log_captured: bool = False,
         tick: Callable[[], None] = lambda: None,
+        echo: Callable[[str], None] | None = None,
     ) -> Finished:
         """Run a child to its end. When this returns or raises, its whole process tree is gone."""
+        with self._child(
+            self._link, command, log, capture_stdout=capture_stdout, echo=echo, log_captured=log_captured
+        ) as child:
+            child.wait(timeout or math.inf, Ticker(tick))
+            with signals.deferred():
+                child.stop()
+            return child.finished()
+
+    @contextmanager
+    def child(self, command: Command, log: Path) -> Iterator[Child]:
+        """A child that lives beside others, and is gone after the block. Each needs a guardian of its own."""
+        with ExitStack() as stack:
+            with signals.deferred():
+                link = self._spare_links.pop() if self._spare_links else Link(self.table.guardian_module, self._owner)
+                stack.callback(self._spare_links.append, link)
+            yield stack.enter_context(self._child(link, command, log))
+
+    @contextmanager
+    def _child(self, link: Link, command: Command, log: Path | None, **output: Any) -> Iterator[Child]:
         with ExitStack() as stack:
             log_file = stack.enter_context(log.open("ab")) if log else None
             if log_file:
                 log_file.write(os.fsencode(mask(f"$ {shlex.join(command.argv)}\n")))
-            output = stack.enter_context(closing(Output(log_file, capture_stdout)))
-            report: channel.Message = {}
-            timed_out = False
+            child = Child(link, stack.enter_context(closing(Output(log_file, **output))), self._lost_guardian)
             try:
-                self._start(command, output, report)
-                timed_out = not self._wait(output, report, timeout or math.inf, tick)
+                child.start(command)
+                yield child
             finally:
                 with signals.deferred():
-                    self._stop(output, report)
-            if problem := report.get("problem"):
-                output.add(os.fsencode(mask(problem + "\n")))
-            return Finished(report["code"], timed_out, report["seconds"], report["cpu_seconds"], *output.drain())
+                    child.stop()
 
-    def run_briefly(self, argv: Sequence[str]) -> tuple[int, str]:
-        finished = self.run(Command(argv), timeout=_UNDO_COMMAND_SECONDS)
+    def start(self, command: Command, echo: Callable[[str], None]) -> None:
+        """Start a child that runs until `close`."""
+        with signals.deferred():
+            self.beside.append(Beside(Link(self.table.guardian_module, self._owner), command, echo))
+
+    def run_briefly(self, argv: Sequence[str], cwd: str | None = None) -> tuple[int, str]:
+        finished = self.run(Command(argv, cwd=Path(cwd) if cwd else None), timeout=UNDO_COMMAND_SECONDS)
         return finished.code, finished.output
 
-    def _start(self, command: Command, output: Output, report: channel.Message) -> None:
-        message = {
-            "do": "start",
-            "argv": list(command.argv),
-            "variables": {**command.variables, OWNER_VARIABLE: self._owner},
-            "cwd": str(command.cwd) if command.cwd else None,
-        }
-        with signals.deferred():
-            self._send(message, output.writers)
-            report["running"] = True
-            output.close_writers()
-
-    def _wait(self, output: Output, report: channel.Message, timeout: float, tick: Callable[[], None]) -> bool:
-        deadline = time.monotonic() + timeout
-        next_tick = time.monotonic() + _TICK_SECONDS
-        while (now := time.monotonic()) < deadline:
-            if now >= next_tick:
-                tick()
-                next_tick = now + _TICK_SECONDS
-            self._attend(output, report, min(deadline, next_tick) - now)
-            if not report["running"]:
-                return True
-        return False
-
-    def _attend(self, output: Output, report: channel.Message, seconds: float | None) -> None:
-        ready, _, _ = select.select([self._connection.fileno(), *output.readers], [], [], seconds)
-        for reader in set(ready).intersection(output.readers):
-            output.read(reader)
-        if self._connection.fileno() in ready:
-            with signals.deferred():
-                report["running"] = False
-                try:
-                    report.update(channel.receive(self._connection)[0])
-                except ConnectionError:
-                    raise self._lost_guardian() from None
-
-    def _stop(self, output: Output, report: channel.Message) -> None:
-        if report.get("running"):
-            self._send({"do": "stop"})
-            while report["running"]:
-                # A log that cannot be written must not keep the child alive.
-                with suppress(OSError):
-                    self._attend(output, report, None)
-
     def _send(self, message: channel.Message, descriptors: Sequence[int] = ()) -> None:
-        with signals.deferred():
-            try:
-                channel.send(self._connection, message, descriptors)
-            except ConnectionError:
-                raise self._lost_guardian() from None
+        with talking(self._lost_guardian):
+            channel.send(self._link.connection, message, descriptors)
 
-    def _lost_guardian(self) -> RunFailure:
+    def _lost_guardian(self) -> GuardianLost:
         """The task cannot go on, as its child's fate is unknown. The cleanup gets a new guardian."""
-        self._guardian.wait()
-        self._connection.close()
-        self._start_guardian()
+        self._link.leave()
+        self._link.connection.close()
+        self._link = Link(self.table.guardian_module, self._owner, self.journal, self._lifeline)
         if self.journal:
             self.undo([entry for entry in self.journal.entries() if entry.kind == "processes"])
             with suppress(OSError):
                 self.record("processes", owner=self._owner)
-        return RunFailure("the guardian process was killed, so the task was stopped. Run it again")
+        return GuardianLost("the guardian process was killed, so the task was stopped. Run it again")
 
     def undo(self, entries: Sequence[Entry]) -> Outcome:
         with signals.deferred():
-            return undo(entries, self.run_briefly)
+            return self.table.undo(entries, self.run_briefly)
+
+    def keep(self) -> None:
+        """What has been journalled and locked so far lasts until `close`, not only until `end_task`."""
+        self._kept = self.journal.written if self.journal else 0
+        self._send({"do": "keep"})
+
+    def entries_of_task(self) -> list[Entry]:
+        return self.journal.due(after=self._kept) if self.journal else []
+
+    def end_task(self) -> None:
+        """Frees what one task of a chain used, so that the next can use it. What fails is tried again by `close`."""
+        self.undo([entry for entry in self.entries_of_task() if entry.kind != "processes"])
+        self._scratch = None
+        self._dismiss_spare_guardians()
+        with talking(self._lost_guardian):
+            channel.send(self._link.connection, {"do": "let go"})
+            channel.receive(self._link.connection)
+        self.keep()
+
+    def _dismiss_spare_guardians(self) -> None:
+        while self._spare_links:
+            link = self._spare_links.pop()
+            link.leave()
+            link.connection.close()
 
     def close(self) -> Outcome:
         """Undo all that the journal still holds, and let the guardian go."""
         outcome = Outcome()
-        self._unjournalled.close()
-        if self.journal:
-            outcome = self.undo(self.journal.due())
-            self.journal.close()
-        with suppress(ConnectionError):
-            channel.send(self._connection, {"do": "leave"})
-        self._connection.close()
-        self._guardian.wait()
+        with self.until_closed:
+            self._dismiss_spare_guardians()
+            for process in reversed(self.beside):
+                process.end()
+            if self.journal:
+                outcome = self.undo(self.journal.due())
+                self.journal.close()
+        self._link.leave()
+        self._link.connection.close()
         return outcome

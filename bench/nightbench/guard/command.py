@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nightbench.masking import public_variables
+from nightbench.base.masking import public_variables
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,6 @@ class Finished:
     code: int
     timed_out: bool
     seconds: float
-    cpu_seconds: float
     output: str  # the end of it, masked
     stdout: str  # whole and unmasked, where it was asked for
 

@@ -5,7 +5,6 @@ It lives in a process session of its own, so signals to the caller's group miss 
 
 import json
 import os
-import resource
 import select
 import signal
 import socket
@@ -18,10 +17,9 @@ from pathlib import Path
 
 from nightbench.guard import channel, processes
 from nightbench.guard.journal import Journal
-from nightbench.guard.undo import undo
+from nightbench.guard.undo import UNDO_COMMAND_SECONDS, UndoTable
 
 _HOST_GRACE_SECONDS = 5.0
-_UNDO_COMMAND_SECONDS = 60.0
 
 
 class Guardian:
@@ -30,7 +28,9 @@ class Guardian:
         self._host_pid = host_pid
         self._lifeline = lifeline
         self._child: subprocess.Popen[bytes] | None = None
-        self._started = self._cpu_before = 0.0
+        self._started = 0.0
+        self._lingers = False
+        self._locks_of_task: list[int] = []
         self._kill_host_at: float | None = None
         self._signals, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -60,7 +60,7 @@ class Guardian:
             self._ask_host_to_end()
         if self._kill_host_at is not None and time.monotonic() > self._kill_host_at:
             self._signal_host(signal.SIGKILL)
-        if self._child and self._child.poll() is not None:
+        if self._child and self._child.poll() is not None and not (self._lingers and processes.reap_orphans()):
             self._finish_child()
         return self._obey() if self._host.fileno() in ready else True
 
@@ -70,17 +70,24 @@ class Guardian:
             self._start_child(message, *descriptors)
         elif message["do"] == "stop":
             self._finish_child()
-        # Descriptors sent with "hold" are locks: they stay open for as long as this process lives.
+        elif message["do"] == "hold":
+            self._locks_of_task += descriptors
+        elif message["do"] == "keep":
+            self._locks_of_task.clear()  # they stay open for as long as this process lives
+        elif message["do"] == "let go":
+            while self._locks_of_task:
+                os.close(self._locks_of_task.pop())
+            channel.send(self._host, {})
         return bool(message["do"] != "leave")
 
     def _start_child(self, message: channel.Message, stdout: int, stderr: int) -> None:
-        self._cpu_before = _children_cpu_seconds()
+        self._lingers = message["lingers"]
         try:
             self._child = processes.spawn(message["argv"], message["variables"], message["cwd"], stdout, stderr)
             self._started = time.perf_counter()
         except (OSError, ValueError) as error:
             problem = f"cannot start {message['argv'][0]}: {error}"
-            channel.send(self._host, {"code": 127, "problem": problem, "seconds": 0, "cpu_seconds": 0})
+            channel.send(self._host, {"code": 127, "problem": problem, "seconds": 0})
         finally:
             os.close(stdout)
             os.close(stderr)
@@ -91,8 +98,7 @@ class Guardian:
             processes.end_tree(child)
             self._child = None
             code = -signal.SIGKILL if child.returncode is None else child.returncode
-            cpu_seconds = _children_cpu_seconds() - self._cpu_before
-            channel.send(self._host, {"code": code, "seconds": seconds, "cpu_seconds": cpu_seconds})
+            channel.send(self._host, {"code": code, "seconds": seconds})
 
     def _ask_host_to_end(self) -> None:
         if self._kill_host_at is None:
@@ -106,38 +112,33 @@ class Guardian:
                 os.kill(self._host_pid, number)
 
 
-def _children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def _run_for_undo(argv: Sequence[str]) -> tuple[int, str]:
+def _run_for_undo(argv: Sequence[str], cwd: str | None = None) -> tuple[int, str]:
     # A pipe, not a file: the disk may be full.
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as output:
         try:
-            child = processes.spawn(argv, os.environ, None, writer, writer)
+            child = processes.spawn(argv, os.environ, cwd, writer, writer)
         except OSError as error:
             return 127, f"cannot start {argv[0]}: {error}"
         finally:
             os.close(writer)
         with suppress(subprocess.TimeoutExpired):
-            child.wait(_UNDO_COMMAND_SECONDS)
+            child.wait(UNDO_COMMAND_SECONDS)
         processes.end_tree(child)
         os.set_blocking(reader, False)
         code = -signal.SIGKILL if child.returncode is None else child.returncode
         return code, (output.read() or b"").decode(errors="replace")
 
 
-def _clean_up_for_host(journal: Journal) -> None:
-    outcome = undo(journal.due(), _run_for_undo)
+def _clean_up_for_host(journal: Journal, table: UndoTable) -> None:
+    outcome = table.undo(journal.due(), _run_for_undo)
     journal.close()
     with suppress(OSError):
         for step in outcome.failed:
             print(f"nightbench: could not {step}. Run `cleanup` to try again.", file=sys.stderr, flush=True)
 
 
-def main() -> None:
+def keep_watch(table: UndoTable) -> None:
     setup = json.loads(sys.argv[1])
     processes.adopt_orphans()
     guardian = Guardian(socket.socket(fileno=setup["host"]), setup["host_pid"], setup["lifeline"])
@@ -146,4 +147,4 @@ def main() -> None:
         tidy = guardian.serve()
     finally:
         if not tidy and setup["journal"]:
-            _clean_up_for_host(Journal(Path(setup["journal"]), setup["journal_lock"]))
+            _clean_up_for_host(Journal(Path(setup["journal"]), setup["journal_lock"]), table)

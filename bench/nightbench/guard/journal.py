@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from nightbench import files
+from nightbench.base import files
 
 FORMAT = 1
 _OWNER, _LOCK, _STANDING = "owner.json", "lock", "standing"
@@ -46,7 +46,7 @@ class Entry:
 class Journal:
     folder: Path
     lock: int
-    _written: int = 0
+    written: int = 0
 
     @classmethod
     def create(cls, state_dir: Path) -> Self:
@@ -77,15 +77,17 @@ class Journal:
         (self.folder / _STANDING).touch()
 
     def record(self, kind: str, **data: Any) -> Entry:
-        self._written += 1
-        entry = Entry(kind, data, self.folder / f"{self._written:08}.entry")
+        self.written += 1
+        entry = Entry(kind, data, self.folder / f"{self.written:08}.entry")
         files.write_json(entry.file, {"format": FORMAT, "kind": kind, "data": data})
         return entry
 
-    def entries(self) -> list[Entry]:
+    def entries(self, after: int = 0) -> list[Entry]:
         """Newest first, so that of two records of one setting the first is applied last, and wins."""
         entries = []
         for file in sorted(self.folder.glob("*.entry"), reverse=True):
+            if after and int(file.stem) <= after:
+                break
             content = files.read_json_object(file) or {}
             if content.get("format") == FORMAT and isinstance(content.get("data"), dict):
                 entries.append(Entry(str(content.get("kind")), content["data"], file))
@@ -93,9 +95,9 @@ class Journal:
                 entries.append(Entry("unreadable", {}, file))
         return entries
 
-    def due(self) -> list[Entry]:
+    def due(self, after: int = 0) -> list[Entry]:
         """The entries to undo when the owner ends."""
-        return [entry for entry in self.entries() if not (entry.kind == "gpu" and self.standing)]
+        return [entry for entry in self.entries(after) if not (entry.kind == "gpu" and self.standing)]
 
     def close(self) -> None:
         if not self.entries():

@@ -1,4 +1,4 @@
-"""Starts children and ends whole process trees."""
+"""Starts children, and suspends or ends whole process trees."""
 
 import ctypes
 import os
@@ -16,6 +16,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _GRACE_SECONDS = 0.3
 # A process that frees tens of gigabytes of GPU memory takes seconds to die, even of SIGKILL.
 _PATIENCE_SECONDS = 20.0
+_LONGEST_STOP_SECONDS = 5.0
 
 
 def _prctl(option: int, value: int) -> None:
@@ -43,11 +44,26 @@ def spawn(
     )
 
 
+def suspend(processes: Sequence[psutil.Process]) -> None:
+    """Returns when they have stopped. Until one thread gets a core and takes the signal, all the others run on."""
+    signalled = []
+    for process in processes:
+        with suppress(psutil.Error):
+            process.suspend()
+            signalled.append(process)
+    deadline = time.monotonic() + _LONGEST_STOP_SECONDS
+    for process in signalled:
+        with suppress(psutil.Error):
+            # One that is held in the kernel is not waited for: after vfork, it waits for a child that we stopped.
+            while process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING) and time.monotonic() < deadline:
+                time.sleep(0.0001)
+
+
 def end_tree(child: subprocess.Popen[bytes]) -> None:
     """End the child and everything else below this process."""
 
     def remaining() -> list[psutil.Process]:
-        if child.poll() is not None and not _reap_orphans():
+        if child.poll() is not None and not reap_orphans():
             return []
         return psutil.Process().children(recursive=True)
 
@@ -58,7 +74,7 @@ def end_tree(child: subprocess.Popen[bytes]) -> None:
             os.killpg(child.pid, signal.SIGKILL)
 
 
-def _reap_orphans() -> bool:
+def reap_orphans() -> bool:
     """Returns whether any child is left."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
@@ -101,6 +117,7 @@ def _end(remaining: Callable[[], list[psutil.Process]]) -> list[psutil.Process]:
                     process.kill()
                 elif process not in asked:
                     process.terminate()
+                    process.resume()  # one that waits for its turn is stopped
         asked.update(processes)
         time.sleep(0.005)
     return processes

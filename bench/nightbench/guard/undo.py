@@ -1,16 +1,21 @@
 """Carries out journal entries. The host, its guardian and a later `cleanup` all come here."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from nightbench import files
-from nightbench.errors import CleanupIncomplete, Failure, explain_os_error
+from nightbench.base import files
+from nightbench.base.errors import CleanupIncomplete, Failure, explain_os_error
 from nightbench.guard.journal import Entry
+from nightbench.guard.processes import end_marked
 
-# Runs a short command, and returns its exit code and output.
-RunCommand = Callable[[Sequence[str]], tuple[int, str]]
+UNDO_COMMAND_SECONDS = 60.0
+
+
+class RunCommand(Protocol):
+    def __call__(self, argv: Sequence[str], cwd: str | None = None) -> tuple[int, str]:
+        """Runs a short command, and returns its exit code and output."""
 
 
 @dataclass
@@ -32,75 +37,55 @@ class Outcome:
             )
 
 
-def _end_processes(data: dict[str, Any], _: RunCommand) -> None:
-    from nightbench.guard.processes import end_marked
+@dataclass(frozen=True)
+class Step:
+    """How to undo one kind of journal entry."""
 
+    description: str  # filled in from the entry's data
+    carry_out: Callable[[dict[str, Any], RunCommand], None]
+
+
+@dataclass(frozen=True)
+class UndoTable:
+    steps: Mapping[str, Step]  # by the entry's kind, in the order of undoing
+    guardian_module: str  # its main() starts a guardian with this table
+
+    def describe(self, entry: Entry) -> str:
+        try:
+            return self.steps[entry.kind].description.format(**entry.data)
+        except KeyError:
+            return "read a journal entry"
+
+    def undo(self, entries: Iterable[Entry], run: RunCommand) -> Outcome:
+        """A step that fails stays in the journal, and does not stop the others."""
+        outcome = Outcome()
+        rank = {kind: position for position, kind in enumerate(self.steps)}
+        for entry in sorted(entries, key=lambda entry: rank.get(entry.kind, len(rank))):
+            try:
+                if entry.kind not in self.steps:
+                    raise CleanupIncomplete("it is damaged, or from a newer nightbench")
+                self.steps[entry.kind].carry_out(entry.data, run)
+                entry.finish()
+            except Exception as error:
+                outcome.failed.append(f"{self.describe(entry)}: {_reason(error)} [{entry.file}]")
+            else:
+                outcome.undone.append(self.describe(entry))
+        return outcome
+
+
+def end_processes(data: dict[str, Any], _: RunCommand) -> None:
     if survivors := end_marked(data["owner"]):
         raise CleanupIncomplete(f"still running: {', '.join(map(str, survivors))}")
 
 
-def _remove_container(data: dict[str, Any], run: RunCommand) -> None:
-    from nightbench.envs.container_removal import remove_container
-
-    remove_container(data, run)
-
-
-def _cancel_jobs(data: dict[str, Any], run: RunCommand) -> None:
-    code, output = run(["scancel", f"--name={data['name']}"])
+def run_command(data: dict[str, Any], run: RunCommand) -> None:
+    code, output = run(data["argv"], data.get("cwd"))
     if code:
-        raise CleanupIncomplete(output.strip())
+        raise CleanupIncomplete(output.strip()[-500:] or f"it exited with code {code}")
 
 
-def _restore_gpu(data: dict[str, Any], run: RunCommand) -> None:
-    from nightbench.gpu.controls import restore
-
-    restore(data, run)
-
-
-def _remove_path(data: dict[str, Any], _: RunCommand) -> None:
+def remove_path(data: dict[str, Any], _: RunCommand) -> None:
     files.remove(Path(data["path"]))
-
-
-def _close_run(data: dict[str, Any], _: RunCommand) -> None:
-    from nightbench.results.store import close_abandoned
-
-    close_abandoned(Path(data["folder"]))
-
-
-# In the order of undoing: a workload must be gone before its clocks change, and deleting temporary files
-# makes room for the run record on a full disk.
-_KINDS: dict[str, tuple[Callable[[dict[str, Any], RunCommand], None], str]] = {
-    "processes": (_end_processes, "end leftover processes"),
-    "container": (_remove_container, "remove container {name}"),
-    "slurm": (_cancel_jobs, "cancel the Slurm jobs named {name}"),
-    "gpu": (_restore_gpu, "restore {setting} of {uuid}"),
-    "path": (_remove_path, "remove {path}"),
-    "run": (_close_run, "close the record of {folder}"),
-}
-
-
-def describe(entry: Entry) -> str:
-    try:
-        return _KINDS[entry.kind][1].format(**entry.data)
-    except KeyError:
-        return "read a journal entry"
-
-
-def undo(entries: Iterable[Entry], run: RunCommand) -> Outcome:
-    """A step that fails stays in the journal, and does not stop the others."""
-    outcome = Outcome()
-    rank = {kind: position for position, kind in enumerate(_KINDS)}
-    for entry in sorted(entries, key=lambda entry: rank.get(entry.kind, len(rank))):
-        try:
-            if entry.kind not in _KINDS:
-                raise CleanupIncomplete("it is damaged, or from a newer nightbench")
-            _KINDS[entry.kind][0](entry.data, run)
-            entry.finish()
-        except Exception as error:
-            outcome.failed.append(f"{describe(entry)}: {_reason(error)} [{entry.file}]")
-        else:
-            outcome.undone.append(describe(entry))
-    return outcome
 
 
 def _reason(error: Exception) -> str:

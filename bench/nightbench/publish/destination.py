@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, unquote
 
-from nightbench.errors import BadInput, UploadFailure, failing_as
+from nightbench.base.errors import BadInput, UploadFailure, failing_as, suggest
 from nightbench.publish.formats import FORMATS
 from nightbench.publish.formats.base import Format, Job
 from nightbench.publish.items import Item
@@ -35,7 +35,12 @@ class Destination:
             if not (equals and value):
                 raise BadInput(f"{url}: options are written as #format=v3&name=VALUE, not {pair!r}")
             given[key.replace("-", "_")] = unquote(value)
-        return cls(open_store(place), validate(Options, given, f"the destination {place}", "option"))
+        options = validate(Options, given, f"the destination {place}", "option")
+        if options.format not in FORMATS:
+            raise BadInput(
+                f"the destination {place}: unknown format '{options.format}'. {suggest(options.format, FORMATS)}"
+            )
+        return cls(open_store(place), options)
 
     def __str__(self) -> str:
         given = self.options.model_dump(exclude_defaults=True)

@@ -2,10 +2,16 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from nightbench import files
+from nightbench.base import files
+
+# Control characters, and the surrogates that stand for a file name's bytes where they are not UTF-8.
+_ODD = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
+# Disks allow a name 255 bytes, and S3 allows a key 1,024 with its prefix.
+_NAME_BYTES, _KEY_BYTES = 255, 800
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,9 @@ class Item:
     def size(self) -> int:
         return len(self.content) if isinstance(self.content, bytes) else self.content.stat().st_size
 
+    def read(self) -> bytes:
+        return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
+
     @property
     def sha256(self) -> str:
         content = self.content
@@ -32,9 +41,23 @@ class Item:
 
 
 def safe_key(*names: object) -> str:
-    """Joins names that came from files or variables, so that none can climb out of the destination."""
+    """Joins names that came from files or variables, so that every store takes them and none climbs out of it."""
     parts = (part for name in names for part in str(name).replace("\\", "/").split("/") if part)
-    return "/".join("_" * len(part) if part in (".", "..") else part.replace("\0", "_") for part in parts)
+    return _shortened("/".join(map(_safe_name, parts)), _KEY_BYTES)
+
+
+def _safe_name(name: str) -> str:
+    if name in (".", ".."):
+        return "_" * len(name)
+    return _shortened(_ODD.sub(lambda odd: f"%{ord(odd[0]) & 0xFF:02X}", name), _NAME_BYTES)
+
+
+def _shortened(text: str, most: int) -> str:
+    """A digest stands for the middle, so that two long names stay apart."""
+    if len(raw := text.encode()) <= most:
+        return text
+    start, end = (part.decode(errors="ignore") for part in (raw[: most - 100], raw[-40:]))
+    return "/".join(map(_safe_name, f"{start}~{files.short_digest(text)}~{end}".split("/")))
 
 
 def json_bytes(document: object) -> bytes:

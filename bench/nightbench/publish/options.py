@@ -1,6 +1,6 @@
 """What follows the `#` of a destination."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
@@ -12,7 +12,7 @@ _Id = Annotated[int, Field(gt=0, lt=2**63)]
 class Options(Model):
     model_config = ConfigDict(strict=False)
 
-    format: Literal["native", "v3", "torchbench-csv", "llm-perf", "github-action-benchmark"] = "native"
+    format: str = "native"
     match: str = "*.csv"
     name: str | None = None
     repo: str | None = None

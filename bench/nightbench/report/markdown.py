@@ -3,23 +3,48 @@
 import re
 from collections.abc import Sequence
 
+from nightbench.base.masking import mask
+from nightbench.report.table import run_label, table_of
 from nightbench.results.record import RunRecord
-from nightbench.results.table import run_label, table_of
 
-_MOST_ROWS = 500  # GitHub drops a summary of over 1 MiB
+LONGEST = 60_000  # bytes. GitHub takes a comment of 65,536 characters, and whoever posts it adds a few lines
+_LONGEST_CELL = 300
+_MARKUP = re.compile(r"[^\w .,;:%+=/()'-]|(?<![^\W_])_|_(?![^\W_])|:\w+:|^[-+] |^\d+[.)] ")
+_LINK = re.compile(r"://|www\.|\bgh-\d|(?<![\w.-])(?=\d*[a-f])[\da-f]{7,40}\b", re.IGNORECASE)
 
 
 def escape(text: str) -> str:
-    """An underscore inside a word means nothing to Markdown. An invisible space keeps GitHub from a mention."""
-    text = re.sub(r"[\\`*\[\]~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-    return re.sub(r"[<>|&]", lambda found: f"&#{ord(found[0])};", text).replace("@", "@&#8203;")
+    """Text that could format, mention or link goes in a code span: on GitHub, a backslash stops no mention."""
+    text = " ".join(text.split())
+    if not (_MARKUP.search(text) or _LINK.search(text)):
+        return text
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " * ("`" in text)
+    return f"{fence}{padding}{text}{padding}{fence}"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(escape(cell[:300]) for cell in row)} |" for row in (header, *rows[:_MOST_ROWS])]
-    lines.insert(1, "|" + "---|" * len(header))
-    more = f"\n\nAnd {len(rows) - _MOST_ROWS:,} more rows." if len(rows) > _MOST_ROWS else ""
-    return "\n".join(lines) + more
+def shortened(text: str, most: int = _LONGEST_CELL) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def size(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], room: int = LONGEST) -> str:
+    """As many of the first rows as fit in `room` bytes, and a count of the others."""
+    lines = [_row(header), "|" + "---|" * len(header)]
+    room -= size("".join(lines)) + 50
+    for line in map(_row, rows):
+        if (room := room - size(line) - 1) < 0:
+            break
+        lines.append(line)
+    left_out = len(rows) + 2 - len(lines)
+    return "\n".join(lines) + (f"\n\nAnd {left_out:,} more rows, left out." if left_out else "")
+
+
+def _row(cells: Sequence[str]) -> str:
+    return "| " + " | ".join(escape(shortened(mask(cell))).replace("|", "\\|") for cell in cells) + " |"
 
 
 def runs_summary(runs: list[RunRecord]) -> str:

@@ -1,16 +1,20 @@
-"""Verdicts as a table, what changed first: for the terminal and as Markdown."""
+"""Verdicts as a table, the worst first: for the terminal and as Markdown."""
 
+import textwrap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from nightbench.analysis.verdict import ORDER, Verdict
-from nightbench.console import Console
+from nightbench.base.console import Console
+from nightbench.base.masking import mask
 from nightbench.report import markdown
 from nightbench.results.summary import figure
 from nightbench.specs.documents import as_text
+from nightbench.verdicts.verdict import ORDER, Verdict, severity, worsening_of
 
 NEWS = ORDER[:4]
-_MOST_QUIET_ROWS, _MOST_PACKAGES = 40, 8
+WIDTH = 100
+_MOST_QUIET_ROWS, _MOST_PACKAGES, _MOST_CAUSES = 20, 8, 10
+_LOUD_REASONS = ("looks ", "it looks ", "not comparable", "not confirmed")
 
 
 def describe_packages(packages: Mapping[str, list[str | None]]) -> str:
@@ -20,75 +24,155 @@ def describe_packages(packages: Mapping[str, list[str | None]]) -> str:
 
 
 def title(verdict: Verdict) -> str:
-    name = verdict.case if verdict.suite in ("", verdict.case) else f"{verdict.suite}/{verdict.case}"
     own = ", ".join(f"{key}={as_text(value)}" for key, value in verdict.differs_in.items())
-    return f"{name} ({own})" if own else name
+    return f"{verdict.title} ({own})" if own else verdict.title
+
+
+def amount(value: float | None, unit: str) -> str:
+    return "-" if value is None else f"{figure(value)} {unit}".strip()
+
+
+def percent(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio - 1:+.1%}" if ratio < 11 else f"{figure(ratio)}x"
+
+
+def _is_loud(verdict: Verdict) -> bool:
+    return verdict.verdict in NEWS or verdict.reason.startswith(_LOUD_REASONS)
 
 
 def in_order(verdicts: Sequence[Verdict]) -> list[Verdict]:
-    return sorted(verdicts, key=lambda verdict: ORDER.index(verdict.verdict))
+    def rank(verdict: Verdict) -> tuple[bool, bool, int, float]:
+        size = severity(verdict) if verdict.verdict in NEWS or (verdict.ratio and verdict.verdict != "same") else 0
+        if verdict.verdict == "inconclusive" and ((verdict.ratio or 1) > 1) != (verdict.better == "lower"):
+            size = -size  # it looks better
+        return not _is_loud(verdict), verdict.muted, ORDER.index(verdict.verdict), -size
+
+    return sorted(verdicts, key=rank)
 
 
 def tally(verdicts: Sequence[Verdict]) -> str:
-    return ", ".join(f"{count} {word}" for word, count in Counter(v.verdict for v in in_order(verdicts)).items())
+    counts = Counter(verdict.verdict for verdict in verdicts)
+    muted = Counter(verdict.verdict for verdict in verdicts if verdict.muted and verdict.verdict in NEWS)
+    return ", ".join(f"{counts[w]} {w}" + f" ({muted[w]} muted)" * (w in muted) for w in ORDER if w in counts)
 
 
-def _setting(verdict: Verdict) -> str:
+def wrapped(text: str, indent: int = 0, hanging: int = 2) -> str:
+    """Masked first, as a secret that is cut in two would not be found."""
+    first, rest = " " * indent, " " * (indent + hanging)
+    return textwrap.fill(mask(text), WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
+
+
+def where(verdict: Verdict) -> str:
     head, separator, _ = verdict.series.partition(" | ")
-    line = verdict.series.rpartition(" @ ")[2] if " @ " in verdict.series else ""
+    line = verdict.series.rpartition(" | ")[2].partition(" @ ")[2]
     return " @ ".join(filter(None, (head, line))) if separator and verdict.suite else ""
 
 
-def _table(verdicts: Sequence[Verdict], with_series: bool) -> tuple[list[str], list[list[str]]]:
-    shown = in_order(verdicts)
-    if len(shown) > _MOST_QUIET_ROWS:
-        shown = [
-            verdict for index, verdict in enumerate(shown) if verdict.verdict in NEWS or index < _MOST_QUIET_ROWS // 2
-        ]
-    apart = with_series and len({_setting(verdict) for verdict in verdicts}) > 1
-    rows = [
-        [
-            verdict.verdict,
-            title(verdict),
-            verdict.metric or "-",
-            *(
-                "-" if value is None else f"{figure(value)} {verdict.unit}".strip()
-                for value in (verdict.base, verdict.head)
-            ),
-            "-" if verdict.ratio is None else f"{verdict.ratio:.3f}",
-            "{:.3f} to {:.3f}".format(*verdict.interval) if verdict.interval else "-",
-            verdict.reason + "".join(f" [{flag}]" for flag in verdict.flags),
-            *[_setting(verdict)] * apart,
-        ]
-        for verdict in shown
-    ]
-    return ["verdict", "case", "metric", "base", "head", "ratio", "interval", "reason", *["where"] * apart], rows
+def _word(verdict: Verdict) -> str:
+    return verdict.verdict + " (muted)" * (verdict.muted and verdict.verdict in NEWS)
 
 
-def _causes(verdicts: Sequence[Verdict]) -> list[str]:
-    """One line for all the verdicts that share a cause."""
-    causes: dict[tuple[str | None, str], list[str]] = {}
+def _figures(verdict: Verdict) -> list[str]:
+    interval = " to ".join(map(percent, verdict.interval)) if verdict.interval else "-"
+    return [amount(verdict.base, verdict.unit), amount(verdict.head, verdict.unit), percent(verdict.ratio), interval]
+
+
+def _reason(verdict: Verdict) -> str:
+    return verdict.reason + "".join(f" [{flag}]" for flag in verdict.flags)
+
+
+def _shown(verdicts: Sequence[Verdict], quiet_rows: int = _MOST_QUIET_ROWS) -> list[Verdict]:
+    ordered = in_order(verdicts)
+    return ordered[: sum(map(_is_loud, ordered)) + quiet_rows]
+
+
+def aligned(rows: Sequence[Sequence[str]], name_at: int, indent: int = 0) -> Iterator[str]:
+    """One text for each row. A name that is too long for its column gets a line of its own, and is never cut."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    room = WIDTH - indent - sum(width + 2 for width in widths) + widths[name_at] + 2
+    widths[name_at] = max((len(row[name_at]) for row in rows if len(row[name_at]) <= room), default=0)
+    for row in rows:
+        cells, above = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)], ""
+        if len(row[name_at]) > room:
+            above = wrapped("  ".join(cells[: name_at + 1]), indent) + "\n"
+            cells[: name_at + 1] = (" " * width for width in widths[: name_at + 1])
+        line = (" " * indent + "  ".join(cells)).rstrip()
+        yield (above + (line if len(line) <= WIDTH else wrapped(" ".join(line.split()), indent + 2))).rstrip()
+
+
+def name_of(verdict: Verdict) -> str:
+    return " ".join(f"{title(verdict)}{f': {verdict.metric}' * bool(verdict.metric)}".split())
+
+
+def verdict_lines(
+    verdicts: Sequence[Verdict], with_series: bool = False, quiet_rows: int = _MOST_QUIET_ROWS
+) -> Iterator[str]:
+    """Each reason stands below the last of the rows that share it."""
+    shown = _shown(verdicts, quiet_rows)
+    rows = [[_word(verdict), name_of(verdict), *_figures(verdict)] for verdict in shown]
+    header, *lines = aligned([["verdict", "case: metric", "base", "head", "change", "interval"], *rows], name_at=1)
+    notes = [_reason(v) + f" ({where(v)})" * (with_series and bool(where(v))) for v in shown]
+    yield header
+    for line, note, following in zip(lines, notes, [*notes[1:], None], strict=False):
+        yield line
+        if note != following:
+            yield wrapped(note, 4)
+    if left_out := in_order(verdicts)[len(shown) :]:
+        yield f"Not shown: {tally(left_out)}. --json has them all."
+
+
+def verdicts_table(verdicts: Sequence[Verdict], with_series: bool, room: int) -> str:
+    shown = _shown(verdicts)
+    rows = [[_word(v), title(v), v.metric or "-", *_figures(v), _reason(v), *[where(v)] * with_series] for v in shown]
+    header = ["verdict", "case", "metric", "base", "head", "change", "interval", "reason", *["where"] * with_series]
+    left_out = tally(in_order(verdicts)[len(shown) :])
+    return markdown.table(header, rows, room - 100) + f"\n\nNot shown: {left_out}." * bool(left_out)
+
+
+def causes(verdicts: Sequence[Verdict]) -> list[str]:
+    """One line for each of the worst cases whose cause is known."""
+    lines: dict[str, str] = {}
     for verdict in verdicts:
-        if verdict.since is None or verdict.verdict in NEWS:
-            causes.setdefault((verdict.since, describe_packages(verdict.packages)), []).append(title(verdict))
-    lines = []
-    for (since, packages), titles in causes.items():
-        names = list(dict.fromkeys(titles))
-        which = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-        if since:
-            lines.append(f"{which}: since the run {since}" + (packages and f". Packages that differ: {packages}"))
-        elif packages:
-            lines.append(f"Packages that differ: {packages}")
-    return lines
+        unchanged = "the generated code is unchanged"
+        text = f"{verdict.cause['text']}{f' ({unchanged})' * bool(verdict.same_code)}" if verdict.cause else unchanged
+        if verdict.cause or verdict.same_code:
+            lines.setdefault(title(verdict), f"{title(verdict)}: {text}")
+    return list(lines.values())[:_MOST_CAUSES]
+
+
+def _notes(verdicts: Sequence[Verdict]) -> list[str]:
+    ordered = in_order(verdicts)
+    changes = {(v.since, describe_packages(v.packages)): None for v in ordered if not v.since or v.verdict in NEWS}
+    lines = [
+        ". ".join(filter(None, (since and f"Since the run {since}", packages and f"Packages that differ: {packages}")))
+        for since, packages in changes
+    ]
+    return causes(ordered) + list(filter(None, lines))[:_MOST_CAUSES]
+
+
+def describe_change(verdict: Verdict) -> str:
+    """As in `slower: time from 10 ms to 12 ms (+20.0%)`."""
+    word = worsening_of(verdict) if verdict.verdict == "regressed" else verdict.verdict
+    values = f"from {amount(verdict.base, verdict.unit)} to {amount(verdict.head, verdict.unit)}"
+    return f"{word}: {verdict.metric} {values}" + f" ({percent(verdict.ratio)})" * bool(verdict.ratio)
+
+
+def _worst(verdicts: Sequence[Verdict]) -> list[str]:
+    worst = [v for v in in_order(verdicts)[:1] if v.verdict == "regressed" and not v.muted]
+    return [f"The worst is {title(verdict)}, {describe_change(verdict)}" for verdict in worst]
 
 
 def verdicts_markdown(verdicts: Sequence[Verdict], with_series: bool = False) -> str:
-    parts = [f"### nightbench: {tally(verdicts) or 'nothing to judge'}", markdown.table(*_table(verdicts, with_series))]
-    return "\n\n".join([*parts, *(f"- {markdown.escape(line)}" for line in _causes(verdicts))]) + "\n"
+    """It fits a comment on GitHub."""
+    notes = "\n".join(
+        f"- {markdown.escape(markdown.shortened(mask(n), 600))}" for n in _worst(verdicts) + _notes(verdicts)
+    )
+    top = "\n\n".join(filter(None, (f"### nightbench: {tally(verdicts) or 'nothing to judge'}", notes)))
+    apart = with_series and len(set(map(where, verdicts))) > 1
+    return f"{top}\n\n{verdicts_table(verdicts, apart, markdown.LONGEST - markdown.size(top))}\n"
 
 
-def show_verdicts(verdicts: Sequence[Verdict], console: Console, with_series: bool = False) -> None:
-    console.line()
-    console.table(*_table(verdicts, with_series))
-    console.line("\n".join(["", *_causes(verdicts), tally(verdicts)]))
-    console.summarise(verdicts_markdown(verdicts, with_series))
+def show_verdicts(verdicts: Sequence[Verdict], console: Console) -> None:
+    top = map(wrapped, [tally(verdicts), *_worst(verdicts), *_notes(verdicts)])
+    console.line("\n".join(["", *top, "", *verdict_lines(verdicts)]))
+    console.summarise(verdicts_markdown(verdicts))

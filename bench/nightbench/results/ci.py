@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from nightbench.base.files import read_json_object
 from nightbench.results.record import RunRecord
 
 _TEXTS = {"workflow": "GITHUB_WORKFLOW", "repo": "GITHUB_REPOSITORY", "sha": "GITHUB_SHA"}
@@ -16,6 +18,7 @@ _NUMBERS = {
 
 def describe_ci() -> dict[str, Any]:
     found: dict[str, Any] = {key: os.environ.get(name) for key, name in _TEXTS.items()}
+    found["sha"] = _head_of_pull_request() or found["sha"]
     found["branch"] = next(
         filter(None, map(os.environ.get, ("GITHUB_HEAD_REF", "GITHUB_REF", "GITHUB_REF_NAME"))), None
     )
@@ -23,6 +26,15 @@ def describe_ci() -> dict[str, Any]:
         values = (os.environ.get(name, "") for name in names)
         found[key] = next((int(value) for value in values if value.isdecimal() and 0 < int(value) < 2**63), None)
     return {key: value for key, value in found.items() if value}
+
+
+def _head_of_pull_request() -> str | None:
+    """GITHUB_SHA is then a merge commit that is on no branch, so a dashboard cannot find it."""
+    if os.environ.get("GITHUB_EVENT_NAME") != "pull_request" or not (path := os.environ.get("GITHUB_EVENT_PATH")):
+        return None
+    event = read_json_object(Path(path)) or {}
+    sha: str | None = event.get("pull_request", {}).get("head", {}).get("sha")
+    return sha
 
 
 def identity(run: RunRecord, options: Mapping[str, Any]) -> dict[str, Any]:

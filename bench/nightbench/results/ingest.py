@@ -1,20 +1,20 @@
 """A report of another tool as a run record."""
 
-import dataclasses
 import fnmatch
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from nightbench import files
-from nightbench.errors import BadInput
+from nightbench.base import files
+from nightbench.base.errors import BadInput
 from nightbench.results.readers.report import Report
 from nightbench.results.record import FORMAT, CaseRecord, Reading, RunRecord, status_from_cases
 from nightbench.results.store import new_id
 from nightbench.results.summary import mean_speedups
 
 INGESTED = "ingest"
+_CONTENT = ("suite", "started", "source", "cpu", "gpu", "python", "packages")
 
 
 def set_directions(cases: list[CaseRecord], rules: Sequence[str]) -> set[str]:
@@ -38,7 +38,7 @@ def set_directions(cases: list[CaseRecord], rules: Sequence[str]) -> set[str]:
 def run_from_report(report: Report, path: Path, project: dict[str, Any]) -> RunRecord:
     """The id follows from the content and its date, so that a file which is read twice is stored once."""
     started = report.started or datetime.fromtimestamp(path.stat().st_mtime, UTC)
-    run_id = new_id(report.suite, started, files.short_digest([dataclasses.asdict(report), started]))
+    run_id = new_id(report.suite, started, files.short_digest([_content(report), started]))
     cases = [_case(report.suite, reading) for reading in report.readings]
     # A file with a date or a commit of its own says nothing about the commit that is checked out today.
     is_ours = report.started is None and not any(report.source.values())
@@ -56,10 +56,14 @@ def run_from_report(report: Report, path: Path, project: dict[str, Any]) -> RunR
         environment={"name": INGESTED, "python": report.python, "packages": report.packages, "file": path.name},
         machine={"cpu": report.cpu, "gpus": [{"name": report.gpu}] if report.gpu else [], "clock_policy": "unknown"},
         source=project if is_ours else unknown | {key: value for key, value in report.source.items() if value},
-        warnings=[],
+        warnings=[f"{path.name}: {note}" for note in report.notes],
         cases=cases,
         speedups=mean_speedups(cases),
     )
+
+
+def _content(report: Report) -> dict[str, Any]:
+    return {name: getattr(report, name) for name in _CONTENT} | {"readings": list(map(vars, report.readings))}
 
 
 def _case(suite: str, reading: Reading) -> CaseRecord:

@@ -11,7 +11,10 @@ FAILED_STATUSES = ("failed", "oom", "timeout")
 UNFINISHED_STATUSES = ("pending", "interrupted")
 # Parameters that leave the measured work as it is.
 _NOT_MEASURED = ("profile", "max_seconds", "num_samples", "machine", "install")
-_NOT_MEASURED_IN_USERS_CODE = {"command": (), "ingest": (), "function": ("profile", "max_seconds")}
+_NOT_MEASURED_IN_USERS_CODE = {
+    **dict.fromkeys(("command", "ingest", "pytest-benchmark", "asv"), ()),
+    "function": ("profile", "max_seconds"),
+}
 
 
 class Metric(TypedDict):
@@ -45,6 +48,8 @@ class CaseRecord(TypedDict):
     started: NotRequired[str]
     seconds: NotRequired[float]
     device: NotRequired[str]
+    threads: NotRequired[int]  # torch's, as the case's process began
+    clock_mhz: NotRequired[float]  # the median SM clock while the case was timed
     log: NotRequired[str]
     details: NotRequired[dict[str, Any]]
     flags: NotRequired[dict[str, str]]

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import re
 import uuid
 import warnings
@@ -11,9 +12,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, cast
 
-from nightbench import files
-from nightbench.errors import BadInput, suggest
-from nightbench.masking import mask_document
+from nightbench.base import files
+from nightbench.base.errors import BadInput, NoRuns, suggest
+from nightbench.base.masking import mask_document
+from nightbench.results.dates import moment, newest_run
 from nightbench.results.record import FORMAT, CaseRecord, RunRecord, status_from_cases
 from nightbench.results.summary import mean_speedups
 
@@ -28,8 +30,8 @@ def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_=,.-]+", "-", text).strip(".-")[:80]
 
 
-def new_id(label: str, moment: datetime | None = None, unique: str | None = None) -> str:
-    return f"{moment or datetime.now(UTC):%Y%m%dT%H%M%SZ}-{slug(label)}-{(unique or uuid.uuid4().hex)[:10]}"
+def new_id(label: str, when: datetime | None = None, unique: str | None = None) -> str:
+    return f"{when or datetime.now(UTC):%Y%m%dT%H%M%SZ}-{slug(label)}-{(unique or uuid.uuid4().hex)[:10]}"
 
 
 def make_results_folder(results: Path) -> None:
@@ -125,7 +127,7 @@ def _read_record(path: Path, parse: Callable[[bytes], Any] = json.loads) -> RunR
     whole = all(isinstance(document.get(key), kind) for key, kind in shapes.items())
     if not whole or not all(isinstance(case, dict) and "status" in case for case in document["cases"]):
         raise BadInput(f"{path} is damaged, or not a run record")
-    return cast(RunRecord, document)
+    return cast(RunRecord, document | {"request": document.get("request") or {}})
 
 
 def close_abandoned(folder: Path) -> None:
@@ -135,6 +137,20 @@ def close_abandoned(folder: Path) -> None:
         files.write_json(folder / RECORD, {**read_run(folder), "finished": timestamp()})
     for leftover in (folder / SIDE_FILE, *folder.glob(f".{RECORD}.*{files.PARTIAL_SUFFIX}")):
         leftover.unlink(missing_ok=True)
+
+
+def folder_names(results: Path) -> list[str]:
+    """Those that may be runs, found without opening any."""
+    try:
+        return [name for name in os.listdir(results) if not name.startswith(".")]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def started_at(folder: Path) -> str | None:
+    with suppress(BadInput):
+        return _read_record(folder / RECORD)["started"]
+    return None
 
 
 def run_folders(results: Path) -> list[Path]:
@@ -148,7 +164,7 @@ def readable_runs(results: Path) -> list[tuple[Path, RunRecord]]:
             runs.append((folder, read_run(folder)))
         except BadInput as error:
             warnings.warn(str(error), stacklevel=3)
-    return sorted(runs, key=lambda pair: pair[1]["started"])
+    return sorted(runs, key=lambda pair: moment(pair[1]["started"]))
 
 
 def find_run(name: str, results: Path) -> Path:
@@ -156,8 +172,8 @@ def find_run(name: str, results: Path) -> Path:
     for folder in (results / name, Path(name), Path(name).parent if name.endswith(RECORD) else Path(name)):
         if (folder / RECORD).is_file():
             return folder.absolute()
-    if name == "latest" and (runs := readable_runs(results)):
-        return runs[-1][0]
+    if name == "latest" and (found := newest_run(folder_names(results), lambda run: started_at(results / run))):
+        return results / found
     if folders := run_folders(results):
         raise BadInput(f"there is no run '{name}' in {results}. {suggest(name, [f.name for f in folders[-20:]])}")
-    raise BadInput(f"there are no runs in {results}. Give --results, or the run's folder")
+    raise NoRuns(f"there are no runs in {results}. Give --results, or the run's folder")

@@ -28,4 +28,4 @@ def mean_speedups(cases: list[CaseRecord]) -> dict[str, dict[str, float]]:
 
 
 def figure(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"

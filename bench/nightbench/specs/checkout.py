@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from nightbench.masking import without_url_credentials
+from nightbench.base.masking import without_url_credentials
 from nightbench.specs.documents import Model
 
 _NotAnOption = Annotated[str, Field(pattern=r"^[^-]")]

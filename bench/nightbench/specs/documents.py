@@ -11,8 +11,8 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
-from nightbench.errors import BadInput, suggest
-from nightbench.files import human_size
+from nightbench.base.errors import BadInput, suggest
+from nightbench.base.files import human_size
 
 MOST_BYTES = 4_000_000
 YAML_SUFFIXES = (".yml", ".yaml")

@@ -1,27 +1,21 @@
 """Env specs: one TOML file per torch environment."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from nightbench.errors import BadInput
-from nightbench.launch import shipped_envspecs
+from nightbench.base.errors import BadInput
+from nightbench.base.launch import shipped_envspecs
 from nightbench.specs.checkout import Checkout
-from nightbench.specs.documents import (
-    Model,
-    VariableName,
-    Variables,
-    WrittenFloat,
-    find_named,
-    read_toml,
-    validate,
-)
+from nightbench.specs.documents import Model, VariableName, Variables, WrittenFloat, find_named, read_toml, validate
 from nightbench.specs.requirements import Requirements, parse_arguments
 
 LOCK_FORMAT = 1
+MAX_AGE_DAYS = 7
+OLDEST_PYTHON = 9  # of 3.x
 
 
 def _python_version(value: object) -> object:
@@ -29,8 +23,8 @@ def _python_version(value: object) -> object:
     found = re.fullmatch(r"3\.(\d+)(\.\d+)?t?", text) if isinstance(text, str) else None
     if not found:
         raise ValueError(f'expected a version such as "3.11", not {value!r}')
-    if int(found[1]) < 9:
-        raise ValueError(f"Python {text} is too old: cases need 3.9 or later")
+    if int(found[1]) < OLDEST_PYTHON:
+        raise ValueError(f"Python {text} is too old: cases need 3.{OLDEST_PYTHON} or later")
     return text
 
 
@@ -68,7 +62,7 @@ class SpecFile(Model):
     install: list[str] = []
     suites: Annotated[list[str], Field(min_length=1)] = ["llama"]
     stale: Literal["fail", "warn"] = "fail"
-    max_age_days: PositiveInt = 7
+    max_age_days: PositiveInt = MAX_AGE_DAYS
     base: str | None = Field(default=None, alias="from")
     activate: str | None = None
     secrets: list[VariableName] = []
@@ -110,6 +104,14 @@ class EnvSpec:
         kind, _, name = (self.file.base or "").partition(":")
         return kind, name
 
+    def for_python(self, python: str) -> Self:
+        """Without the requirements whose markers rule them out."""
+        return replace(
+            self,
+            torch=self.torch and self.torch.for_python(python),
+            install=[entry.for_python(python) for entry in self.install],
+        )
+
     def activate_script(self, root: Path) -> Path:
         return root / Path(self.file.activate or "").expanduser()
 
@@ -129,8 +131,10 @@ def load_envspec(name: str, root: Path) -> EnvSpec:
         name=file.lock.name if file.lock else path.stem,
         path=path,
         file=file,
-        torch=None if file.torch is None else parse_arguments(file.torch, root, f"{path}: 'torch'"),
+        torch=None if file.torch is None else parse_arguments(file.torch, root, f"{path}: 'torch'", own_index=True),
         install=[parse_arguments(text, root, f"{path}: 'install'") for text in file.install],
-        swap_install=parse_arguments(file.swap.install, root, f"{path}: 'swap.install'") if file.swap else None,
+        swap_install=parse_arguments(file.swap.install, root, f"{path}: 'swap.install'", own_index=True)
+        if file.swap
+        else None,
         checkout=file.checkout.relative_to(root) if file.checkout else None,
     )

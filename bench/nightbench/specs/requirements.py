@@ -3,24 +3,29 @@
 import os
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from nightbench.errors import BadInput, suggest
+from nightbench.base.errors import BadInput, suggest
 from nightbench.specs.documents import read_text
+from nightbench.specs.settings import OFFICIAL_TORCH_INDEX
 
 _SHORT = {"-i": "--index-url", "-f": "--find-links", "-r": "--requirement", "-c": "--constraint"}
 _SHORT |= {"-e": "--editable", "-C": "--config-settings", "-U": "--upgrade", "-v": "--verbose", "-q": "--quiet"}
 _WITH_VALUE = {
     *("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--requirement", "--constraint"),
     *("--editable", "--config-settings", "--only-binary", "--no-binary"),
+    *("--index", "--default-index", "--prerelease", "--torch-backend", "--index-strategy"),  # uv's
 }
 _SWITCHES = {"--pre", "--no-deps", "--no-index", "--no-build-isolation", "--require-hashes"}
 # Common in workflows, and without meaning for an environment that is built from nothing.
 _IGNORED = {"--upgrade", "--force-reinstall", "--no-cache-dir", "--verbose", "--quiet", "--prefer-binary"}
+_IGNORED |= {"--system", "--reinstall", "--no-cache"}
+_PRERELEASE = ("allow", "disallow", "if-necessary", "explicit", "if-necessary-or-explicit")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 
@@ -53,6 +58,17 @@ class Requirements:
         parsed = (parse_requirement(line) for line in self.lines)
         return {canonicalize_name(requirement.name): requirement for requirement in parsed if requirement}
 
+    def for_python(self, python: str) -> Self:
+        return replace(self, lines=applicable(self.lines, python))
+
+
+def applicable(lines: list[str], python: str) -> list[str]:
+    """The lines whose markers hold for this Python on this platform."""
+    major, minor, micro = [*re.findall(r"\d+", python), "0"][:3]
+    facts = {"python_version": f"{major}.{minor}", "python_full_version": f"{major}.{minor}.{micro}"}
+    parsed = ((line, parse_requirement(line)) for line in lines)
+    return [line for line, found in parsed if not (found and found.marker) or found.marker.evaluate(facts)]
+
 
 def parse_requirement(line: str) -> Requirement | None:
     try:
@@ -72,7 +88,8 @@ def expand_variables(text: str) -> str:
     return re.sub(r"\$\{([A-Z0-9_]+)\}", value, text)
 
 
-def parse_arguments(text: str, root: Path, where: str) -> Requirements:
+def parse_arguments(text: str, root: Path, where: str, own_index: bool = False) -> Requirements:
+    """With `own_index`, the index that uv would look in first becomes the `--index-url`."""
     parser = _Parser(Requirements(text), root)
     # One requirement may hold spaces and quotes that a shell would need quoted: "a >= 1; os_name == 'posix'".
     if " -" not in text and parse_requirement(text):
@@ -81,7 +98,15 @@ def parse_arguments(text: str, root: Path, where: str) -> Requirements:
         parser.add_words(_split(text, where), root, where)
     if not (parser.found.lines or parser.found.archives or parser.found.projects or parser.files_read):
         raise BadInput(f"{where}: {text!r} names nothing to install")
-    return parser.found
+    return replace(parser.found, options=_with_uvs_indexes(parser.found.options, parser.uv_indexes, own_index))
+
+
+def _with_uvs_indexes(options: list[tuple[str, ...]], urls: list[str], own_index: bool) -> list[tuple[str, ...]]:
+    extra = [("--extra-index-url", url) for url in urls]
+    if not (urls and own_index):
+        return [*options, *extra]
+    others = [("--extra-index-url", *option[1:]) if option[0] == "--index-url" else option for option in options]
+    return [*others, *extra[1:], ("--index-url", urls[0])]
 
 
 def _split(text: str, where: str) -> list[str]:
@@ -96,6 +121,7 @@ class _Parser:
     found: Requirements
     root: Path
     files_read: set[Path] = field(default_factory=set)
+    uv_indexes: list[str] = field(default_factory=list)
 
     def add_words(self, words: list[str], folder: Path, where: str) -> None:
         remaining = iter(words)
@@ -125,8 +151,23 @@ class _Parser:
             self.found.constraints += [line for _, line in _logical_lines(folder / value, where) if line[0] != "-"]
         elif name == "--find-links" and "://" not in value:
             self.found.options.append((name, str(folder / value)))
-        else:
-            self.found.options.append((name, value))
+        elif name == "--index":
+            self.uv_indexes += [re.sub(r"^[\w.-]+=", "", index) for index in value.split()]
+        elif name == "--torch-backend":
+            self._add_backend(value, where)
+        elif name == "--prerelease":
+            if value not in _PRERELEASE:
+                raise BadInput(f"{where}: --prerelease cannot be {value!r}. {suggest(value, _PRERELEASE)}")
+            self.found.options += [("--pre",)] * (value == "allow")
+        elif name != "--index-strategy":  # pip's rule always holds, and the torch family has one index
+            self.found.options.append(("--index-url" if name == "--default-index" else name, value))
+
+    def _add_backend(self, backend: str, where: str) -> None:
+        """`auto` is what happens without the option."""
+        if not re.fullmatch(r"auto|cpu|xpu|cu\d+|rocm[\d.]+", backend):
+            raise BadInput(f"{where}: --torch-backend takes auto, cpu or a name such as cu130, not {backend!r}")
+        if backend != "auto":
+            self.uv_indexes.insert(0, f"{OFFICIAL_TORCH_INDEX}/{backend}")
 
     def _add_file(self, path: Path, where: str) -> None:
         if path.resolve() in self.files_read:

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import shutil
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,6 +27,23 @@ def require_compiler(device: str) -> None:
     candidates = [os.environ[variable]] if os.environ.get(variable) else usual
     if not any(shutil.which(candidate) for candidate in candidates):
         raise Skip(f"torch.compile needs a {language} compiler: install {candidates[0]} or set {variable}")
+    if not _has_python_headers():
+        raise Skip(f"torch.compile needs Python.h, which {sys.executable} lacks: install python3-dev or python3-devel")
+    if device == "cpu":
+        _key_caches_by_vector_width()
+
+
+def _key_caches_by_vector_width() -> None:
+    """torch 2.13 would serve AVX2 a graph that it cached for AVX-512, which computes nonsense."""
+    config, capability = getattr(torch.compiler, "config", None), torch.backends.cpu.get_cpu_capability()
+    if config and hasattr(config, "cache_key_tag"):
+        config.cache_key_tag = config.cache_key_tag.removesuffix(capability) + capability
+
+
+def _has_python_headers() -> bool:
+    added = (os.environ.get(name, "") for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"))
+    folders = [sysconfig.get_path("include", "posix_prefix"), *os.pathsep.join(added).split(os.pathsep)]
+    return any(os.path.isfile(os.path.join(folder, "Python.h")) for folder in folders if folder)
 
 
 def usual_options(device: str) -> dict[str, bool]:
@@ -33,9 +51,11 @@ def usual_options(device: str) -> dict[str, bool]:
     return {"coordinate_descent_tuning": True} if device == "cuda" else {}
 
 
-def cuda_graph_skips() -> int:
-    """Inductor goes on without CUDA graphs where it cannot use them, at a fraction of the speed."""
-    return int(torch._dynamo.utils.counters["inductor"]["cudagraph_skips"])
+def has_triton_products(device: str) -> bool:
+    """Whether max-autotune can choose Triton for a matrix product. Inductor leaves small cards to cuBLAS."""
+    from torch._inductor.utils import is_big_gpu
+
+    return device == "cuda" and bool(is_big_gpu(0))
 
 
 def graphs_compiled() -> int:

@@ -27,6 +27,7 @@ class Dimensions:
     mlp_bias: bool
     windows: list[int | None]
     rope: dict[str, Any]
+    qk_norm: bool = False
 
 
 def stored(x: Tensor) -> Tensor:
@@ -42,15 +43,17 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not (self.as_reduction and torch.compiler.is_compiling() and x.numel() == self.in_features):
             return F.linear(x, self.weight, self.bias)
-        out = (stored(x).unsqueeze(-2) * self.weight.float()).sum(-1)
+        # A core reads two distant rows side by side faster than one, as its prefetcher then follows two streams.
+        wide, parts = stored(x).unsqueeze(-2), self.weight.chunk(2 if x.device.type == "cpu" else 1)
+        out = torch.cat([(wide * part.float()).sum(-1) for part in parts], dim=-1)
         return (out if self.bias is None else out + self.bias).to(x.dtype)
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, dims: Dimensions) -> None:
+    def __init__(self, dims: Dimensions, width: int | None = None) -> None:
         super().__init__()
         self.eps = dims.norm_eps
-        self.weight = nn.Parameter(torch.empty(dims.width))
+        self.weight = nn.Parameter(torch.empty(width or dims.width))
 
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()
@@ -72,11 +75,16 @@ class Attention(nn.Module):
         self.heads, self.kv_heads, self.head_dim = dims.heads, dims.kv_heads, dims.head_dim
         self.wqkv = Linear(dims.width, (dims.heads + 2 * dims.kv_heads) * dims.head_dim, bias=dims.qkv_bias)
         self.wo = Linear(dims.heads * dims.head_dim, dims.width, bias=dims.out_bias)
+        self.qk_norm = dims.qk_norm
+        if dims.qk_norm:
+            self.q_norm, self.k_norm = RMSNorm(dims, dims.head_dim), RMSNorm(dims, dims.head_dim)
 
     def forward(self, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, visible: Tensor) -> Tensor:
         batch, length, _ = x.shape
         qkv = self.wqkv(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
         qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
+        if self.qk_norm:
+            qk = torch.cat([self.q_norm(qk[:, : self.heads]), self.k_norm(qk[:, self.heads :])], dim=1)
         q, k = rotate(qk, cos, sin).split([self.heads, self.kv_heads], dim=1)
         self.keys[:, :, positions] = k
         self.values[:, :, positions] = v
@@ -134,22 +142,28 @@ class Decoder(nn.Module):
 
     def allocate_cache(self, batch: int, length: int) -> None:
         dims, like = self.dims, self.norm.weight
+        rope = dims.rope
+        is_long = rope.get("short_context") and length > rope["short_context"]
+        frequencies = torch.tensor(rope["long_frequencies" if is_long else "frequencies"], device=like.device)
         length += -length % 16  # CUDA's attention kernels pad any other length on every call
         slots = torch.arange(length, device=like.device)
-        angles = torch.outer(slots.float(), torch.tensor(dims.rope["frequencies"], device=like.device))
+        angles = torch.outer(slots.float(), frequencies)
+        unturned = (0, dims.head_dim // 2 - len(frequencies))
         self.register_buffer("slots", slots, persistent=False)
-        self.register_buffer("cos", angles.cos() * dims.rope["amplitude"], persistent=False)
-        self.register_buffer("sin", angles.sin() * dims.rope["amplitude"], persistent=False)
+        self.register_buffer("cos", F.pad(angles.cos() * rope["amplitude"], unturned, value=1.0), persistent=False)
+        self.register_buffer("sin", F.pad(angles.sin() * rope["amplitude"], unturned), persistent=False)
         for attention in (module for module in self.modules() if isinstance(module, Attention)):
             for name in ("keys", "values"):
                 cache = like.new_zeros(batch, dims.kv_heads, length, dims.head_dim)
                 attention.register_buffer(name, cache, persistent=False)
 
-    def use_reductions(self) -> None:
+    def use_reductions(self, in_linear_layers: bool) -> None:
         """In compiled code only, and not in quantized layers, whose kernels are torchao's."""
         for module in self.modules():
-            if isinstance(module, Attention) or (isinstance(module, Linear) and type(module.weight) is nn.Parameter):
+            if isinstance(module, Attention):
                 module.as_reduction = True
+            elif isinstance(module, Linear) and type(module.weight) is nn.Parameter:
+                module.as_reduction = in_linear_layers
 
     def visible(self, positions: Tensor, window: int | None) -> Tensor:
         age = positions[:, None] - self.slots

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from . import checking, compiling, sampling, timing
+from . import accuracy, checking, compiling, cuda_graphs, evidence, sampling, timing
 from .timing import metric
 
 _RESNET18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
@@ -53,15 +54,28 @@ class Step:
             self.model.zero_grad()
             logits: Tensor = self.forward(self.x).logits
             if self.model.training:
-                rows = logits.flatten(0, -2).float()
+                rows = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
                 labels = torch.arange(len(rows), device=rows.device) % rows.shape[1]
                 nn.functional.cross_entropy(rows, labels).backward()
             return logits
 
-    def outputs(self) -> list[Tensor]:
+    def outputs(self) -> accuracy.Outputs:
         logits = self().detach().cpu().clone()
         gradients = [p.grad.flatten().cpu() for p in self.model.parameters() if p.grad is not None]
-        return [logits, torch.cat(gradients)] if gradients else [logits]
+        return {"logits": logits, "gradients": torch.cat(gradients)} if gradients else {"logits": logits}
+
+    def in_float64(self) -> Step:
+        model = copy.deepcopy(self.model).double()
+        return Step(model, model, self.x.double() if self.x.is_floating_point() else self.x)
+
+
+def _check(eager: Step, compiled: Step, params: dict[str, Any], device: str) -> tuple[float, dict[str, Any]]:
+    # A CUDA graph or a Triton convolution keeps the TF32 that it was made with, so there eager must keep it too.
+    keeps_tf32 = device == "cuda" and eager.x.is_floating_point() and params["compile_mode"] != "default"
+    is_exact = params["dtype"] == "float32" and not keeps_tf32
+    least = _LEAST_FLOAT32_AGREEMENT_DB if is_exact else checking.LEAST_AGREEMENT_DB
+    with accuracy.convolutions_in_tf32(keeps_tf32):
+        return accuracy.judge(eager.outputs(), compiled.outputs(), lambda: eager.in_float64().outputs(), least)
 
 
 def run(params: dict[str, Any], device: str) -> dict[str, Any]:
@@ -73,10 +87,7 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
     eager()  # so that starting the device's libraries is no part of the compile time
     compile_seconds = timing.timed(compiled, device)[1]
     peak = timing.peak_memory_of(compiled, device)  # of the second call: a CUDA graph's replay allocates nothing
-    # On a GPU, convolutions round float32 to TF32.
-    is_exact = params["dtype"] == "float32" and (device == "cpu" or not x.is_floating_point())
-    least = _LEAST_FLOAT32_AGREEMENT_DB if is_exact else checking.LEAST_AGREEMENT_DB
-    agreement = min(checking.agreement_db(*pair, least) for pair in zip(eager.outputs(), compiled.outputs()))
+    agreement, details = _check(eager, compiled, params, device)
     with compiling.no_recompiles():
         samples = sampling.sample([eager, compiled], sampling.wall_timer(device), params["max_seconds"])
     metrics = {
@@ -88,7 +99,9 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
         "accuracy": metric("dB", None, [agreement]),
         "peak memory": metric("GB", "lower", [peak / 1e9]),
     }
+    details.update(graphs=compiling.graphs_compiled(), **cuda_graphs.details(), **samples.details)
+    flags = cuda_graphs.flags(device == "cuda" and params["compile_mode"] in cuda_graphs.MODES)
+    evidence.record(compiled, device)
     if params["profile"]:
         timing.save_trace(compiled, device)
-    details = {"graphs": compiling.graphs_compiled(), "cuda_graph_skips": compiling.cuda_graph_skips()}
-    return {"metrics": metrics, "details": {**details, **samples.details}}
+    return {"metrics": metrics, "details": details, "flags": flags}

@@ -33,12 +33,12 @@ class Generator:
         return sample(logits, self.temperature, self.top_k), logits
 
     def compile(self, options: CompileOptions, decode: bool, prefill: bool) -> None:
-        if options.reductions:
-            self.decoder.use_reductions()
+        if options.reductions or options.attention_as_reduction:
+            self.decoder.use_reductions(in_linear_layers=options.reductions)
         if prefill:
             self.prefill_step = self._compiled_step(options, cuda_graphs=False)
         if decode:
-            self.decode_step = self._compiled_step(options, cuda_graphs=options.device == "cuda")
+            self.decode_step = self._compiled_step(options, options.cuda_graphs)
 
     def _compiled_step(self, options: CompileOptions, cuda_graphs: bool) -> Step:
         compiled = options.compiler(cuda_graphs)

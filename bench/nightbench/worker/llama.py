@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checking, compiling, quantization, timing
+from . import checking, compiling, cuda_graphs, evidence, quantization, sampling, timing
 from .compile_options import CompileOptions
 from .decoder import Dimensions, load_decoder
 from .generation import Generator
@@ -16,6 +16,7 @@ from .timing import metric
 
 # CUDA graphs warm up on the first call, record on the second, and replay from the third.
 _WARM_UP_STEPS = 4
+_FEWEST_SAMPLES, _FEWEST_FOR_TIGHT, _MOST_SAMPLES = 2, 3, 5
 
 
 @torch.no_grad()
@@ -26,22 +27,30 @@ def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, A
     generator, model_bytes, details = _set_up(params, device, pth, Dimensions(**architecture))
     tokens = torch.tensor([prompt] * params["batch_size"], device=device)
     generator.decoder.allocate_cache(params["batch_size"], len(prompt) + max(params["max_new_tokens"], _WARM_UP_STEPS))
-    extra_metrics = {}
-    if compiled:
-        options = CompileOptions.of(params, device)
-        details["compile_options"] = dataclasses.asdict(options)
+    options = CompileOptions.of(params, device) if compiled else None
+    if options:
         generator.compile(options, params["compile"], params["compile_prefill"])
-    _, warm_up_seconds = timing.timed(lambda: _warm_up(generator, tokens), device)
-    details["agreement_with_eager_db"] = _check_against_eager(generator, tokens)
-    if compiled:
-        extra_metrics = compiling.compile_time_metric(warm_up_seconds)
-        details.update(graphs=compiling.graphs_compiled(), cuda_graph_skips=compiling.cuda_graph_skips())
-    with compiling.no_recompiles():
-        metrics, details["first_tokens"] = _measure(generator, tokens, params, device, model_bytes)
-    if params["profile"]:
-        timing.save_trace(lambda: _warm_up(generator, tokens), device)
+
+    def a_few_tokens() -> None:
+        generator.decode(generator.prefill(tokens), len(prompt), _WARM_UP_STEPS)
+
+    _, warm_up_seconds = timing.timed(a_few_tokens, device)
     details.update(prompt_tokens=len(prompt), warm_up_seconds=warm_up_seconds)
-    return {"metrics": {**metrics, **extra_metrics}, "details": details}
+    details["agreement_with_eager_db"] = _check_against_eager(generator, tokens)
+    with compiling.no_recompiles():
+        metrics, sampled = _measure(generator, tokens, params, device, model_bytes)
+    if options:
+        metrics.update(compiling.compile_time_metric(warm_up_seconds))
+        details.update(compile_options=dataclasses.asdict(options), graphs=compiling.graphs_compiled())
+        details.update(cuda_graphs.details())
+    asked_for_graphs = bool(options and options.cuda_graphs and params["compile"])
+    flags = cuda_graphs.flags(asked_for_graphs)
+    evidence.record(a_few_tokens, device)
+    if params["profile"]:
+        timing.save_trace(a_few_tokens, device)
+        if asked_for_graphs:
+            details["graph_launches_per_token"] = cuda_graphs.launches_in("trace.json") / _WARM_UP_STEPS
+    return {"metrics": metrics, "details": {**details, **sampled}, "flags": flags}
 
 
 def _set_up(params: dict[str, Any], device: str, pth: str, dims: Dimensions) -> tuple[Generator, int, dict[str, Any]]:
@@ -49,13 +58,12 @@ def _set_up(params: dict[str, Any], device: str, pth: str, dims: Dimensions) -> 
     recipe = params["quantization"]
     config = None if recipe == "none" else quantization.recipe_config(recipe, device, dtype)
     decoder = load_decoder(pth, dims, device, dtype)
+    # Even in the prefill, the output layer gets one row for each sequence.
+    is_autotuned = params["autotune"] and params["compile"] and params["compile_prefill"]
+    quantization.require_kernel(recipe, decoder, params["batch_size"], device, is_autotuned)
     details = {} if config is None else quantization.quantize(decoder, config)
     generator = Generator(decoder, params["temperature"], params["top_k"])
     return generator, quantization.size_without_embeddings(decoder), details
-
-
-def _warm_up(generator: Generator, prompt: Tensor) -> None:
-    generator.decode(generator.prefill(prompt), prompt.shape[1], _WARM_UP_STEPS)
 
 
 def _check_against_eager(generator: Generator, prompt: Tensor) -> float:
@@ -73,18 +81,23 @@ def _check_against_eager(generator: Generator, prompt: Tensor) -> float:
 
 def _measure(
     generator: Generator, prompt: Tensor, params: dict[str, Any], device: str, model_bytes: int
-) -> tuple[dict[str, Any], list[int]]:
+) -> tuple[dict[str, Any], dict[str, Any]]:
     count = params["max_new_tokens"]
     timing.seed_everything(params["seed"])
     timing.reset_peak_memory(device)
-    prefills, decodes = [], []
-    for _ in range(params["num_samples"]):
-        start = timing.now(device)
-        first = generator.prefill(prompt)
-        prefilled = timing.now(device)
-        generated = generator.decode(first, prompt.shape[1], count - 1)
-        decodes.append(timing.now(device) - prefilled)
-        prefills.append(prefilled - start)
+    prefills: list[float] = []
+    decodes: list[float] = []
+    texts: list[Tensor] = []
+
+    def generate() -> float:
+        first, prefill = timing.timed(lambda: generator.prefill(prompt), device)
+        tokens, decode = timing.timed(lambda: generator.decode(first, prompt.shape[1], count - 1), device)
+        prefills.append(prefill)
+        decodes.append(decode)
+        texts.append(tokens[0, :32].cpu())
+        return prefill + decode
+
+    details = sampling.repeat(generate, lambda _: _reason_to_stop(list(map(sum, zip(prefills, decodes))), params))
     # As torchao has it: the prefill counts, and the batch size does not.
     rates = [count / (prefill + decode) for prefill, decode in zip(prefills, decodes)]
     metrics = {
@@ -97,4 +110,15 @@ def _measure(
     }
     if count == 1:
         del metrics["decode tok/s"]
-    return metrics, generated[0, :32].tolist()
+    return metrics, {**details, "first_tokens": texts[0].tolist()}
+
+
+def _reason_to_stop(seconds: list[float], params: dict[str, Any]) -> str | None:
+    """A generation is already the sum of many steps, so a few are enough."""
+    if params["num_samples"]:
+        return "count" if len(seconds) >= params["num_samples"] else None
+    if len(seconds) >= _FEWEST_FOR_TIGHT and sampling.relative_interval(seconds) <= sampling.PRECISION:
+        return "tight"
+    if len(seconds) >= _FEWEST_SAMPLES and sum(seconds) >= params["max_seconds"]:
+        return "time"
+    return "count" if len(seconds) >= _MOST_SAMPLES else None

@@ -13,6 +13,7 @@ from . import quantization, timing
 from .protocol import Problem, Skip
 
 _HEADROOM = 1.1  # for the cache, activations and the allocator
+_GROUP = 128
 _INPUT_AXIS = {"Linear": 1, "Conv1D": 0}
 
 
@@ -30,6 +31,8 @@ def load_model(folder: str, params: dict[str, Any], device: str) -> tuple[Any, d
         recipe = quantization.recipe_config(params["weights"].removeprefix("torchao-"), device, dtype)
     skeleton = _skeleton(config, options)
     details = {"parameters": sum(parameter.numel() for parameter in skeleton.parameters())}
+    if subset in ("gptq", "awq"):
+        _require_kernel(skeleton, config, params["weights"])
     _require_memory(skeleton, params, device)
     if subset in ("bnb", "gptq", "awq"):
         model = _through_transformers(folder, config, skeleton, params, options, device)
@@ -71,6 +74,29 @@ def _skeleton(config: Any, options: dict[str, Any]) -> Any:
         raise
 
 
+def _kernel_of(weights: str) -> str:
+    return weights.split("-", 2)[2].replace("-", "_")
+
+
+def _require_kernel(skeleton: Any, config: Any, weights: str) -> None:
+    group = (getattr(config, "quantization_config", None) or {}).get("group_size", _GROUP)
+    if odd := [width for width in _input_widths(skeleton).values() if width % group]:  # a group of -1 is a whole row
+        raise Skip(f"{weights} needs layers whose widths are multiples of {group}, and this model has {odd[0]}")
+    backends = importlib.import_module("gptqmodel.utils.backend").BACKEND
+    if not any(backend.value.endswith(_kernel_of(weights)) for backend in backends):
+        raise Skip(f"the installed GPTQModel has no {_kernel_of(weights)} kernel")
+
+
+def _input_widths(skeleton: Any) -> dict[str, int]:
+    """Of the layers that get quantized, by name."""
+    head = skeleton.get_output_embeddings()
+    return {
+        name: module.weight.shape[axis]
+        for name, module in skeleton.named_modules()
+        if (axis := _INPUT_AXIS.get(type(module).__name__)) is not None and module is not head
+    }
+
+
 def _require_memory(skeleton: Any, params: dict[str, Any], device: str) -> None:
     full = sum(parameter.nbytes for parameter in skeleton.parameters())
     needs = {device: full}
@@ -106,9 +132,9 @@ def _through_transformers(
         )
         scheme: Any = transformers.BitsAndBytesConfig(**bits)
     else:
-        kernel = weights.split("-", 2)[2].replace("-", "_")
+        kernel = _kernel_of(weights)
         kind = transformers.GPTQConfig if params["subset"] == "gptq" else transformers.AwqConfig
-        scheme = kind(bits=4, backend=kernel, **({"format": "gemv"} if kernel == "gemv" else {}))
+        scheme = kind(bits=4, group_size=_GROUP, backend=kernel, **({"format": "gemv"} if kernel == "gemv" else {}))
     if not params["random_weights"]:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=scheme, **options, **extra)
     options = {key: value for key, value in options.items() if key != "trust_remote_code"}
@@ -126,12 +152,8 @@ def _through_transformers(
 
 def _group_indexes(skeleton: Any, group_size: int) -> Any:
     """GPTQ's kernels index with these, so unlike the weights they cannot be left as the memory happens to be."""
-    head = skeleton.get_output_embeddings()
-    return {
-        f"{name}.g_idx": torch.arange(module.weight.shape[axis], dtype=torch.int32) // group_size
-        for name, module in skeleton.named_modules()
-        if (axis := _INPUT_AXIS.get(type(module).__name__)) is not None and module is not head
-    }
+    widths = _input_widths(skeleton)
+    return {f"{name}.g_idx": torch.arange(width, dtype=torch.int32) // group_size for name, width in widths.items()}
 
 
 def _count_quantized(model: Any, skeleton: Any, subset: str) -> dict[str, int]:

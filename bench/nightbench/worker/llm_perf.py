@@ -11,11 +11,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from . import energy, llm_loading, sampling, timing
+from . import energy, evidence, llm_loading, sampling, timing, turns
 from .protocol import Problem
 from .timing import metric
 
-_PREFILL_ENERGY_SECONDS = 2.0  # the counter moves about ten times a second
+_TOKENS_FOR_EVIDENCE = 4
+_ENERGY_SECONDS = 2.0  # the counter moves about ten times a second
 
 
 class Generation:
@@ -54,7 +55,7 @@ def run(params: dict[str, Any], device: str, folder: str) -> dict[str, Any]:
     (model, details), load_seconds = timing.timed(lambda: llm_loading.load_model(folder, params, device), device)
     generation = Generation(model, params, device)
     joules = energy.joules_counter() if device == "cuda" else None
-    at_start = []
+    at_start, shares_the_counter = [], turns.are_taken()
 
     def begin() -> None:
         generation.laps.clear()
@@ -63,6 +64,8 @@ def run(params: dict[str, Any], device: str, folder: str) -> dict[str, Any]:
 
     samples = sampling.sample([generation], sampling.wall_timer(device), params["max_seconds"], begin)
     used = (joules() - at_start[0]) / len(generation.laps) if joules else None
+    token_seconds, wall_seconds = statistics.fmean(map(sum, generation.laps)), statistics.fmean(samples.seconds[0])
+    details["token_times_over_wall_time"] = token_seconds / wall_seconds
     # Packed GPTQ and AWQ weights that nobody computed mean nothing, and neither does their output.
     if not (params["random_weights"] and params["subset"] in ("gptq", "awq")) and generation.logits.isnan().any():
         raise Problem("the logits hold NaN")
@@ -71,9 +74,12 @@ def run(params: dict[str, Any], device: str, folder: str) -> dict[str, Any]:
     if device == "cuda":
         details["reserved_mb"] = timing.peak_memory_bytes(device) / 1e6
     if joules and used:
+        if shares_the_counter:  # with the other side of a comparison
+            used = _joules_per_call(lambda: generation.generate(generation.count), joules)
         prefill = _joules_per_call(lambda: generation.generate(1), joules)
         metrics["prefill energy"] = metric("J", "lower", [prefill])
         metrics["decode energy"] = metric("J", "lower", [max(used - prefill, 0.0)])
+    evidence.record(lambda: generation.generate(min(generation.count, _TOKENS_FOR_EVIDENCE)), device)
     if params["profile"]:
         timing.save_trace(lambda: generation.generate(min(generation.count, timing.TRACED_TOKENS)), device)
     return {"metrics": metrics, "details": {**details, **samples.details, "load_seconds": load_seconds}}
@@ -91,7 +97,7 @@ def _latencies(calls: list[list[float]], batch: int) -> dict[str, Any]:
 
 
 def _joules_per_call(work: Callable[[], Any], joules: Callable[[], float]) -> float:
-    before, deadline, calls = joules(), time.monotonic() + _PREFILL_ENERGY_SECONDS, 0
+    before, deadline, calls = joules(), time.monotonic() + _ENERGY_SECONDS, 0
     while time.monotonic() < deadline:
         work()
         calls += 1

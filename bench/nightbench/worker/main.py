@@ -1,4 +1,4 @@
-"""The worker's entry point: `python main.py REQUEST.json`."""
+"""The worker's entry point: `python main.py REQUEST.json [FOLDER]`. The folder has the pipes for taking turns."""
 
 import importlib
 import importlib.util
@@ -14,7 +14,7 @@ def main() -> None:
     assert spec and spec.loader
     sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
-    importlib.import_module("nightbench_worker.protocol").answer(sys.argv[1])
+    importlib.import_module("nightbench_worker.protocol").answer(*sys.argv[1:3])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from . import checking, compiling, micro_models, quantization, sampling, timing
+from . import checking, compiling, cuda_graphs, evidence, micro_models, quantization, sampling, timing
+from .protocol import Skip
 from .timing import metric
 
 
@@ -17,6 +18,7 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
         compiling.require_compiler(device)
     timing.seed_everything(params["seed"])
     model, x = micro_models.build(params["model_type"], params["shape"], dtype, device)
+    _require_kernels(model, x.numel() // x.shape[-1], params, device)
     baseline = model(x).cpu()
     details = _apply_recipe(model, params, device, dtype)
     eager = model(x).cpu()
@@ -37,10 +39,24 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
         metrics["relative error"] = metric("", "lower", [error])
     if mode != "eager":
         metrics.update(compiling.compile_time_metric(first_seconds))
-        details.update(compile_options=compiling.usual_options(device), cuda_graph_skips=compiling.cuda_graph_skips())
+        details.update(compile_options=compiling.usual_options(device), **cuda_graphs.details())
+    flags = cuda_graphs.flags(device == "cuda" and mode in cuda_graphs.MODES)
+    evidence.record(lambda: call(x), device)
     if params["profile"]:
         timing.save_trace(lambda: call(x), device)
-    return {"metrics": metrics, "details": {**details, **samples.details}}
+    return {"metrics": metrics, "details": {**details, **samples.details}, "flags": flags}
+
+
+def _require_kernels(model: torch.nn.Module, rows: int, params: dict[str, Any], device: str) -> None:
+    is_autotuned = params["compile_mode"].startswith("max-autotune")
+    quantization.require_kernel(params["quantization"], model, rows, device, is_autotuned)
+    if not is_autotuned:
+        return
+    from torch._inductor import config
+
+    is_reduction = device == "cuda" and rows == 1  # with coordinate-descent tuning, which `_compiled` turns on
+    if config.max_autotune_gemm_backends == "TRITON" and not (is_reduction or compiling.has_triton_products(device)):
+        raise Skip("the suite allows only Triton's matrix products, which inductor writes for GPUs of 68 SMs or more")
 
 
 def _compiled(model: torch.nn.Module, mode: str, device: str) -> Any:
@@ -54,7 +70,7 @@ def _compiled(model: torch.nn.Module, mode: str, device: str) -> Any:
 
 def _apply_recipe(model: torch.nn.Module, params: dict[str, Any], device: str, dtype: torch.dtype) -> dict[str, Any]:
     if params["sparsity"] != "none":
-        return dict(quantization.sparsify(model, params["sparsity"]))
+        return quantization.sparsify(model, params["sparsity"])
     if params["quantization"] != "baseline":
-        return dict(quantization.quantize(model, quantization.recipe_config(params["quantization"], device, dtype)))
+        return quantization.quantize(model, quantization.recipe_config(params["quantization"], device, dtype))
     return {}

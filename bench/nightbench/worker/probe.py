@@ -13,7 +13,8 @@ def run(device: str) -> dict[str, Any]:
     """`cuda-if-built` is for a machine with a GPU: a CUDA build that cannot use it must fail, not fall back."""
     built_for_gpu = torch.version.cuda or torch.version.hip
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        has_xpu = hasattr(torch, "xpu") and torch.xpu.is_available()
+        device = "cuda" if torch.cuda.is_available() else "xpu" if has_xpu else "cpu"
     elif device == "cuda-if-built":
         device = "cuda" if built_for_gpu else "cpu"
     if device == "cuda" and not built_for_gpu:
@@ -28,6 +29,7 @@ def run(device: str) -> dict[str, Any]:
         "cuda": torch.version.cuda,
         "file": torch.__file__,
         "device": device,
-        "device_name": torch.cuda.get_device_name() if device == "cuda" else None,
+        "device_name": None if device == "cpu" else getattr(torch, device).get_device_name(),
+        "capability": list(torch.cuda.get_device_capability()) if device == "cuda" else None,
         "threads": torch.get_num_threads(),
     }

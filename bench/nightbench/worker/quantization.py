@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import compiling, quantized_kernels
 from .protocol import Problem, Skip
 
 _INTX = "int8_dynamic_activation_intx_weight"
 _BLOCK = 64
+_LEAST_SHARE = 0.5  # of the weights. With less, the case would mostly measure the unquantized model
 _CONFIGS = {
     _INTX: "Int8DynamicActivationIntxWeightConfig",
     "int8dq_prefill_wo_decode": "Int8DynamicActivationInt8WeightConfig",
@@ -72,31 +74,36 @@ def _int4_options(config: Any, hqq: bool) -> dict[str, Any]:
 
 
 def _require_device(name: str, device: str, dtype: torch.dtype) -> None:
-    capability = torch.cuda.get_device_capability() if device == "cuda" else (0, 0)
-    if name == "int4wo" and capability < (8, 0):
-        raise Skip("int4wo needs a CUDA GPU of compute capability 8.0 or later")
+    if reason := quantized_kernels.why_not_on(device, name):
+        raise Skip(reason)
     if name == "int4wo" and dtype != torch.bfloat16:
         raise Skip("int4wo needs bfloat16")
-    if name == "float8dq" and capability < (8, 9):
-        raise Skip("float8dq needs a CUDA GPU of compute capability 8.9 or later")
     if name == _INTX and dtype != torch.float32:
         raise Skip(f"{_INTX} needs float32")
 
 
-def quantize(model: nn.Module, config: Any, device: str | None = None, skip: nn.Module | None = None) -> dict[str, int]:
+def require_kernel(recipe: str, model: nn.Module, rows: int, device: str, is_autotuned: bool) -> None:
+    """`rows` are the fewest that a linear layer gets. Triton's products, which max-autotune adds, have no limits."""
+    if device != "cuda" or recipe != "int8dq" or (is_autotuned and compiling.has_triton_products(device)):
+        return
+    widths = (width for layer in _linear_layers(model) for width in layer.weight.shape)
+    if reason := quantized_kernels.why_no_int8_product(rows, widths):
+        raise Skip(reason)
+
+
+def quantize(model: nn.Module, config: Any, device: str | None = None, skip: nn.Module | None = None) -> dict[str, Any]:
     """With `device`, each layer moves there just before it is quantized."""
     api = _torchao("quantization")
     api.quantize_(model, config, lambda module, _: isinstance(module, nn.Linear) and module is not skip, device=device)
-    return _count_changed(model)
+    return _count_changed(model, skip)
 
 
-def sparsify(model: nn.Module, kind: str) -> dict[str, int]:
+def sparsify(model: nn.Module, kind: str) -> dict[str, Any]:
     if torch.cuda.get_device_capability() < (8, 0):
         raise Skip(f"{kind} sparsity needs a CUDA GPU of compute capability 8.0 or later")
     api = _torchao("sparsity.sparse_api")
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            module.weight.copy_(pruned(module.weight, kind))
+    for layer in _linear_layers(model):
+        layer.weight.copy_(pruned(layer.weight, kind))
     api.sparsify_(model, api.BlockSparseWeightConfig(_BLOCK) if kind == "block" else api.SemiSparseWeightConfig())
     return _count_changed(model)
 
@@ -115,13 +122,24 @@ def pruned(weight: torch.Tensor, kind: str) -> torch.Tensor:
     return (blocks * (ranks >= norms.numel() // 2)).view_as(weight)
 
 
-def _count_changed(model: nn.Module) -> dict[str, int]:
+def _linear_layers(model: nn.Module) -> list[nn.Linear]:
+    return [module for module in model.modules() if isinstance(module, nn.Linear)]
+
+
+def _count_changed(model: nn.Module, skip: nn.Module | None = None) -> dict[str, Any]:
     """torchao silently passes over layers whose width does not fit the recipe."""
-    weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    quantized = sum(hasattr(weight, "__tensor_flatten__") for weight in weights)
-    if not quantized:
-        raise Skip(f"torchao changed none of the {len(weights)} linear layers: they do not fit the recipe")
-    return {"quantized_layers": quantized, "linear_layers": len(weights)}
+    layers = _linear_layers(model)
+    weights = [layer.weight for layer in layers if layer is not skip]
+    changed = [weight for weight in weights if hasattr(weight, "__tensor_flatten__")]
+    share = sum(weight.numel() for weight in changed) / max(1, sum(weight.numel() for weight in weights))
+    if share < _LEAST_SHARE:
+        widths = sorted({weight.shape[1] for weight in weights if not hasattr(weight, "__tensor_flatten__")})
+        raise Skip(
+            f"torchao changed {len(changed) or 'none'} of the {len(weights)} linear layers ({share:.0%} of their "
+            f"weights): a width of {' or '.join(map(str, widths)) or 0} does not fit the recipe. "
+            "A recipe's group must divide the width, as that of int4wo-64 divides 576"
+        )
+    return {"quantized_layers": len(changed), "linear_layers": len(layers), "quantized_share": share}
 
 
 def size_without_embeddings(model: nn.Module) -> int:

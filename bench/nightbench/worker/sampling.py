@@ -10,20 +10,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from . import running, timing, turns
+from .timers import Timer, Work, kernel_timer, wall_timer
 
-from . import timing
+__all__ = ["Samples", "Timer", "Work", "kernel_timer", "relative_interval", "repeat", "sample", "wall_timer"]
 
-Work = Callable[[], Any]
-# Seconds per call, over so many calls.
-Timer = Callable[[Work, int], float]
+# Given the seconds spent on samples so far, says in a word why they are enough.
+ReasonToStop = Callable[[float], "str | None"]
 
 PRECISION = 0.01
 _FEWEST_SAMPLES, _FEWEST_FOR_TIGHT = 3, 10
-_SHORTEST_SECONDS, _WARM_UP_SECONDS, _BLOCK_SECONDS = 1.0, 0.25, 0.005
+_SHORTEST_SECONDS, _BLOCK_SECONDS, _TURN_SECONDS = 1.0, 0.005, 0.02  # shorter turns would be mostly cold samples
+_WARM_UP_SECONDS, _WARM_UP_SECONDS_FOR_TURNS = 0.25, 0.1  # each turn warms up again
 _WARM_UP_CALLS = 3  # CUDA graphs replay from the third call
 _MOST_SAMPLES = 2000
-_FLUSH_BYTES = 256 << 20  # above any card's L2 cache
 
 
 @dataclass
@@ -40,47 +40,9 @@ def relative_interval(values: Sequence[float]) -> float:
     return (ordered[count - 1 - outside] - ordered[outside]) / 2 / median if median else math.inf
 
 
-def wall_timer(device: str, reset: Work | None = None) -> Timer:
-    def back_to_back(work: Work, calls: int) -> float:
-        start = timing.now(device)
-        for _ in range(calls):
-            work()
-        return (timing.now(device) - start) / calls
-
-    def reset_between(work: Work, calls: int) -> float:
-        assert reset
-        total = 0.0
-        for _ in range(calls):
-            reset()
-            total += back_to_back(work, 1)
-        return total / calls
-
-    return reset_between if reset else back_to_back
-
-
-def kernel_timer(device: str, reset: Work | None = None) -> Timer:
-    """On a GPU a short kernel is over before the host notices, and would find its inputs in the L2 cache."""
-    if device != "cuda":
-        return wall_timer(device, reset)
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=device)
-
-    def between_events(work: Work, calls: int) -> float:
-        pairs = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(calls)]
-        for start, end in pairs:
-            if reset:
-                reset()
-            flush.zero_()
-            start.record()
-            work()
-            end.record()
-        torch.cuda.synchronize()
-        return float(sum(start.elapsed_time(end) for start, end in pairs) / 1e3 / calls)
-
-    return between_events
-
-
 def _warm_up(work: Work, timer: Timer, max_seconds: float) -> int:
     """Returns how many calls make a sample long enough for the clock."""
+    least = _WARM_UP_SECONDS_FOR_TURNS if turns.are_taken() else _WARM_UP_SECONDS
     start, calls, done = time.perf_counter(), 1, 0
     while True:
         before = time.perf_counter()
@@ -88,14 +50,14 @@ def _warm_up(work: Work, timer: Timer, max_seconds: float) -> int:
         after, done = time.perf_counter(), done + calls
         if after - before < _BLOCK_SECONDS:
             calls *= 2
-        elif after - start >= (_WARM_UP_SECONDS if done >= _WARM_UP_CALLS else max_seconds / 5):
+        elif after - start >= (least if done >= _WARM_UP_CALLS else max_seconds / 5):
             return calls
 
 
 def sample(
     works: Sequence[Work], timer: Timer, max_seconds: float, after_warm_up: Callable[[], None] = lambda: None
 ) -> Samples:
-    """Several callables take turns, so that a drift of the machine meets them alike."""
+    """Several callables alternate, so that a drift of the machine meets them alike."""
     start = time.perf_counter()
     blocks = [_warm_up(work, timer, max_seconds) for work in works]
     warm_up_seconds = time.perf_counter() - start
@@ -103,18 +65,65 @@ def sample(
     gc.freeze()  # torch's own objects would make each later collection a pause of tens of milliseconds
     after_warm_up()
     seconds: list[list[float]] = [[] for _ in works]
-    start, stopped = time.perf_counter(), None
-    while stopped is None:
+    is_watched = turns.are_taken() and len(works) == 1 and not timing.accelerators_in_use() and running.can_be_known()
+    watched = running.RunningShares(timer) if is_watched else None
+
+    def once() -> float:
         for work, calls, values in zip(works, blocks, seconds):
-            values.append(timer(work, calls))
-        stopped = _reason_to_stop(seconds, time.perf_counter() - start, max_seconds)
-    details = {
-        "stopped": stopped,
-        "interval": max(map(relative_interval, seconds)),
-        "calls_per_sample": blocks,
-        "warm_up_seconds": warm_up_seconds,
-    }
-    return Samples(seconds, details)
+            values.append((watched or timer)(work, calls))
+        return seconds[-1][-1] * (watched.shares[-1] if watched else 1.0)
+
+    def warm_up_again() -> None:
+        """The other side has filled the processor's caches. A long call notices too little to be repeated."""
+        for work, calls in zip(works, blocks):
+            if calls > 1:
+                timer(work, 1)
+
+    details = _measure(once, lambda elapsed: _reason_to_stop(seconds, elapsed, max_seconds), warm_up_again)
+    details.update(watched.details() if watched and "turns" in details else {})
+    interval = max(map(relative_interval, seconds))
+    return Samples(
+        seconds, {**details, "interval": interval, "calls_per_sample": blocks, "warm_up_seconds": warm_up_seconds}
+    )
+
+
+def repeat(once: Callable[[], float], reason_to_stop: ReasonToStop) -> dict[str, Any]:
+    """For a workload that warms up and keeps its samples itself. `once` takes one, and returns its seconds.
+
+    Returns the case's details. In a comparison the two sides decide together when to stop.
+    """
+    return _measure(once, reason_to_stop, lambda: None)
+
+
+def _measure(once: Callable[[], float], reason_to_stop: ReasonToStop, warm_up: Work) -> dict[str, Any]:
+    timing.finish_queued_work()
+    in_turns = turns.are_taken() and turns.wait(has_room=timing.has_room_for_another())
+    timing.queueing.clear()
+    began, start = time.time(), time.perf_counter()
+    if in_turns:
+        details: dict[str, Any] = {"stopped": "turns", "turns": _take_turns(once, reason_to_stop, warm_up)}
+    else:
+        once()
+        while not (stopped := reason_to_stop(time.perf_counter() - start)):
+            once()
+        details = {"stopped": stopped}
+    return {**details, "timed": [[began, time.time()]], **timing.queueing.details()}
+
+
+def _take_turns(once: Callable[[], float], reason_to_stop: ReasonToStop, warm_up: Work) -> list[int]:
+    """Returns how many samples each turn gave."""
+    counts, elapsed = [], 0.0
+    while True:
+        start = time.perf_counter()
+        warm_up()
+        costs = [once()]
+        while time.perf_counter() - start < _TURN_SECONDS:
+            costs.append(once())
+        timing.finish_queued_work()
+        counts.append(len(costs))
+        elapsed += time.perf_counter() - start
+        if not turns.wait(seconds=statistics.median(costs), has_enough=bool(reason_to_stop(elapsed))):
+            return counts
 
 
 def _reason_to_stop(seconds: list[list[float]], elapsed: float, max_seconds: float) -> str | None:

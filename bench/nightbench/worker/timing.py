@@ -17,11 +17,13 @@ from .protocol import Skip
 
 T = TypeVar("T")
 TRACED_TOKENS = 8  # a trace of a whole generation would take hundreds of megabytes
+_HOST_BOUND_SHARE = 0.75
+_ROOM_TO_SPARE, _CUDA_CONTEXT_BYTES = 1.25, 1 << 30
 
 
 def dtype_for(name: str, device: str) -> torch.dtype:
     if device == "cuda" and name == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
-        raise Skip("bfloat16 needs a GPU of compute capability 8.0 or later: use `--set dtype=float16`")
+        raise Skip("bfloat16 needs a GPU of compute capability 8.0 or later: use `--set dtype=auto`")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
@@ -33,15 +35,49 @@ def seed_everything(seed: int) -> None:
 
 def now(device: str) -> float:
     """The time at which the device has finished all that it was given."""
-    if device == "cuda":
-        torch.cuda.synchronize()
+    if device != "cpu":
+        getattr(torch, device).synchronize()
     return time.perf_counter()
+
+
+def accelerators_in_use() -> list[Any]:
+    kinds = (getattr(torch, name, None) for name in ("cuda", "xpu"))
+    return [kind for kind in kinds if kind and kind.is_initialized()]
+
+
+def finish_queued_work() -> None:
+    for accelerator in accelerators_in_use():
+        accelerator.synchronize()
+
+
+class Queueing:
+    """How much of the time that was measured on a GPU the host spent on queueing the work."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._host_seconds = self._seconds = 0.0
+
+    def add(self, host_seconds: float, seconds: float) -> None:
+        self._host_seconds += min(host_seconds, seconds)
+        self._seconds += seconds
+
+    def details(self) -> dict[str, bool]:
+        return {"host_bound": self._host_seconds >= _HOST_BOUND_SHARE * self._seconds} if self._seconds else {}
+
+
+queueing = Queueing()  # a process measures one case
 
 
 def timed(work: Callable[[], T], device: str) -> tuple[T, float]:
     start = now(device)
     value = work()
-    return value, now(device) - start
+    if device == "cpu":
+        return value, time.perf_counter() - start
+    queued, finished = time.perf_counter(), now(device)
+    queueing.add(queued - start, finished - start)
+    return value, finished - start
 
 
 class Stopwatch:
@@ -83,20 +119,46 @@ def peak_memory_bytes(device: str, allocated: bool = False) -> int:
     return _kernel_figure("/proc/self/status", "VmHWM:") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def peak_memory_of(work: Callable[[], Any], device: str) -> int:
-    """Of a call of its own, so that neither the compiler nor the timer's buffer counts."""
+def peak_memory_of(work: Callable[[], Any], device: str, keep_workspaces: bool = False) -> int:
+    """Of a call of its own, so that neither the compiler nor the timer's buffer counts, nor cuBLAS's workspaces.
+
+    A CUDA graph that the user captured may point into those. Then keep them, and subtract `free_workspaces` at the end.
+    """
     reset_peak_memory(device)
     timed(work, device)
-    return peak_memory_bytes(device, allocated=True)
+    return peak_memory_bytes(device, allocated=True) - (0 if keep_workspaces else free_workspaces(device))
+
+
+def free_workspaces(device: str) -> int:
+    """Returns the bytes that cuBLAS held. They depend on the card, and not on the work."""
+    if device != "cuda":
+        return 0
+    before = torch.cuda.memory_allocated()
+    torch._C._cuda_clearCublasWorkspaces()
+    return before - torch.cuda.memory_allocated()
 
 
 def free_memory_bytes(device: str) -> int | None:
     if device == "cuda":
         return int(torch.cuda.mem_get_info()[0])
+    return _free_host_bytes(own=0)
+
+
+def _free_host_bytes(own: int) -> int | None:
     free = _kernel_figure("/proc/meminfo", "MemAvailable:")
     with suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as container_limit:
-        return min(int(container_limit.read()), free or sys.maxsize)
+        return min(int(container_limit.read()) - own, free or sys.maxsize)
     return free
+
+
+def has_room_for_another() -> bool:
+    """Whether a second process like this one would fit, in the host's memory and in the GPU's."""
+    own = peak_memory_bytes("cpu")
+    if (free := _free_host_bytes(own)) is not None and free < _ROOM_TO_SPARE * own:
+        return False
+    if not torch.cuda.is_initialized():
+        return True
+    return torch.cuda.mem_get_info()[0] >= _ROOM_TO_SPARE * peak_memory_bytes("cuda") + _CUDA_CONTEXT_BYTES
 
 
 def _kernel_figure(path: str, label: str) -> int | None:

@@ -1,5 +1,6 @@
 """The host's half of each workload. A new one is a file here and a line below."""
 
+from nightbench.workloads.asv import AsvWorkload
 from nightbench.workloads.base import Workload
 from nightbench.workloads.command import CommandWorkload
 from nightbench.workloads.dynamo import DynamoWorkload
@@ -7,6 +8,7 @@ from nightbench.workloads.function import FunctionWorkload
 from nightbench.workloads.llama import LlamaWorkload
 from nightbench.workloads.llm_perf import LlmPerfWorkload
 from nightbench.workloads.micro import MicroWorkload
+from nightbench.workloads.pytest_benchmark import PytestBenchmarkWorkload
 from nightbench.workloads.torchbench import TorchBenchDynamoWorkload, TorchBenchWorkload
 
 WORKLOADS: dict[str, Workload] = {
@@ -18,4 +20,6 @@ WORKLOADS: dict[str, Workload] = {
     "torchbench-dynamo": TorchBenchDynamoWorkload(),
     "command": CommandWorkload(),
     "function": FunctionWorkload(),
+    "pytest-benchmark": PytestBenchmarkWorkload(),
+    "asv": AsvWorkload(),
 }

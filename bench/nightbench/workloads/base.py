@@ -1,25 +1,25 @@
 """What a workload is to the host, and the cases that it is given."""
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
+from nightbench.checkpoints.ref import ModelRef
 from nightbench.results.record import Metric, Reading
 from nightbench.specs.checkout import Checkout
-from nightbench.specs.documents import Model, as_text, validate
+from nightbench.specs.documents import Model, Variables, as_text, validate
 from nightbench.specs.requirements import parse_requirement
 
 if TYPE_CHECKING:
     from nightbench.checkpoints.source import Source
-    from nightbench.runner.context import CaseContext
-    from nightbench.runtime import Runtime
+    from nightbench.guard.runtime import Runtime
     from nightbench.specs.settings import Settings
+    from nightbench.workloads.context import CaseContext
 
 Text = Annotated[str, Field(min_length=1)]
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -36,7 +36,7 @@ class TimedParameters(SeededParameters):
 
 class MetricOptions(Model):
     unit: str | None = None
-    better: Literal["higher", "lower"] | None = None
+    better: Literal["higher", "lower", "none"] | None = None
     min_change: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
@@ -48,6 +48,7 @@ class SuiteFile(Model):
     matrix: dict[str, list[Any]] = {}
     metrics: dict[str, MetricOptions] = {}  # by a glob of the metric's name
     checkout: Checkout | None = None
+    env: Variables = {}
 
     @field_validator("packages")
     @classmethod
@@ -93,6 +94,13 @@ class Case:
     params: dict[str, Any]
     timeout: float
     overridden: frozenset[str]
+    asked_in: Path = field(default_factory=Path.cwd)
+    revisions: Mapping[str, str] = field(default_factory=dict)  # by model, of a run that is measured again
+    own_version: int | None = None  # set by `Workload.fit`, where a change of ours moved only some cases' numbers
+
+    @property
+    def version(self) -> int:
+        return self.own_version or self.workload.version
 
     @property
     def workload(self) -> "Workload":
@@ -104,23 +112,12 @@ class Case:
 
     def folder_of(self, parameter: str) -> Path:
         """Where a relative path starts: at the suite's file, or for `--set` where the user stands."""
-        return Path.cwd() if parameter in self.overridden else self.suite.folder
-
-
-@dataclass(frozen=True)
-class ModelRef:
-    model: str  # a Hub id, or an absolute path
-    revision: str | None = None
-
-    @classmethod
-    def parse(cls, model: str, revision: str | None, folder: Path) -> Self:
-        path = folder / Path(model).expanduser()
-        is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) and not model.endswith((".pth", ".pt"))
-        return cls(model, revision) if is_hub_id and not path.exists() else cls(str(path.resolve()))
+        return self.asked_in if parameter in self.overridden else self.suite.folder
 
     @property
-    def is_local(self) -> bool:
-        return self.model.startswith("/")
+    def model_ref(self) -> ModelRef:
+        model = self.params["model"]
+        return ModelRef.parse(model, self.revisions.get(model) or self.params.get("revision"), self.folder_of("model"))
 
 
 @dataclass(frozen=True)
@@ -131,6 +128,7 @@ class Measurement:
     details: dict[str, Any] = field(default_factory=dict)
     # Named results of the same process, such as each model of a userbenchmark. Each becomes a case entry.
     parts: list[Reading] = field(default_factory=list)
+    flags: dict[str, str] = field(default_factory=dict)  # why its numbers are in doubt, by a short name
 
 
 class Workload(ABC):
@@ -155,6 +153,14 @@ class Workload(ABC):
     def case_name(self, axes: Mapping[str, Any], params: Mapping[str, Any]) -> str:
         return ",".join(f"{key}={as_text(value)}" for key, value in axes.items())
 
+    def fit(self, case: Case, device: str, torch: Mapping[str, Any]) -> Case:
+        """Settles what depends on the device, such as a dtype of `auto`. `torch` is what the probe saw."""
+        return case
+
+    def other_names(self, case: Case) -> list[str]:
+        """What `fit` may rename the case to. `--only` takes these too."""
+        return []
+
     def baseline_of(self, case: Case) -> dict[str, Any] | None:
         """The parameters of a case that must run before this one."""
         return None
@@ -176,9 +182,17 @@ class Workload(ABC):
         """What the case needs beside torch and its suite's `packages`."""
         return []
 
+    def variables(self, case: Case) -> dict[str, str]:
+        """For the case's process."""
+        return case.suite.file.env
+
     def needs_gpu(self, case: Case) -> str | None:
         """What in this case needs a GPU. Without one it is skipped, and its packages are not installed."""
         return None
+
+    def gpu_count(self, case: Case) -> int:
+        """How many GPUs the case needs at once, where it runs on any."""
+        return 1
 
     def stays_on_cpu(self, case: Case) -> bool:
         return False
@@ -189,6 +203,10 @@ class Workload(ABC):
 
     def prepare(self, case: Case, runtime: "Runtime") -> None:  # noqa: B027 (optional)
         """Slow work, such as a download, that must not happen while the GPUs are held."""
+
+    def revision(self, case: Case, runtime: "Runtime") -> str | None:
+        """Of a model that `prepare` fetches for this case alone, as its details name it."""
+        return None
 
     def model(self, case: Case) -> ModelRef | None:
         return None

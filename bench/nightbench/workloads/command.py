@@ -1,25 +1,48 @@
 """The `command` workload: any program, started from an argument list and never through a shell."""
 
+import re
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from nightbench.specs.documents import ScalarText, Variables
+from nightbench.specs.documents import ScalarText
 from nightbench.workloads.base import Case, Measurement, Suite, SuiteFile, Text
 from nightbench.workloads.outputs import measurement_from_files
-from nightbench.workloads.placeholders import UsersWorkload, placeholders_in
+from nightbench.workloads.placeholders import UsersWorkload, filled_variables, placeholders_in
 
 if TYPE_CHECKING:
-    from nightbench.runner.context import CaseContext
+    from nightbench.workloads.context import CaseContext
 
 
 class CommandFile(SuiteFile):
     run: Annotated[list[ScalarText], Field(min_length=1)]
     cwd: str = "."
-    env: Variables = {}
     results: Text | None = None
+    key: Text | list[Text] = []  # the columns of a plain table that name a case
+    stdout: dict[Text, str] = {}  # by metric, a pattern whose one group is the value
+
+    @field_validator("stdout")
+    @classmethod
+    def _have_one_group(cls, patterns: dict[str, str]) -> dict[str, str]:
+        for name, pattern in patterns.items():
+            try:
+                groups = re.compile(pattern).groups
+            except re.error as error:
+                raise ValueError(f"the pattern of '{name}' is not a regular expression: {error}") from None
+            if groups != 1:
+                raise ValueError(
+                    f"the pattern of '{name}' has {groups} groups, and needs one around the number, "
+                    r"as in 'took ([\d.]+) ms'. Write any other group as (?:...)"
+                )
+        return patterns
+
+    @model_validator(mode="after")
+    def _has_files_for_its_key(self) -> Self:
+        if self.key and not self.results:
+            raise ValueError("`key` names a column of the result files, so it needs `results`")
+        return self
 
     @field_validator("results")
     @classmethod
@@ -45,9 +68,20 @@ class CommandWorkload(UsersWorkload):
         file = _file(suite)
         return placeholders_in((*file.run, file.cwd, *file.env.values())) - set(params)
 
+    def variables(self, case: Case) -> dict[str, str]:
+        return {}  # `measure` passes them on, with their placeholders filled in
+
     def measure(self, case: Case, context: "CaseContext") -> Measurement:
         file, fill = _file(case.suite), self.filler(case, context, case.params)
-        variables = {name: fill(value) for name, value in file.env.items()}
-        finished = context.run(list(map(fill, file.run)), variables, case.suite.folder / fill(file.cwd))
+        variables = filled_variables(case, fill)
+        argv, cwd = list(map(fill, file.run)), case.suite.folder / fill(file.cwd)
+        finished, printed = context.run(argv, variables, cwd, keep_stdout=bool(file.stdout)), None
+        if file.stdout:
+            from nightbench.workloads.printed import read_printed
+
+            printed = read_printed(file.stdout, finished)
         paths = sorted(path for path in context.out.glob(file.results) if path.is_file()) if file.results else []
-        return measurement_from_files(finished, paths, file.results and f"{{out}}/{file.results}", context)
+        keys = [file.key] if isinstance(file.key, str) else file.key
+        return measurement_from_files(
+            finished, paths, file.results and f"{{out}}/{file.results}", context, keys, printed
+        )

@@ -1,28 +1,32 @@
 """The `llama` workload: its parameters, and the prompt as tokens."""
 
 import dataclasses
+import platform
 import random
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from nightbench.errors import BadInput, CheckpointFailure
-from nightbench.workloads.base import Case, Dtype, Measurement, ModelRef, SeededParameters, Text, Workload
+from nightbench.base.errors import BadInput, CheckpointFailure
+from nightbench.checkpoints.ref import DEFAULT_MODEL, ModelRef
+from nightbench.workloads.base import Case, Measurement, Text, TimedParameters, Workload
+from nightbench.workloads.dtypes import DtypeOrAuto, with_dtype_chosen
 from nightbench.workloads.recipes import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
 
 if TYPE_CHECKING:
     from nightbench.checkpoints.source import Source
-    from nightbench.runner.context import CaseContext
+    from nightbench.workloads.context import CaseContext
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEFAULT_PROMPT = "Hello, my name is"
 _STAND_IN_PROMPT_LENGTH = 6
+_SPINS = 3000  # about 0.1 ms on x86-64, which outlasts the Python between two blocks
 
 
-class Parameters(SeededParameters):
+class Parameters(TimedParameters):
     model: Text = DEFAULT_MODEL
     revision: Text | None = None
-    dtype: Dtype = "bfloat16"
+    dtype: DtypeOrAuto = "auto"
     compile: bool = False
     compile_prefill: bool = False
     compile_scope: Literal["auto", "block", "model"] = "auto"
@@ -37,7 +41,8 @@ class Parameters(SeededParameters):
     max_new_tokens: PositiveInt = 200
     temperature: NonNegativeFloat = 0.8
     top_k: PositiveInt = 200
-    num_samples: PositiveInt = 5
+    num_samples: PositiveInt | None = None
+    max_seconds: PositiveFloat = 10.0
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
@@ -50,6 +55,11 @@ class LlamaWorkload(Workload):
     version = 1
     parameters = Parameters
 
+    def fit(self, case: Case, device: str, torch: Mapping[str, Any]) -> Case:
+        # 2: compiled decoding has inductor's attention on a GPU, and reads two rows at once and spins less on a CPU.
+        moved = _is_tuned(case) and (device == "cpu" or case.params["matvec"] == "auto")
+        return dataclasses.replace(with_dtype_chosen(case, device, torch), own_version=2 if moved else None)
+
     def packages(self, case: Case) -> list[str]:
         return [] if case.params["quantization"] == "none" else TORCHAO_PACKAGES
 
@@ -57,7 +67,7 @@ class LlamaWorkload(Workload):
         return recipe_needs_gpu(case.params["quantization"])
 
     def model(self, case: Case) -> ModelRef:
-        return ModelRef.parse(case.params["model"], case.params["revision"], case.folder_of("model"))
+        return case.model_ref
 
     def check_model(self, case: Case, source: "Source") -> None:
         _check_context(case, source, case.params["prompt_length"] or 1)
@@ -66,6 +76,8 @@ class LlamaWorkload(Workload):
         source = context.sources[self.model(case)]
         prompt = _prompt_tokens(case, source, context)
         _check_context(case, source, len(prompt))
+        if context.device == "cpu" and _is_tuned(case):
+            context = _with_short_spins(context)
         measurement = context.run_worker(
             "llama",
             params=case.params,
@@ -76,6 +88,22 @@ class LlamaWorkload(Workload):
         )
         measurement.details["checkpoint"] = {"model": case.params["model"], "revision": source.commit}
         return measurement
+
+
+def _is_tuned(case: Case) -> bool:
+    return bool(case.params["compile"] and case.params["matvec"] != "linear")
+
+
+def _with_short_spins(context: "CaseContext") -> "CaseContext":
+    """A compiled token passes some 450 OpenMP barriers, and by default a thread spins at each for up to 10 ms.
+
+    When another process takes a core, the spinning keeps the awaited thread from running at all.
+    """
+    interpreter = context.interpreter
+    given = interpreter.inherited_variables().keys() | interpreter.variables.keys()
+    if platform.machine() != "x86_64" or given & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}:
+        return context
+    return dataclasses.replace(context, interpreter=interpreter.with_variables({"GOMP_SPINCOUNT": str(_SPINS)}))
 
 
 def _check_context(case: Case, source: "Source", prompt_length: int) -> None:

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from nightbench.errors import BadInput, CheckpointFailure, suggest
+from nightbench.base.errors import BadInput, CheckpointFailure, suggest
+from nightbench.checkpoints.ref import DEFAULT_MODEL
 from nightbench.specs.settings import Settings
-from nightbench.workloads.base import Case, Dtype, Measurement, ModelRef, Text, TimedParameters, Workload
-from nightbench.workloads.llama import DEFAULT_MODEL
+from nightbench.workloads.base import Case, Dtype, Measurement, Text, TimedParameters, Workload
 from nightbench.workloads.recipes import TORCHAO_PACKAGES, recipe_needs_gpu
 
 if TYPE_CHECKING:
     from nightbench.checkpoints.snapshot import Snapshot
-    from nightbench.runner.context import CaseContext
-    from nightbench.runtime import Runtime
+    from nightbench.guard.runtime import Runtime
+    from nightbench.workloads.context import CaseContext
 
 # The leaderboard's names. torchao-int8wo is ours: it is the one that a CPU can run.
 _WEIGHTS = {
@@ -28,6 +28,8 @@ _WEIGHTS = {
     "awq": ("4bit-awq-gemm", "4bit-awq-gemv", "4bit-awq-exllama-v1", "4bit-awq-exllama-v2"),
 }
 _SUBSET_OF = {weights: subset for subset, names in _WEIGHTS.items() for weights in names}
+# Only by name, for models whose widths are no multiples of 128.
+_SUBSET_OF |= {"torchao-int4wo-64": "torchao", "torchao-int4wo-32": "torchao"}
 _PACKAGES = {
     "unquantized": [],
     "torchao": TORCHAO_PACKAGES,
@@ -113,19 +115,25 @@ class LlmPerfWorkload(Workload):
         return recipe_needs_gpu(case.params["weights"].removeprefix("torchao-"))
 
     def check_case(self, case: Case, has_checkout: bool) -> None:
-        ref = _ref(case)
+        ref = case.model_ref
         if ref.is_local and not Path(ref.model, "config.json").is_file():
             raise CheckpointFailure(f"the model {ref.model} is not a folder with a config.json, nor a Hub id")
 
     def folders(self, case: Case, settings: Settings) -> list[Path]:
         from nightbench.checkpoints.snapshot import snapshot_folder
 
-        return [snapshot_folder(_ref(case), settings)]
+        return [snapshot_folder(case.model_ref, settings)]
 
     def prepare(self, case: Case, runtime: "Runtime") -> None:
         # One gated model among fifty costs its own cases, which report the failure.
         with suppress(CheckpointFailure):
             _snapshot(case, runtime)
+
+    def revision(self, case: Case, runtime: "Runtime") -> str | None:
+        try:
+            return _snapshot(case, runtime).commit
+        except CheckpointFailure:
+            return "unknown"
 
     def measure(self, case: Case, context: "CaseContext") -> Measurement:
         snapshot = _snapshot(case, context.runtime)
@@ -135,11 +143,7 @@ class LlmPerfWorkload(Workload):
         return measurement
 
 
-def _ref(case: Case) -> ModelRef:
-    return ModelRef.parse(case.params["model"], case.params["revision"], case.folder_of("model"))
-
-
 def _snapshot(case: Case, runtime: "Runtime") -> "Snapshot":
     from nightbench.checkpoints.snapshot import fetch_snapshot
 
-    return fetch_snapshot(_ref(case), not case.params["random_weights"], case.params["trust_remote_code"], runtime)
+    return fetch_snapshot(case.model_ref, not case.params["random_weights"], case.params["trust_remote_code"], runtime)

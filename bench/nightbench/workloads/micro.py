@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
-from nightbench.errors import suggest
+from nightbench.base.errors import suggest
 from nightbench.results.record import Metric
-from nightbench.workloads.base import Case, Dtype, Measurement, TimedParameters, Workload
+from nightbench.workloads.base import Case, Measurement, TimedParameters, Workload
+from nightbench.workloads.dtypes import ON_OLD_CARDS, USUAL, DtypeOrAuto, with_dtype_chosen
 from nightbench.workloads.recipes import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
 
 if TYPE_CHECKING:
-    from nightbench.runner.context import CaseContext
+    from nightbench.workloads.context import CaseContext
 
 _BASELINE = {"quantization": "baseline", "sparsity": "none"}
 _ACTIVATIONS = ("relu", "sigmoid", "leakyrelu", "relu6", "gelu", "silu", "hardswish")
@@ -25,7 +26,7 @@ _IN_THE_NAME = ("model_type", "shape", "dtype", "compile_mode", "device", "quant
 class Parameters(TimedParameters):
     model_type: str = "linear"
     shape: str = "16x1024x1024"
-    dtype: Dtype = "bfloat16"
+    dtype: DtypeOrAuto = "auto"
     compile_mode: Literal["eager", "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
         "default"
     )
@@ -54,10 +55,20 @@ class MicroWorkload(Workload):
         return [_BASELINE, {}]  # cases of equal name are one case, so each baseline is measured once
 
     def case_name(self, axes: Mapping[str, Any], params: Mapping[str, Any]) -> str:
-        words = [params[key] for key in _IN_THE_NAME if params[key] not in (None, "none", "baseline")]
+        named = {**params, "dtype": USUAL} if params["dtype"] == "auto" else params
+        words = [named[key] for key in _IN_THE_NAME if named[key] not in (None, "none", "baseline")]
         name = "-".join([*words, "baseline"] if _BASELINE.items() <= params.items() else words)
         others = super().case_name({key: value for key, value in axes.items() if key not in _IN_THE_NAME}, params)
         return f"{name},{others}" if others else name
+
+    def other_names(self, case: Case) -> list[str]:
+        return [case.name.replace(USUAL, ON_OLD_CARDS, 1)] if case.params["dtype"] == "auto" else []
+
+    def fit(self, case: Case, device: str, torch: Mapping[str, Any]) -> Case:
+        chosen = with_dtype_chosen(case, device, torch)
+        name = case.name.replace(USUAL, chosen.params["dtype"], 1) if case.params["dtype"] == "auto" else case.name
+        # 2: on a GPU the time leaves out the host's launch, and the peak memory cuBLAS's workspaces.
+        return dataclasses.replace(chosen, name=name, own_version=2 if device == "cuda" else None)
 
     def baseline_of(self, case: Case) -> dict[str, Any] | None:
         return None if case.params | _BASELINE == case.params else case.params | _BASELINE
@@ -67,7 +78,7 @@ class MicroWorkload(Workload):
 
     def needs_gpu(self, case: Case) -> str | None:
         if case.params["device"] == "cuda":
-            return "the config's `device: cuda` (`--set device=cpu` replaces it)"
+            return "`device: cuda` (`--set device=cpu` replaces it)"
         if case.params["sparsity"] != "none":
             return f"{case.params['sparsity']} sparsity"
         return recipe_needs_gpu(case.params["quantization"])

@@ -3,18 +3,39 @@
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nightbench.errors import BadInput, suggest
+from nightbench.base.errors import BadInput, suggest
+from nightbench.checkpoints.ref import ModelRef
+from nightbench.machine.drivers import driver
 from nightbench.specs.documents import as_text
-from nightbench.workloads.base import Case, ModelRef, Suite, Workload
+from nightbench.workloads.base import Case, Suite, Workload
 
 if TYPE_CHECKING:
-    from nightbench.runner.context import CaseContext
+    from nightbench.checkpoints.source import Source
+    from nightbench.workloads.context import CaseContext
 
 # `{name}` is filled in and `{{name}}` gives `{name}`. Other braces, as in JSON or `${HOME}`, are left alone.
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w-]*\})\}|(?<!\$)\{([A-Za-z_][\w-]*)\}")
 BUILT_IN = ("python", "out", "device", "project", "checkpoint", "checkout")
+
+
+class Places(NamedTuple):
+    """What the built-in placeholders stand for."""
+
+    python: str
+    out: Path
+    device: str
+    project: Path
+    checkout: Path | None
+    sources: Mapping[ModelRef, "Source"]
+
+
+def filled_variables(case: Case, fill: Callable[[str], str]) -> dict[str, str]:
+    """The suite's `[env]`. The cards that it names were read when the case was placed, and that choice holds."""
+    placed = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if driver.inventory().gpus else ()
+    return {name: fill(value) for name, value in case.suite.file.env.items() if name not in placed}
 
 
 def placeholders_in(texts: Iterable[str]) -> set[str]:
@@ -43,14 +64,19 @@ class UsersWorkload(Workload):
     def model(self, case: Case) -> ModelRef | None:
         if "checkpoint" not in self.placeholders(case.suite, case.params):
             return None
-        return ModelRef.parse(case.params["model"], case.params.get("revision"), case.folder_of("model"))
+        return case.model_ref
 
     def filler(self, case: Case, context: "CaseContext", params: Mapping[str, Any]) -> Callable[[str], str]:
-        values = {"python": context.python, "out": str(context.out), "device": context.device}
-        values["project"] = str(context.runtime.settings.root)
+        root = context.runtime.settings.root
+        places = Places(context.python, context.out, context.device, root, context.checkout, context.sources)
+        return self.filler_at(case, places, params)
+
+    def filler_at(self, case: Case, places: Places, params: Mapping[str, Any]) -> Callable[[str], str]:
+        values = {"python": places.python, "out": str(places.out), "device": places.device}
+        values["project"] = str(places.project)
         if model := self.model(case):
-            values["checkpoint"] = str(context.sources[model].pth)
-        if context.checkout:
-            values["checkout"] = str(context.checkout)
+            values["checkpoint"] = str(places.sources[model].pth)
+        if places.checkout:
+            values["checkout"] = str(places.checkout)
         values |= {name: as_text(value) for name, value in params.items()}
         return lambda text: _PLACEHOLDER.sub(lambda found: found[1] or values.get(found[2], found[0]), text)

@@ -2,7 +2,7 @@
 
 import re
 
-from nightbench.errors import suggest
+from nightbench.base.errors import suggest
 
 TORCHAO_PACKAGES = ["torchao", "numpy"]  # torchao imports NumPy without declaring it
 

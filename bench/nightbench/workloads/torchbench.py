@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from nightbench import files
-from nightbench.errors import BadInput, suggest
+from nightbench.base import files
+from nightbench.base.errors import BadInput, suggest
 from nightbench.guard.command import Finished
+from nightbench.results.record import Reading
 from nightbench.specs.documents import Model
 from nightbench.workloads.base import Case, Measurement, Suite, Workload
 from nightbench.workloads.outputs import measurement_from_files
 
 if TYPE_CHECKING:
-    from nightbench.runner.context import CaseContext
+    from nightbench.workloads.context import CaseContext
 
 _OUTPUT = ".userbenchmark"
 _MODEL_FLAGS = ("--models", "--model", "-m", "--only")
@@ -95,7 +96,21 @@ class TorchBenchWorkload(_InCheckout):
         finished = self.run_userbenchmark(case.params["userbenchmark"], arguments, context)
         tables = (path for path in context.out.glob("*.csv") if not path.stem.endswith("_compilation_metrics"))
         paths = sorted(context.out.glob("metrics-*.json")) or sorted(tables)
-        return measurement_from_files(finished, paths, f"metrics-*.json or CSV file under {_OUTPUT}", context)
+        whole = measurement_from_files(finished, paths, f"metrics-*.json or CSV file under {_OUTPUT}", context)
+        if not context.watch.on_first_gpu:
+            drop_gpu_peak_mem(whole.parts)
+        return whole
+
+
+def drop_gpu_peak_mem(readings: list[Reading]) -> None:
+    """TorchBench asks NVML's first card for it, whichever card the model ran on."""
+    reason = "TorchBench reads the first card, and this case ran on another"
+    for reading in readings:
+        for name in [name for name in reading.metrics if "gpu_peak_mem" in name]:
+            del reading.metrics[name]
+            reading.unread[name] = reason
+            if not reading.metrics and reading.status == "ok":
+                reading.status, reading.error = "skipped", reason
 
 
 class DynamoParameters(Model):

@@ -14,16 +14,19 @@ _FILES = {"lower": "smaller-is-better", "higher": "bigger-is-better"}
 def items(job: Job) -> list[Item]:
     run = job.run
     pooled: dict[tuple[str, str, str], list[float]] = {}
+    flags: dict[str, set[str]] = {}
     for case in run["cases"]:
         for name, metric in good_metrics(case):
             key = (metric["better"] or "", f"{title_of(case)}: {name}", metric["unit"])
             pooled.setdefault(key, []).extend(metric["samples"])
+            flags.setdefault(key[1], set()).update(case.get("flags", {}))
     torch = run["environment"]["packages"].get("torch")
     extra = f"run {run['id']}" + (f", torch {torch}" if torch else "")
     files: dict[str, list[dict[str, object]]] = {}
     for (better, name, unit), samples in pooled.items():
         median, share = statistics.median(samples), spread(samples)
-        entry: dict[str, object] = {"name": name, "unit": unit, "value": median, "extra": extra}
+        doubts = f", flagged: {', '.join(sorted(flags[name]))}" if flags[name] else ""
+        entry: dict[str, object] = {"name": name, "unit": unit, "value": median, "extra": extra + doubts}
         if share is not None:
             entry["range"] = f"+- {figure(share * abs(median))}"
         files.setdefault(better, []).append(entry)

@@ -35,5 +35,10 @@ def good_metrics(case: CaseRecord) -> Iterator[tuple[str, Metric]]:
             yield name, metric | {"samples": samples}
 
 
+def flags_of(case: CaseRecord) -> str:
+    """Why its numbers are in doubt, such as `throttled`. Every format marks them with this."""
+    return ",".join(case.get("flags", {}))
+
+
 def device_of(case: CaseRecord, run: RunRecord) -> str:
     return case.get("device") or ("cuda" if run["machine"]["gpus"] else "cpu")

@@ -4,7 +4,7 @@ import statistics
 from pathlib import PurePosixPath
 from typing import Any
 
-from nightbench.publish.formats.base import Job, device_of, good_metrics
+from nightbench.publish.formats.base import Job, device_of, flags_of, good_metrics
 from nightbench.publish.items import Item, json_bytes, safe_key
 from nightbench.results.record import FAILED_STATUSES, CaseRecord, RunRecord
 
@@ -31,10 +31,9 @@ def items(job: Job) -> list[Item]:
             "benchmark": {"config": config, "report": report},
         }
         for name, document in documents.items():
-            # A failure must not push an earlier result off the leaderboard.
-            found.append(
-                Item(safe_key(title, model.replace("/", "--"), f"{name}.json"), json_bytes(document), keep=failed)
-            )
+            # Neither a failure nor a number in doubt may push an earlier result off the leaderboard.
+            key = safe_key(title, model.replace("/", "--"), f"{name}.json")
+            found.append(Item(key, json_bytes(document), keep=failed or bool(flags_of(case))))
     return found
 
 
@@ -73,6 +72,7 @@ def _config(case: CaseRecord, run: RunRecord) -> dict[str, Any]:
             "gpu_count": len(machine["gpus"]),
             "machine_name": params["machine"],
             "nightbench_run": run["id"],
+            "nightbench_flags": flags_of(case),
             **{f"{name}_version": packages.get(name) for name in _VERSIONS},
         },
     }

@@ -4,11 +4,11 @@ import gzip
 import json
 from collections.abc import Iterator
 from datetime import datetime
-from pathlib import PurePosixPath
 from typing import Any
 
-from nightbench import files
-from nightbench.publish.formats.base import Job, device_of, good_metrics
+from nightbench.base import files
+from nightbench.publish.formats.base import Job, device_of, flags_of, good_metrics
+from nightbench.publish.formats.hud_rows import backend_of, mode_of, row_of
 from nightbench.publish.items import Item, json_bytes, safe_key
 from nightbench.publish.stores.base import Store
 from nightbench.results.ci import identity
@@ -75,48 +75,30 @@ def _for_the_action(record: dict[str, Any], job: Job) -> dict[str, Any]:
 def _records(case: CaseRecord, run: RunRecord, benchmark_name: str | None) -> Iterator[dict[str, Any]]:
     device, runner = device_of(case, run), _runner(case, run)
     is_micro = case["workload"] == "micro"
-    model, dtype, extra = _described(case)
-    about = {key: value for key, value in case["params"].items() if value is not None} | extra
+    row = row_of(case)
+    model = row.model | {"backend": backend_of(case, row, run, with_suite=benchmark_name is not None)}
+    about = {key: value for key, value in case["params"].items() if value is not None} | row.extra
     about |= {"device": device, "arch": runner["type"], "environment": run["environment"]["name"], "run": run["id"]}
     about |= {"variant": run["variant"] or "", "clocks": run["machine"]["clock_policy"], "case": case["name"]}
-    about |= {"flags": ",".join(case.get("flags", {})), "workload_version": case["workload_version"]}
-    mode = "training" if case["params"].get("mode") == "training" else "inference"
-    benchmark = {"name": benchmark_name or f"nightbench {case['suite']}", "mode": mode, "dtype": dtype}
+    about |= {"flags": flags_of(case), "workload_version": case["workload_version"]}
+    benchmark = {"name": benchmark_name or f"nightbench {case['suite']}", "mode": mode_of(case), "dtype": row.dtype}
     for name, metric in good_metrics(case):
         if values := [sample for sample in metric["samples"] if abs(sample) < _LARGEST_FLOAT32]:
             title = _MICRO_METRICS.get(name, name) if is_micro else name
             yield {
                 "runners": [runner],
                 "benchmark": benchmark | {"extra_info": {key: as_text(value) for key, value in about.items()}},
-                # The HUD has a row for each backend, which keeps the sides of a swap apart.
-                "model": model | {"backend": run["variant"] or ""},
+                "model": model,
                 "dependencies": _dependencies(run),
                 "metric": {
                     "name": _MICRO_METRICS["baseline time"]
-                    if is_micro and (dtype, name) == ("baseline", "time")
+                    if is_micro and (row.dtype, name) == ("baseline", "time")
                     else title,
                     "benchmark_values": values,
                     "target_value": 0.0 if is_micro else None,
                     "extra_info": {"unit": metric["unit"], "better": metric["better"] or ""},
                 },
             }
-
-
-def _described(case: CaseRecord) -> tuple[dict[str, Any], str, dict[str, Any]]:
-    """The record's model, its dtype, and what the HUD looks for in extra_info."""
-    params = case["params"]
-    if case["workload"] == "llama":
-        path = PurePosixPath(params["model"])
-        name = path.parent.name if path.suffix in (".pth", ".pt") else path.name
-        recipe = "noquant" if params["quantization"] == "none" else params["quantization"]
-        return {"name": name or path.stem, "type": "model", "origins": ["nightbench"]}, recipe, {}
-    if case["workload"] == "micro":
-        recipe = params["quantization"] if params["sparsity"] == "none" else params["sparsity"]
-        model = {"name": f"{recipe}-{params['shape'].replace('x', '-')}", "type": "micro-benchmark custom layer"}
-        extra = {"torch_compile_mode": params["compile_mode"], "compile": params["compile_mode"] != "eager"}
-        return model | {"origins": ["torchao"]}, recipe, extra
-    dtype = params.get("weights") or params.get("dtype") or params.get("precision") or ""
-    return {"name": case["name"], "type": case["workload"], "origins": ["nightbench"]}, as_text(dtype), {}
 
 
 def _runner(case: CaseRecord, run: RunRecord) -> dict[str, Any]:

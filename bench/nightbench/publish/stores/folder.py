@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from nightbench import files
-from nightbench.errors import UploadFailure, failing_as
+from nightbench.base import files
+from nightbench.base.errors import UploadFailure, failing_as
 from nightbench.guard.client import Guard
 from nightbench.publish.items import Item
 from nightbench.publish.stores.base import KeyByKeyStore, State

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import re
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,9 +10,10 @@ import httpx2
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from nightbench.errors import BadInput, UploadFailure, failing_as
+from nightbench.base.errors import BadInput, UploadFailure, failing_as
+from nightbench.base.masking import declare_secret
+from nightbench.base.retrying import retried
 from nightbench.guard.client import Guard
-from nightbench.masking import declare_secret
 from nightbench.publish.items import Item
 from nightbench.publish.stores.base import Store
 
@@ -69,19 +69,22 @@ class HubStore(Store):
         return f"{self.prefix}/{key}".lstrip("/")
 
     def _retrying(self, request: Callable[[], T]) -> T:
-        for pause in (*_PAUSES, None):
-            try:
-                return request()
-            except hub_errors.RepositoryNotFoundError as error:
-                reason = "the dataset does not exist, or the token cannot see it. Create it, or check HF_TOKEN"
-                raise UploadFailure(f"cannot upload to {self}: {reason}") from error
-            except (httpx2.HTTPError, ValueError, *_NETWORK_ERRORS) as error:
-                status = error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
-                if pause is None or not (status in _TRANSIENT or isinstance(error, _NETWORK_ERRORS)):
-                    reason = "the token may not write to it" if status in (401, 403) else " ".join(str(error).split())
-                    raise UploadFailure(f"cannot upload to {self}: {reason or type(error).__name__}") from error
-                time.sleep(pause)
-        raise AssertionError
+        try:
+            return retried(request, _is_passing, _PAUSES, huggingface_hub.logging.get_logger().warning)
+        except hub_errors.RepositoryNotFoundError as error:
+            reason = "the dataset does not exist, or the token cannot see it. Create it, or check HF_TOKEN"
+            raise UploadFailure(f"cannot upload to {self}: {reason}") from error
+        except (httpx2.HTTPError, ValueError, *_NETWORK_ERRORS) as error:
+            reason = "the token may not write to it" if _status(error) in (401, 403) else " ".join(str(error).split())
+            raise UploadFailure(f"cannot upload to {self}: {reason or type(error).__name__}") from error
+
+
+def _status(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
+
+
+def _is_passing(error: BaseException) -> bool:
+    return _status(error) in _TRANSIENT or isinstance(error, _NETWORK_ERRORS)
 
 
 def _is_same(item: Item, file: Any) -> bool:

@@ -3,30 +3,32 @@
 import base64
 import hashlib
 import os
-import time
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import boto3
+import tenacity
 from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
-from nightbench import files
-from nightbench.errors import BadInput, UploadFailure, failing_as
+from nightbench.base.errors import BadInput, UploadFailure, failing_as
+from nightbench.base.masking import declare_secret
 from nightbench.guard.client import Guard
-from nightbench.masking import declare_secret
 from nightbench.publish.items import Item
-from nightbench.publish.stores.base import KeyByKeyStore, State
+from nightbench.publish.stores.base import Fetched, HistoryStore, State
 
-THREADS = 8
+_THREADS = 8
 _ATTEMPTS = 5
 _LARGE_BYTES = 64 << 20
+_MOST_PAGES = 10  # of 1,000 keys. With its logs, a year's history has hundreds
+_LIFECYCLE = "Give the bucket a lifecycle rule with AbortIncompleteMultipartUpload, which removes such leftovers"
 _TYPES = {".json": "application/json", ".csv": "text/csv", ".txt": "text/plain; charset=utf-8"}
 _ADVICE = {
     "NoSuchBucket": "the bucket does not exist. Check its name, or create it",
@@ -45,7 +47,7 @@ def _status(error: ClientError) -> int:
     return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
-class S3Store(KeyByKeyStore):
+class S3Store(HistoryStore):
     is_bucket = True
 
     def __init__(self, url: str) -> None:
@@ -98,12 +100,18 @@ class S3Store(KeyByKeyStore):
                 # This takes the right to write, and leaves no object for a database to ingest.
                 place = self._at(f"{root}/nightbench-check-{uuid.uuid4().hex}".lstrip("/"))
                 upload = self._client.create_multipart_upload(**place)
-                with suppress(ClientError):
+                try:
                     self._client.abort_multipart_upload(**place, UploadId=upload["UploadId"])
+                except ClientError as error:
+                    self._console.warn(
+                        f"{self} refused to abort the empty upload that proved our right to write ({_code(error)}). "
+                        f"{_LIFECYCLE}, or allow s3:AbortMultipartUpload"
+                    )
 
     def send(self, items: list[Item], title: str, guard: Guard) -> int:
-        with self._explained("upload to"), pool() as threads:
-            assert self._client  # made here, as making one is not thread-safe
+        with self._explained("upload to"), self._pool() as threads:
+            if large := next((item.key for item in items if item.size > _LARGE_BYTES), None):
+                self._console.warn(f"{large} is sent in parts, which a kill would leave in {self}. {_LIFECYCLE}")
             sent = sum(threads.map(lambda item: self.send_one(item, guard), items[:-1]))
             return sent + self.send_one(items[-1], guard)
 
@@ -125,7 +133,7 @@ class S3Store(KeyByKeyStore):
         if isinstance(item.content, Path) and item.size > _LARGE_BYTES:
             self._client.upload_file(str(item.content), place["Bucket"], place["Key"], ExtraArgs=about)
             return True
-        about["Body"] = item.content if isinstance(item.content, bytes) else item.content.read_bytes()
+        about["Body"] = item.read()
         # Every server takes this one, and a bucket with Object Lock demands it.
         about["ContentMD5"] = base64.b64encode(hashlib.md5(about["Body"], usedforsecurity=False).digest()).decode()
         if replace:
@@ -133,52 +141,119 @@ class S3Store(KeyByKeyStore):
             return True
         return self._put_if_absent(place | about)
 
-    def _put_if_absent(self, request: dict[str, Any], attempts: int = _ATTEMPTS) -> bool:
+    @tenacity.retry(
+        # Another write to this key at the same moment.
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error, ClientError) and _status(error) == 409),
+        stop=tenacity.stop_after_attempt(_ATTEMPTS),
+        wait=tenacity.wait_random_exponential(multiplier=0.5),
+        reraise=True,
+    )
+    def _put_if_absent(self, request: dict[str, Any]) -> bool:
         """The condition also stops a retry whose first attempt arrived, which a database would ingest twice."""
         try:
             self._client.put_object(**request, IfNoneMatch="*")
         except ClientError as error:
             if _status(error) == 412:
                 return False
-            if _status(error) == 409 and attempts > 1:  # another write to this key at the same moment
-                time.sleep(1)
-                return self._put_if_absent(request, attempts - 1)
             if _status(error) != 501:
                 raise
             self._client.put_object(**request)  # a server without conditional writes
         return True
 
-    def names(self, folder: str = "", deep: bool = False) -> list[str]:
-        """The names of the folders in `folder`; with `deep`, of all the files below it."""
+    def _pages(self, folder: str, **options: Any) -> Iterator[dict[str, Any]]:
         start = f"{self._at(folder)['Key'].rstrip('/')}/".lstrip("/")
-        field, key, options = ("Contents", "Key", {}) if deep else ("CommonPrefixes", "Prefix", {"Delimiter": "/"})
         with self._explained("read"):
-            pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=start, **options)
-            return [found[key].removeprefix(start).rstrip("/") for page in pages for found in page.get(field, [])]
+            yield from self._client.get_paginator("list_objects_v2").paginate(
+                Bucket=self.bucket, Prefix=start, **options
+            )
 
-    def get(self, key: str, target: Path) -> bool:
-        partial = files.partial_name(target)
-        with self._explained("read"):
-            try:
-                body = self._client.get_object(**self._at(key))["Body"]
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with partial.open("wb") as file:
-                    file.writelines(body.iter_chunks(1 << 20))
-                partial.replace(target)
-            except ClientError as error:
-                if _code(error) == "NoSuchKey":
-                    return False
-                raise
-            finally:
-                partial.unlink(missing_ok=True)
-        return True
+    def _key(self, whole: str) -> str:
+        return whole.removeprefix(self.prefix).strip("/")
+
+    def _versions_on(self, page: dict[str, Any]) -> dict[str, str]:
+        return {self._key(file["Key"]): _version(file) for file in page.get("Contents", [])}
+
+    def _files(self, folder: str) -> dict[str, str]:
+        return {key: version for page in self._pages(folder) for key, version in self._versions_on(page).items()}
+
+    def _all_files_if_few(self, tops: int) -> dict[str, str] | None:
+        """Gives up as soon as the share of the top folders that it has passed promises too many pages."""
+        found: dict[str, str] = {}
+        for count, page in enumerate(self._pages(""), 1):
+            found |= self._versions_on(page)
+            passed = len({key.partition("/")[0] for key in found})
+            if page["IsTruncated"] and count * tops >= _MOST_PAGES * passed:
+                return None
+        return found
+
+    def survey(self, record: str, folders: Sequence[str]) -> dict[str, str | None]:
+        pages = self._pages("", Delimiter="/")
+        tops = {self._key(top["Prefix"]) for page in pages for top in page.get("CommonPrefixes", [])}
+        records = {f"{top}/{record}" for top in tops.difference(folders)}
+        if (every := self._all_files_if_few(len(tops))) is not None:
+            return {key: every[key] for key in every if key in records or key.rpartition("/")[0] in folders}
+        found: dict[str, str | None] = dict.fromkeys(records)
+        for folder in tops.intersection(folders):
+            found |= self._files(folder)
+        return found
+
+    def versions(self, keys: Sequence[str]) -> dict[str, str]:
+        def version(key: str) -> str | None:
+            with _unless_absent():
+                return _version(self._client.head_object(**self._at(key)))
+            return None
+
+        with self._explained("read"), self._pool() as threads:
+            return {key: found for key, found in zip(keys, threads.map(version, keys), strict=True) if found}
+
+    def keys(self, folders: Sequence[str]) -> list[str]:
+        with self._explained("read"), self._pool() as threads:
+            return [key for found in threads.map(self._files, folders) for key in found]
+
+    def fetch(self, keys: Sequence[str], into: Path) -> Iterator[Fetched]:
+        ended = threading.Event()
+
+        def download(number: int, key: str) -> Fetched | None:
+            with _unless_absent():
+                found = self._client.get_object(**self._at(key))
+                with (path := into / str(number)).open("wb") as file:
+                    for chunk in found["Body"].iter_chunks(1 << 16):
+                        if ended.is_set():
+                            return None
+                        file.write(chunk)
+                return Fetched(key, _version(found), path)
+            return None
+
+        try:
+            with self._explained("read"), self._pool() as threads:
+                yield from filter(None, threads.map(download, range(len(keys)), keys))
+        finally:
+            ended.set()
+
+    def delete(self, keys: Sequence[str]) -> None:
+        """One by one, as servers disagree about the checksum that deleting many in one request needs."""
+        with self._explained("delete from"), self._pool() as threads:
+            list(threads.map(lambda key: self._client.delete_object(**self._at(key)), keys))
+
+    @contextmanager
+    def _pool(self) -> Iterator[ThreadPoolExecutor]:
+        """After an error or a signal, what has not begun is dropped."""
+        assert self._client  # made here, as making one is not thread-safe
+        threads = ThreadPoolExecutor(_THREADS)
+        try:
+            yield threads
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _version(file: dict[str, Any]) -> str:
+    return str(file["ETag"]).strip('"')
 
 
 @contextmanager
-def pool() -> Iterator[ThreadPoolExecutor]:
-    """After an error or a signal, what has not begun is dropped."""
-    threads = ThreadPoolExecutor(THREADS)
+def _unless_absent() -> Iterator[None]:
     try:
-        yield threads
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+        yield
+    except ClientError as error:
+        if _code(error) not in ("NoSuchKey", "404"):
+            raise

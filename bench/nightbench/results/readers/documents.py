@@ -1,14 +1,17 @@
 """JSON as tools and people write it: one document, one per line, or behind `window.BENCHMARK_DATA =`."""
 
+import itertools
 import json
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
-from nightbench.results.readers.report import Malformed
+from nightbench.results.readers.report import MOST_VALUES, Malformed, check_limit
 from nightbench.specs.documents import read_text
 
 MOST_BYTES = 256_000_000
+MOST_OBJECTS = 300_000
 _ASSIGNMENT = re.compile(r"\s*window\.BENCHMARK_DATA\s*=")
 _DECORATION = re.compile(r"(?m)^```\w*$|\A(?://|# ).*")
 _BETWEEN = re.compile(r"[\s;]*")
@@ -20,7 +23,7 @@ class Lines(list[Any]):
 
 def read_limited(path: Path) -> str:
     """Markdown's fences and a leading comment become empty lines, so that the lines keep their numbers."""
-    return _DECORATION.sub("", read_text(path, MOST_BYTES))
+    return _DECORATION.sub("", unicodedata.normalize("NFC", read_text(path, MOST_BYTES)))
 
 
 def looks_like_json(text: str) -> bool:
@@ -28,7 +31,14 @@ def looks_like_json(text: str) -> bool:
 
 
 def parse_json(text: str) -> Any:
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    check_limit(sum(map(text.count, ",:[")), MOST_VALUES, "keys and values")
+    objects = itertools.count(1)
+
+    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        check_limit(next(objects), MOST_OBJECTS, "JSON objects")
+        return _without_repeats(pairs)
+
+    decoder = json.JSONDecoder(object_pairs_hook=as_object)
     position = found.end() if (found := _ASSIGNMENT.match(text)) else 0
     documents = Lines()
     while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
@@ -55,3 +65,9 @@ def records_in(document: Any) -> list[Any]:
     """One object, a list of them, or lines of either."""
     items = document if isinstance(document, list) else [document]
     return [record for item in items for record in (item if isinstance(item, list) else [item])]
+
+
+def objects_with(document: Any, *keys: str) -> list[dict[str, Any]]:
+    """Its records, if each has these keys."""
+    records = records_in(document)
+    return records if all(isinstance(record, dict) and record.keys() >= set(keys) for record in records) else []

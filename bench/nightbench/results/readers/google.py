@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from nightbench.results.readers.report import Malformed, Report, add, moment, name_in, number
+from nightbench.results.readers.report import Malformed, Report, add, fail, moment, name_in
 from nightbench.results.record import Reading
 
-_NANOSECONDS = {"ns": 1.0, "us": 1e3, "ms": 1e6, "s": 1e9}
+_TIME_UNITS = ("ns", "us", "ms", "s")
 _RATES = {"bytes_per_second": "B/s", "items_per_second": "items/s"}
 # A row's other keys are the benchmark's own counters.
 _BOOKKEEPING = {"name", "run_name", "run_type", "family_index", "per_family_instance_index", "threads", "label"}
@@ -26,27 +26,23 @@ def read(document: Any) -> list[Report] | None:
 
 
 def _reading(name: str, rows: list[dict[str, Any]]) -> Reading:
+    reading = Reading(name)
     for row in rows:
         if row.get("error_occurred") or row.get("skipped"):
             reason = str(row.get("error_message") or row.get("skip_message") or "no reason given")
-            return Reading(name, status="failed" if row.get("error_occurred") else "skipped", error=reason)
+            reading.status, reading.error = "skipped", reason
+            if row.get("error_occurred"):
+                fail(reading, reason)
+            return reading
     # Aggregates only repeat the repetitions, unless they are all that was kept.
     chosen = [row for row in rows if row.get("run_type") != "aggregate"]
     for aggregate in ("median", "mean"):
         chosen = chosen or [row for row in rows if row.get("aggregate_name") == aggregate]
-    reading = Reading(name)
     for row in chosen:
-        unit, own_unit = chosen[0].get("time_unit", "ns"), row.get("time_unit", "ns")
-        if own_unit not in _NANOSECONDS:
-            raise Malformed(f"{name} has the unknown time_unit {own_unit!r}")
+        if (unit := row.get("time_unit", "ns")) not in _TIME_UNITS:
+            raise Malformed(f"{name} has the unknown time_unit {unit!r}")
         for key in ("real_time", "cpu_time"):
-            time = number(row.get(key))
-            add(
-                reading,
-                key,
-                [row.get(key) if time is None else time * (_NANOSECONDS[own_unit] / _NANOSECONDS[unit])],
-                unit,
-            )
+            add(reading, key, [row.get(key)], unit)
         for key in (key for key in row if key not in _BOOKKEEPING):
             add(reading, key, [row[key]], _RATES.get(key))
     return reading

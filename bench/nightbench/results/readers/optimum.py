@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nightbench.results.readers.report import Report, add, text
+from nightbench.results.readers.report import Report, add, fail, text
 from nightbench.results.record import Reading
 
 _GROUPS = {"latency": "lower", "memory": "lower", "energy": "lower", "throughput": "higher", "efficiency": "higher"}
@@ -36,9 +36,10 @@ def read(document: Any) -> list[Report] | None:
 
 
 def _reading(name: str, report: dict[str, Any]) -> Reading:
-    if "traceback" in report:
-        return Reading(name, status="failed", error=str(report["traceback"]).strip().rpartition("\n")[2] or "it failed")
     reading = Reading(name)
+    if "traceback" in report:
+        fail(reading, str(report["traceback"]).strip().rpartition("\n")[2] or "it failed")
+        return reading
     for target, groups in report.items():
         for group, better in _GROUPS.items():
             if not (figures := (groups or {}).get(group)):

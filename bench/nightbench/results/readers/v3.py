@@ -4,8 +4,7 @@ import json
 from typing import Any
 
 from nightbench.results.readers.documents import records_in
-from nightbench.results.readers.report import Report, add, moment, name_in, text
-from nightbench.results.record import Reading
+from nightbench.results.readers.report import Readings, Report, add, moment, name_in, text
 
 _MARKERS = {"benchmark", "model", "workflow_id", "schema_version"}
 _MODEL_PARAMS = ("backend",)
@@ -19,22 +18,20 @@ def read(document: Any) -> list[Report] | None:
         is_v3 = isinstance(document, list) and any(_MARKERS & record.keys() for record in records)
         return [] if is_v3 and not any("value" in record for record in records) else None
     reports: dict[str, Report] = {}
-    readings: dict[str, Reading] = {}
+    readings: dict[str, Readings] = {}
     for record in measured:
         benchmark, model, metric = record.get("benchmark") or {}, record.get("model") or {}, record["metric"]
         suite = text(benchmark.get("name")) or "v3"
         origin = json.dumps([suite, *map(record.get, ("head_sha", "workflow_id", "job_id", "run_attempt"))])
-        report = reports.setdefault(origin, _report(suite, record))
-        reading = Reading(text(model.get("name")) or suite, _params(record, benchmark, model))
-        key = json.dumps([origin, reading.name, reading.params], sort_keys=True)
-        if readings.setdefault(key, reading) is reading:
-            report.readings.append(reading)
+        reports.setdefault(origin, _report(suite, record))
+        name, params = text(model.get("name")) or suite, _params(record, benchmark, model)
+        reading = readings.setdefault(origin, Readings()).of(name, params)
         values, about = metric.get("benchmark_values"), metric.get("extra_info") or {}
         better = about.get("better") if about.get("better") in ("higher", "lower") else None
         samples = values if isinstance(values, list) and values else [values or None]
-        add(readings[key], name_in(metric, "name"), samples, about.get("unit"), better)
-    for report in reports.values():
-        _tell_apart(report.readings)
+        add(reading, name_in(metric, "name"), samples, about.get("unit"), better)
+    for origin, report in reports.items():
+        report.readings = readings[origin].named()
     return list(reports.values())
 
 
@@ -47,18 +44,6 @@ def _params(record: dict[str, Any], benchmark: dict[str, Any], model: dict[str, 
         for key, value in params.items()
         if value not in (None, "", {})
     }
-
-
-def _tell_apart(readings: list[Reading]) -> None:
-    """One model under several recipes gets the parameters that differ into its names."""
-    by_name: dict[str, list[Reading]] = {}
-    for reading in readings:
-        by_name.setdefault(reading.name, []).append(reading)
-    for namesakes in by_name.values():
-        keys = {key for reading in namesakes for key in reading.params}
-        differing = sorted(key for key in keys if len({reading.params.get(key) for reading in namesakes}) > 1)
-        for reading in namesakes:
-            reading.name += "".join(f",{key}={reading.params[key]}" for key in differing if key in reading.params)
 
 
 def _report(suite: str, record: dict[str, Any]) -> Report:

@@ -1,1 +1,0 @@
-"""What each task does: read its flags, call the parts, print."""

@@ -1,1 +1,0 @@
-"""Is it slower, since when, and because of what: `compare`, `check` and `bisect`."""

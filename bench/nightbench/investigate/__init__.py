@@ -1,0 +1,1 @@
+"""Questions that take several measurements, or several looks at the machine."""

@@ -1,0 +1,118 @@
+"""What lies between a good and a bad end."""
+
+import dataclasses
+import platform
+from contextlib import suppress
+from datetime import date
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from nightbench.base.errors import BadInput
+from nightbench.envs.build import base_interpreter
+from nightbench.envs.family import check_date_applies
+from nightbench.envs.index import Index, nightly_date
+from nightbench.envs.installer import installer_for, real_url
+from nightbench.envs.nightlies import Channel, parse_day
+from nightbench.envs.swap import BASE
+from nightbench.guard.runtime import Runtime
+from nightbench.investigate.sides import parse_side, run_named
+from nightbench.pipeline.git import git, resolve_ref
+from nightbench.pipeline.request import DEFAULT_ENV, Request, stored_request
+from nightbench.pipeline.source import commit_to_repeat
+from nightbench.publish.history import complete_run
+from nightbench.results.record import RunRecord
+from nightbench.specs.envspec import load_envspec
+
+# By name, oldest first, with the two ends.
+Candidates = dict[str, Request]
+
+
+def list_candidates(good: str, bad: str, request: Request, runtime: Runtime) -> Candidates:
+    if good.startswith("git:") and bad.startswith("git:"):
+        first, last = (resolve_ref(word.removeprefix("git:"), runtime) for word in (good, bad))
+        if not (commits := _commits_after(first, last, runtime)):
+            raise BadInput(f"{good} is not an ancestor of {bad}")
+        return {f"git:{c}": _named(f"git:{c}", request, commit=c) for c in (first, *commits)}
+    start, end = map(_day, (good, bad))
+    if start and end:
+        if start >= end:
+            raise BadInput(f"--good must be a day before --bad, and {start} is not before {end}")
+        days = (start, *_days_between(start, end, request, runtime), end)
+        return {f"date:{day}": parse_side(f"date:{day}", request, runtime) for day in days}
+    if not (start or end or good.startswith("git:") or bad.startswith("git:")):
+        older, newer = (run_named(word, runtime.settings.results) for word in (good, bad))
+        if older and newer:
+            return between_runs(older, newer, request, runtime)
+        with suppress(BadInput):
+            if not (older or newer) and good != bad:
+                return {word: parse_side(word, request, runtime) for word in (good, bad)}
+    raise BadInput(
+        "--good and --bad must be two days, or two git:REF, two runs, or two env specs or interpreters. "
+        f"They take days such as 2026-12-01, or commits as git:{good.removeprefix('git:')}"
+    )
+
+
+def between_runs(good: Path, bad: Path, given: Request, runtime: Runtime) -> Candidates:
+    """First the project's commits on the good run's packages, then the nightlies on the bad run's commit.
+
+    So one thing changes at a time, although both usually moved in one night.
+    """
+    if good == bad:
+        raise BadInput(f"the good and the bad end are the same run, {good.name}")
+    for folder in (good, bad):
+        complete_run(folder, runtime, ["lock"])
+    given = dataclasses.replace(given, env=None, python=None)
+    old, new = (dataclasses.replace(stored_request(f).overridden_by(given), skip_finished=False) for f in (good, bad))
+    assert old.repeats and new.repeats
+    before, after = old.repeats.run, new.repeats.run
+    new = dataclasses.replace(new, commit=commit_to_repeat(after, runtime))
+    found = {good.name: old}
+    is_same = before["environment"]["packages"] == after["environment"]["packages"]
+    first, last = (None if run["source"].get("dirty") else run["source"].get("sha") for run in (before, after))
+    commits = _commits_after(first, last, runtime) if first and last else []
+    as_before = {"python": old.python, "env": None if old.python else str(good / "lock"), "date": None}
+    for commit in commits[:-1] if is_same else commits:
+        found[f"git:{commit}"] = _named(f"git:{commit}", new, commit=commit, repeats=None, **as_before)
+    if (start := _torch_day(before)) and (end := _torch_day(after)) and start < end:
+        try:
+            days = _days_between(start, end, new, runtime)
+        except BadInput as error:
+            days = []
+            runtime.console.warn(f"the nightlies between the two runs are left out: {error}")
+        found |= {f"date:{day}": _named(f"date:{day}", new, date=str(day), repeats=None) for day in days}
+    return found | {bad.name: new}
+
+
+def _named(label: str, request: Request, **changes: object) -> Request:
+    return dataclasses.replace(request, label=label, variant=request.variant or BASE, **changes)  # type: ignore[arg-type]
+
+
+def _day(word: str) -> date | None:
+    with suppress(BadInput):
+        return parse_day(word.removeprefix("date:"))
+    return None
+
+
+def _torch_day(run: RunRecord) -> date | None:
+    with suppress(InvalidVersion):
+        return nightly_date(Version(run["environment"]["packages"].get("torch", "")))
+    return None
+
+
+def _commits_after(first: str, last: str, runtime: Runtime) -> list[str]:
+    """Up to `last`, by first parents. None unless `first` is its ancestor."""
+    if git(runtime, "merge-base", "--is-ancestor", "--end-of-options", first, last) is None:
+        return []
+    return (git(runtime, "rev-list", "--reverse", "--first-parent", f"{first}..{last}") or "").split()
+
+
+def _days_between(start: date, end: date, request: Request, runtime: Runtime) -> list[date]:
+    """Those that the index has."""
+    spec = None if request.python else load_envspec(request.env or DEFAULT_ENV, runtime.settings.root)
+    check_date_applies(spec, start)
+    assert spec and spec.torch and spec.torch.index_url
+    config = installer_for(base_interpreter(spec, runtime), runtime, None).config
+    index = Index(real_url(spec.torch.index_url, runtime.settings), config)
+    builds = Channel(index, spec.file.python or platform.python_version()).builds("torch")
+    return sorted({day for day in map(nightly_date, builds) if day and start < day < end})

@@ -1,0 +1,146 @@
+"""Measures one side against the good end, and says which end it is like."""
+
+import dataclasses
+import math
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nightbench.guard.runtime import Runtime
+from nightbench.investigate.bisection import faults
+from nightbench.investigate.bisection.progress import Outcome
+from nightbench.investigate.comparing import Comparison, compare_sides
+from nightbench.pipeline.sides import Side
+from nightbench.results.record import FAILED_STATUSES, CaseRecord, RunRecord, comes_and_goes, title_of
+from nightbench.verdicts.verdict import IsClear, Verdict
+
+
+class OutOfTime(Exception):
+    """The step that this cut short is not noted."""
+
+
+@dataclass(frozen=True)
+class Clock:
+    runtime: Runtime
+    deadline: float = math.inf  # of the whole bisection, on the monotonic clock
+
+    def left(self) -> float:
+        if (seconds := self.deadline - time.monotonic()) <= 0:
+            raise OutOfTime
+        return seconds
+
+    def compare(self, sides: Sequence[Side], is_clear: IsClear | None = None) -> tuple[Comparison, bool]:
+        """Also says whether the deadline left it less than its budget."""
+        usual = self.runtime.settings.budget
+        budget = min(usual, self.left())
+        plans = [dataclasses.replace(s.plan, runtime=s.plan.runtime.with_settings(budget=budget)) for s in sides]
+        hurried = [dataclasses.replace(side, plan=plan) for side, plan in zip(sides, plans, strict=True)]
+        measured = compare_sides(hurried, "bisect", is_clear)
+        for run in (measured.base, measured.head):
+            faults.raise_for_machine(run, self.runtime.settings)
+        return measured, budget < usual
+
+
+def _entries(run: RunRecord, verdict: Verdict) -> list[CaseRecord]:
+    """The case's own, and those of the processes that reported it."""
+    own = [case for case in run["cases"] if (case["suite"], case["name"]) == (verdict.suite, verdict.case)]
+    return own + [run["cases"][case["part_of"]] for case in own if "part_of" in case]
+
+
+def _works(run: RunRecord, verdict: Verdict) -> bool:
+    """A failed case is no measurement, whatever it wrote."""
+    return {case["status"] for case in _entries(run, verdict)} == {"ok"}
+
+
+def choose_target(ends: Comparison, series: Verdict | None) -> tuple[Verdict, str] | None:
+    """What to trace, and the title of the case that measures it: a new failure, else the clearest slowdown."""
+    verdicts = [v for v in ends.verdicts if _works(ends.base, v) and (not series or _is_about(v, series))]
+    broken = [v for v in verdicts if v.verdict in ("failed", "missing")]
+    slower = [v for v in verdicts if v.verdict == "regressed" and _works(ends.head, v)]
+    if not (found := broken or sorted(slower, key=_clarity, reverse=True)):
+        return None
+    return found[0], title_of(_entries(ends.base, found[0])[-1])
+
+
+def _is_about(verdict: Verdict, series: Verdict) -> bool:
+    is_metric = verdict.metric == series.metric or None in (verdict.metric, series.metric)
+    return (verdict.suite, verdict.case) == (series.suite, series.case) and is_metric
+
+
+def _clarity(verdict: Verdict) -> tuple[bool, float]:
+    is_steady = not comes_and_goes(verdict.metric or "")
+    return is_steady, min(abs(math.log(end)) for end in verdict.interval) if verdict.interval else math.inf
+
+
+def narrowed(side: Side, title: str) -> Side:
+    """Only that case is measured, after its baseline if it has one."""
+    if not (traced := next((case for case in side.plan.cases if case.title == title), None)):
+        # A workload may list its cases anew at each commit. The verdict is then `missing`.
+        return dataclasses.replace(side, plan=dataclasses.replace(side.plan, cases=side.plan.cases[:1]))
+    cases = [c for c in side.plan.cases if c is traced or c.params == traced.workload.baseline_of(traced)]
+    return dataclasses.replace(side, plan=dataclasses.replace(side.plan, cases=cases))
+
+
+@dataclass(frozen=True)
+class Tracer:
+    good: Side
+    target: Verdict
+    title: str
+    clock: Clock
+
+    def measure(self, base: Side, head: Side) -> tuple[Comparison, bool]:
+        def is_clear(verdicts: list[Verdict]) -> bool:
+            own = self._own(verdicts)
+            return self.target.verdict != "regressed" or own is None or own.head is None or _mark(own, self.target)[1]
+
+        return self.clock.compare([narrowed(base, self.title), narrowed(head, self.title)], is_clear)
+
+    def try_side(self, side: Side, must_fail_alike: bool = False) -> Outcome:
+        measured, was_hurried = self.measure(self.good, side)
+        if failed := next((c for c in self._processes(measured.base) if c["status"] in FAILED_STATUSES), None):
+            raise faults.good_end_failed(measured.base, failed["error"])
+        own = self._own(measured.verdicts)
+        if self.target.verdict != "regressed":
+            mark, reason = self._mark_of_failure(own, measured.head, must_fail_alike)
+        elif own is None or own.head is None or not self._is_whole(measured.head):
+            mark, reason = "skipped", "the case does not run there"
+        else:
+            mark, is_sure = _mark(own, self.target)
+            if was_hurried and not is_sure:
+                raise OutOfTime
+            reason = f"{own.head:.4g} against {own.base:.4g} {own.unit}"
+            reason += "" if is_sure else "; a guess, as the budget was spent"
+        return Outcome(mark, reason, measured.head, measured.base["id"])
+
+    def _processes(self, run: RunRecord) -> list[CaseRecord]:
+        return [case for case in run["cases"] if title_of(case) == self.title and "part_of" not in case]
+
+    def _is_whole(self, run: RunRecord) -> bool:
+        return _works(run, self.target) and all(case["status"] == "ok" for case in self._processes(run))
+
+    def _own(self, verdicts: list[Verdict]) -> Verdict | None:
+        return next((verdict for verdict in verdicts if _is_about(verdict, self.target)), None)
+
+    def _mark_of_failure(self, own: Verdict | None, run: RunRecord, must_fail_alike: bool) -> tuple[str, str]:
+        is_alike = own and (own.verdict, own.metric) == (self.target.verdict, self.target.metric)
+        if own and (is_alike or not self._processes(run)):
+            if must_fail_alike and _gist(own.reason) != _gist(self.target.reason):
+                return "skipped", f"it fails in another way: {own.reason}"
+            return "bad", own.reason
+        return ("good", "it works") if self._is_whole(run) else ("skipped", "the case does not run there")
+
+
+def _gist(reason: str) -> str:
+    return re.sub(r"\S*[/\d]\S*", "", reason)
+
+
+def _mark(measured: Verdict, target: Verdict) -> tuple[str, bool]:
+    """Nearer to which end, and whether the interval rules the other out."""
+    if not (measured.ratio and target.ratio):
+        assert measured.head is not None and target.base is not None and target.head is not None
+        is_bad = abs(measured.head - target.head) < abs(measured.head - target.base)
+        return "bad" if is_bad else "good", measured.verdict != "inconclusive"
+    share = math.log(measured.ratio) / math.log(target.ratio)
+    ends = sorted(math.log(end) / math.log(target.ratio) for end in measured.interval or ())
+    return ("bad", bool(ends) and ends[0] > 0) if share > 0.5 else ("good", bool(ends) and ends[1] < 1)

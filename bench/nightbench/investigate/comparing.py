@@ -1,0 +1,82 @@
+"""Two sides, measured in pairs or taken from the store, and judged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nightbench.guard.runtime import Runtime
+from nightbench.investigate.resuming import request_again
+from nightbench.investigate.sides import require_one_torch
+from nightbench.pipeline.measure import measure
+from nightbench.pipeline.request import Request
+from nightbench.pipeline.runs import Runs
+from nightbench.pipeline.sides import Side, prepare
+from nightbench.pipeline.workbench import Workbench
+from nightbench.publish.history import open_history
+from nightbench.results.digest import digest
+from nightbench.results.histories import histories_from
+from nightbench.results.record import RunRecord
+from nightbench.stats.history import costs_of
+from nightbench.stats.sudden import noise
+from nightbench.verdicts.judging import Judge, NoiseOf
+from nightbench.verdicts.verdict import IsClear, Verdict
+
+_NOISE_RUNS = 30
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: RunRecord
+    head: RunRecord
+    verdicts: list[Verdict]
+    folders: Sequence[Path] = ()  # of the base and the head
+
+
+def _measured(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) -> Comparison:
+    verdicts = measure(sides, runs, is_clear)
+    return Comparison(runs.opened[0].record, runs.opened[1].record, verdicts, runs.folders)
+
+
+def compare_sides(sides: Sequence[Side], purpose: str, is_clear: IsClear | None = None) -> Comparison:
+    return _measured(sides, Runs(sides[1].plan.runtime, purpose), is_clear)
+
+
+def compare_requests(base: Request, head: Request, runtime: Runtime, is_clear: IsClear | None = None) -> Comparison:
+    workbench = Workbench(runtime, head)
+    plans = [workbench.plan(request) for request in (base, head)]
+    sides = [prepare(plan, runtime.settings)[0] for plan in plans]
+    if base.as_asked() == head.as_asked() and base.commit != head.commit and not (base.repeats or head.repeats):
+        require_one_torch(*sides)
+    return compare_sides(sides, "compare", is_clear)
+
+
+def compare_further(folders: Sequence[Path], runtime: Runtime) -> Comparison:
+    """Adds pairs to the two runs of a stored comparison."""
+    base, head = (request_again(folder, runtime) for folder in folders)
+    workbench = Workbench(runtime, head)
+    plans = [workbench.plan(request) for request in (base, head)]
+    sides = [prepare(plan, runtime.settings)[0] for plan in plans]
+    return _measured(sides, Runs(runtime, "compare", adding_pairs=folders))
+
+
+def _noise_in_history(base: RunRecord, head: RunRecord, runtime: Runtime) -> NoiseOf:
+    lane = digest(base)["lane"]
+    with open_history(runtime) as index:
+        stored = histories_from(
+            index.digests([run.id for run in index.heads() if run.lane == lane][-2 * _NOISE_RUNS :])
+        )
+    # Where threads or clocks have changed, a case has several series. The base's comes last, and wins.
+    histories = {h.key: h for h in sorted(stored, key=lambda h: any(p.run.id == base["id"] for p in h.points))}
+
+    def noise_of(key: str, metric: str) -> tuple[float, int]:
+        points = histories[key].points if key in histories else []
+        values = [p.values[metric] for p in points if metric in p.values and not p.flags and p.run.id != head["id"]]
+        return (noise(costs_of(values[-_NOISE_RUNS:], None)) if values else 0.0), min(len(values), _NOISE_RUNS)
+
+    return noise_of
+
+
+def compare_stored(base: RunRecord, head: RunRecord, runtime: Runtime) -> Comparison:
+    settings = runtime.settings
+    judge = Judge(base, head, settings.min_change, _noise_in_history(base, head, runtime), settings.judged_metrics)
+    return Comparison(base, head, judge.verdicts())

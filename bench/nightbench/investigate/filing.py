@@ -1,0 +1,144 @@
+"""`explain --out`: gathers a report and its files from two runs. It builds nothing."""
+
+import difflib
+import json
+import shlex
+import socket
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from nightbench.base import files
+from nightbench.base.errors import BadInput, EnvironmentFailure, failing_as
+from nightbench.base.masking import mask, mask_document
+from nightbench.envs.build import find_interpreter
+from nightbench.envs.environment import Inventory
+from nightbench.guard.runtime import Runtime
+from nightbench.investigate.commits import commit_range
+from nightbench.investigate.explaining import entries_of, witness
+from nightbench.investigate.reproducer import reproducer
+from nightbench.pipeline.request import Stored
+from nightbench.publish.history import complete_run
+from nightbench.report.upstream import Filing, page
+from nightbench.results.evidence import Evidence
+from nightbench.results.record import CaseRecord, RunRecord, title_of
+from nightbench.verdicts.causes.cases import Explanation
+
+PAGE, SCRIPT, DIFFERENCE = "report.md", "reproduce.py", "generated-code.diff"
+_SIDES = ("base", "head")
+
+# The name, what it holds, and the text.
+File = tuple[str, str, str]
+
+
+def write_report(folder: Path, base: Stored, head: Stored, explained: Sequence[Explanation], runtime: Runtime) -> Path:
+    worst, sides = explained[0].verdict, (base, head)
+    evidence = [next(iter(witness(side, worst, runtime).evidence), {}) for side in sides]
+    entry = next(iter(entries_of(head, worst) or entries_of(base, worst)), None)
+    found = [*_locks(sides, runtime), *_traces(evidence), *_difference(*evidence)]
+    if entry and (script := reproducer(head.run, entry, folder, runtime)):
+        found.append((SCRIPT, "times the case without nightbench. Run it once with each torch", script))
+    commits = [(side.run["environment"].get("torch") or {}).get("git_version") for side in sides]
+    filing = Filing(
+        # Masked first, as Markdown's escapes would hide a secret from the mask.
+        base=mask_document(base.run),
+        head=mask_document(head.run),
+        cases=mask_document([explanation.as_json() for explanation in explained]),
+        files={name: about for name, about, _ in found},
+        commits=commit_range(*commits) if commits[0] != commits[1] else None,
+        systems=_systems(base.run, head.run, runtime),
+        commands=list(_commands(base.run, head.run, entry, [name for name, _, _ in found])),
+    )
+    with failing_as(BadInput, "write the report"):
+        folder.mkdir(parents=True, exist_ok=True)
+        _remove_earlier_report(folder, keeping=filing.files)
+        for name, _, text in (*found, (PAGE, "", page(filing))):
+            files.write_where_named(folder / name, mask(text))
+    return folder / PAGE
+
+
+def _remove_earlier_report(folder: Path, keeping: Collection[str]) -> None:
+    """Its files would pass for this one's. Only those go that its page lists."""
+    with suppress(FileNotFoundError):
+        listed = (folder / PAGE).read_text("utf-8", "replace")
+        for name in (SCRIPT, DIFFERENCE, *(f"{side}.{kind}" for side in _SIDES for kind in ("lock", "trace.json"))):
+            if f"- `{name}`: " in listed and name not in keeping:
+                (folder / name).unlink(missing_ok=True)
+
+
+def _locks(sides: Sequence[Stored], runtime: Runtime) -> Iterator[File]:
+    for name, side in zip(_SIDES, sides, strict=True):
+        complete_run(side.folder, runtime, ["lock"])
+        with suppress(FileNotFoundError):
+            yield f"{name}.lock", f"every package of the {name}", (side.folder / "lock").read_text("utf-8")
+
+
+def _traces(sides: Sequence[Evidence]) -> Iterator[File]:
+    for name, evidence in zip(_SIDES, sides, strict=True):
+        if timeline := evidence.get("timeline"):
+            tracks = {track: number for number, track in enumerate(dict.fromkeys(span[1] for span in timeline), 1)}
+            events = [{"ph": "M", "name": "thread_name", "tid": n, "args": {"name": t}} for t, n in tracks.items()]
+            events += [
+                {"ph": "X", "name": title, "tid": tracks[track], "ts": start, "dur": length, "args": {"shapes": shapes}}
+                for title, track, start, length, shapes in timeline
+            ]
+            part = "the start of one call" if "timeline" in evidence.get("shortened", ()) else "one call"
+            text = json.dumps({"traceEvents": [mask_document(event) | {"pid": 1} for event in events]})
+            yield f"{name}.trace.json", f"{part} on the {name}, for https://ui.perfetto.dev", text
+
+
+def _difference(base: Evidence, head: Evidence) -> Iterator[File]:
+    if base.get("code") or head.get("code"):
+        lines = list(difflib.unified_diff(base.get("code", []), head.get("code", []), *_SIDES, lineterm=""))
+        about = "the difference in the code that inductor generated" + ", which is none" * (not lines)
+        is_cut = any("code" in evidence.get("shortened", ()) for evidence in (base, head))
+        yield DIFFERENCE, about + " in its start; the rest was too long to keep" * is_cut, "\n".join([*lines, ""])
+
+
+def _commands(base: RunRecord, head: RunRecord, entry: CaseRecord | None, names: Sequence[str]) -> Iterator[str]:
+    if SCRIPT in names:
+        for name, run in zip(_SIDES, (base, head), strict=True):
+            yield f"python {SCRIPT}    # {name}: with torch {run['environment']['packages'].get('torch')}"
+    if entry and (asked := head["request"]) and {"base.lock", "head.lock"}.issubset(names):
+        cases = head["cases"]
+        words = [f"--suite={entry['suite']}", *(f"--set={text}" for text in asked.get("assignments", ()))]
+        words.append(f"--only={title_of(cases[entry['part_of']] if 'part_of' in entry else entry)}")
+        commits = [run["source"].get("sha") for run in (base, head)]
+        if all(commits) and commits[0] != commits[1]:
+            yield f"# The base ran the benchmark's commit {commits[0]}, and the head {commits[1]}."
+        yield "nightbench compare --base ./base.lock --head ./head.lock " + shlex.join(words)
+
+
+def _systems(base: RunRecord, head: RunRecord, runtime: Runtime) -> list[str]:
+    first = _collect_env(base, runtime)
+    is_same = (base["environment"], base["machine"].get("host")) == (head["environment"], head["machine"].get("host"))
+    return [first, "The same as the base." if is_same else _collect_env(head, runtime)]
+
+
+def _collect_env(run: RunRecord, runtime: Runtime) -> str:
+    """From an interpreter that is still there with the run's packages, on the machine that made the run."""
+    environment, why = run["environment"], "its environment is no longer here"
+    is_here = run["machine"].get("host") == socket.gethostname()
+    for python in _interpreters(run, runtime) if is_here else ():
+        try:
+            interpreter = find_interpreter(python)
+            inventory = Inventory.of(interpreter, runtime.guard)
+            if (inventory.python, inventory.packages) == (environment.get("python"), environment["packages"]):
+                return str(interpreter.ask(runtime.guard, "system_report", {}, "it failed"))
+        except EnvironmentFailure as failure:
+            why = str(failure).partition("\n")[0]
+    why = why if is_here else "another machine made it"
+    runtime.console.warn(
+        f"the report lacks torch.utils.collect_env for {run['id']}: {why}. Add --suite to measure again"
+    )
+    recorded = {"torch": environment.get("torch"), "Python": environment.get("python"), **run["machine"]}
+    lines = (f"{name}: {value}" for name, value in recorded.items() if value and name != "host")
+    return "\n".join(["collect_env could not be run. The run recorded this:", *lines])
+
+
+def _interpreters(run: RunRecord, runtime: Runtime) -> Iterator[str]:
+    asked, version = run["request"], run["environment"]["packages"].get("torch")
+    if python := asked.get("python"):
+        yield str(Path(asked.get("cwd", ""), Path(python).expanduser())) if "/" in python else python
+    for found in runtime.settings.cache_dir.glob(f"*/*/venv/lib/*/site-packages/torch-{version}.dist-info"):
+        yield str(found.parents[3])

@@ -1,0 +1,105 @@
+"""Tells whether others are on a GPU. Containers hide processes, but not memory or load."""
+
+import time
+from dataclasses import dataclass
+
+from nightbench.base.files import human_size
+from nightbench.machine import family
+from nightbench.machine.driver import Gpu, Usage
+from nightbench.machine.drivers import driver
+from nightbench.machine.waiting import POLL_SECONDS, Patience
+
+IDLE_PERCENT = 10
+# Utilisation is an average over up to a second, and freeing memory takes time. Both outlast the previous case.
+SETTLE_SECONDS = 1.5
+_STEADY_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Sign:
+    text: str
+    computes: bool  # else they only hold memory, or draw a desktop
+
+
+class Company:
+    def __init__(self, gpu: Gpu, instance: str | None = None, in_container: bool = False) -> None:
+        """A MIG `instance` has its own memory and processes."""
+        self.gpu, self._part, self._in_container = gpu, instance or gpu.uuid, in_container
+        self._ownership: dict[int, bool | None] = {}
+        self._unaccounted_streak = 0
+
+    def usage(self) -> Usage:
+        return driver.usage(self._part)
+
+    def _is_ours(self, pid: int) -> bool | None:
+        if pid not in self._ownership:
+            ours = family.is_ours(pid)
+            # What runs in our container is no descendant of ours.
+            self._ownership[pid] = None if self._in_container and not ours else ours
+        return self._ownership[pid]
+
+    def _unknown_may_be_ours(self) -> bool:
+        return family.may_be_on_a_gpu(self._in_container)
+
+    def has_ours(self) -> bool:
+        return any(self._is_ours(process.pid) for process in self.usage().processes)
+
+    def between_cases(self) -> Sign | None:
+        """A server or a waiting worker of ours may be on the card even then."""
+        usage = self.usage()
+        owners = {process.pid: self._is_ours(process.pid) for process in usage.processes}
+        is_busy = (usage.percent or 0) > IDLE_PERCENT
+        if not (owners or is_busy or _beyond_idle(usage)):
+            return None
+        ids_tell = bool(owners) and None not in owners.values()
+        unknown_are_ours = not ids_tell and self._unknown_may_be_ours()
+        others = [pid for pid, ours in owners.items() if ours is False or not (ours or unknown_are_ours or pid <= 1)]
+        if others:
+            return Sign(f"process {min(others)} was on it", is_busy)
+        if unknown_are_ours or any(owners.values()):
+            return Sign(_of_no_process(rest), False) if (rest := _unaccounted(usage)) else None
+        computes = is_busy and bool(owners or not usage.desktop_bytes)
+        if used := _beyond_idle(usage):
+            return Sign(f"{human_size(used)} of its memory was in use", computes)
+        return Sign(f"it was {usage.percent}% busy", computes) if is_busy else None
+
+    def settled(self, patience: Patience | None = None) -> Sign | None:
+        """The sign that remains once the card has had time to settle. With `patience`, others' work is waited out."""
+        quiet_since = time.monotonic()
+        while sign := self.between_cases():
+            if sign.computes and patience:
+                patience.wait(busy_text(self.gpu), SETTLE_SECONDS)
+                quiet_since = time.monotonic()
+            elif time.monotonic() - quiet_since < SETTLE_SECONDS:
+                time.sleep(POLL_SECONDS)
+            else:
+                break
+        return sign
+
+    def during_a_case(self, usage: Usage) -> str | None:
+        if others := [process.pid for process in usage.processes if self._is_ours(process.pid) is False]:
+            return f"process {others[0]} used it during the case"
+        # The readings are not simultaneous, so one allocation can make them differ for a moment.
+        rest = _unaccounted(usage)
+        self._unaccounted_streak = self._unaccounted_streak + 1 if rest else 0
+        return _of_no_process(rest) if self._unaccounted_streak >= _STEADY_SAMPLES else None
+
+
+def busy_text(gpu: Gpu) -> str:
+    return f"{gpu} is busy with another program's work"
+
+
+def _of_no_process(size: int) -> str:
+    return f"{human_size(size)} of its memory belonged to no visible process"
+
+
+def _beyond_idle(usage: Usage, accounted: int = 0) -> int:
+    # A desktop keeps memory on the card, and competes only when it makes it busy.
+    rest = (usage.memory_bytes or 0) - accounted - usage.desktop_bytes
+    return rest if rest > usage.idle_bytes else 0
+
+
+def _unaccounted(usage: Usage) -> int:
+    """Known only if every process's share is. A sandbox's process 1 may stand for any number of ours."""
+    sizes = [process.memory_bytes or 0 if process.pid > 1 else 0 for process in usage.processes]
+    return _beyond_idle(usage, sum(sizes)) if sizes and all(sizes) else 0

@@ -1,0 +1,79 @@
+"""The clock to lock when the user names none. Another clock is another series, so a history keeps the one it has."""
+
+import itertools
+import re
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from nightbench.base.errors import GpuFailure
+from nightbench.machine.driver import LOCKED_CLOCK, Gpu, Limits
+from nightbench.machine.drivers import driver
+from nightbench.results.record import RunRecord
+
+# The stored runs, newest first. They are read only when they are needed.
+EarlierRuns = Callable[[], Iterable[RunRecord]]
+
+# Default application clocks, which new drivers no longer report. The first match wins.
+_BY_MODEL = {r"\bA100\b(?!.*PCIe).*80GB": 1275, r"\bA100\b(?!.*PCIe)": 1095, r"\bV100-SXM2\b": 1312, r"\bT4\b": 585}
+_SUSTAINABLE_SHARE = 0.75
+_SEARCHED_FOR_THIS_HOST = 50
+
+
+def nearest_step(wanted: float, steps: list[int]) -> int:
+    """Of two equally near, the lower: it is the easier to hold."""
+    return min(steps, key=lambda step: (abs(step - wanted), step))
+
+
+def top_steps(limits: Limits) -> list[int]:
+    return limits.steps[max(limits.steps)] if limits.steps else []
+
+
+def default_clock(gpu: Gpu, limits: Limits, earlier: EarlierRuns) -> tuple[int, str]:
+    """The clock, and why."""
+    rules = list(_by_rule(gpu, limits))
+    if not rules:
+        raise GpuFailure(f"{gpu} reports no clocks to choose from. Give one with --clock")
+    # With no entry in the table and no word from the driver, we cannot tell what an older driver reported.
+    possible = {clock for clock, _ in rules}
+    knows_all = limits.default_mhz is not None or len(rules) > 1
+    found = list(itertools.islice(_defaults_in(earlier(), gpu, possible, knows_all), _SEARCHED_FOR_THIS_HOST))
+    # Two runners with the same model may have begun at different clocks.
+    own = [entry for entry in found if entry[2]]
+    if found and (kept := (own or found)[0])[0] != rules[0][0]:
+        return kept[0], f"as in the run {kept[1]}, so that its series go on"
+    return rules[0]
+
+
+def _by_rule(gpu: Gpu, limits: Limits) -> Iterator[tuple[int, str]]:
+    """The best first."""
+    steps = top_steps(limits)
+    if not (boost := max(steps) if steps else limits.boost_mhz):
+        return
+    known = next((mhz for model, mhz in _BY_MODEL.items() if re.search(model, gpu.name, re.IGNORECASE)), None)
+    for mhz in (known, limits.default_mhz):
+        if mhz and mhz < boost:
+            yield (
+                nearest_step(mhz, steps or [mhz]),
+                f"the card's default application clock, below its {boost} MHz boost",
+            )
+    share = boost * _SUSTAINABLE_SHARE
+    reason = f"{_SUSTAINABLE_SHARE:.0%} of the {boost} MHz boost, as a boost clock drops under load"
+    yield nearest_step(share, steps or [int(share)]), reason
+
+
+def _defaults_in(
+    runs: Iterable[RunRecord], gpu: Gpu, possible: set[int], knows_all: bool
+) -> Iterator[tuple[int, str, bool]]:
+    """Each clock that a run on this model got without asking, with the run's id and whether it ran on this host."""
+    for run in runs:
+        machine = run["machine"]
+        card: dict[str, Any] = next((card for card in machine.get("gpus") or () if card.get("name") == gpu.name), {})
+        if not (clock := (card.get("tuning") or {}).get(LOCKED_CLOCK)):
+            continue
+        if (is_default := card.get("clock_is_default")) is None:
+            # Older runs do not say, and store a clock that was asked for only if a flag did so.
+            plausible = clock in possible or (not knows_all and machine.get("driver") != driver.inventory().driver)
+            is_default = plausible and "clock" not in run["request"].get("flags", {})
+        if is_default:
+            yield clock, run["id"], card.get("uuid") == gpu.uuid or machine.get("host") == socket.gethostname()

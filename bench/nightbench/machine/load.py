@@ -1,0 +1,66 @@
+"""What else the CPUs did while a case ran."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nightbench.base.cpus import usable_cpus
+from nightbench.machine import family
+from nightbench.machine.cpu_claims import CpuClaim
+
+# The kernel counts in ticks of 10 ms, which say little about a shorter case.
+_SHORTEST_JUDGED_SECONDS = 0.5
+_BUSY_CORES, _BUSY_SHARE, _BUSY_STEAL_PERCENT = 0.5, 0.1, 5.0
+
+
+def _busy_and_stolen_seconds(cpus: list[int]) -> tuple[float, float]:
+    every = psutil.cpu_times(percpu=True)
+    times = [every[cpu] for cpu in cpus] if max(cpus) < len(every) else every
+    return sum(t.user + t.nice + t.system for t in times), sum(getattr(t, "steal", 0.0) for t in times)
+
+
+def _governor(cpu: int) -> str | None:
+    with suppress(OSError):
+        return Path(f"/sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_governor").read_text().strip()
+    return None
+
+
+class LoadWatch:
+    def __init__(self, in_container: bool, claim: CpuClaim | None = None) -> None:
+        """The CPU time of a case inside a container is unknown, and so is the others' share."""
+        self._cpus, self._claim = usable_cpus(), claim
+        self._arrivals = claim and claim.arrivals()
+        self._began_shared = bool(claim and claim.is_shared())
+        self._load_before = os.getloadavg()[0]
+        self._ours = None if in_container else family.cpu_seconds()
+        self._start = time.monotonic()
+        self._busy, self._stolen = _busy_and_stolen_seconds(self._cpus)
+
+    def finish(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """Returns the telemetry and the flags."""
+        seconds = time.monotonic() - self._start
+        busy, stolen = _busy_and_stolen_seconds(self._cpus)
+        steal_percent = 100 * (stolen - self._stolen) / (seconds * len(self._cpus))
+        others = None
+        if self._ours is not None and seconds >= _SHORTEST_JUDGED_SECONDS:
+            ours = family.cpu_seconds() - self._ours
+            others = round(max(0.0, busy - self._busy - ours) / seconds, 2)
+        reasons = []
+        if self._claim and (self._began_shared or self._claim.arrivals() != self._arrivals):
+            reasons.append("another run of nightbench measured on these CPUs at the same time")
+        if others is not None and others >= max(_BUSY_CORES, _BUSY_SHARE * len(self._cpus)):
+            reasons.append(f"other processes used {others:.1f} of {len(self._cpus)} cores")
+        if seconds >= _SHORTEST_JUDGED_SECONDS and steal_percent >= _BUSY_STEAL_PERCENT:
+            reasons.append(f"the hypervisor took {steal_percent:.0f}% of the CPU time")
+        telemetry = {
+            "governor": _governor(self._cpus[0]),
+            "load_before": self._load_before,
+            "load_after": os.getloadavg()[0],
+            "steal_percent": round(steal_percent, 2),
+            "cores_used_by_others": others,
+        }
+        return telemetry, {"busy": ", and ".join(reasons)} if reasons else {}

@@ -1,0 +1,87 @@
+"""What only a run's own folder holds: samples, GPU telemetry and logs. The page has those of each case's newest run."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nightbench.base.errors import BadInput, Failure
+from nightbench.guard.runtime import Runtime
+from nightbench.publish.history import complete_run, fetch_records
+from nightbench.publish.items import safe_key
+from nightbench.report.page.packing import packed, thinned
+from nightbench.results import store
+from nightbench.results.record import FAILED_STATUSES, CaseRecord, case_key
+from nightbench.results.series import CaseHistory, RunInfo
+
+# In a remote history, each record and each log costs a request.
+_MOST_RECORDS, _MOST_LOGS = 40, 50
+_LOG_BYTES = 8000
+_SAMPLES_IN_ALL, _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_READINGS = 150_000, 20, 300, 60
+_SENSORS = ("seconds", "sm_mhz", "temperature_c", "power_w")
+_TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)?|[(-+]?[0-~])")
+
+
+def plain(text: str) -> str:
+    """Without colour codes, and with only the last state of each progress bar."""
+    lines = _TERMINAL_CODES.sub("", text).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+
+def newest_details(histories: Sequence[CaseHistory], runtime: Runtime) -> dict[CaseHistory, dict[str, Any]]:
+    by_run: dict[RunInfo, list[CaseHistory]] = {}
+    for history in histories:
+        ran = [p.run for p in history.points if p.run.built and p.status in ("ok", *FAILED_STATUSES)]
+        if ran:
+            by_run.setdefault(next((run for run in reversed(ran) if run.line is None), ran[-1]), []).append(history)
+    newest = sorted(by_run, key=lambda run: -run.time)[:_MOST_RECORDS]
+    folders = {run: run.folder for run in newest if run.folder}
+    fetch_records(folders.values(), runtime)
+    share = _SAMPLES_IN_ALL // (sum(len(history.metrics) for history in histories) or 1)
+    most_samples, logs_left = min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, share)), _MOST_LOGS
+    details = {}
+    for run, folder in folders.items():
+        entries = _entries(folder, runtime)
+        for history in (history for history in by_run[run] if history.key in entries):
+            entry = entries[history.key]
+            details[history] = {"run": run.id, **_measured(entry, most_samples)}
+            if entry["status"] in FAILED_STATUSES and "log" in entry and logs_left:
+                details[history]["log"] = _end_of_log(folder, safe_key(entry["log"]), runtime)
+                logs_left -= 1
+    return details
+
+
+def _entries(folder: Path, runtime: Runtime) -> dict[str, CaseRecord]:
+    try:
+        return {case_key(case): case for case in reversed(store.read_run(folder)["cases"])}
+    except BadInput as error:
+        runtime.console.warn(f"the report lacks the samples and logs of the run {folder.name}: {error}")
+        return {}
+
+
+def _measured(entry: CaseRecord, most_samples: int) -> dict[str, Any]:
+    metrics = entry["metrics"] if entry["status"] == "ok" else {}
+    return {
+        "samples": [
+            [name, metric["unit"], len(metric["samples"]), packed(thinned(metric["samples"], most_samples))]
+            for name, metric in metrics.items()
+        ],
+        "gpus": [
+            {sensor: packed(thinned(gpu.get(sensor, []), _MOST_READINGS)) for sensor in _SENSORS}
+            for gpu in entry.get("telemetry", {}).get("gpus", [])
+        ],
+    }
+
+
+def _end_of_log(folder: Path, name: str, runtime: Runtime) -> dict[str, Any] | None:
+    """None where the log is gone, as from a git branch, which holds no logs."""
+    with suppress(OSError, Failure):
+        complete_run(folder, runtime, [name])
+        if (folder / name).resolve().is_relative_to(folder.resolve()):
+            with (folder / name).open("rb") as file:
+                start = file.seek(max(0, file.seek(0, 2) - _LOG_BYTES))
+                end = file.read()
+            whole_lines = (end.partition(b"\n")[2] or end) if start else end
+            return {"name": name, "cut": start > 0, "text": plain(whole_lines.decode(errors="replace"))}
+    return None

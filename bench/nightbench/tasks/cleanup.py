@@ -1,0 +1,47 @@
+"""The `cleanup` task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from nightbench.base.errors import carrying
+from nightbench.tasks.options import Options
+
+if TYPE_CHECKING:
+    from nightbench.guard.journal import Entry
+    from nightbench.tasks.chain import Call
+
+
+class Cleanup(Options):
+    """Undo whatever the journal still holds.
+
+    Example: cleanup --plan
+    """
+
+
+def cleanup(options: Cleanup, call: Call) -> object:
+    return undo_leftovers(options, call, lambda _: True)
+
+
+def undo_leftovers(options: Options, call: Call, wanted: Callable[[Entry], bool]) -> object:
+    from nightbench.base import signals
+    from nightbench.machine.leftovers import finish_leftovers, leftover_entries
+
+    guard, console, state_dir = call.runtime.guard, call.runtime.console, call.runtime.settings.state_dir
+    if options.plan:
+        steps = [guard.table.describe(entry) for entry in leftover_entries(state_dir) if wanted(entry)]
+        return call.show_plan({"undo": steps or ["nothing"]})
+    with signals.deferred():
+        assert guard.journal
+        # First what an earlier `tune-gpu` of this chain has set, as it is the newest.
+        outcome = guard.undo([entry for entry in guard.journal.entries() if entry.kind == "gpu" and wanted(entry)])
+        outcome.extend(finish_leftovers(guard, state_dir, standing=True, wanted=wanted))
+        for step in outcome.undone:
+            console.line(f"done: {step}")
+        left = outcome.failed + outcome.postponed
+        if not outcome.undone and not left:
+            console.line("Nothing to undo.")
+        with carrying({"undone": outcome.undone, "left": left}) as document:
+            outcome.raise_if_incomplete()
+    return document

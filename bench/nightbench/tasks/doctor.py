@@ -1,0 +1,53 @@
+"""The `doctor` task."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from nightbench.base.errors import Failure
+from nightbench.tasks.options import Switch, Value
+from nightbench.tasks.shared import Device, Envs, Gpus, Results, Uploads
+
+if TYPE_CHECKING:
+    from nightbench.tasks.chain import Call
+
+
+_ATTEMPTS = "AWS_MAX_ATTEMPTS"
+
+
+class Doctor(Envs, Device, Gpus, Uploads, Results):
+    """Say what would go wrong on this machine.
+
+    Example: doctor --env nightly --offline
+    """
+
+    changes_nothing = True
+
+    python: Value = Value("Examine this interpreter, instead of the env specs.")
+    offline: Switch = Switch("Ask no index, Hub or destination.")
+
+
+def doctor(options: Doctor, call: Call) -> object:
+    from nightbench.cluster.cells import chosen_envs
+    from nightbench.investigate import doctor as examining
+    from nightbench.pipeline.request import Request
+
+    runtime, findings = call.runtime, []
+    envs = [None] if options.python and not options.env else chosen_envs(options.env, runtime.settings.root)
+    requests = [Request(env, options.python, options.suite, options.set) for env in envs]
+    is_set = _ATTEMPTS in os.environ
+    os.environ.setdefault(_ATTEMPTS, "2")  # a quick answer matters more here than in an upload
+    try:
+        for finding in examining.Doctor(runtime).findings(requests):
+            findings.append(finding)
+            runtime.console.line(f"{finding.status:8} {finding.topic}: {finding.text}")
+    finally:
+        if not is_set:
+            del os.environ[_ATTEMPTS]
+    document = {"findings": list(map(vars, findings))}
+    if problems := [finding for finding in findings if finding.status == "problem"]:
+        failure = Failure(f"these would stop a run: {', '.join(problem.topic for problem in problems)}")
+        failure.exit_code, failure.result = problems[0].exit_code, document
+        raise failure
+    return document

@@ -1,0 +1,121 @@
+"""The flags that choose which history a task judges."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nightbench.base.errors import BadInput, NoRuns
+from nightbench.tasks.options import Count, Repeated, Value
+from nightbench.tasks.shared import MinChange, Results
+
+if TYPE_CHECKING:
+    from nightbench.guard.runtime import Runtime
+    from nightbench.results.accepted import Accepted
+    from nightbench.results.series import CaseHistory
+    from nightbench.verdicts.checking import Checked, Checker
+
+_MOST_WARNINGS, _MOST_EXPLAINED = 20, 10
+_LONGEST_LAST = 10  # that the runs which were kept for a smaller --last still serve
+LEFT_OUT = "those of `compare` and `bisect` stay out, as do running, damaged and excluded ones"
+
+
+class History(MinChange, Results):
+    last: Count = Count("How many of each series' newest runs to judge (default: 1).")
+    where: Repeated = Repeated("KEY=GLOB: only these series, by env, suite, case, metric, gpu, branch and more.")
+    csv: Value = Value("Judge this file instead: columns series, run, value, better.")
+    max_age: Value = Value("A series with no run this recent, such as 2d, is `missing` (default: only a warning).")
+
+
+def judge(options: History, runtime: Runtime, whole: bool = True) -> tuple[Checker, list[Checked]]:
+    """Unless `whole`, the histories hold only the runs that the verdicts need."""
+    if options.csv:
+        checker = _checker(_from_csv(Path(options.csv).expanduser()), None, options, runtime)
+        checks = checker.check()
+    else:
+        checker, checks = _judge_store(options, runtime, whole)
+    if not checks and options.where and not any(checker.chooses(history, None) for history in checker.silence.retired):
+        raise BadInput(f"no series matches --where {' '.join(options.where)}")
+    warnings = list(checker.warnings())
+    for warning in warnings[:_MOST_WARNINGS]:
+        runtime.console.warn(warning)
+    if len(warnings) > _MOST_WARNINGS:
+        runtime.console.warn(f"there are {len(warnings) - _MOST_WARNINGS} more such warnings; --where narrows them")
+    return checker, checks
+
+
+def with_causes(checks: list[Checked], checker: Checker, runtime: Runtime) -> list[Checked]:
+    """Gives the worst regressions of each incident the first cause that their runs' evidence shows."""
+    worst = (c for incident in checker.incidents(checks)[:_MOST_EXPLAINED] for c in incident.changes[:_MOST_EXPLAINED])
+    if not (suspects := {id(c) for c in worst if c.verdict.verdict == "regressed" and not c.newest.ingested}):
+        return checks
+    from nightbench.investigate.explaining import with_cause
+
+    return [
+        dataclasses.replace(c, verdict=with_cause(c.verdict, c.before.folder, c.newest.folder, runtime))
+        if id(c) in suspects and c.before
+        else c
+        for c in checks
+    ]
+
+
+def _from_csv(path: Path) -> list[CaseHistory]:
+    from nightbench.results.history_csv import read_history_csv
+    from nightbench.results.strays import move_strays
+
+    histories = read_history_csv(path)
+    for history in histories:
+        move_strays(history)
+    return histories
+
+
+def _judge_store(options: History, runtime: Runtime, whole: bool) -> tuple[Checker, list[Checked]]:
+    from nightbench.publish.history import open_history
+    from nightbench.results import accepted
+    from nightbench.results.histories import histories_from
+    from nightbench.verdicts.bookmark import Bookmark
+
+    settings, place = runtime.settings, runtime.settings.remote_results or runtime.settings.results
+    asks_for_a_branch = any(rule.startswith("branch=") for rule in options.where)
+    with open_history(runtime) as index:
+        if not (heads := index.heads()):
+            if index.runs():
+                raise NoRuns(f"no run in {place} makes a history: {LEFT_OUT}. Run `bench` first")
+            raise NoRuns(f"there are no runs in {place}. Give --results or --csv")
+        rules = [settings.min_change, settings.default_branch, settings.mute]
+        bookmark = Bookmark.of(heads, rules, [path.name for path in accepted.files_in(settings.results)])
+        if not (whole or asks_for_a_branch or (options.last or 1) > _LONGEST_LAST):
+            bookmark = bookmark.recalled(index.recall("bookmark"))
+        in_project = not settings.remote_results and settings.results.is_relative_to(settings.root)
+        histories = histories_from(index.digests(bookmark.wanted()), in_project, bookmark.since)
+        checker = _checker(histories, accepted.load_accepted(settings.results), options, runtime)
+        checks = checker.check()
+        if not (whole or asks_for_a_branch):
+            index.remember("bookmark", bookmark.after(checker))
+    return checker, checks
+
+
+def _checker(histories: list[CaseHistory], accepted: Accepted | None, options: History, runtime: Runtime) -> Checker:
+    from nightbench.verdicts.checking import Checker
+
+    @functools.cache
+    def commits_of(branch: str) -> set[str]:
+        from nightbench.pipeline.git import git
+
+        refs = (f"refs/{place}/{branch}" for place in ("heads", "remotes/origin"))
+        return set((git(runtime, "rev-list", "--ignore-missing", *refs) or "").split())
+
+    settings = runtime.settings
+    return Checker(
+        histories,
+        options.last or 1,
+        settings.min_change,
+        options.where,
+        settings.default_branch,
+        accepted,
+        settings.mute,
+        settings.max_age,
+        lambda sha, branch: sha in commits_of(branch),
+    )

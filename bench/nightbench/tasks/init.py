@@ -1,0 +1,59 @@
+"""The `init` task."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from nightbench.base.errors import BadInput, failing_as
+from nightbench.tasks.options import Options, Value
+
+if TYPE_CHECKING:
+    from nightbench.tasks.chain import Call
+
+
+class Init(Options):
+    """Set up this repository. Nothing is overwritten.
+
+    Example: init --plan
+    """
+
+    workflow: Value = Value("Write only this example workflow, and what it needs. An unknown name lists them.")
+
+
+def init(options: Init, call: Call) -> object:
+    from nightbench.cluster.starter import existing, lines_to_add, starter_files, warn_unless_at_the_top
+    from nightbench.tasks.catalogue import TASKS
+
+    root, console = call.runtime.settings.root, call.runtime.console
+    wanted = starter_files(options.workflow, call.runtime)
+    present = {target: found for target in wanted if (found := existing(target, root))}
+    new = {target: text for target, text in wanted.items() if target not in present}
+    warn_unless_at_the_top(call.runtime)
+    if options.plan:
+        return call.show_plan({f"write in {root}": list(map(str, new)), "keep": list(map(str, present))})
+    console.step(f"Setting up {root}")
+    for target, text in new.items():
+        with failing_as(BadInput, f"write {target}"):
+            (root / target).parent.mkdir(parents=True, exist_ok=True)
+            with (root / target).open("xb") as file:
+                file.write(text)
+        console.say(f"wrote {target}")
+    additions = {
+        str(found.relative_to(root)): lines_to_add(target, found, TASKS, console) for target, found in present.items()
+    }
+    for name, lines in additions.items():
+        advice = f". Add these {'two lines to it' if len(lines) == 2 else 'lines at its end'}:"
+        console.say("\n    ".join([f"kept {name}{advice * bool(lines)}", *lines]))
+    if variables := sorted(
+        {
+            name
+            for target, text in new.items()
+            if target.suffix == ".yml"
+            for name in re.findall(r"vars\.(\w+)", text.decode())
+        }
+    ):
+        console.line(f"For CI, set these variables in the repository on GitHub: {', '.join(variables)}")
+    if not options.workflow:
+        console.line("Next: put your code in suites/example.py, and run `nightbench bench`.")
+    return {"written": list(map(str, new)), "kept": additions}

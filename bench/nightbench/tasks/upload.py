@@ -1,0 +1,55 @@
+"""The `upload` task."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from nightbench.base.errors import BadInput, UploadFailure
+from nightbench.tasks.options import Repeated, Value
+from nightbench.tasks.shared import Results
+
+if TYPE_CHECKING:
+    from nightbench.specs.settings import Settings
+    from nightbench.tasks.chain import Call
+
+
+class Upload(Results):
+    """Send a stored run to a destination.
+
+    Example: upload --run latest --to /mnt/runs
+    """
+
+    run: Value = Value("The run's id, its folder, or `latest` (the default).")
+    to: Repeated = Repeated(
+        "A folder, s3://BUCKET/PREFIX, git:BRANCH or hf://datasets/OWNER/NAME; #KEY=VALUE gives options."
+    )
+    format: Value = Value("native (the default), v3, torchbench-csv, llm-perf or github-action-benchmark.")
+    match: Value = Value("torchbench-csv: the glob of the files to send (default: *.csv).")
+    name: Value = Value("The benchmark's name at the destination.")
+    repo: Value = Value("owner/name (default: the run's).")
+    branch: Value = Value("The branch (default: the run's).")
+    sha: Value = Value("The commit (default: the run's).")
+    workflow_id: Value = Value("The CI run's number (default: $GITHUB_RUN_ID, as the run recorded it).")
+    run_attempt: Value = Value("The CI run's attempt (default: $GITHUB_RUN_ATTEMPT, as the run recorded it).")
+    job_id: Value = Value("v3: the CI job's number (default: one derived from the run).")
+
+    def check(self, settings: Settings) -> None:
+        from nightbench.publish.destination import Destination
+
+        if not (urls := self.to or settings.upload):
+            raise BadInput("upload needs a destination: --to FOLDER, s3://BUCKET/PREFIX, git:BRANCH or hf://...")
+        for url in urls:
+            Destination.parse(url, self.given())
+
+
+def upload(options: Upload, call: Call) -> object:
+    from nightbench.pipeline.upload import checked_destinations, describe_uploads, upload_runs
+    from nightbench.results.store import read_run
+
+    runtime, runs = call.runtime, call.runs_named(options.run or "latest")
+    for run in (run for run in runs if read_run(run)["status"] == "running"):
+        raise UploadFailure(f"the run {run.name} is still going on. Upload it when it has ended")
+    destinations = checked_destinations(options.to or runtime.settings.upload, options.given(), runtime)
+    if options.plan:
+        return call.show_plan({"upload": [line for run in runs for line in describe_uploads(run, destinations)]})
+    return {"uploads": upload_runs(runs, destinations, runtime)}

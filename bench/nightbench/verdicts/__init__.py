@@ -1,0 +1,1 @@
+"""Stored runs and their histories, judged."""

@@ -1,0 +1,1 @@
+"""Evidence in, causes out. Nothing here reads a file or a clock."""

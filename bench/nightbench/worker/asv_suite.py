@@ -1,0 +1,107 @@
+"""Lists the benchmarks of an asv suite, or runs one of them, with asv's own runner."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import itertools
+import math
+import os
+import pickle
+import pkgutil
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from asv_runner.benchmarks.mark import SkipNotImplemented  # type: ignore[import-untyped]
+from asv_runner.discovery import disc_benchmarks, get_benchmark_from_name  # type: ignore[import-untyped]
+
+from .harness import enter, mistake
+from .protocol import Problem, Skip
+
+_CACHE = "cache.pickle"
+
+
+def run(places: dict[str, Any], paths: list[str], entry: dict[str, Any] | None = None, only_cache: bool = False) -> Any:
+    if missing := enter(places, paths):
+        return missing
+    root = os.path.abspath(paths[0])
+    os.environ["ASV"] = "true"
+    if entry is None:
+        return _list(root)
+    # asv starts a benchmark in an empty folder, or in the one that its `setup_cache` has filled.
+    folder = os.path.join(places["scratch"], entry["cache"] or f"case-{os.getpid()}")
+    os.makedirs(folder, exist_ok=True)
+    os.chdir(folder)
+    benchmark = get_benchmark_from_name(root, entry["id"])
+    benchmark.rounds = 1  # so it takes all its samples here, which asv would spread over two processes
+    try:
+        return _fill_cache(benchmark) if only_cache else {"details": _measure(benchmark)}
+    except SkipNotImplemented as reason:
+        raise Skip(f"the benchmark skipped itself: {reason}") from None
+
+
+def _list(root: str) -> list[dict[str, Any]]:
+    if not os.path.isdir(root):
+        return mistake(f"`benchmarks` must be a folder, the `benchmark_dir` of asv.conf.json, and {root} is a file")
+    sys.path.insert(0, os.path.dirname(root))
+    entries = {entry["name"]: entry for entry in _entries(os.path.basename(root))}
+    return list(entries.values()) or mistake(f"{root} holds no asv benchmark, such as a function named time_...")
+
+
+def _entries(name: str) -> Iterator[dict[str, Any]]:
+    """Module by module, since asv gives up on the whole suite at its first error."""
+    below: list[str] = []
+    try:
+        module = importlib.import_module(name)
+        below = [found.name for found in pkgutil.iter_modules(getattr(module, "__path__", []), f"{name}.")]
+        for benchmark in _own_benchmarks(module):
+            yield from _combinations(benchmark)
+    except (Exception, SystemExit) as error:
+        reason = f"it cannot be loaded: {type(error).__name__}: {error}"[:2000]
+        yield {"name": name.partition(".")[2], "error": reason, "output": traceback.format_exc()}
+    for inner in below:
+        yield from _entries(inner)
+
+
+def _own_benchmarks(module: Any) -> Iterator[Any]:
+    """asv would go on into a package's modules, which it finds by its `__path__`."""
+    with mock.patch.object(module, "__path__", [], create=True):
+        yield from disc_benchmarks(module.__name__)
+
+
+def _combinations(benchmark: Any) -> Iterator[dict[str, Any]]:
+    key = benchmark.setup_cache_key
+    shared = {"benchmark": benchmark.name, "cache": key and hashlib.sha256(key.encode()).hexdigest()[:16]}
+    for index, values in enumerate(itertools.product(*benchmark.params)):
+        name = f"{benchmark.name}({', '.join(values)})" if values else benchmark.name
+        yield {"name": name, "id": f"{benchmark.name}-{index}" if values else name, **shared}
+
+
+def _fill_cache(benchmark: Any) -> dict[str, Any]:
+    try:
+        content = pickle.dumps(benchmark.do_setup_cache())
+    except NotImplementedError as reason:
+        raise Skip(f"its setup_cache skipped it: {reason}") from None
+    with open(_CACHE, "wb") as file:
+        file.write(content)
+    return {}
+
+
+def _measure(benchmark: Any) -> dict[str, Any]:
+    if benchmark.setup_cache_key:
+        with open(_CACHE, "rb") as file:
+            cache = pickle.load(file)
+        if cache is not None:
+            getattr(benchmark, "set_cache", benchmark.insert_param)(cache)  # the first came with asv_runner 0.3
+    is_skipped = benchmark.do_setup()
+    try:
+        result = math.nan if is_skipped else benchmark.do_run()
+    finally:
+        benchmark.do_teardown()
+    if result is None:
+        raise Problem("the benchmark returned no number")
+    samples = [float(sample) for sample in result["samples"]] if isinstance(result, dict) else [float(result)]
+    return {"result": samples[0], "samples": samples, "unit": None if benchmark.unit == "unit" else benchmark.unit}

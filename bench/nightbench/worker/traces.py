@@ -1,0 +1,179 @@
+"""Turns the profiler's trace into the rows of one call: its operators, and the time between them."""
+
+from __future__ import annotations
+
+import bisect
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .stacks import Owner, is_in_work, owner_of
+
+if TYPE_CHECKING:
+    from .stacks import Sampler
+
+CALL = "nightbench: one call"
+_OPERATOR = re.compile(r"\w+::[\w.]+")
+_ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
+_OF_INPUTS = ("Input type", "Input Dims", "Input Strides")
+_DTYPES = {"float": "float32", "double": "float64", "half": "float16", "long int": "int64", "long": "int64"}
+_DTYPES |= {"int": "int32", "short int": "int16", "signed char": "int8", "unsigned char": "uint8"}
+_MOST_ROWS, _MOST_SHOWN = 1500, 5000
+
+
+@dataclass
+class Span:
+    name: str
+    category: str
+    thread: Any
+    start: float  # microseconds
+    length: float
+    args: dict[str, Any]
+    own: float = 0.0
+    within: str = ""  # the outermost operator, which is the one that was called
+    kernels: list[str] = field(default_factory=list)
+
+    @property
+    def end(self) -> float:
+        return self.start + self.length
+
+
+def spans(events: Iterable[dict[str, Any]]) -> list[Span]:
+    """Each before those that it contains."""
+    found = [
+        Span(event["name"], event.get("cat", ""), event["tid"], event["ts"], event["dur"], event.get("args", {}))
+        for event in events
+        if event.get("ph") == "X" and event.get("cat") not in ("Trace", "gpu_user_annotation")
+    ]
+    return sorted(found, key=lambda span: (span.start, span.name != CALL, -span.length))
+
+
+def typical(values: Sequence[float]) -> float:
+    """The lower quartile, since a busy machine only ever adds time."""
+    return sorted(values)[len(values) // 4]
+
+
+def summarise(events: list[Span], sampler: Sampler) -> dict[str, Any]:
+    marks, starts = [span for span in events if span.name == CALL], [span.start for span in events]
+    calls = [events[bisect.bisect_left(starts, mark.start) : bisect.bisect_right(starts, mark.end)] for mark in marks]
+    operators = [_operators(call) for call in calls]
+    lengths = [(end - start) * 1e6 for start, end in sampler.calls]
+    between = [max(length - sum(span.own for span in call), 0) for length, call in zip(lengths, operators)]
+    owners = list(_sampled_between(marks, operators, sampler))
+    return {
+        "calls": len(calls),
+        "operators": _operator_rows(operators),
+        "functions": _function_rows(owners, typical(between) / 1e6),
+        "timeline": _timeline(calls[lengths.index(typical(lengths))]),
+    }
+
+
+def _operators(call: list[Span]) -> list[Span]:
+    """With their own time: without that of the operators that they call, or on a GPU that of their kernels."""
+    operators = [span for span in call if span.category == "cpu_op" and _OPERATOR.fullmatch(span.name)]
+    open_spans: dict[Any, list[Span]] = defaultdict(list)
+    for span in operators:
+        above = open_spans[span.thread]
+        while above and above[-1].end <= span.start:
+            above.pop()
+        span.own, span.within = span.length, above[0].name if above else ""
+        if above:
+            above[-1].own -= span.length
+        above.append(span)
+    if not (kernels := [span for span in call if span.category in _ON_DEVICE]):
+        return operators
+    launchers = {span.args["External id"]: span for span in operators if "External id" in span.args}
+    for span in operators:
+        span.own = 0.0
+    for kernel in kernels:
+        # A generated kernel, or one that a CUDA graph replays, has no operator, and stands for itself.
+        if (launcher := launchers.get(kernel.args.get("External id"), kernel)) is kernel:
+            operators.append(kernel)
+        launcher.own += kernel.length
+        launcher.kernels.append(kernel.name[:200])
+    return operators
+
+
+def _inputs(args: dict[str, Any]) -> tuple[str, str, str]:
+    """The dtypes, shapes and layouts of the tensors. Older versions of torch record no strides."""
+    sizes = args.get("Input Dims") or []
+    every = zip(args.get("Input type") or [], sizes, args.get("Input Strides") or [None] * len(sizes))
+    tensors = [(dtype, size, strides) for dtype, size, strides in every if size and dtype != "ScalarList"][:6]
+    dtypes = [dtype.replace("c10::", "").lower() for dtype, _, _ in tensors]
+    return (
+        ", ".join(_DTYPES.get(dtype, dtype) for dtype in dtypes),
+        ", ".join(str(size).replace(" ", "")[:80] for _, size, _ in tensors),
+        ", ".join(str(strides).replace(" ", "")[:80] for _, _, strides in tensors if strides),
+    )
+
+
+def _operator_rows(calls: list[list[Span]]) -> list[dict[str, Any]]:
+    """A row for each operator and kind of input. Inputs may vary between calls, so times are judged by operator."""
+    rows: dict[tuple[str, ...], list[Span]] = defaultdict(list)
+    by_call: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(calls))
+    known: dict[str, tuple[str, str, str]] = {}  # a model's layers repeat the same few inputs
+    for number, call in enumerate(calls):
+        for span in call:
+            if (raw := str([span.args.get(key) for key in _OF_INPUTS])) not in known:
+                known[raw] = _inputs(span.args)
+            rows[(span.name[:200], span.within, *known[raw])].append(span)
+            by_call[span.name[:200]][number] += max(span.own, 0)
+    scale = {name: typical(times) / (sum(times) or 1) / 1e6 for name, times in by_call.items()}
+    found: list[dict[str, Any]] = [
+        {
+            **dict(zip(("name", "within", "dtypes", "shapes", "strides"), key)),
+            "count": round(len(same) / len(calls), 2),
+            "seconds": round(sum(max(span.own, 0) for span in same) * scale[key[0]], 9),
+            "kernels": sorted({name for span in same for name in span.kernels}),
+        }
+        for key, same in rows.items()
+    ]
+    return sorted(found, key=lambda row: -row["seconds"])[:_MOST_ROWS]
+
+
+def _sampled_between(marks: list[Span], operators: list[list[Span]], sampler: Sampler) -> Iterator[Owner]:
+    """The owners of the samples that were due inside a call, and outside its operators."""
+    starts = [start for start, _ in sampler.calls]
+    # A mark opens just before its call and closes just after, which gives the offset between the two clocks.
+    offset = statistics.median(
+        (mark.start + mark.end - (start + end) * 1e6) / 2 for mark, (start, end) in zip(marks, sampler.calls)
+    )
+    outermost = [span for call in operators for span in call if span.category == "cpu_op" and not span.within]
+    begins = [span.start for span in outermost]
+    for due, stack in sampler.samples:
+        call, moment = bisect.bisect(starts, due) - 1, due * 1e6 + offset
+        last = bisect.bisect(begins, moment) - 1
+        if call >= 0 and due < sampler.calls[call][1] and (last < 0 or moment > outermost[last].end):
+            yield from [owner_of(stack)] if is_in_work(stack) else []
+
+
+def _function_rows(owners: list[Owner], seconds: float) -> list[dict[str, Any]]:
+    rows: dict[tuple[Any, ...], Counter[Owner]] = defaultdict(Counter)
+    for owner in owners:
+        rows[owner[:3]][owner] += 1
+    found = [
+        {**seen.most_common(1)[0][0]._asdict(), "samples": count, "seconds": round(seconds * count / len(owners), 9)}
+        for seen in rows.values()
+        for count in [sum(seen.values())]
+    ]
+    unsampled = {**Owner("python")._asdict(), "samples": 0, "seconds": seconds}
+    return sorted(found, key=lambda row: -row["seconds"]) or [unsampled]
+
+
+def _timeline(call: list[Span]) -> list[list[Any]]:
+    """The name, track, start, length and shapes of each span of one call."""
+    tracks: dict[Any, int] = {}
+    return [
+        [
+            span.name[:200],
+            f"{kind} {tracks.setdefault((kind, span.thread), len(tracks))}",
+            round(span.start - call[0].start, 3),
+            round(span.length, 3),
+            _inputs(span.args)[1],
+        ]
+        for span in call[:_MOST_SHOWN]
+        for kind in ["stream" if span.category in _ON_DEVICE else "thread"]
+    ]

@@ -1,0 +1,75 @@
+"""What a workload gets for one case: places, and ways to start its process."""
+
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nightbench.checkpoints.ref import ModelRef
+from nightbench.checkpoints.source import Source
+from nightbench.envs.interpreter import Interpreter
+from nightbench.envs.jobs import Job
+from nightbench.guard.command import Finished
+from nightbench.guard.runtime import Runtime
+from nightbench.machine.watch import MachineWatch
+from nightbench.results.record import CaseRecord
+from nightbench.workloads.base import Measurement
+
+RunJob = Callable[["CaseContext", Job], Measurement]
+
+
+@dataclass(frozen=True)
+class CaseContext:
+    runtime: Runtime
+    interpreter: Interpreter
+    device: str
+    sources: Mapping[ModelRef, Source]
+    checkout: Path | None
+    out: Path
+    log: Path
+    timeout: float
+    entries: Sequence[CaseRecord]  # of the run so far
+    watch: MachineWatch
+    run_in_turns: RunJob | None = None  # with the other side of a comparison
+
+    @property
+    def python(self) -> str:
+        return self.interpreter.python
+
+    def run(self, argv: Sequence[str], variables: Mapping[str, str], cwd: Path, keep_stdout: bool = False) -> Finished:
+        return self.interpreter.run(
+            self.runtime.guard,
+            argv,
+            variables,
+            cwd,
+            log=self.log,
+            timeout=self.timeout,
+            tick=self.watch.sample,
+            capture_stdout=keep_stdout,
+            log_captured=keep_stdout,
+        )
+
+    def run_worker(self, job_name: str, **arguments: Any) -> Measurement:
+        job = Job.create(self.runtime.guard, job_name, arguments)
+        return self.run_in_turns(self, job) if self.run_in_turns else self.run_alone(job)
+
+    def run_alone(self, job: Job) -> Measurement:
+        return self.measurement_of(job, self.run(job.argv(self.python), {}, self.out))
+
+    def measurement_of(self, job: Job, finished: Finished) -> Measurement:
+        reply = job.take_reply()
+        if reply is None or (reply["status"] == "ok" and not finished.ok):
+            return self.failure(finished)
+        measurement = Measurement(reply["status"], reply["error"], **reply.get("result", {}))
+        measurement.details.update(reply.get("as_started", {}))
+        return measurement
+
+    def failure(self, finished: Finished) -> Measurement:
+        if finished.timed_out:
+            return Measurement("timeout", f"still running after {self.timeout:g} s. Raise it with `--set timeout=`")
+        said = finished.last_lines(1)
+        if finished.code == -signal.SIGKILL:
+            said = "perhaps for lack of memory"
+        ran_out = any(sign in finished.last_lines(3) for sign in ("MemoryError", "CUDA out of memory"))
+        return Measurement("oom" if ran_out else "failed", f"the process {finished.ending}" + (said and f": {said}"))

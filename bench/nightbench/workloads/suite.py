@@ -1,0 +1,154 @@
+"""Suites: a workload, and the parameters and matrix that make its cases."""
+
+import dataclasses
+import difflib
+import fnmatch
+import itertools
+import json
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nightbench.base.errors import BadInput, suggest
+from nightbench.base.launch import PACKAGE
+from nightbench.specs.checkout import Checkout
+from nightbench.specs.documents import YAML_SUFFIXES, as_text, find_named, read_toml, validate
+from nightbench.workloads import WORKLOADS
+from nightbench.workloads.base import Case, Suite, SuiteFile
+from nightbench.workloads.harness import ListedCase, is_unlisted
+from nightbench.workloads.matrix import cases_of, takes
+
+_CHECKOUT_KEYS = ("checkout.repo", "checkout.ref")
+
+
+def load_cases(
+    names: Sequence[str], assignments: Sequence[str], only: Sequence[str], root: Path, shard: str | None = None
+) -> list[Case]:
+    by_path = {suite.path: suite for suite in (load_suite(name, root) for name in names)}
+    overrides = dict(parse_assignment(text) for text in assignments)
+    suites = [_with_checkout(suite, overrides) for suite in by_path.values()]
+    for first, second in itertools.combinations(suites, 2):
+        if first.name == second.name:
+            raise BadInput(f"two suites are named '{first.name}': {first.path} and {second.path}. Rename one")
+    for key in overrides:
+        if not any(suite.checkout if key in _CHECKOUT_KEYS else takes(suite, key) for suite in suites):
+            known = {name for suite in suites for name in suite.workload.parameter_names() or ()}
+            raise BadInput(f"--set: unknown parameter '{key}'. {suggest(key, [*known, 'timeout'])}")
+    overrides = {key: value for key, value in overrides.items() if key not in _CHECKOUT_KEYS}
+    cases = [case for suite in suites for case in cases_of(suite, overrides)]
+    if any(map(is_unlisted, cases)):  # `choose_listed` does the rest, once the environment is there
+        _parse_shard(shard or "1/1")
+        chosen = [case for case in cases if is_unlisted(case) or _is_picked(case, only or ["*"])]
+        return _with_fitted_suites(_with_baselines(chosen, cases))
+    cases = _select(cases, only) if only else cases
+    return _with_fitted_suites(_shard(cases, shard) if shard else cases)
+
+
+def choose_listed(cases: list[Case], only: Sequence[str], shard: str | None) -> list[Case]:
+    broken = [case for case in cases if isinstance(case, ListedCase) and "error" in case.entry]
+    for pattern in only:
+        if broken and not any(_is_picked(case, [pattern]) for case in cases):
+            cases = [*cases, _lost(pattern, broken, cases)]
+    cases = _select(cases, only) if only else cases
+    return _shard(cases, shard) if shard else cases
+
+
+def _lost(pattern: str, broken: list[ListedCase], cases: list[Case]) -> ListedCase:
+    """A pattern that matches nothing may mean a benchmark in a file that does not load, so it is a failed case."""
+    likeliest = next((case for case in broken if case.entry["name"] in pattern), broken[0])
+    error = f"--only matches no case, and {likeliest.title} is broken: {likeliest.entry['error']}"
+    if broken[1:]:
+        error += f". So are {len(broken) - 1} more files"
+    if near := difflib.get_close_matches(pattern, [case.name for case in cases], n=1):
+        error += f". Did you mean '{near[0]}'?"
+    name = pattern.removeprefix(f"{likeliest.suite.name}/")
+    entry = {**likeliest.entry, "name": name, "error": error}
+    return dataclasses.replace(likeliest, name=name, params=likeliest.params | {"benchmark": name}, entry=entry)
+
+
+def _parse_shard(shard: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9]\d*)/([1-9]\d*)", shard)
+    if not found or int(found[1]) > int(found[2]):
+        raise BadInput(f"--shard takes I/N with I from 1 to N, such as 1/4, not {shard!r}")
+    return int(found[1]), int(found[2])
+
+
+def _shard(cases: list[Case], shard: str) -> list[Case]:
+    """Dealt in turn, so that the slow end of a matrix is spread over all shards."""
+    (number, count), families = _parse_shard(shard), list(dict.fromkeys(map(family_of, cases)))
+    if not (ours := set(families[number - 1 :: count])):
+        raise BadInput(f"--shard {shard} is empty: these cases split into at most {len(families)} parts")
+    return [case for case in cases if family_of(case) in ours]
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise BadInput(f"--set takes KEY=VALUE, not {text!r}")
+    try:
+        parsed = tomllib.loads(f"value = {value}")
+        json.dumps(parsed, allow_nan=False)
+    except (ValueError, TypeError, RecursionError):
+        # Not TOML, or a date or NaN, which a record cannot hold.
+        return key.strip(), value
+    return key.strip(), parsed["value"] if len(parsed) == 1 else value
+
+
+def load_suite(given: str, root: Path) -> Suite:
+    path = find_named(given, "suite", [root / "suites", PACKAGE / "suites"], (*YAML_SUFFIXES, ".toml"))
+    if path.suffix.lower() in YAML_SUFFIXES:
+        from nightbench.workloads.torchao_config import read_torchao_config
+
+        return Suite(path.stem, path, WORKLOADS["micro"], SuiteFile(workload="micro"), read_torchao_config(path))
+    content = read_toml(path)
+    name = content.get("workload")
+    if name is None:
+        raise BadInput(f"{path}: 'workload' is missing. Set it to one of: {', '.join(WORKLOADS)}")
+    if not isinstance(name, str) or name not in WORKLOADS:
+        raise BadInput(f"{path}: unknown workload {name!r}. {suggest(str(name), WORKLOADS)}")
+    workload = WORKLOADS[name]
+    return Suite(path.stem, path, workload, validate(workload.suite_file, content, str(path)))
+
+
+def _with_checkout(suite: Suite, overrides: Mapping[str, Any]) -> Suite:
+    given = {key.partition(".")[2]: as_text(overrides[key]) for key in _CHECKOUT_KEYS if key in overrides}
+    if not (given and suite.checkout):
+        return suite
+    checkout = validate(Checkout, suite.checkout.model_dump() | given, "--set").relative_to(Path.cwd())
+    return dataclasses.replace(suite, file=suite.file.model_copy(update={"checkout": checkout}))
+
+
+def _with_fitted_suites(cases: list[Case]) -> list[Case]:
+    fitted = []
+    for _, grouped in itertools.groupby(cases, lambda case: case.suite.name):
+        group = list(grouped)
+        suite = group[0].workload.suite_for(group)
+        fitted += [dataclasses.replace(case, suite=suite) for case in group]
+    return fitted
+
+
+def _is_picked(case: Case, patterns: Sequence[str]) -> bool:
+    others = case.workload.other_names(case)
+    if not {case.name, case.title, *others, *(f"{case.suite.name}/{name}" for name in others)}.isdisjoint(patterns):
+        return True
+    return any(fnmatch.fnmatchcase(name, pattern) for name in (case.name, case.title) for pattern in patterns)
+
+
+def _select(cases: list[Case], patterns: Sequence[str]) -> list[Case]:
+    for pattern in patterns:
+        if not any(_is_picked(case, [pattern]) for case in cases):
+            raise BadInput(f"--only '{pattern}' matches no case. {suggest(pattern, [c.name for c in cases[:50]])}")
+    return _with_baselines([case for case in cases if _is_picked(case, patterns)], cases)
+
+
+def family_of(case: Case) -> str:
+    """Equal for a baseline and the cases that are measured against it."""
+    return json.dumps([case.suite.name, case.workload.baseline_of(case) or case.params], sort_keys=True)
+
+
+def _with_baselines(chosen: list[Case], cases: list[Case]) -> list[Case]:
+    titles = {case.title for case in chosen}
+    families = {family_of(case) for case in chosen if case.workload.baseline_of(case)}
+    return [c for c in cases if c.title in titles or (not c.workload.baseline_of(c) and family_of(c) in families)]

@@ -1,0 +1,149 @@
+"""torchao's microbenchmark YAML, as rows of parameters for the `micro` workload."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import Field, PositiveInt, model_validator
+
+from nightbench.base.errors import BadInput, suggest
+from nightbench.specs.documents import Model, read_text, validate
+from nightbench.workloads.matrix import MOST_CASES
+
+MOST_VALUES = 1_000_000  # with aliases expanded
+
+_LONG = (16384, 128000)
+# The Ms, and the (K, N) pairs, of each model's linear layers.
+_MODEL_SHAPES = {
+    "llama": ((16384,), ((8192, 1280), (1024, 8192), (8192, 7168), (3584, 8192))),
+    "llama4": (_LONG, ((8192, 5120), (8192, 8192), (8192, 1024))),
+    "deepseek_v3_236b": (_LONG, ((1536, 5120), (7168, 7168))),
+    "deepseek_v3_671b": (_LONG, ((2048, 7168), (7168, 7168))),
+    "qwen3_32b": (_LONG, ((5120, 5120), (5120, 640))),
+    "gemma3_27b": (_LONG, ((4096, 4096), (4096, 1024))),
+}
+_POWERS = {"pow2": (10, 14), "pow2_extended": (10, 14), "small_sweep": (10, 14), "sweep": (8, 15)}
+_Power = Annotated[int, Field(ge=1, le=30)]
+
+
+class _Shapes(Model):
+    name: str
+    shapes: list[Annotated[list[PositiveInt], Field(min_length=3, max_length=3)]] = []
+    min_power: _Power | None = None
+    max_power: _Power | None = None
+
+    @model_validator(mode="after")
+    def _gives_shapes(self) -> Self:
+        if self.name not in (kinds := ["custom", *_MODEL_SHAPES, *_POWERS]):
+            raise ValueError(f"unknown kind of shape '{self.name}'. {suggest(self.name, kinds)}")
+        if not any(self.expand()):
+            raise ValueError(f"'{self.name}' gives no shapes. Check `shapes`, or `min_power` and `max_power`")
+        return self
+
+    def expand(self) -> Iterator[tuple[int, ...]]:
+        if self.name == "custom":
+            return map(tuple, self.shapes)
+        if self.name in _MODEL_SHAPES:
+            return ((m, *pair) for m, pair in itertools.product(*_MODEL_SHAPES[self.name]))
+        lowest, highest = _POWERS[self.name]
+        sizes = [2**power for power in range(self.min_power or lowest, (self.max_power or highest) + 1)]
+        if self.name == "sweep":
+            return itertools.product(sizes, repeat=3)
+        if self.name == "small_sweep":
+            return itertools.combinations_with_replacement(sizes, 3)
+        halves = (2, 3) if self.name == "pow2_extended" else (2,)
+        return ((size * count // 2,) * 3 for size in sizes for count in halves)
+
+
+class _Entry(Model):
+    name: str | int | None = None
+    matrix_shapes: Annotated[list[_Shapes], Field(min_length=1)]
+    high_precision_dtype: str = "torch.bfloat16"
+    use_torch_compile: bool = True
+    torch_compile_mode: str | None = None
+    device: str | None = None
+    model_type: str = "linear"
+    enable_profiler: bool = False
+    enable_memory_profiler: bool = False  # memory is always measured
+
+    def params(self) -> dict[str, Any]:
+        return {
+            "model_type": self.model_type,
+            "dtype": self.high_precision_dtype.removeprefix("torch."),
+            "compile_mode": (self.torch_compile_mode or "default") if self.use_torch_compile else "eager",
+            "device": self.device,
+            "profile": self.enable_profiler,
+        }
+
+
+class _Config(Model):
+    benchmark_mode: Literal["inference"] = "inference"
+    output_dir: str | None = None  # results go to the run
+    quantization_config_recipe_names: list[str] | None = None
+    sparsity_config_recipe_names: list[str | None] | None = None
+    model_params: Annotated[list[_Entry], Field(min_length=1)]
+
+    def recipes(self) -> Iterator[dict[str, str]]:
+        for name in self.quantization_config_recipe_names or ["baseline"]:
+            yield {"quantization": name}
+        for name in filter(None, self.sparsity_config_recipe_names or []):
+            yield {"sparsity": "2:4" if name.startswith("semi") else name}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """YAML would keep the last of two equal keys without a word."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' stands twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
+        """To YAML 1.1, a bare 2:4 is 124, in base 60."""
+        return node.value if ":" in node.value else super().construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+
+
+def _read_yaml(path: Path) -> Any:
+    try:
+        loader = _Loader(read_text(path))
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        if next(itertools.islice(_nodes(root), MOST_VALUES, None), None):
+            raise BadInput(f"{path}: with its aliases expanded, it has over {MOST_VALUES:,} values, which is the limit")
+        return loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInput(f"{path}{line}: this is not valid YAML: {error.problem}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid YAML: {error}") from error
+
+
+def _nodes(root: yaml.Node) -> Iterator[yaml.Node]:
+    waiting = [root]
+    while waiting:
+        yield (node := waiting.pop())
+        if not isinstance(node, yaml.ScalarNode):
+            waiting += itertools.chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+
+
+def read_torchao_config(path: Path) -> list[dict[str, Any]]:
+    content = _read_yaml(path)
+    if not isinstance(content, dict):
+        raise BadInput(f"{path}: a YAML suite is torchao's microbenchmark config, with 'model_params' at its top")
+    config = validate(_Config, content, str(path))
+    rows = (
+        entry.params() | {"shape": "x".join(map(str, shape))} | recipe
+        for entry in config.model_params
+        for shapes in entry.matrix_shapes
+        for shape in shapes.expand()
+        for recipe in config.recipes()
+    )
+    return list(itertools.islice(rows, MOST_CASES + 1))

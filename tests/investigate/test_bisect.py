@@ -1,0 +1,140 @@
+"""`bisect` on commits and on a loopback index of tiny wheels. The cases report a cost, so no clock is read."""
+
+import json
+import random
+import shlex
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+
+from nightbench.base.errors import EnvironmentFailure
+from nightbench.envs.installer import InstallerError
+from nightbench.investigate.bisection import faults
+from nightbench.stats.search import smallest_set
+from support.channels import CHANNEL, write_spec
+from support.project import commit_all
+from support.wheels import TINY_TORCH, add_wheel, day, nightly
+
+REPORT = """
+    import json, sys
+    sys.path.insert(0, "..")
+    {before}
+    json.dump({{"benchmarks": [{{"name": "a", "real_time": COST, "time_unit": "ms"}}], "context": {{}}}},
+              open(sys.argv[1] + "/out.json", "w"))
+    {after}
+"""
+
+
+def cost_suite(project, before, after=""):
+    project.env["NIGHTBENCH_BUDGET"] = "5m"
+    keys = {"results": "*.json", "metrics": {"wall time": {"better": "none"}}}
+    return project.script_suite("cost", REPORT.format(before=before, after=after), ["{out}"], **keys)
+
+
+def commits_of(project, *sources):
+    suite = cost_suite(project, "from lib import *", "end()")
+    commits = []
+    for source in sources:
+        project.write("lib.py", f"import os, sys\nend = lambda: None\n{source}")
+        commits.append(commit_all(project.root))
+    ends = [f"--good=git:{commits[0]}", "--bad=git:HEAD"]
+    return commits, ["bisect", "--python", sys.executable, *ends, *suite, "--json"]
+
+
+def test_the_smallest_set_is_found_among_any_changes():
+    chance = random.Random(0)
+    for _ in range(300):
+        changes = [f"p{number}" for number in range(chance.randint(1, 25))]
+        guilty = set(chance.sample(changes, chance.randint(1, min(3, len(changes)))))
+        assert set(smallest_set(changes, guilty.issubset)) == guilty
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+def test_a_commit_that_writes_a_number_and_then_fails_is_no_measurement(project):
+    crash = "COST = 1; end = lambda: sys.exit(1)"
+    commits, flags = commits_of(project, "COST = 10", "COST = 30", crash, "COST = 30")
+    found = project.invoke(*flags, "--metric=*time").expect(0).json
+    assert (found["first_bad"]["side"], found["untested"]) == (f"git:{commits[1]}", [])
+    assert {step["side"]: step["mark"] for step in found["steps"]}[f"git:{commits[2]}"] == "skipped"
+    project.invoke(*flags, "--metric=nothing").expect(2, "nothing")
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+def test_a_fault_of_the_machine_stops_it_and_the_same_command_goes_on(project):
+    full = "COST = 10\nif os.environ.get('FULL'): open('/dev/full', 'wb', 0).write(b'x')"
+    flaky = "COST = 10\nassert not os.environ.get('UNPLUGGED')"
+    commits, flags = commits_of(project, flaky, full, "raise SystemExit(1)")
+    project.env["FULL"] = "1"
+    project.invoke(*flags).expect(6, "the disk is full")
+    project.env |= {"FULL": "", "UNPLUGGED": "1"}
+    project.invoke(*flags).expect(6, "going on from", "the good end worked before")
+    project.env["UNPLUGGED"] = ""
+    assert project.invoke(*flags).expect(0).json["first_bad"]["side"] == f"git:{commits[2]}"
+
+
+def add_night(index, days_ago, triton=1, fuse=True, verbose=False):
+    """Three packages change each night."""
+    folder, version = index.folder / "whl/nightly/cpu", nightly("2.15.0", days_ago)
+    for name, cost in (("filelock", 1), ("triton", triton)):
+        add_wheel(folder, name, f"{9 - days_ago}.0", code=f"COST = {cost}")
+    config = {"torch/_inductor/config.py": f"verbose = {verbose}\nclass cpp:\n    fuse = {fuse}\n"}
+    requires = [f"{name}=={9 - days_ago}.0" for name in ("filelock", "triton")]
+    add_wheel(folder, "torch", version, requires, code=TINY_TORCH.format(version=version), files=config)
+
+
+@pytest.fixture
+def nights(project):
+    write_spec(project, torch=f"--pre torch --index-url {CHANNEL}", suites=["cost"], max_age_days=99)
+    cost_suite(project, "import triton, torch._inductor.config as c; COST = triton.COST * (10 if c.cpp.fuse else 30)")
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+def test_a_changed_default_is_named_as_the_workaround(project, index, nights):
+    add_night(index, 1)
+    add_night(index, 0, fuse=False, verbose=True)
+    ends = [f"--good={day(1)}", f"--bad={day(0)}"]
+    result = project.invoke("bisect", "--env=nightly-cpu", *ends, "--results=other runs", "--json")
+    found = result.expect(0, "Workaround: torch._inductor.config.cpp.fuse = True").json
+    assert found["culprit"] == {"packages": ["torch"], "setting": "torch._inductor.config.cpp.fuse"}
+    suggested = result.stderr.partition("For a report to file: ")[2].partition("\n")[0]
+    project.invoke(*shlex.split(suggested)).expect(0, "The report is in")
+    assert not project.leftovers()
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+def test_between_two_stored_runs_the_guilty_package_is_named(project, index, nights):
+    add_night(index, 2)
+    commit_all(project.root)
+    good = project.invoke("bench", "--env=nightly-cpu", "--json").expect(0).json["id"]
+    add_night(index, 1, triton=3, verbose=True)
+    add_night(index, 0, triton=3, verbose=True)
+    harmless = commit_all(project.root)
+    project.invoke("bench", "--env=nightly-cpu").expect(0)
+    result = project.invoke("bisect", f"--good={good}", "--bad=latest", "--json")
+    found = result.expect(0, "It comes with: triton 7.0 -> 8.0").json
+    assert (found["last_good"]["side"], found["first_bad"]["side"]) == (f"git:{harmless}", f"date:{day(1)}")
+    assert (sorted(found["packages"]), found["finished"]) == (["filelock", "torch", "triton"], True)
+    assert found["culprit"] == {"packages": ["triton"], "setting": None}
+    assert found["explanation"]["cases"][0]["ratio"] == pytest.approx(3)
+    assert "Infinity" not in json.dumps(found)
+
+
+@pytest.mark.parametrize(
+    ("said", "stops"),
+    [
+        ("failed to write: No space left on device (os error 28)", True),
+        ("Disk quota exceeded", True),
+        ("tcp connect error: Connection refused", True),
+        ("No solution found: triton==9 was not found in the registry", False),
+    ],
+)
+def test_only_a_builds_own_fault_lets_it_be_skipped(tmp_path, said, stops):
+    failure = InstallerError("install torch", SimpleNamespace(output=said, last_lines=lambda count: said))
+    with pytest.raises(EnvironmentFailure) if stops else nullcontext():
+        faults.raise_unless_candidates(failure, "a day", SimpleNamespace(cache_dir=tmp_path, results=tmp_path))

@@ -1,0 +1,164 @@
+"""Two live workers that take turns. A small stand-in for torch keeps each pair quick, except where the test says."""
+
+import signal
+import sys
+from itertools import groupby
+
+import psutil
+import pytest
+
+from support.project import wait_until
+from support.wheels import TINY_TORCH
+
+TORCH = (
+    TINY_TORCH.format(version="2.13.0")
+    + """
+import sys, types
+Tensor = type("Tensor", (), {})
+float64, float32, float16, bfloat16 = range(4)
+manual_seed = lambda seed: None
+cuda = types.SimpleNamespace(is_available=lambda: False, is_initialized=lambda: False)
+sys.modules["torch.distributed"] = distributed = types.ModuleType("distributed")
+sys.modules["torch.utils._pytree"] = types.SimpleNamespace(tree_flatten=lambda value: ([value], None))
+"""
+)
+WORK = """
+    import os, subprocess, sys, threading, time
+    SIDE = os.environ["SIDE"]
+    diary = os.open(os.environ["DIARY"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def note(what):
+        os.write(diary, f"{time.monotonic_ns()} {SIDE} {what}\\n".encode())
+
+    def case(params, device):
+        {set_up}
+        def run():
+            note("call")
+            time.sleep(0.002)
+        return run
+"""
+
+
+def sides(project, set_up="pass", **keys):
+    project.write("fake/torch.py", TORCH)
+    project.write("suites/work.py", WORK.replace("{set_up}", set_up))
+    project.write("suites/work.toml", {"workload": "function", "entry": "work.py:case", **keys})
+    project.env |= {"DIARY": str(project.root / "diary"), "PYTHONPATH": str(project.root / "fake")}
+    project.write("pyproject.toml", {"tool": {"nightbench": {"evidence": False}}})
+    for side in ("base", "head"):
+        project.write(side, f'#!/bin/sh\nSIDE={side} exec {sys.executable} -S "$@"').chmod(0o755)
+    return ["compare", f"--base={project.root / 'base'}", f"--head={project.root / 'head'}", "--suite=work", "--json"]
+
+
+def diary(project):
+    """In the order of the notes' times, as the kernel may finish a write after its process was stopped."""
+    lines = [line.split() for line in (project.root / "diary").read_text().splitlines()]
+    return [words for _, *words in sorted(lines, key=lambda line: int(line[0]))]
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+def test_the_sides_alternate_and_the_one_that_waits_runs_no_thread_and_no_child(project):
+    set_up = """if not os.fork():
+            os.setsid()
+            while True:
+                note("child"), time.sleep(0.002)
+        notes = ((note("thread"), time.sleep(0.001)) for _ in range(10**6))
+        threading.Thread(target=list, args=[notes], daemon=True).start()
+        time.sleep(0.2)"""
+    project.invoke(*sides(project, set_up)).expect(0)
+    base, head = (run["cases"][0] for run in project.runs())
+    rounds = len(base["details"]["turns"])
+    assert rounds == len(head["details"]["turns"]) >= 2
+    assert sum(head["details"]["turns"]) == len(head["metrics"]["time"]["samples"])
+    lines = diary(project)
+    assert {what for _, what in lines} == {"call", "thread", "child"}
+    stretches = len(list(groupby(side for side, _ in lines)))
+    # The set-up, each round and the ending give each side one stretch at most.
+    assert rounds < stretches <= 2 * (rounds + 2)
+    assert not project.leftovers()
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+@pytest.mark.parametrize(
+    ("set_up", "why"),
+    [
+        ("sys.modules['nightbench_worker.timing']._free_host_bytes = lambda own: own", "do not fit in memory"),
+        ("import fcntl; fcntl.flock(diary, fcntl.LOCK_EX | fcntl.LOCK_NB)", "fails while both sides are alive"),
+    ],
+    ids=["memory", "lock"],
+)
+def test_sides_that_cannot_live_together_run_one_after_the_other(project, set_up, why):
+    project.invoke(*sides(project, set_up, params={"max_seconds": 0.05})).expect(0, "one after the other", why)
+    for run in project.runs():
+        [case] = run["cases"]
+        assert (case["status"], case["pair"], "turns" in case["details"]) == ("ok", 0, False)
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+@pytest.mark.parametrize(("fault", "said"), [("os._exit(3)", "exited with code 3"), ("time.sleep(99)", "timeout")])
+def test_a_side_that_breaks_in_its_turn_fails_and_the_other_keeps_its_result(project, fault, said):
+    set_up = f"""if SIDE == "head":
+            timing = sys.modules["nightbench_worker.timing"]
+            timing.queueing.clear = lambda: {fault}"""
+    flags = sides(project, set_up, params={"max_seconds": 0.05}, timeout=6 if "sleep" in fault else 60)
+    [verdict] = project.invoke(*flags).expect(9).json["verdicts"]
+    assert (verdict["verdict"], said in verdict["reason"]) == ("failed", True)
+    assert ([run["status"] for run in project.runs()], project.leftovers()) == (["ok", "failed"], [])
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_worker_and_its_children_do_not_outlive_the_task(project, how):
+    set_up = """subprocess.Popen(["sleep", "999"], start_new_session=True)
+        sys.modules["nightbench_worker.timing"].queueing.clear = lambda: (note("turn"), time.sleep(999))"""
+    host = project.start("invoke", *sides(project, set_up))
+    wait_until(
+        lambda: (project.root / "diary").exists() and diary(project)[-1:] in ([["base", "turn"]], [["head", "turn"]])
+    )
+    assert sorted(p.status() == psutil.STATUS_STOPPED for p in project.processes("sleep 999")) == [False, True]
+    host.send_signal(how)
+    project.finish(host)
+    wait_until(lambda: not project.leftovers())
+    assert [run["status"] for run in project.runs()] == ["interrupted"] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+def test_real_torch_takes_turns_with_a_baseline_beside_it(project):
+    project.write("suites/mm.py", "import torch\ndef case(params, device):\n    return torch.ones(64, 64).exp")
+    keys = {"matrix": {"impl": ["a", "b"]}, "baseline": {"impl": "a"}, "params": {"max_seconds": 0.1}}
+    project.write("suites/mm.toml", {"workload": "function", "entry": "mm.py:case", **keys})
+    project.env["NIGHTBENCH_EVIDENCE"] = "false"
+    flags = [f"--base={sys.executable}", f"--head={sys.executable}", "--suite=mm", "--only=*impl=b"]
+    project.invoke("compare", *flags).expect(0)
+    base, head = (run["cases"][-1] for run in project.runs())
+    assert sum(head["details"]["turns"]) == len(head["metrics"]["speedup"]["samples"])
+    starts, ends = zip(*base["details"]["timed"], *head["details"]["timed"], strict=True)
+    assert max(starts) < min(ends)
+
+
+SHIPPED = {
+    "llama": "model=tiny max_new_tokens=8 num_samples=3 compile=false",
+    "micro": "shape=4x64x64 quantization=baseline compile_mode=eager max_seconds=0.1",
+    "llm-perf": "model=tiny subset=unquantized dtype=float32 attention=sdpa prompt_length=8 max_seconds=0.2",
+    "dynamo": "model=distilgpt2 layers=1 batch_size=1 sequence_length=4 max_seconds=0.1",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+@pytest.mark.usefixtures("model", "shared_headers")
+@pytest.mark.parametrize(
+    "suite",
+    [pytest.param(name, marks=pytest.mark.extended if name in ("llm-perf", "dynamo") else ()) for name in SHIPPED],
+)
+def test_each_shipped_workload_takes_turns(project, suite):
+    project.env["NIGHTBENCH_EVIDENCE"] = "false"
+    flags = [f"--base={sys.executable}", f"--head={sys.executable}", f"--suite={suite}", "--fail-on=failed,missing"]
+    project.invoke("compare", *flags, *(f"--set={text}" for text in SHIPPED[suite].split())).expect(0)
+    base, head = (run["cases"][0] for run in project.runs())
+    assert len(base["details"]["turns"]) == len(head["details"]["turns"])
+    # Samples can be paired by turn only if the main metric has one for each call.
+    assert sum(head["details"]["turns"]) == len(next(iter(head["metrics"].values()))["samples"])

@@ -1,0 +1,120 @@
+"""Seeded simulations of pairs that take turns, and of the rule for a large slowdown."""
+
+import math
+import random
+
+import pytest
+
+from nightbench.stats import paired
+from nightbench.stats.finding import ERROR_RATE
+from nightbench.verdicts.pairs import Pairs, Process
+
+LUCK = {
+    "normal": lambda chance: chance.gauss(0, 0.03),
+    "one process in four is slow": lambda chance: chance.choice([0, 0, 0, 0.3]) + chance.gauss(0, 0.002),
+}
+
+
+def pair_of_processes(chance, luck, change, rounds=12):
+    """The machine's speed jumps from round to round, and each process keeps its own luck throughout."""
+    machine = [chance.choice([0, 0, 0.7]) for _ in range(rounds)]
+    levels = luck(chance), luck(chance) + change
+    entry = {"pair": 0, "details": {"turns": [1] * rounds}}
+    sides = [[Process(entry, [math.exp(level + now + chance.gauss(0, 0.05)) for now in machine])] for level in levels]
+    return Pairs.of(sides, "lower", ERROR_RATE, 0.02).differences[0]
+
+
+def verdict_of(chance, luck, change, most):
+    differences = []
+    for _ in range(most):
+        differences.append(pair_of_processes(chance, luck, change))
+        if (verdict := paired.judge_pairs(differences, ERROR_RATE, 0.02).verdict) != "inconclusive":
+            break
+    return verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("luck", LUCK)
+def test_the_luck_of_a_process_is_not_taken_for_a_change(luck):
+    chance = random.Random(luck)
+    verdicts = [verdict_of(chance, LUCK[luck], 0, most=15) for _ in range(100)]
+    assert verdicts.count("regressed") + verdicts.count("improved") <= 2
+
+
+def test_five_percent_is_found_although_the_machine_jumps_by_a_factor_of_two():
+    chance = random.Random(0)
+    verdicts = [verdict_of(chance, lambda chance: chance.gauss(0, 0.01), math.log(1.05), most=20) for _ in range(20)]
+    assert verdicts.count("regressed") >= 19
+
+
+@pytest.mark.parametrize(
+    "luck",
+    [*(lambda chance, size=size: chance.gauss(0, size) for size in (0.2, 0.5, 3)), LUCK["one process in four is slow"]],
+)
+def test_the_rule_for_a_large_slowdown_errs_at_most_once_in_200(luck):
+    chance, alarms = random.Random(1), 0
+    for _ in range(3000):
+        differences = [luck(chance) - luck(chance) for _ in range(12)]
+        alarms += any(paired.large_slowdown(differences[:count], ERROR_RATE) for count in range(1, 13))
+    assert alarms <= 15
+
+
+@pytest.mark.parametrize(
+    ("ratios", "verdict"),
+    [
+        ([2.2, 2.2], "inconclusive"),
+        ([2.2, 2.15, 2.25], "regressed"),
+        ([1.9, 2.6, 2.1, 2.5, 2.2, 1.8, 2.3], "regressed"),
+        ([1.6, 9, 3], "inconclusive"),
+        ([1.3] * 4, "inconclusive"),
+        ([1.3] * 5, "regressed"),
+        ([2.2] * 6 + [0.9], "inconclusive"),
+        ([1.1] * 7, "inconclusive"),
+    ],
+)
+def test_few_pairs_are_enough_only_if_all_show_a_large_slowdown_and_agree(ratios, verdict):
+    assert paired.judge_pairs(list(map(math.log, ratios)), ERROR_RATE / 2, 0.02).verdict == verdict
+
+
+def test_a_large_slowdown_below_the_smallest_change_that_matters_is_not_called():
+    assert paired.judge_pairs([math.log(1.6)] * 4, ERROR_RATE, min_change=0.9).verdict == "inconclusive"
+
+
+def test_the_values_beside_a_ratio_count_each_turn_once_as_it_does():
+    def side(counts, samples):
+        return [Process({"pair": 0, "details": {"turns": counts}}, samples)]
+
+    pairs = Pairs.of([side([1, 1, 1], [4, 4, 1]), side([1, 1, 5], [6, 6, *[1.5] * 5])], "lower", ERROR_RATE, 0.02)
+    assert (pairs.levels, pairs.differences) == ([4, 6], [pytest.approx(math.log(1.5))])
+
+
+def test_a_neighbour_that_halves_the_speed_in_bursts_leaves_identical_sides_the_same():
+    chance = random.Random(0)
+
+    def difference():
+        samples, is_busy = ([], []), False
+        for _ in range(35):
+            for side in chance.sample(samples, 2):
+                for cold in (1.06, 1):
+                    is_busy ^= chance.random() < 0.3
+                    side.append(cold * (1 + is_busy) * chance.lognormvariate(0, 0.04))
+        entry = {"pair": 0, "details": {"turns": [2] * 35}}
+        return Pairs.of([[Process(entry, side)] for side in samples], "lower", ERROR_RATE, 0.05).differences[0]
+
+    verdicts = [paired.judge_pairs([difference() for _ in range(14)], ERROR_RATE, 0.05).verdict for _ in range(20)]
+    assert verdicts == ["same"] * 20
+
+
+def test_a_turns_cold_first_sample_is_compared_with_the_other_sides_first():
+    def side(turn):
+        return [Process({"pair": 0, "details": {"turns": [len(turn)] * 9}}, turn * 9)]
+
+    pairs = Pairs.of([side([8.4, 7, 7]), side([9.24, 7.7])], "lower", ERROR_RATE, 0.02)
+    assert pairs.differences == [pytest.approx(math.log(1.1))]
+
+
+def test_the_foreseen_pairs_do_settle_it():
+    differences = [0.06, 0.02, -0.01, 0.09]
+    more = paired.pairs_to_settle(differences, 0.01, 0.02)
+    verdicts = [paired.judge_pairs((differences * 99)[: 4 + n], 0.01, 0.02).verdict for n in (more // 2, more)]
+    assert verdicts == ["inconclusive", "regressed"]

@@ -1,0 +1,13 @@
+"""The verdicts of `check` on a project's store, without the processes that a task starts."""
+
+from nightbench.results.digest import digest
+from nightbench.results.histories import histories_from
+from nightbench.results.store import read_run
+from nightbench.verdicts.checking import Checker
+
+
+def judged(project):
+    """As `check --json` prints them, with no acceptances."""
+    runs = [(path.parent, digest(read_run(path.parent))) for path in project.results.glob("*/run.json")]
+    checks = Checker(histories_from(runs, one_project=True), 1, 0.02, accepted={}).check()
+    return {"verdicts": [checked.verdict.as_json() for checked in checks]}

@@ -1,0 +1,118 @@
+"""Evidence from the real profiler, in this process, and a made-up trace for what only a GPU gives."""
+
+import gzip
+import json
+import os
+import random
+import signal
+import time
+from unittest import mock
+
+import pytest
+import torch
+
+from nightbench.base import masking
+from nightbench.results import evidence as stored
+from nightbench.worker import evidence, traces
+from nightbench.worker.stacks import Sampler
+
+
+@pytest.fixture
+def record(tmp_path):
+    def recorded(work, reset=None):
+        with mock.patch.dict(os.environ, stored.variables(tmp_path)):
+            evidence.record(work, "cpu", reset)
+        stored.keep(tmp_path)
+        return stored.read(tmp_path / stored.FILE)
+
+    return recorded
+
+
+def fetch_batch():
+    (lambda: time.sleep(0.02))()
+
+
+def test_operators_and_the_users_function_are_recorded_and_the_reset_is_not(record):
+    x = torch.ones(4, 8, dtype=torch.float64)
+    found = record(lambda: (fetch_batch(), x @ x.t(), x @ x.t()), reset=x.zero_)
+    rows = {row["name"]: row for row in found["operators"]}
+    assert [rows["aten::mm"][key] for key in ("count", "dtypes", "shapes")] == [2, "float64, float64", "[4,8], [8,4]"]
+    assert ("aten::zero_" in rows, found["lacks"], found["settings"]["threads"]) == (False, {}, torch.get_num_threads())
+    first = found["functions"][0]
+    assert (first["name"], first["file"], first["seconds"] > 0.01) == ("fetch_batch", "test_evidence.py", True)
+    assert (signal.getsignal(signal.SIGALRM), signal.getitimer(signal.ITIMER_REAL)) == (signal.SIG_DFL, (0, 0))
+
+
+@pytest.mark.slow
+def test_graph_breaks_and_recompiles_come_with_their_lines(record):
+    @torch.compile(backend="eager", dynamic=False)
+    def split(x):
+        y = x + 1
+        torch._dynamo.graph_break()
+        return y * 2
+
+    @torch.compile(backend="eager")
+    def looping(x):
+        for _ in range(2):
+            x = x + 1 if x.sum() > 0 else x
+        return x
+
+    looping(torch.ones(1))
+    for size in (1, 2):
+        split(torch.ones(size))
+    found = record(lambda: split(torch.ones(2)))
+    breaks = [
+        (b["function"], b["source"]) for b in found["compiler"]["graph_breaks"] if b["file"] == "test_evidence.py"
+    ]
+    assert breaks == [("split", "torch._dynamo.graph_break()"), ("looping", "x = x + 1 if x.sum() > 0 else x")]
+    assert any(r["name"] == "split" and "size mismatch" in r["reason"] for r in found["compiler"]["recompiles"])
+    assert (found["compiles_in_calls"], found["config"]["torch._dynamo.config.suppress_errors"]) == (False, False)
+
+
+def test_what_cannot_be_had_is_noted_and_raises_nothing(record):
+    found = record(lambda: 1 / 0)
+    assert (list(found["lacks"]), "operators" in found, "settings" in found) == (["the profile"], False, True)
+
+
+def test_on_a_gpu_an_operator_has_the_time_of_its_kernels():
+    def event(name, category, start, length, launcher=None):
+        keys = {"ph": "X", "name": name, "cat": category, "tid": category, "ts": start, "dur": length}
+        return keys | {"args": {"External id": launcher}}
+
+    events = [
+        event(traces.CALL, "user_annotation", 0, 1000),
+        event("aten::linear", "cpu_op", 10, 30, 1),
+        event("aten::addmm", "cpu_op", 15, 20, 2),
+        event("cudaLaunchKernel", "cuda_runtime", 20, 5, 2),
+        event("sm90_gemm", "kernel", 50, 600, 2),
+        event("triton_poi_fused_0", "kernel", 650, 100, 9),
+    ]
+    sampler = Sampler()
+    sampler.calls.append((5.0, 5.001))
+    found = traces.summarise(traces.spans(events), sampler)
+    assert [
+        (row["name"], row["within"], round(row["seconds"] * 1e6), row["kernels"]) for row in found["operators"]
+    ] == [
+        ("aten::addmm", "aten::linear", 600, ["sm90_gemm"]),
+        ("triton_poi_fused_0", "", 100, ["triton_poi_fused_0"]),
+        ("aten::linear", "", 0, []),
+    ]
+    assert found["functions"][0]["seconds"] == pytest.approx(300e-6)
+
+
+def test_the_file_is_masked_and_cut_to_its_limit_least_needed_first(tmp_path):
+    chance = random.Random(0)
+    lines = [chance.randbytes(20).hex() for _ in range(5000)]
+    whole = {"format": 1, "operators": lines[:500], "timeline": lines, "code": ["key = 'hunter2-hunter2'", *lines]}
+    (raw,) = stored.variables(tmp_path).values()
+    with open(raw, "w") as file:
+        json.dump(whole, file)
+    with mock.patch.object(masking, "_declared", {"hunter2-hunter2"}):
+        stored.keep(tmp_path)
+    (path,) = tmp_path.iterdir()
+    found = stored.read(path)
+    assert (path.stat().st_size <= 50_000, found["shortened"]) == (True, ["code", "timeline"])
+    assert (found["operators"], found["code"][0]) == (whole["operators"], "key = '***'")
+    for damaged in (path.read_bytes()[:-20], b"text", gzip.compress(b'{"format": 2}')):
+        path.write_bytes(damaged)
+        assert stored.read(path) is None

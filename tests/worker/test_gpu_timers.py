@@ -1,0 +1,134 @@
+"""Every timer on a GPU in virtual time, against kernels of known length and a slow host."""
+
+import itertools
+import json
+import statistics
+
+import pytest
+
+from nightbench.worker import sampling, timing, turns
+from nightbench.worker.protocol import Skip
+from support.virtual_cuda import EPOCH, VirtualCuda
+
+US = 1e-6
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return VirtualCuda(monkeypatch)
+
+
+def measured(work, timer=sampling.kernel_timer, reset=None):
+    samples = sampling.sample([work], timer("cuda", reset), max_seconds=0.1)
+    return statistics.median(samples.seconds[0]), samples.details["host_bound"]
+
+
+@pytest.mark.parametrize("kernel", [10 * US, 100 * US, 1000 * US])
+@pytest.mark.parametrize("host", [0, 130 * US, 1500 * US])
+def test_a_kernel_reads_its_own_length_however_slow_its_launch(cuda, kernel, host):
+    assert measured(cuda.call(kernel, host)) == (pytest.approx(kernel, rel=0.01), False)
+
+
+@pytest.mark.parametrize("hertz", [0.3e9, 2.5e9])
+def test_the_lead_depends_neither_on_the_clock_nor_on_the_flush(monkeypatch, hertz):
+    cuda = VirtualCuda(monkeypatch, flush=0, hertz=hertz)
+    assert measured(cuda.call(10 * US, 400 * US)) == (pytest.approx(10 * US), False)
+
+
+def test_neither_a_reset_nor_a_hiccup_of_the_host_counts(cuda):
+    delays = itertools.cycle([130 * US] * 6 + [3000 * US])
+    seconds, host_bound = measured(lambda: cuda.call(10 * US, next(delays))(), reset=cuda.call(500 * US, 900 * US))
+    assert (seconds, host_bound) == (pytest.approx(10 * US), False)
+
+
+def test_a_call_that_waits_for_its_result_is_timed_whole_and_is_host_bound(cuda):
+    assert measured(cuda.call(10 * US, 130 * US, waits=True)) == (pytest.approx(144 * US, rel=0.05), True)
+
+
+@pytest.mark.parametrize("timer", [sampling.kernel_timer, sampling.wall_timer])
+@pytest.mark.parametrize(
+    ("kernel", "seconds", "host_bound"), [(5 * US, 6000 * US, True), (90 * US, 18_000 * US, False)]
+)
+def test_a_model_is_host_bound_if_its_kernels_are_shorter_than_their_launches(cuda, timer, kernel, seconds, host_bound):
+    assert measured(cuda.call(kernel, 26 * US, kernels=200), timer) == (pytest.approx(seconds, rel=0.01), host_bound)
+
+
+def test_callables_that_share_a_timer_each_get_their_own_lead(cuda):
+    works = [cuda.call(10 * US), cuda.call(20 * US, 900 * US)]
+    samples = sampling.sample(works, sampling.kernel_timer("cuda"), max_seconds=0.1)
+    assert list(map(max, samples.seconds)) == pytest.approx([10 * US, 20 * US])
+
+
+def test_the_timed_interval_leaves_out_the_set_up(cuda):
+    cuda.spend(60)
+    [[start, end]] = sampling.sample([cuda.call(0.01)], sampling.wall_timer("cuda"), max_seconds=0.5).details["timed"]
+    assert (start - EPOCH, end - EPOCH) == pytest.approx((60.25, 60.75), abs=0.02)
+
+
+def test_a_workload_with_its_own_samples_gets_the_same_details(cuda):
+    work = cuda.call(5 * US, 96 * US, kernels=100)
+    details = sampling.repeat(lambda: timing.timed(work, "cuda")[1], lambda spent: "time" if spent > 0.045 else None)
+    [[start, end]] = details["timed"]
+    assert (details["host_bound"], end - start) == (True, pytest.approx(0.05, rel=0.01))
+
+
+def test_nothing_is_queued_while_the_other_side_has_its_turn(cuda, monkeypatch):
+    queued = []
+
+    def wait(**report):
+        queued.append(cuda.gpu - cuda.host)
+        cuda.spend(1)
+        return len(queued) < 4
+
+    def timer(work, calls):
+        seconds = wall_timer(work, calls)
+        cuda.launch(0.001)  # a tidying kernel, for which nobody waits
+        return seconds
+
+    monkeypatch.setattr(turns, "are_taken", lambda: True)
+    monkeypatch.setattr(turns, "wait", wait)
+    wall_timer = sampling.wall_timer("cuda")
+    samples = sampling.sample([cuda.call(0.002)], timer, max_seconds=5)
+    assert (queued, len(samples.details["turns"])) == ([0] * 4, 3)
+    assert samples.seconds[0] == pytest.approx([0.002] * sum(samples.details["turns"]), rel=0.01)
+
+
+def test_bfloat16_is_skipped_on_an_old_card(monkeypatch):
+    VirtualCuda(monkeypatch, capability=(7, 5))
+    with pytest.raises(Skip, match="dtype=auto"):
+        timing.dtype_for("bfloat16", "cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
+def test_a_trace_waits_for_the_gpu(cuda, tmp_path):
+    timing.save_trace(cuda.call(0.5), "cuda", str(tmp_path))
+    assert (cuda.host > 0.5, "traceEvents" in json.loads((tmp_path / "trace.json").read_text())) == (True, True)
+
+
+def test_the_stopwatch_reads_the_gpu_and_lets_the_host_run_ahead(cuda):
+    watch = timing.Stopwatch("cuda")
+    for seconds in (0.003, 0.001, 0.002):
+        watch.mark()
+        cuda.launch(seconds)
+    watch.mark()
+    assert cuda.host < 100 * US
+    assert watch.laps() == pytest.approx([0.003, 0.001, 0.002], abs=5 * US)
+
+
+def test_peak_memory_leaves_out_the_workspace_of_cublas(cuda):
+    def work():
+        cuda.use_cublas()
+        cuda.allocate(1_000_000)
+        cuda.allocate(-1_000_000)
+
+    cuda.allocate(2_000_000)
+    assert timing.peak_memory_of(work, "cuda") == 3_000_000
+    with_workspace = timing.peak_memory_of(work, "cuda", keep_workspaces=True)
+    assert (cuda.workspace, with_workspace - timing.free_workspaces("cuda")) == (32 << 20, 3_000_000)
+
+
+@pytest.mark.parametrize(("gigabytes", "has_room"), [(30, True), (38, False)])
+def test_a_second_process_needs_room_on_the_card(cuda, gigabytes, has_room):
+    cuda.allocate(gigabytes << 30)
+    assert (timing.has_room_for_another(), timing.free_memory_bytes("cuda")) == (has_room, (80 - gigabytes) << 30)
