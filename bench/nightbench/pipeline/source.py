@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from nightbench.base import files
@@ -10,6 +9,7 @@ from nightbench.base.errors import BadInput
 from nightbench.guard.runtime import Runtime
 from nightbench.pipeline.git import git, resolve_ref
 from nightbench.pipeline.uncommitted import fingerprint, untracked_code
+from nightbench.results.ci import github_event
 from nightbench.results.record import RunRecord
 from nightbench.workloads import WORKLOADS
 
@@ -51,8 +51,7 @@ def _place_in_history(branch: str | None, runtime: Runtime) -> dict[str, Any]:
 
 def _default_branch(is_shallow: bool, runtime: Runtime) -> str | None:
     """As GitHub or the remote says. A repository's only branch leaves no doubt either, nor one renamed from main."""
-    event = files.read_json_object(Path(os.environ.get("GITHUB_EVENT_PATH") or os.devnull)) or {}
-    if name := (event.get("repository") or {}).get("default_branch"):
+    if name := (github_event().get("repository") or {}).get("default_branch"):
         return str(name)
     if name := git(runtime, "symbolic-ref", "--quiet", "refs/remotes/origin/HEAD"):
         return name.removeprefix("refs/remotes/origin/")

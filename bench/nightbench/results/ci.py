@@ -28,12 +28,16 @@ def describe_ci() -> dict[str, Any]:
     return {key: value for key, value in found.items() if value}
 
 
+def github_event() -> dict[str, Any]:
+    """What started the workflow. Empty outside GitHub Actions."""
+    return read_json_object(Path(os.environ.get("GITHUB_EVENT_PATH") or os.devnull)) or {}
+
+
 def _head_of_pull_request() -> str | None:
     """GITHUB_SHA is then a merge commit that is on no branch, so a dashboard cannot find it."""
-    if os.environ.get("GITHUB_EVENT_NAME") != "pull_request" or not (path := os.environ.get("GITHUB_EVENT_PATH")):
+    if os.environ.get("GITHUB_EVENT_NAME") != "pull_request":
         return None
-    event = read_json_object(Path(path)) or {}
-    sha: str | None = event.get("pull_request", {}).get("head", {}).get("sha")
+    sha: str | None = github_event().get("pull_request", {}).get("head", {}).get("sha")
     return sha
 
 

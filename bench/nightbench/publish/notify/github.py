@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from nightbench.base import files
@@ -10,6 +9,7 @@ from nightbench.base.errors import BadInput
 from nightbench.base.masking import mask
 from nightbench.publish.notify.github_api import Api
 from nightbench.publish.notify.message import Message
+from nightbench.results.ci import github_event
 
 _LONGEST_TITLE, _LONGEST_TEXT = 200, 15_000  # so that a body fits 65,536 even in characters of four bytes
 
@@ -31,7 +31,7 @@ def _body(message: Message) -> str:
 
 
 def pull_request_number() -> int:
-    event = files.read_json_object(Path(os.environ.get("GITHUB_EVENT_PATH") or os.devnull)) or {}
+    event = github_event()
     number = (event.get("pull_request") or event.get("issue") or event).get("number")
     if not number and (found := re.fullmatch(r"refs/pull/(\d+)/\w+", os.environ.get("GITHUB_REF", ""))):
         number = found[1]
