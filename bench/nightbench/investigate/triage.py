@@ -132,6 +132,10 @@ def read_dossiers(incidents: Sequence[Incident], notes: Notes) -> list[Dossier]:
     return [Dossier(incident, dict(until(incident)), **notes.newest.get(incident.id, {})) for incident in incidents]
 
 
+def standing_incidents(dossiers: Sequence[Dossier]) -> list[Incident]:
+    return [dossier.incident for dossier in dossiers if dossier.status != "dismissed"]
+
+
 def without_dismissed(checks: Sequence[Checked], dossiers: Sequence[Dossier]) -> list[Checked]:
     dismissed = {id(change) for one in dossiers if one.status == "dismissed" for change in one.incident.changes}
     reason = f"{CLEARED}: measured again, the worst cases of its incident show no change"

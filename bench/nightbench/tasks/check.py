@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from nightbench.base.errors import BadInput, RunFailure, carrying
-from nightbench.tasks.history import History, judge, with_causes
+from nightbench.base.errors import BadInput, carrying
+from nightbench.tasks.history import History, judge_newest, with_causes
 from nightbench.tasks.options import Switch
 from nightbench.tasks.shared import Budget, FailOn, Format
 
@@ -36,9 +36,7 @@ def check(options: Check, call: Call) -> object:
     from nightbench.report.incidents import check_markdown, show_check
 
     runtime = call.runtime
-    checker, checks = judge(options, runtime, whole=False)
-    if not checks and not checker.silence.retired:
-        raise RunFailure("there is nothing to judge: no case has a metric whose better direction is known")
+    checker, checks = judge_newest(options, runtime)
     if options.plan and (doing := ["confirm"] * options.confirm + ["accept"] * options.accept):
         series = [*_acceptances(checks), *(checker.retirements() if options.accept else ())]
         return call.show_plan({" and ".join(doing): series or ["nothing"]})

@@ -7,7 +7,7 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nightbench.base.errors import BadInput, NoRuns
+from nightbench.base.errors import BadInput, NoRuns, RunFailure
 from nightbench.tasks.options import Count, Repeated, Value
 from nightbench.tasks.shared import MinChange, Results
 
@@ -28,6 +28,10 @@ class History(MinChange, Results):
     csv: Value = Value("Judge this file instead: columns series, run, value, better.")
     max_age: Value = Value("A series with no run this recent, such as 2d, is `missing` (default: only a warning).")
 
+    @property
+    def asks_for_a_branch(self) -> bool:
+        return any(rule.startswith("branch=") for rule in self.where)
+
 
 def judge(options: History, runtime: Runtime, whole: bool = True) -> tuple[Checker, list[Checked]]:
     """Unless `whole`, the histories hold only the runs that the verdicts need."""
@@ -43,6 +47,14 @@ def judge(options: History, runtime: Runtime, whole: bool = True) -> tuple[Check
         runtime.console.warn(warning)
     if len(warnings) > _MOST_WARNINGS:
         runtime.console.warn(f"there are {len(warnings) - _MOST_WARNINGS} more such warnings; --where narrows them")
+    return checker, checks
+
+
+def judge_newest(options: History, runtime: Runtime) -> tuple[Checker, list[Checked]]:
+    """For a task whose exit code is the answer, which must not pass for lack of verdicts."""
+    checker, checks = judge(options, runtime, whole=False)
+    if not checks and not checker.silence.retired:
+        raise RunFailure("there is nothing to judge: no case has a metric whose better direction is known")
     return checker, checks
 
 
@@ -78,7 +90,6 @@ def _judge_store(options: History, runtime: Runtime, whole: bool) -> tuple[Check
     from nightbench.verdicts.bookmark import Bookmark
 
     settings, place = runtime.settings, runtime.settings.remote_results or runtime.settings.results
-    asks_for_a_branch = any(rule.startswith("branch=") for rule in options.where)
     with open_history(runtime) as index:
         if not (heads := index.heads()):
             if index.runs():
@@ -86,13 +97,13 @@ def _judge_store(options: History, runtime: Runtime, whole: bool) -> tuple[Check
             raise NoRuns(f"there are no runs in {place}. Give --results or --csv")
         rules = [settings.min_change, settings.default_branch, settings.mute]
         bookmark = Bookmark.of(heads, rules, [path.name for path in accepted.files_in(settings.results)])
-        if not (whole or asks_for_a_branch or (options.last or 1) > _LONGEST_LAST):
+        if not (whole or options.asks_for_a_branch or (options.last or 1) > _LONGEST_LAST):
             bookmark = bookmark.recalled(index.recall("bookmark"))
         in_project = not settings.remote_results and settings.results.is_relative_to(settings.root)
         histories = histories_from(index.digests(bookmark.wanted()), in_project, bookmark.since)
         checker = _checker(histories, accepted.load_accepted(settings.results), options, runtime)
         checks = checker.check()
-        if not (whole or asks_for_a_branch):
+        if not (whole or options.asks_for_a_branch):
             index.remember("bookmark", bookmark.after(checker))
     return checker, checks
 

@@ -74,7 +74,7 @@ def _stored(runtime: Runtime) -> tuple[int, list[Sides]]:
 def _text(options: Report, checker: Checker, checks: list[Checked], comparisons: list[Sides], runtime: Runtime) -> str:
     from nightbench.base.masking import mask
     from nightbench.investigate.past_comparisons import describe_comparisons
-    from nightbench.investigate.triage import Dossier, read_dossiers, without_dismissed
+    from nightbench.investigate.triage import Dossier, read_dossiers, standing_incidents, without_dismissed
     from nightbench.publish.notes import TRIAGE, Notes
     from nightbench.report.incidents import check_markdown
     from nightbench.report.page.document import render_page
@@ -83,8 +83,7 @@ def _text(options: Report, checker: Checker, checks: list[Checked], comparisons:
     dossiers = list(map(Dossier, incidents)) if options.csv else read_dossiers(incidents, Notes(TRIAGE, runtime))
     checks = without_dismissed(checks, dossiers)
     if options.kind == "markdown":
-        standing = [dossier.incident for dossier in dossiers if dossier.status != "dismissed"]
-        return mask(check_markdown([checked.verdict for checked in checks], standing))
+        return mask(check_markdown([checked.verdict for checked in checks], standing_incidents(dossiers)))
     explanations = (dossier.bisection["explanation"] for dossier in dossiers if dossier.bisection)
     described = describe_comparisons(comparisons, {found["head"] for found in explanations if found}, runtime)
     return render_page(checker, checks, [(d.incident, d.as_json()) for d in dossiers], described, runtime)

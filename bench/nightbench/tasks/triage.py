@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from nightbench.base.errors import BadInput, RunFailure, carrying
-from nightbench.tasks.history import History, judge, with_causes
+from nightbench.base.errors import BadInput, carrying
+from nightbench.tasks.history import History, judge_newest, with_causes
 from nightbench.tasks.options import Repeated, Value
 from nightbench.tasks.shared import FailOn, Format
 
@@ -44,9 +44,7 @@ def triage(options: Triage, call: Call) -> object:
     from nightbench.results.excluded import excluded_runs
 
     runtime, targets = call.runtime, list(map(open_target, call.runtime.settings.notify))
-    checker, checks = judge(options, runtime, whole=False)
-    if not checks and not checker.silence.retired:
-        raise RunFailure("there is nothing to judge: no case has a metric whose better direction is known")
+    checker, checks = judge_newest(options, runtime)
     checks = with_causes(checks, checker, runtime)
     work = triaging.Triage(checker.incidents(checks), runtime)
     if options.plan:
@@ -57,8 +55,7 @@ def triage(options: Triage, call: Call) -> object:
     verdicts = [checked.verdict for checked in triaging.without_dismissed(checks, work.dossiers)]
     _show(verdicts, work.dossiers, options, call)
     # A feature branch is its author's business, unless it is asked for.
-    asks_for_a_branch = any(rule.startswith("branch=") for rule in options.where)
-    public = [dossier for dossier in work.dossiers if asks_for_a_branch or not dossier.incident.branch]
+    public = [dossier for dossier in work.dossiers if options.asks_for_a_branch or not dossier.incident.branch]
     teller = Teller(public, checks, Endings(checker, set(excluded_runs(runtime.settings.results))), runtime)
     document = {
         "verdicts": [verdict.as_json() for verdict in verdicts],
@@ -73,12 +70,13 @@ def triage(options: Triage, call: Call) -> object:
 
 
 def _show(verdicts: list[Verdict], dossiers: list[Dossier], options: Triage, call: Call) -> None:
+    from nightbench.investigate.triage import standing_incidents
     from nightbench.report.incidents import check_markdown, show_check
     from nightbench.report.triage import findings
     from nightbench.report.verdicts import wrapped
 
     console = call.runtime.console
-    standing = [dossier.incident for dossier in dossiers if dossier.status != "dismissed"]
+    standing = standing_incidents(dossiers)
     show_check(verdicts, standing, console)
     for dossier in dossiers:
         console.line(f"\nIncident {dossier.incident.id} is {dossier.status}")
