@@ -26,7 +26,7 @@ from nightbench.envs.pythons import find_python, satisfies
 from nightbench.envs.recipe import Needs, resolve_recipe
 from nightbench.guard.runtime import Runtime
 from nightbench.specs.envspec import ContainerOptions, EnvSpec
-from nightbench.specs.requirements import Requirements, applicable
+from nightbench.specs.requirements import applicable
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def _starting_point(
         options = spec.file.container or ContainerOptions()
         engine = container.find_engine(options)
         arguments = container_arguments(spec, engine, surroundings, [folder, runtime.guard.scratch], runtime)
-        projects = [runtime.settings.root, *(project.folder for e in _entries(spec) for project in e.projects)]
+        projects = [runtime.settings.root, *(project.folder for e in spec.entries for project in e.projects)]
         started = container.start_container(
             engine, arguments, [folder, runtime.guard.scratch], projects, runtime.guard, setup_log(folder)
         )
@@ -123,15 +123,11 @@ def _starting_point(
     return base.in_prefix(folder / "venv")
 
 
-def _entries(spec: EnvSpec) -> list[Requirements]:
-    return [entry for entry in (spec.torch, *spec.install, spec.swap_install) if entry]
-
-
 def container_arguments(
     spec: EnvSpec, engine: str, surroundings: Surroundings, ours: list[Path], runtime: Runtime
 ) -> list[str]:
     root = runtime.settings.root
-    entries = _entries(spec)
+    entries = spec.entries
     sources = [path for e in entries for path in (*(a.parent for a in e.archives), *(p.folder for p in e.projects))]
     shared = [root, WORKER, *ours, *sources, *surroundings.folders]
     options = spec.file.container or ContainerOptions()

@@ -66,7 +66,7 @@ def _rewrite_script(path: Path, source: Path, target: Path) -> None:
 class Conda:
     def __init__(self, base: Interpreter, runtime: Runtime) -> None:
         self._base, self._runtime = base, runtime
-        variables = base.inherited_variables() | dict(base.variables)
+        variables = base.all_variables()
         candidates = (variables.get("CONDA_EXE"), variables.get("MAMBA_EXE"), "conda", "mamba", "micromamba")
         found = (shutil.which(name, path=variables.get("PATH")) for name in candidates if name)
         if not (program := next(filter(None, found), None)):

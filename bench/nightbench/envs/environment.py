@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import unquote, urlsplit
 
 from nightbench.base.cpus import instruction_sets
 from nightbench.base.files import short_digest
@@ -26,6 +27,12 @@ class Inventory:
     def of(cls, interpreter: Interpreter, guard: Guard, with_modules: bool = False) -> Self:
         failure = f"{interpreter.python} is not a working Python 3.9 or later"
         return cls(**interpreter.ask(guard, "inventory", {"with_modules": with_modules}, failure))
+
+    @property
+    def source_folders(self) -> dict[str, Path]:
+        """By package, for those that were installed from a folder."""
+        urls = {name: origin["url"] for name, origin in self.origins.items() if "dir_info" in origin}
+        return {name: Path(unquote(urlsplit(url).path)) for name, url in urls.items()}
 
 
 @dataclass(frozen=True)

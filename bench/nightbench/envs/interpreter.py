@@ -49,6 +49,9 @@ class Interpreter:
             return inherited
         return {name: value for name, value in inherited.items() if name not in _LEAKS}
 
+    def all_variables(self) -> dict[str, str]:
+        return {**self.inherited_variables(), **self.variables}
+
     def run(
         self,
         guard: Guard,

@@ -86,7 +86,7 @@ def with_defaults(environment: Environment, values: Mapping[str, Any], runtime: 
         shutil.copyfile(WORKER / "preset.py", folder / "sitecustomize.py")
         files.write_json(folder / "preset.json", values)
     interpreter = environment.interpreter
-    usual = {**interpreter.inherited_variables(), **interpreter.variables}.get("PYTHONPATH")
+    usual = interpreter.all_variables().get("PYTHONPATH")
     # Not every setting is in the keys of torch's caches.
     variables = {"PYTHONPATH": os.pathsep.join(filter(None, (str(folder), usual))), **compile_caches(folder)}
     return dataclasses.replace(environment, interpreter=interpreter.with_variables(variables))

@@ -19,7 +19,7 @@ _CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip"
 
 def build_inputs(folder: Path, interpreter: Interpreter, runtime: Runtime) -> str:
     """Taken before a build, so that an edit made meanwhile is not missed."""
-    variables = {**interpreter.inherited_variables(), **interpreter.variables}
+    variables = interpreter.all_variables()
     relevant = {name: value for name, value in variables.items() if name.startswith(_BUILD_VARIABLES)}
     return files.short_digest([folder, content_digest(folder, runtime), relevant])
 

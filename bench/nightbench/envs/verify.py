@@ -34,8 +34,7 @@ def check_torch(
 
 def _circumstances(environment: Environment, device: str) -> str:
     """While these stay the same, an unchanged environment is not checked again on a CPU."""
-    interpreter = environment.interpreter
-    variables = {**interpreter.inherited_variables(), **interpreter.variables}
+    variables = environment.interpreter.all_variables()
     relevant = {k: v for k, v in variables.items() if k.startswith(("LD_", "OMP_", "MKL_", "PYTHON", "CUDA_", "TORCH"))}
     package = Path(environment.inventory.site_packages, "torch")
     top_level = (

@@ -6,7 +6,6 @@ from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from nightbench.pipeline.resume import PROJECT_COMMIT, circumstances
 from nightbench.pipeline.sides import Side
@@ -83,9 +82,8 @@ def _loose_files(side: Side, own_code: bool) -> Iterator[Path]:
     models = {case.model_ref for case in cases if isinstance(case.params.get("model"), str)}
     yield from files_under((Path(ref.model) for ref in models if ref.is_local and os.path.exists(ref.model)), runtime)
     if own_code:
-        variables = {**environment.interpreter.inherited_variables(), **environment.interpreter.variables}
-        urls = (origin["url"] for origin in environment.inventory.origins.values() if "dir_info" in origin)
-        folders = {Path(unquote(urlsplit(url).path)) for url in urls} | {case.suite.folder for case in cases}
+        variables = environment.interpreter.all_variables()
+        folders = set(environment.inventory.source_folders.values()) | {case.suite.folder for case in cases}
         folders |= {Path(name).absolute() for name in variables.get("PYTHONPATH", "").split(os.pathsep) if name}
         outside = (folder for folder in folders if not folder.is_relative_to(runtime.settings.root))
         yield from files_under(outside, runtime)

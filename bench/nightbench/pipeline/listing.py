@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from nightbench.base.errors import BadInput, RunFailure
 from nightbench.checkpoints.ref import ModelRef
@@ -73,8 +72,7 @@ def _case(whole: ListedCase, entry: dict[str, Any]) -> ListedCase:
 
 def _own_code(folders: list[Path], environment: Environment) -> tuple[Path, ...]:
     """A project is imported from its folder, unless it was installed from there: that would hide what was built."""
-    urls = (origin["url"] for origin in environment.inventory.origins.values() if "dir_info" in origin)
-    installed = {Path(unquote(urlsplit(url).path)).resolve() for url in urls}
+    installed = {folder.resolve() for folder in environment.inventory.source_folders.values()}
     wanted = (folder for folder in dict.fromkeys(folder.resolve() for folder in folders) if folder not in installed)
     paths = (path for folder in wanted for path in (folder, folder / "src"))
     return tuple(

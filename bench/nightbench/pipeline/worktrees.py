@@ -4,7 +4,6 @@ import dataclasses
 import os
 import shutil
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from nightbench.base import files
 from nightbench.base.errors import BadInput, EnvironmentFailure, failing_as
@@ -65,9 +64,8 @@ def lend_suite(suite: Suite, source: Path, root: Path) -> Path:
 
 def lend_spec_files(spec: EnvSpec, source: Path, root: Path) -> None:
     """A venv, a wheel or a site's own script is seldom committed. Both sides use the working tree's."""
-    entries = [entry for entry in (spec.torch, *spec.install, spec.swap_install) if entry]
     kind, name = spec.base
-    paths = [archive for entry in entries for archive in entry.archives]
+    paths = [archive for entry in spec.entries for archive in entry.archives]
     paths += [spec.activate_script(source)] * bool(spec.file.activate)
     paths += [source / name] * (kind in ("venv", "conda"))
     with failing_as(EnvironmentFailure, f"link the files of {spec.name}"):
@@ -81,16 +79,16 @@ def lend_spec_files(spec: EnvSpec, source: Path, root: Path) -> None:
 def on_own_code(environment: Environment, commit: str, root: Path, settings: Settings) -> Environment:
     """A commit that imported the working tree's code would be called the same as any other."""
     here = settings.root
-    for name, origin in environment.inventory.origins.items():
-        folder = Path(unquote(urlsplit(origin["url"]).path)).resolve()
-        is_ours = "dir_info" in origin and name != "nightbench" and folder.is_relative_to(here)
+    for name, source in environment.inventory.source_folders.items():
+        folder = source.resolve()
+        is_ours = name != "nightbench" and folder.is_relative_to(here)
         if is_ours and not folder.is_relative_to(settings.cache_dir.resolve()):
             raise BadInput(
                 f"{name} is installed from the working tree ({folder}), so {commit[:12]} would not run its own code. "
                 'Use --env, with install = ["."] in the spec'
             )
     interpreter = environment.interpreter
-    if not (search_path := {**interpreter.inherited_variables(), **interpreter.variables}.get("PYTHONPATH")):
+    if not (search_path := interpreter.all_variables().get("PYTHONPATH")):
         return environment
     entries = map(Path, search_path.split(os.pathsep))
     moved = (root / entry.relative_to(here) if entry.is_relative_to(here) else entry for entry in entries)

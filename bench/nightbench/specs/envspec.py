@@ -104,6 +104,11 @@ class EnvSpec:
         kind, _, name = (self.file.base or "").partition(":")
         return kind, name
 
+    @property
+    def entries(self) -> list[Requirements]:
+        """All that it installs, in either variant."""
+        return [entry for entry in (self.torch, *self.install, self.swap_install) if entry]
+
     def for_python(self, python: str) -> Self:
         """Without the requirements whose markers rule them out."""
         return replace(

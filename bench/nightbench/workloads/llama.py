@@ -100,7 +100,7 @@ def _with_short_spins(context: "CaseContext") -> "CaseContext":
     When another process takes a core, the spinning keeps the awaited thread from running at all.
     """
     interpreter = context.interpreter
-    given = interpreter.inherited_variables().keys() | interpreter.variables.keys()
+    given = interpreter.all_variables().keys()
     if platform.machine() != "x86_64" or given & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}:
         return context
     return dataclasses.replace(context, interpreter=interpreter.with_variables({"GOMP_SPINCOUNT": str(_SPINS)}))
