@@ -10,9 +10,9 @@ import jsonschema
 
 import nightbench
 from nightbench.base.files import sha256_of
+from nightbench.formats.writers import FORMATS
+from nightbench.formats.writers.options import Options
 from nightbench.guard.journal import boot_id
-from nightbench.publish.formats import FORMATS
-from nightbench.publish.options import Options
 from nightbench.specs.settings import Layer
 from nightbench.workloads import WORKLOADS
 from nightbench.workloads.schemas import schema_of

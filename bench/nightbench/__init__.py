@@ -41,6 +41,6 @@ def load_runs(results: str | os.PathLike[str] = "benchmark-results") -> list[dic
     """The run records in a results folder, oldest first. A damaged one is passed over with a warning."""
     from pathlib import Path
 
-    from nightbench.results.store import readable_runs
+    from nightbench.history.store import readable_runs
 
     return [dict(run) for _, run in readable_runs(Path(results))]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from nightbench.results import evidence
+from nightbench.history import evidence
 from support.histories import case, store_run
 
 pytestmark = pytest.mark.in_process

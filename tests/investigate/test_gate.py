@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from nightbench.pipeline import pairs
+from nightbench.measure import pairs
 from support.project import commit_all
 
 REPORT = """

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from nightbench.investigate import triage
-from nightbench.publish.notify import github_api
+from nightbench.notify import github_api
 from support.histories import case, checked, days_ago, store_run, words
 from support.project import commit_all
 from support.rehearsal import rehearse

@@ -3,7 +3,7 @@
 import statistics
 import sys
 
-from nightbench.results import evidence
+from nightbench.history import evidence
 from perf.ratios import interleaved, summary
 from support import plants
 

@@ -15,7 +15,7 @@ from nightbench.base import masking
 from nightbench.base.errors import BadInput
 from nightbench.envs.index import parse_wheels
 from nightbench.machine.default_clock import nearest_step
-from nightbench.results.summary import spread
+from nightbench.model.summary import spread
 from nightbench.specs.envspec import load_envspec
 from nightbench.specs.requirements import parse_arguments
 from nightbench.specs.settings import load_settings

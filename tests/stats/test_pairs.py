@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from nightbench.judge.pairs import Pairs, Process
 from nightbench.stats import paired
 from nightbench.stats.finding import ERROR_RATE
-from nightbench.verdicts.pairs import Pairs, Process
 
 LUCK = {
     "normal": lambda chance: chance.gauss(0, 0.03),

@@ -1,9 +1,9 @@
 """The verdicts of `check` on a project's store, without the processes that a task starts."""
 
-from nightbench.results.digest import digest
-from nightbench.results.histories import histories_from
-from nightbench.results.store import read_run
-from nightbench.verdicts.checking import Checker
+from nightbench.history.digest import digest
+from nightbench.history.histories import histories_from
+from nightbench.history.store import read_run
+from nightbench.judge.checking import Checker
 
 
 def judged(project):

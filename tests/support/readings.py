@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from nightbench.results.readers import read_results
+from nightbench.formats.readers import read_results
 
 
 def reports(content, *keys):

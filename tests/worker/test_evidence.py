@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from nightbench.base import masking
-from nightbench.results import evidence as stored
+from nightbench.history import evidence as stored
 from nightbench.worker import evidence, traces
 from nightbench.worker.stacks import Sampler
 

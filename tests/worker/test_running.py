@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from nightbench.verdicts.pairs import Pairs, Process
+from nightbench.judge.pairs import Pairs, Process
 from nightbench.worker import running, timers
 
 pytestmark = pytest.mark.skipif(not running.can_be_known(), reason="this kernel does not count a thread's time finely")

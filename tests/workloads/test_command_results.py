@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from nightbench.base.errors import BadInput
-from nightbench.results.record import Metric, Reading
+from nightbench.model.run import Metric, Reading
 from nightbench.workloads.printed import read_printed
 from nightbench.workloads.suite import load_suite
 from nightbench.workloads.torchbench import drop_gpu_peak_mem

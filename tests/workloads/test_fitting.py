@@ -2,8 +2,8 @@
 
 import pytest
 
-from nightbench.pipeline.cases import pending_record
-from nightbench.results.record import case_key
+from nightbench.measure.cases import pending_record
+from nightbench.model.run import case_key
 from support.fitted import cases_on
 
 

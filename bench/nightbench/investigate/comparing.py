@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightbench.guard.runtime import Runtime
+from nightbench.history.access import open_history
+from nightbench.history.digest import digest
+from nightbench.history.histories import histories_from
 from nightbench.investigate.resuming import request_again
 from nightbench.investigate.sides import require_one_torch
-from nightbench.pipeline.measure import measure
-from nightbench.pipeline.request import Request
-from nightbench.pipeline.runs import Runs
-from nightbench.pipeline.sides import Side, prepare
-from nightbench.pipeline.workbench import Workbench
-from nightbench.publish.history import open_history
-from nightbench.results.digest import digest
-from nightbench.results.histories import histories_from
-from nightbench.results.record import RunRecord
+from nightbench.judge.judging import Judge, NoiseOf
+from nightbench.measure.measure import measure
+from nightbench.measure.request import Request
+from nightbench.measure.runs import Runs
+from nightbench.measure.sides import Side, prepare
+from nightbench.measure.workbench import Workbench
+from nightbench.model.run import RunRecord
+from nightbench.model.verdict import IsClear, Verdict
 from nightbench.stats.history import costs_of
 from nightbench.stats.sudden import noise
-from nightbench.verdicts.judging import Judge, NoiseOf
-from nightbench.verdicts.verdict import IsClear, Verdict
 
 _NOISE_RUNS = 30
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from nightbench.base.errors import BadInput, CleanupIncomplete, Failure
 from nightbench.guard.runtime import Runtime
+from nightbench.history.access import fetch_records
 from nightbench.investigate.comparing import compare_requests
+from nightbench.judge.checking import Checked
+from nightbench.judge.judging import NOT_COMPARABLE
 from nightbench.machine.drivers import driver
 from nightbench.machine.host import cpu_model
-from nightbench.pipeline.request import stored_request
-from nightbench.publish.history import fetch_records
-from nightbench.results.record import RunRecord, title_of
-from nightbench.results.series import RunInfo
-from nightbench.verdicts.checking import Checked
-from nightbench.verdicts.judging import NOT_COMPARABLE
-from nightbench.verdicts.verdict import Verdict
+from nightbench.measure.request import stored_request
+from nightbench.model.run import RunRecord, title_of
+from nightbench.model.series import RunInfo
+from nightbench.model.verdict import Verdict
 
 CONFIRMED, CLEARED = "confirmed", "not confirmed"  # how the reason of a decided suspect begins
 

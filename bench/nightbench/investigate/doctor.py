@@ -22,10 +22,10 @@ from nightbench.machine.driver import POWER_CAP, Gpu
 from nightbench.machine.drivers import driver
 from nightbench.machine.leftovers import leftover_entries
 from nightbench.machine.selection import Selection, select_gpus
-from nightbench.pipeline.fitness import check_machine_fits
-from nightbench.pipeline.plan import Plan, locate_models, make_plan, surroundings
-from nightbench.pipeline.request import Request
-from nightbench.pipeline.upload import checked_destinations
+from nightbench.measure.fitness import check_machine_fits
+from nightbench.measure.plan import Plan, locate_models, make_plan, surroundings
+from nightbench.measure.request import Request
+from nightbench.measure.upload import checked_destinations
 
 # A CPU torch takes 1 GB. A CUDA one takes 7, and as much again in the download cache.
 _CACHE_BYTES = {False: 3e9, True: 15e9}

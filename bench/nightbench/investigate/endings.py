@@ -7,16 +7,16 @@ import dataclasses
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from nightbench.results import units
-from nightbench.results.accepted import entries_for
-from nightbench.results.record import FAILED_STATUSES, UNFINISHED_STATUSES
-from nightbench.results.series import CaseHistory, Point
-from nightbench.verdicts.checked import Checked
-from nightbench.verdicts.checking import Checker
-from nightbench.verdicts.flags import with_unusual_flags
-from nightbench.verdicts.incidents import kind_of
-from nightbench.verdicts.metrics import Line
-from nightbench.verdicts.silence import RETIRED
+from nightbench.history.accepted import entries_for
+from nightbench.judge.checked import Checked
+from nightbench.judge.checking import Checker
+from nightbench.judge.flags import with_unusual_flags
+from nightbench.judge.incidents import kind_of
+from nightbench.judge.metrics import Line
+from nightbench.judge.silence import RETIRED
+from nightbench.model import units
+from nightbench.model.run import FAILED_STATUSES, UNFINISHED_STATUSES
+from nightbench.model.series import CaseHistory, Point
 
 
 class Wrong(NamedTuple):

@@ -9,14 +9,14 @@ from typing import Any
 
 from nightbench.base.errors import BadInput, UploadFailure, suggest
 from nightbench.guard.runtime import Runtime
+from nightbench.history import evidence
+from nightbench.history.access import complete_run
+from nightbench.history.store import RECORD, read_run
 from nightbench.investigate.comparing import compare_stored
-from nightbench.pipeline.request import Stored
-from nightbench.publish.history import complete_run
-from nightbench.results import evidence
-from nightbench.results.record import CaseRecord
-from nightbench.results.store import RECORD, read_run
-from nightbench.verdicts.causes.cases import Explanation, Witness, explain_case, is_of_speed, main_verdict
-from nightbench.verdicts.verdict import ORDER, Verdict
+from nightbench.judge.causes.cases import Explanation, Witness, explain_case, is_of_speed, main_verdict
+from nightbench.measure.request import Stored
+from nightbench.model.run import CaseRecord
+from nightbench.model.verdict import ORDER, Verdict
 
 _MOST_PROCESSES = 3
 

@@ -14,15 +14,15 @@ from nightbench.base.masking import mask, mask_document
 from nightbench.envs.build import find_interpreter
 from nightbench.envs.environment import Inventory
 from nightbench.guard.runtime import Runtime
+from nightbench.history.access import complete_run
+from nightbench.history.evidence import Evidence
 from nightbench.investigate.commits import commit_range
 from nightbench.investigate.explaining import entries_of, witness
 from nightbench.investigate.reproducer import reproducer
-from nightbench.pipeline.request import Stored
-from nightbench.publish.history import complete_run
+from nightbench.judge.causes.cases import Explanation
+from nightbench.measure.request import Stored
+from nightbench.model.run import CaseRecord, RunRecord, title_of
 from nightbench.report.upstream import Filing, page
-from nightbench.results.evidence import Evidence
-from nightbench.results.record import CaseRecord, RunRecord, title_of
-from nightbench.verdicts.causes.cases import Explanation
 
 PAGE, SCRIPT, DIFFERENCE = "report.md", "reproduce.py", "generated-code.diff"
 _SIDES = ("base", "head")

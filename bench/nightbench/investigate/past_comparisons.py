@@ -6,15 +6,15 @@ from typing import Any
 
 from nightbench.base.errors import BadInput
 from nightbench.guard.runtime import Runtime
+from nightbench.history.access import fetch_records
+from nightbench.history.entries import Summary
+from nightbench.history.index import Index
 from nightbench.investigate.explaining import explain_runs, open_run
-from nightbench.publish.history import fetch_records
+from nightbench.judge.causes.cases import CHANGED
+from nightbench.judge.judging import Judge
+from nightbench.model.verdict import Verdict
 from nightbench.report.page.comparisons import comparison_outline, comparison_results
 from nightbench.report.verdicts import in_order
-from nightbench.results.entries import Summary
-from nightbench.results.index import Index
-from nightbench.verdicts.causes.cases import CHANGED
-from nightbench.verdicts.judging import Judge
-from nightbench.verdicts.verdict import Verdict
 
 # The newest are read in full, up to these limits. They keep the page small, and a remote history's requests few.
 _MOST_READ, _MOST_VERDICTS, _MOST_EXPLAINED = 30, 5000, 10

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from nightbench.base.errors import BadInput
 from nightbench.guard.runtime import Runtime
-from nightbench.pipeline.request import Request, stored_request
-from nightbench.pipeline.source import commit_to_repeat
-from nightbench.publish.history import complete_run, fetch_records, open_history
-from nightbench.results.record import RunRecord
-from nightbench.results.store import read_run, run_folders
+from nightbench.history.access import complete_run, fetch_records, open_history
+from nightbench.history.store import read_run, run_folders
+from nightbench.measure.request import Request, stored_request
+from nightbench.measure.source import commit_to_repeat
+from nightbench.model.run import RunRecord
 
 
 def _candidates(folder: Path, group: str, runtime: Runtime) -> list[Path]:

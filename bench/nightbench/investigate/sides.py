@@ -9,11 +9,11 @@ from pathlib import Path
 from nightbench.base.errors import BadInput, EnvironmentFailure
 from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.guard.runtime import Runtime
-from nightbench.pipeline.git import git, resolve_ref
-from nightbench.pipeline.plan import requested_suites
-from nightbench.pipeline.request import Request, stored_request
-from nightbench.pipeline.sides import Side
-from nightbench.results import store
+from nightbench.history import store
+from nightbench.measure.git import git, resolve_ref
+from nightbench.measure.plan import requested_suites
+from nightbench.measure.request import Request, stored_request
+from nightbench.measure.sides import Side
 from nightbench.specs.documents import is_path
 from nightbench.specs.envspec import read_spec_file
 

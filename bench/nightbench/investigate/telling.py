@@ -6,12 +6,12 @@ from typing import Any
 from nightbench.base import files
 from nightbench.base.errors import UploadFailure
 from nightbench.guard.runtime import Runtime
+from nightbench.history.notes import NOTIFIED, Notes
 from nightbench.investigate.endings import Endings
 from nightbench.investigate.triage import Dossier
-from nightbench.publish.notes import NOTIFIED, Notes
-from nightbench.publish.notify.message import Message, Target
+from nightbench.judge.checked import Checked
+from nightbench.notify.message import Message, Target
 from nightbench.report.triage import culprit_of, incident_lines, incident_title
-from nightbench.verdicts.checked import Checked
 
 # What a target was told of one incident: its thread, handle, title, series, what was wrong, and whether it is open.
 Told = dict[str, Any]

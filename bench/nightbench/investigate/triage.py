@@ -8,14 +8,14 @@ from typing import Any
 
 from nightbench.base.errors import CleanupIncomplete, Failure, GuardianLost, UploadFailure
 from nightbench.guard.runtime import Runtime
+from nightbench.history.notes import TRIAGE, Notes
 from nightbench.investigate.bisection.search import NothingToFind, bisect_runs
 from nightbench.investigate.confirming import CLEARED, CONFIRMED, measure_again
-from nightbench.pipeline.git import git
-from nightbench.pipeline.upload import history_destinations, upload_runs
-from nightbench.publish.notes import TRIAGE, Notes
-from nightbench.results.series import RunInfo
-from nightbench.verdicts.checked import Checked
-from nightbench.verdicts.incidents import Incident
+from nightbench.judge.checked import Checked
+from nightbench.judge.incidents import Incident
+from nightbench.measure.git import git
+from nightbench.measure.upload import history_destinations, upload_runs
+from nightbench.model.series import RunInfo
 
 _MOST_CASES = 2
 _OUT_OF_TIME = "the budget is spent; the next triage goes on from here"

@@ -9,7 +9,7 @@ from typing import Any
 from nightbench.base.errors import GpuFailure
 from nightbench.machine.driver import LOCKED_CLOCK, Gpu, Limits
 from nightbench.machine.drivers import driver
-from nightbench.results.record import RunRecord
+from nightbench.model.run import RunRecord
 
 # The stored runs, newest first. They are read only when they are needed.
 EarlierRuns = Callable[[], Iterable[RunRecord]]

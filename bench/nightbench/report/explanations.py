@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from nightbench.results.summary import figure
+from nightbench.model.summary import figure
 
 Case = Mapping[str, Any]
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
+from nightbench.judge.incidents import Incident, kind_of
+from nightbench.model.verdict import Verdict
 from nightbench.report import markdown
 from nightbench.report import verdicts as text
-from nightbench.verdicts.incidents import Incident, kind_of
-from nightbench.verdicts.verdict import Verdict
 
 _MOST_ROWS = 10  # of one incident, in the terminal
 _MOST_INCIDENTS, _MOST_UNCLEAR = 30, 5

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from nightbench.base.masking import mask
+from nightbench.model.run import RunRecord
 from nightbench.report.table import run_label, table_of
-from nightbench.results.record import RunRecord
 
 LONGEST = 60_000  # bytes. GitHub takes a comment of 65,536 characters, and whoever posts it adds a few lines
 _LONGEST_CELL = 300

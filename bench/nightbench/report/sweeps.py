@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Iterator
 
-from nightbench.results.record import CaseRecord, RunRecord, without_repeats
-from nightbench.results.summary import figure
+from nightbench.model.run import CaseRecord, RunRecord, without_repeats
+from nightbench.model.summary import figure
 from nightbench.specs.documents import as_text
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nightbench.base.console import Console
+from nightbench.model.run import FAILED_STATUSES, CaseRecord, RunRecord, title_of, without_repeats
+from nightbench.model.summary import figure, spread
 from nightbench.report.sweeps import sweep_tables
-from nightbench.results.record import FAILED_STATUSES, CaseRecord, RunRecord, title_of, without_repeats
-from nightbench.results.summary import figure, spread
 
 _MOST_METRICS = 20
 

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from nightbench.judge.incidents import Incident
+from nightbench.model.verdict import Verdict
 from nightbench.report.bisections import bisection_lines
 from nightbench.report.incidents import details, headline
 from nightbench.report.verdicts import describe_change, describe_packages, title
-from nightbench.verdicts.incidents import Incident
-from nightbench.verdicts.verdict import Verdict
 
 _MOST_CHANGES = 8
 

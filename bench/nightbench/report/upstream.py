@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nightbench.model.run import RunRecord
+from nightbench.model.verdict import differing_packages
 from nightbench.report import markdown
 from nightbench.report.explanations import Case, case_title, figures, remarks
-from nightbench.results.record import RunRecord
-from nightbench.verdicts.verdict import differing_packages
 
 _MOST_CASES, _MOST_PACKAGES = 10, 12  # an issue's body may have 65,536 characters
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from nightbench.base.errors import BadInput, suggest
-from nightbench.results.conditions import hardware_of
-from nightbench.results.entries import Summary, summary_of
-from nightbench.results.record import CaseRecord, RunRecord
+from nightbench.history.entries import Summary, summary_of
+from nightbench.model.conditions import hardware_of
+from nightbench.model.run import CaseRecord, RunRecord
 from nightbench.specs.documents import as_text
 
 _OF_A_RUN = ("id", "started", "status", "purpose", "repo", "branch", "sha", "env", "variant", "hardware", "gpu")

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
+from nightbench.model.summary import figure
+from nightbench.model.verdict import ORDER, Verdict, severity, worsening_of
 from nightbench.report import markdown
-from nightbench.results.summary import figure
 from nightbench.specs.documents import as_text
-from nightbench.verdicts.verdict import ORDER, Verdict, severity, worsening_of
 
 NEWS = ORDER[:4]
 WIDTH = 100

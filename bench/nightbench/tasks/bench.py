@@ -11,8 +11,8 @@ from nightbench.tasks.options import Switch, Value
 from nightbench.tasks.shared import Date, FailOn, Measuring, Offline, Uploads
 
 if TYPE_CHECKING:
-    from nightbench.pipeline.request import Request
-    from nightbench.pipeline.runs import Runs
+    from nightbench.measure.request import Request
+    from nightbench.measure.runs import Runs
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -38,8 +38,8 @@ class Bench(Date, Offline, Measuring, Uploads, FailOn):
         )
 
     def check_files(self, settings: Settings) -> None:
-        from nightbench.pipeline.plan import load_request
-        from nightbench.publish.destination import Destination
+        from nightbench.formats.destination import Destination
+        from nightbench.measure.plan import load_request
 
         for url in settings.upload:
             Destination.parse(url, self.given())
@@ -48,17 +48,17 @@ class Bench(Date, Offline, Measuring, Uploads, FailOn):
 
 
 def bench(options: Bench, call: Call) -> object:
-    from nightbench.pipeline.measure import measure
-    from nightbench.pipeline.preview import preview_chain
-    from nightbench.pipeline.resume import resumed_request
-    from nightbench.pipeline.runs import Runs
-    from nightbench.pipeline.sides import prepare
-    from nightbench.pipeline.unbuilt import store_unbuilt
-    from nightbench.pipeline.upload import checked_destinations, history_destinations, upload_runs
-    from nightbench.pipeline.verdict import raise_for_failed_cases, raise_for_verdicts
-    from nightbench.pipeline.workbench import Workbench
+    from nightbench.measure.measure import measure
+    from nightbench.measure.preview import preview_chain
+    from nightbench.measure.resume import resumed_request
+    from nightbench.measure.runs import Runs
+    from nightbench.measure.sides import prepare
+    from nightbench.measure.unbuilt import store_unbuilt
+    from nightbench.measure.upload import checked_destinations, history_destinations, upload_runs
+    from nightbench.measure.verdict import raise_for_failed_cases, raise_for_verdicts
+    from nightbench.measure.workbench import Workbench
+    from nightbench.model.verdict import with_mutes
     from nightbench.report.verdicts import show_verdicts
-    from nightbench.verdicts.verdict import with_mutes
 
     runtime, request = call.runtime, options.request()
     if resuming := call.runs_named(options.resume)[-1] if options.resume else None:

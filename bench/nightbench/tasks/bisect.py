@@ -32,11 +32,11 @@ class Bisect(Measuring, Metrics, MinChange):
 
 def bisect(options: Bisect, call: Call) -> object:
     from nightbench.base.files import read_json_object
+    from nightbench.history.access import fetch_named
     from nightbench.investigate.bisection.candidates import list_candidates
     from nightbench.investigate.bisection.progress import Progress, save_state, state_file
     from nightbench.investigate.bisection.search import Bisection
     from nightbench.investigate.bisection.trials import Clock
-    from nightbench.publish.history import fetch_named
 
     runtime, request = call.runtime, options.request()
     good, bad = (str(call.with_latest(word)) for word in (options.good, options.bad))
@@ -59,7 +59,7 @@ def bisect(options: Bisect, call: Call) -> object:
 
 
 def _show(found: dict[str, Any], runtime: Runtime) -> None:
-    from nightbench.pipeline.git import git
+    from nightbench.measure.git import git
     from nightbench.report.bisections import bisection_lines
 
     good, bad = (found[end].get("commit") for end in ("last_good", "first_bad"))

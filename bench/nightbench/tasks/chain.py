@@ -128,7 +128,7 @@ class Call:
 
     def runs_named(self, name: str) -> list[Path]:
         """A run's id, its folder, or `latest`. In a chain that is what the chain has made, such as a swap's two."""
-        from nightbench.publish.history import stored_run
+        from nightbench.history.access import stored_run
 
         if name != "latest" or self.chain.made is None:
             return [stored_run(name, self.runtime)]

@@ -11,9 +11,9 @@ from nightbench.tasks.shared import Budget, FailOn, Format
 
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
+    from nightbench.judge.checking import Checked
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
-    from nightbench.verdicts.checking import Checked
 
 
 class Check(History, Budget, FailOn, Format):
@@ -32,7 +32,7 @@ class Check(History, Budget, FailOn, Format):
 
 
 def check(options: Check, call: Call) -> object:
-    from nightbench.pipeline.verdict import raise_for_verdicts
+    from nightbench.measure.verdict import raise_for_verdicts
     from nightbench.report.incidents import check_markdown, show_check
 
     runtime = call.runtime
@@ -65,8 +65,8 @@ def _acceptances(checks: list[Checked]) -> dict[str, dict[str, Any]]:
 
 
 def _accept(entries: dict[str, dict[str, Any]], retired: dict[str, dict[str, Any]], runtime: Runtime) -> None:
-    from nightbench.publish.history import share
-    from nightbench.results.accepted import save_accepted
+    from nightbench.history.accepted import save_accepted
+    from nightbench.history.access import share
 
     if entries or retired:
         share([save_accepted(entries | retired, runtime.settings.results)], runtime)

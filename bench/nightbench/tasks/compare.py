@@ -12,7 +12,7 @@ from nightbench.tasks.shared import FailOn, Format, Measuring, Metrics, MinChang
 
 if TYPE_CHECKING:
     from nightbench.investigate.comparing import Comparison
-    from nightbench.pipeline.request import Request
+    from nightbench.measure.request import Request
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -55,11 +55,11 @@ class Compare(TwoSides, FailOn, Format, Notifying):
 
 def compare(options: Compare, call: Call) -> object:
     from nightbench.investigate.explaining import with_cause
-    from nightbench.pipeline.verdict import raise_for_verdicts
+    from nightbench.judge.judging import NOT_COMPARABLE
+    from nightbench.judge.undecided import warnings_for
+    from nightbench.measure.verdict import raise_for_verdicts
+    from nightbench.model.verdict import with_mutes
     from nightbench.report.verdicts import show_verdicts, verdicts_markdown
-    from nightbench.verdicts.judging import NOT_COMPARABLE
-    from nightbench.verdicts.undecided import warnings_for
-    from nightbench.verdicts.verdict import with_mutes
 
     comparison = _resumed(options, call) if options.resume else comparison_of(options, call)
     if isinstance(comparison, dict):
@@ -88,10 +88,10 @@ def compare(options: Compare, call: Call) -> object:
 
 def comparison_of(options: TwoSides, call: Call) -> Comparison | dict[str, list[str]]:
     """Stored or measured now. With --plan, what would be measured, as `Call.show_plan` takes it."""
+    from nightbench.history.access import fetch_named
+    from nightbench.history.store import read_run
     from nightbench.investigate.comparing import compare_requests, compare_stored
     from nightbench.investigate.sides import run_named, two_sides
-    from nightbench.publish.history import fetch_named
-    from nightbench.results.store import read_run
 
     runtime = call.runtime
     words = call.with_latest(options.base), call.with_latest(options.head)
@@ -123,8 +123,8 @@ def _announced(comparison: Comparison, call: Call) -> Comparison:
 
 
 def _preview(base: Request, head: Request, call: Call) -> dict[str, list[str]]:
-    from nightbench.pipeline.preview import preview_chain
-    from nightbench.pipeline.workbench import Workbench
+    from nightbench.measure.preview import preview_chain
+    from nightbench.measure.workbench import Workbench
 
     workbench, steps = Workbench(call.runtime, head), {}
     call.chain.made = []

@@ -48,8 +48,8 @@ def _unpickle(shards: Sequence[Path], folder: Path, source: Source, options: Con
     """Only .bin weights need an environment, so only they pay for these imports."""
     from nightbench.envs.build import Surroundings, build_environment, existing_environment
     from nightbench.envs.recipe import Needs
-    from nightbench.pipeline.checkpoints import unpickler
-    from nightbench.pipeline.request import DEFAULT_ENV
+    from nightbench.measure.checkpoints import unpickler
+    from nightbench.measure.request import DEFAULT_ENV
     from nightbench.specs.envspec import load_envspec
 
     runtime = call.runtime

@@ -29,9 +29,9 @@ class Doctor(Envs, Device, Gpus, Uploads, Results):
 
 
 def doctor(options: Doctor, call: Call) -> object:
-    from nightbench.cluster.cells import chosen_envs
+    from nightbench.ci.cells import chosen_envs
     from nightbench.investigate import doctor as examining
-    from nightbench.pipeline.request import Request
+    from nightbench.measure.request import Request
 
     runtime, findings = call.runtime, []
     envs = [None] if options.python and not options.env else chosen_envs(options.env, runtime.settings.root)

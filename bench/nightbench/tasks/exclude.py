@@ -31,9 +31,9 @@ class Exclude(Results):
 
 
 def exclude(options: Exclude, call: Call) -> object:
-    from nightbench.publish.history import open_history, share, stored_run
-    from nightbench.results.excluded import excluded_runs, save_exclusion
-    from nightbench.results.store import read_run
+    from nightbench.history.access import open_history, share, stored_run
+    from nightbench.history.excluded import excluded_runs, save_exclusion
+    from nightbench.history.store import read_run
 
     runtime, results = call.runtime, call.runtime.settings.results
     name = str(call.with_latest(options.run))

@@ -37,8 +37,8 @@ class Explain(TwoSides):
 
 def explain(options: Explain, call: Call) -> object:
     from nightbench.investigate.explaining import chosen, document_of, explain_runs
-    from nightbench.pipeline.request import Stored
-    from nightbench.pipeline.verdict import raise_for_verdicts
+    from nightbench.measure.request import Stored
+    from nightbench.measure.verdict import raise_for_verdicts
     from nightbench.report.explanations import explanations_text
 
     comparison, runtime = comparison_of(options, call), call.runtime

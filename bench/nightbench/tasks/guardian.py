@@ -17,7 +17,7 @@ def _remove_container(data: dict[str, Any], run: RunCommand) -> None:
 
 
 def _cancel_jobs(data: dict[str, Any], run: RunCommand) -> None:
-    from nightbench.cluster.slurm import cancel_jobs
+    from nightbench.ci.slurm import cancel_jobs
 
     cancel_jobs(data, run)
 
@@ -29,7 +29,7 @@ def _restore_gpu(data: dict[str, Any], run: RunCommand) -> None:
 
 
 def _close_run(data: dict[str, Any], _: RunCommand) -> None:
-    from nightbench.results.store import close_abandoned
+    from nightbench.history.store import close_abandoned
 
     close_abandoned(Path(data["folder"]))
 

@@ -13,9 +13,9 @@ from nightbench.tasks.shared import MinChange, Results
 
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
-    from nightbench.results.accepted import Accepted
-    from nightbench.results.series import CaseHistory
-    from nightbench.verdicts.checking import Checked, Checker
+    from nightbench.history.accepted import Accepted
+    from nightbench.judge.checking import Checked, Checker
+    from nightbench.model.series import CaseHistory
 
 _MOST_WARNINGS, _MOST_EXPLAINED = 20, 10
 _LONGEST_LAST = 10  # that the runs which were kept for a smaller --last still serve
@@ -74,8 +74,8 @@ def with_causes(checks: list[Checked], checker: Checker, runtime: Runtime) -> li
 
 
 def _from_csv(path: Path) -> list[CaseHistory]:
-    from nightbench.results.history_csv import read_history_csv
-    from nightbench.results.strays import move_strays
+    from nightbench.formats.history_csv import read_history_csv
+    from nightbench.history.strays import move_strays
 
     histories = read_history_csv(path)
     for history in histories:
@@ -84,10 +84,10 @@ def _from_csv(path: Path) -> list[CaseHistory]:
 
 
 def _judge_store(options: History, runtime: Runtime, whole: bool) -> tuple[Checker, list[Checked]]:
-    from nightbench.publish.history import open_history
-    from nightbench.results import accepted
-    from nightbench.results.histories import histories_from
-    from nightbench.verdicts.bookmark import Bookmark
+    from nightbench.history import accepted
+    from nightbench.history.access import open_history
+    from nightbench.history.histories import histories_from
+    from nightbench.judge.bookmark import Bookmark
 
     settings, place = runtime.settings, runtime.settings.remote_results or runtime.settings.results
     with open_history(runtime) as index:
@@ -109,11 +109,11 @@ def _judge_store(options: History, runtime: Runtime, whole: bool) -> tuple[Check
 
 
 def _checker(histories: list[CaseHistory], accepted: Accepted | None, options: History, runtime: Runtime) -> Checker:
-    from nightbench.verdicts.checking import Checker
+    from nightbench.judge.checking import Checker
 
     @functools.cache
     def commits_of(branch: str) -> set[str]:
-        from nightbench.pipeline.git import git
+        from nightbench.measure.git import git
 
         refs = (f"refs/{place}/{branch}" for place in ("heads", "remotes/origin"))
         return set((git(runtime, "rev-list", "--ignore-missing", *refs) or "").split())

@@ -11,7 +11,7 @@ from nightbench.tasks.options import Repeated, Value
 from nightbench.tasks.shared import Results
 
 if TYPE_CHECKING:
-    from nightbench.results.record import RunRecord
+    from nightbench.model.run import RunRecord
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -33,7 +33,7 @@ class Ingest(Results):
     key: Repeated = Repeated("A column of a plain table that names the case, such as a swept size.")
 
     def check(self, settings: Settings) -> None:
-        from nightbench.results.ingest import set_directions
+        from nightbench.formats.ingest import set_directions
 
         if not self.path:
             raise BadInput("ingest needs a file: --path FILE")
@@ -41,7 +41,7 @@ class Ingest(Results):
 
 
 def _paths(names: Sequence[str]) -> Iterator[Path]:
-    from nightbench.results.readers.asv import describes_results
+    from nightbench.formats.readers.asv import describes_results
 
     for path in (Path(name).expanduser() for name in names):
         inside = sorted(file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES and file.is_file())
@@ -52,10 +52,10 @@ def _paths(names: Sequence[str]) -> Iterator[Path]:
 
 
 def ingest(options: Ingest, call: Call) -> object:
-    from nightbench.pipeline.source import describe_source
-    from nightbench.pipeline.upload import history_destinations, upload_runs
-    from nightbench.results.ingest import run_from_report, set_directions
-    from nightbench.results.readers import check_keys, read_results
+    from nightbench.formats.ingest import run_from_report, set_directions
+    from nightbench.formats.readers import check_keys, read_results
+    from nightbench.measure.source import describe_source
+    from nightbench.measure.upload import history_destinations, upload_runs
 
     runtime, results = call.runtime, call.runtime.settings.results
     history, project = history_destinations(runtime), describe_source(runtime)
@@ -93,8 +93,8 @@ def ingest(options: Ingest, call: Call) -> object:
 
 
 def _store(runs: list[RunRecord], replace: bool, call: Call) -> object:
+    from nightbench.history import store
     from nightbench.report.table import show_runs
-    from nightbench.results import store
 
     console, results = call.runtime.console, call.runtime.settings.results
     new = [run for run in runs if not (results / run["id"] / store.RECORD).exists()]

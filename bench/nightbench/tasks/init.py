@@ -22,7 +22,7 @@ class Init(Options):
 
 
 def init(options: Init, call: Call) -> object:
-    from nightbench.cluster.starter import existing, lines_to_add, starter_files, warn_unless_at_the_top
+    from nightbench.ci.starter import existing, lines_to_add, starter_files, warn_unless_at_the_top
     from nightbench.tasks.catalogue import TASKS
 
     root, console = call.runtime.settings.root, call.runtime.console

@@ -26,7 +26,7 @@ class Matrix(Machines):
 
 
 def matrix(options: Matrix, call: Call) -> object:
-    from nightbench.cluster.cells import MOST_CELLS
+    from nightbench.ci.cells import MOST_CELLS
 
     console, cells = call.runtime.console, options.cells(options.machine, call.runtime.settings)
     if len(cells) > MOST_CELLS:

@@ -32,9 +32,9 @@ class Merge(Machines, Results):
 
 
 def merge(options: Merge, call: Call) -> object:
-    from nightbench.cluster import merge as merging
-    from nightbench.cluster.cells import read_cells
-    from nightbench.pipeline.upload import history_destinations, upload_runs
+    from nightbench.ci import merge as merging
+    from nightbench.ci.cells import read_cells
+    from nightbench.measure.upload import history_destinations, upload_runs
 
     runtime, cells = call.runtime, []
     if options.matrix:

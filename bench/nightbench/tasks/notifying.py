@@ -8,30 +8,30 @@ from typing import TYPE_CHECKING
 from nightbench.tasks.options import Options, Repeated
 
 if TYPE_CHECKING:
-    from nightbench.results.record import RunRecord
-    from nightbench.verdicts.verdict import Verdict
+    from nightbench.model.run import RunRecord
+    from nightbench.model.verdict import Verdict
 
 
 class Notifying(Options):
     notify: Repeated = Repeated("`github` keeps one comment on the pull request. An Apprise URL gets only bad news.")
 
     def check_targets(self) -> None:
-        from nightbench.publish.notify import open_target
+        from nightbench.notify import open_target
 
         for word in self.notify:
             if open_target(word).name == "GitHub":
-                from nightbench.publish.notify.github import pull_request_number
+                from nightbench.notify.github import pull_request_number
 
                 pull_request_number()
 
     def send(self, verdicts: Sequence[Verdict], head: RunRecord) -> None:
         from nightbench.base import files
         from nightbench.base.errors import UploadFailure
-        from nightbench.publish.notify import open_target
-        from nightbench.publish.notify.github import GitHub
-        from nightbench.publish.notify.message import Message
+        from nightbench.judge.checked import ALERTS
+        from nightbench.notify import open_target
+        from nightbench.notify.github import GitHub
+        from nightbench.notify.message import Message
         from nightbench.report.verdicts import describe_change, in_order, tally, title, verdicts_markdown
-        from nightbench.verdicts.checked import ALERTS
 
         bad = [verdict for verdict in in_order(verdicts) if verdict.verdict in ALERTS and not verdict.muted]
         # Jobs that compare other suites or environments on one pull request each keep their own comment.

@@ -40,7 +40,7 @@ class Prune(Results):
 
 
 def prune(options: Prune, call: Call) -> object:
-    from nightbench.publish.pruning import find_bulk, remove_bulk
+    from nightbench.history.pruning import find_bulk, remove_bulk
 
     runtime = call.runtime
     bulk, where = find_bulk(options.before, runtime), runtime.settings.remote_results or runtime.settings.results

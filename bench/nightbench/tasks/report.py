@@ -12,9 +12,9 @@ from nightbench.tasks.options import Value
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
     from nightbench.investigate.past_comparisons import Sides
+    from nightbench.judge.checking import Checked, Checker
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
-    from nightbench.verdicts.checking import Checked, Checker
 
 
 class Report(History):
@@ -46,7 +46,7 @@ def report(options: Report, call: Call) -> object:
     except NoRuns:
         if not comparisons:
             raise
-        from nightbench.verdicts.checking import Checker
+        from nightbench.judge.checking import Checker
 
         checker, checks = Checker([], 1, runtime.settings.min_change), []
     out = Path(options.out or "report.html").expanduser().absolute() if options.out or kind == "html" else None
@@ -64,8 +64,8 @@ def report(options: Report, call: Call) -> object:
 
 def _stored(runtime: Runtime) -> tuple[int, list[Sides]]:
     """The number of all runs, and the comparisons among them."""
+    from nightbench.history.access import open_history
     from nightbench.investigate.past_comparisons import find_comparisons
-    from nightbench.publish.history import open_history
 
     with open_history(runtime) as index:
         return len(index.runs()), find_comparisons(index)
@@ -73,9 +73,9 @@ def _stored(runtime: Runtime) -> tuple[int, list[Sides]]:
 
 def _text(options: Report, checker: Checker, checks: list[Checked], comparisons: list[Sides], runtime: Runtime) -> str:
     from nightbench.base.masking import mask
+    from nightbench.history.notes import TRIAGE, Notes
     from nightbench.investigate.past_comparisons import describe_comparisons
     from nightbench.investigate.triage import Dossier, read_dossiers, standing_incidents, without_dismissed
-    from nightbench.publish.notes import TRIAGE, Notes
     from nightbench.report.incidents import check_markdown
     from nightbench.report.page.document import render_page
 

@@ -12,9 +12,9 @@ from nightbench.tasks.shared import Results
 
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
+    from nightbench.history.entries import Summary
+    from nightbench.model.run import RunRecord
     from nightbench.report.values import Where
-    from nightbench.results.entries import Summary
-    from nightbench.results.record import RunRecord
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -42,10 +42,10 @@ class Runs(Results):
 
 
 def runs(options: Runs, call: Call) -> object:
-    from nightbench.publish.history import open_history, stored_run
+    from nightbench.history.access import open_history, stored_run
+    from nightbench.history.entries import summary_of
+    from nightbench.history.store import read_run
     from nightbench.report.values import Where
-    from nightbench.results.entries import summary_of
-    from nightbench.results.store import read_run
 
     runtime, where = call.runtime, Where(options.where)
     with open_history(runtime) as index:
@@ -79,9 +79,9 @@ def _chosen(stored: dict[Path, Summary], where: Where, runtime: Runtime) -> dict
 
 
 def _records(folders: list[Path], runtime: Runtime) -> Iterator[RunRecord]:
-    from nightbench.publish.history import fetch_records
-    from nightbench.results.entries import parse_quickly
-    from nightbench.results.store import read_run
+    from nightbench.history.access import fetch_records
+    from nightbench.history.entries import parse_quickly
+    from nightbench.history.store import read_run
 
     fetch_records(folders, runtime)
     return (read_run(folder, parse_quickly) for folder in folders)

@@ -33,8 +33,8 @@ class Selftest(Device, Installer, Tuning, Results):
 def selftest(options: Selftest, call: Call) -> object:
     from nightbench.investigate.selftest.running import RESULTS, SelfTest, all_checks
     from nightbench.machine.selection import select_gpus
-    from nightbench.pipeline.fitness import check_machine_fits
-    from nightbench.pipeline.request import Request
+    from nightbench.measure.fitness import check_machine_fits
+    from nightbench.measure.request import Request
 
     # Only the flag may change a GPU: a project's `tune` setting is meant for its nightly runs.
     runtime, console = call.runtime.with_settings(tune=options.tune or "off"), call.runtime.console

@@ -6,8 +6,8 @@ from nightbench.base.errors import BadInput
 from nightbench.tasks.options import Commas, Count, Options, Repeated, Switch, Value
 
 if TYPE_CHECKING:
-    from nightbench.cluster.cells import Cell
-    from nightbench.pipeline.request import Request
+    from nightbench.ci.cells import Cell
+    from nightbench.measure.request import Request
     from nightbench.specs.settings import Settings
 
 
@@ -91,7 +91,7 @@ class Measuring(Suites, Device, Installer, Tuning, Budget, Results):
     only: Repeated = Repeated("Run only the cases that match this glob.")
 
     def request(self) -> "Request":
-        from nightbench.pipeline.request import Request
+        from nightbench.measure.request import Request
 
         return Request(self.env, self.python, self.suite, self.set, self.only)
 
@@ -104,6 +104,6 @@ class Cells(Envs):
     shards: Count = Count("Split each suite into this many cells.")
 
     def cells(self, machines: tuple[str, ...], settings: "Settings") -> "list[Cell]":
-        from nightbench.cluster.cells import list_cells
+        from nightbench.ci.cells import list_cells
 
         return list_cells(self.env, self.suite, self.set, self.shards or 1, machines, settings)

@@ -12,7 +12,7 @@ from nightbench.tasks.options import Repeated, Value
 from nightbench.tasks.shared import Cells, Clocks, Date, Device, Installer, Results, Uploads
 
 if TYPE_CHECKING:
-    from nightbench.cluster.submission import Submission
+    from nightbench.ci.submission import Submission
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -41,8 +41,8 @@ class Submit(Date, Cells, Device, Installer, Clocks, Uploads, Results):
 
 
 def _submission(options: Submit, settings: Settings) -> Submission:
-    from nightbench.cluster.submission import Submission
-    from nightbench.cluster.submitting import REMEMBERED
+    from nightbench.ci.submission import Submission
+    from nightbench.ci.submitting import REMEMBERED
     from nightbench.envs.nightlies import parse_day
 
     given = {name: value for name, value in options.given().items() if name in REMEMBERED}
@@ -57,9 +57,9 @@ def _submission(options: Submit, settings: Settings) -> Submission:
 
 
 def submit(options: Submit, call: Call) -> object:
-    from nightbench.cluster import merge, submitting
-    from nightbench.cluster.slurm import check_executor, run_array
-    from nightbench.pipeline.upload import checked_destinations, history_destinations, upload_runs
+    from nightbench.ci import merge, submitting
+    from nightbench.ci.slurm import check_executor, run_array
+    from nightbench.measure.upload import checked_destinations, history_destinations, upload_runs
 
     runtime = call.runtime
     submission = _submission(options, runtime.settings)

@@ -11,9 +11,9 @@ from nightbench.tasks.shared import FailOn, Format
 
 if TYPE_CHECKING:
     from nightbench.investigate.triage import Dossier
+    from nightbench.model.verdict import Verdict
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
-    from nightbench.verdicts.verdict import Verdict
 
 
 class Triage(History, FailOn, Format):
@@ -26,7 +26,7 @@ class Triage(History, FailOn, Format):
     budget: Value = Value("How long to go on measuring, for all incidents together (default: 30m).")
 
     def check(self, settings: Settings) -> None:
-        from nightbench.publish.notify import open_target
+        from nightbench.notify import open_target
 
         super().check(settings)
         if self.csv:
@@ -36,12 +36,12 @@ class Triage(History, FailOn, Format):
 
 
 def triage(options: Triage, call: Call) -> object:
+    from nightbench.history.excluded import excluded_runs
     from nightbench.investigate import triage as triaging
     from nightbench.investigate.endings import Endings
     from nightbench.investigate.telling import Teller
-    from nightbench.pipeline.verdict import raise_for_verdicts
-    from nightbench.publish.notify import open_target
-    from nightbench.results.excluded import excluded_runs
+    from nightbench.measure.verdict import raise_for_verdicts
+    from nightbench.notify import open_target
 
     runtime, targets = call.runtime, list(map(open_target, call.runtime.settings.notify))
     checker, checks = judge_newest(options, runtime)

@@ -34,7 +34,7 @@ class Upload(Results):
     job_id: Value = Value("v3: the CI job's number (default: one derived from the run).")
 
     def check(self, settings: Settings) -> None:
-        from nightbench.publish.destination import Destination
+        from nightbench.formats.destination import Destination
 
         if not (urls := self.to or settings.upload):
             raise BadInput("upload needs a destination: --to FOLDER, s3://BUCKET/PREFIX, git:BRANCH or hf://...")
@@ -43,8 +43,8 @@ class Upload(Results):
 
 
 def upload(options: Upload, call: Call) -> object:
-    from nightbench.pipeline.upload import checked_destinations, describe_uploads, upload_runs
-    from nightbench.results.store import read_run
+    from nightbench.history.store import read_run
+    from nightbench.measure.upload import checked_destinations, describe_uploads, upload_runs
 
     runtime, runs = call.runtime, call.runs_named(options.run or "latest")
     for run in (run for run in runs if read_run(run)["status"] == "running"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nightbench.results.record import Reading
+from nightbench.model.run import Reading
 from nightbench.workloads.base import Case, Measurement, Suite, Text
 from nightbench.workloads.harness import Harness, HarnessFile, ListedCase
 
@@ -24,7 +24,7 @@ class AsvWorkload(Harness):
         return ["asv-runner", "pympler"]  # without pympler, `mem_` benchmarks are left out in silence
 
     def reading(self, case: ListedCase, run: Callable[..., Measurement]) -> Measurement | Reading:
-        from nightbench.results.readers.asv import take_result
+        from nightbench.formats.readers.asv import take_result
 
         # As in asv, `setup_cache` has a process of its own, which keeps it out of the peak memory.
         is_due = (cache := case.entry["cache"]) and not (case.scratch / cache / "cache.pickle").exists()

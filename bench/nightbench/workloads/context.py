@@ -13,7 +13,7 @@ from nightbench.envs.jobs import Job
 from nightbench.guard.command import Finished
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.watch import MachineWatch
-from nightbench.results.record import CaseRecord
+from nightbench.model.run import CaseRecord
 from nightbench.workloads.base import Measurement
 
 RunJob = Callable[["CaseContext", Job], Measurement]

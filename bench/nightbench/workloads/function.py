@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import PositiveInt, field_validator, model_validator
 
 from nightbench.base.errors import BadInput, suggest
-from nightbench.results.record import Reading
+from nightbench.model.run import Reading
 from nightbench.specs.documents import as_text, validate
 from nightbench.workloads.base import Case, Measurement, Suite, SuiteFile, TimedParameters
 from nightbench.workloads.placeholders import BUILT_IN, UsersWorkload, placeholders_in
@@ -109,7 +109,7 @@ def _with_own_metrics(measurement: Measurement) -> Measurement:
     """Their names say their units and directions, as in a result file."""
     if not (own := measurement.details.pop("own_metrics", None)):
         return measurement
-    from nightbench.results.readers.report import add
+    from nightbench.formats.readers.report import add
 
     if taken := sorted(own.keys() & measurement.metrics.keys()):
         return Measurement("failed", f"'metrics' gave '{taken[0]}', which nightbench measures itself. Rename it")

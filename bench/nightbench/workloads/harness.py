@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nightbench.base.masking import mask
 from nightbench.envs.jobs import Job
-from nightbench.results.record import Reading
+from nightbench.model.run import Reading
 from nightbench.workloads.base import Case, Measurement, Suite, SuiteFile
 from nightbench.workloads.placeholders import UsersWorkload, filled_variables, placeholders_in
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import AfterValidator, model_validator
 
 from nightbench.base.errors import suggest
-from nightbench.results.record import Metric
+from nightbench.model.run import Metric
 from nightbench.workloads.base import Case, Measurement, TimedParameters, Workload
 from nightbench.workloads.dtypes import ON_OLD_CARDS, USUAL, DtypeOrAuto, with_dtype_chosen
 from nightbench.workloads.recipes import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput
 from nightbench.guard.command import Finished
-from nightbench.results.record import FAILED_STATUSES, Metric, Reading
+from nightbench.model.run import FAILED_STATUSES, Metric, Reading
 from nightbench.workloads.base import Measurement
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _read(paths: list[Path], keys: Sequence[str], context: "CaseContext") -> lis
     """A file that cannot be read gives a failed reading."""
     if not paths:
         return []
-    from nightbench.results.readers import check_keys, read_results
+    from nightbench.formats.readers import check_keys, read_results
 
     reports, problems = [], []
     for path in paths:
@@ -80,7 +80,7 @@ def _lone_whole_numbers(metrics: Mapping[str, Metric]) -> dict[str, float]:
 
 
 def _joined(readings: list[Reading]) -> Reading:
-    from nightbench.results.readers.report import Malformed, Quantity, add
+    from nightbench.formats.readers.report import Malformed, Quantity, add
 
     whole = Reading()
     problems = [reading for reading in readings if reading.status in FAILED_STATUSES]

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 
 from nightbench.base.masking import mask
+from nightbench.formats.readers.numerals import parse
+from nightbench.formats.readers.report import Quantity, add, fail, split_unit
 from nightbench.guard.command import Finished
-from nightbench.results.readers.numerals import parse
-from nightbench.results.readers.report import Quantity, add, fail, split_unit
-from nightbench.results.record import Reading
+from nightbench.model.run import Reading
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _WHOLE_NUMBER = re.compile(r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][+-]?\d+)?")

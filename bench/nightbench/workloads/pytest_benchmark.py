@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nightbench.results.record import Reading
+from nightbench.model.run import Reading
 from nightbench.specs.documents import ScalarText
 from nightbench.workloads.base import Case, Measurement, Suite, Text
 from nightbench.workloads.harness import Harness, HarnessFile, ListedCase
@@ -27,7 +27,7 @@ class PytestBenchmarkWorkload(Harness):
         return ["pytest>=7", "pytest-benchmark"]
 
     def reading(self, case: ListedCase, run: Callable[..., Measurement]) -> Measurement | Reading:
-        from nightbench.results.readers.report import add, fail
+        from nightbench.formats.readers.report import add, fail
 
         ran, reading = run(), Reading()
         if ran.status == "failed":

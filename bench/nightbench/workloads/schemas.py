@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from nightbench.results.record import RunRecord
+from nightbench.model.run import RunRecord
 from nightbench.specs.envspec import SpecFile
 from nightbench.workloads import WORKLOADS
 from nightbench.workloads.base import Workload

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 from nightbench.base import files
 from nightbench.base.errors import BadInput, suggest
 from nightbench.guard.command import Finished
-from nightbench.results.record import Reading
+from nightbench.model.run import Reading
 from nightbench.specs.documents import Model
 from nightbench.workloads.base import Case, Measurement, Suite, Workload
 from nightbench.workloads.outputs import measurement_from_files

@@ -16,12 +16,12 @@ from nightbench.envs.installer import installer_for, real_url
 from nightbench.envs.nightlies import Channel, parse_day
 from nightbench.envs.swap import BASE
 from nightbench.guard.runtime import Runtime
+from nightbench.history.access import complete_run
 from nightbench.investigate.sides import parse_side, run_named
-from nightbench.pipeline.git import git, resolve_ref
-from nightbench.pipeline.request import DEFAULT_ENV, Request, stored_request
-from nightbench.pipeline.source import commit_to_repeat
-from nightbench.publish.history import complete_run
-from nightbench.results.record import RunRecord
+from nightbench.measure.git import git, resolve_ref
+from nightbench.measure.request import DEFAULT_ENV, Request, stored_request
+from nightbench.measure.source import commit_to_repeat
+from nightbench.model.run import RunRecord
 from nightbench.specs.envspec import load_envspec
 
 # By name, oldest first, with the two ends.

@@ -14,10 +14,10 @@ from nightbench.guard.runtime import Runtime
 from nightbench.investigate.bisection import faults
 from nightbench.investigate.bisection.progress import Outcome, Progress
 from nightbench.investigate.bisection.trials import Tracer
-from nightbench.pipeline.placement import place
-from nightbench.pipeline.sides import Side
+from nightbench.measure.placement import place
+from nightbench.measure.sides import Side
+from nightbench.model.verdict import differing_packages
 from nightbench.stats.search import smallest_set
-from nightbench.verdicts.verdict import differing_packages
 
 _MOST_NAMED = 4
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure, IndexUnreachable, RunFailure
 from nightbench.envs.installer import InstallerError
-from nightbench.results.record import FAILED_STATUSES, RunRecord, title_of
+from nightbench.model.run import FAILED_STATUSES, RunRecord, title_of
 from nightbench.specs.settings import Settings
 
 _SIGNS = {

@@ -7,8 +7,8 @@ from typing import Any, Self
 from nightbench.base import files
 from nightbench.base.errors import RunFailure, failing_as
 from nightbench.base.masking import mask_document
-from nightbench.results import store
-from nightbench.results.record import RunRecord
+from nightbench.history import store
+from nightbench.model.run import RunRecord
 
 _FORMAT = 1
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from nightbench.base.errors import EnvironmentFailure, RunFailure
 from nightbench.guard.runtime import Runtime
+from nightbench.history.store import RECORD
 from nightbench.investigate.bisection import faults
 from nightbench.investigate.bisection.candidates import Candidates, between_runs
 from nightbench.investigate.bisection.culprit import CulpritSearch
@@ -17,13 +18,12 @@ from nightbench.investigate.bisection.trials import Clock, OutOfTime, Tracer, ch
 from nightbench.investigate.commits import commit_range
 from nightbench.investigate.explaining import document_of, explain_runs, open_run
 from nightbench.investigate.sides import require_one_torch
-from nightbench.pipeline.request import Request
-from nightbench.pipeline.sides import Side, prepare
-from nightbench.pipeline.workbench import Workbench
-from nightbench.results.record import title_of
-from nightbench.results.store import RECORD
+from nightbench.measure.request import Request
+from nightbench.measure.sides import Side, prepare
+from nightbench.measure.workbench import Workbench
+from nightbench.model.run import title_of
+from nightbench.model.verdict import Verdict, differing_packages
 from nightbench.stats import search
-from nightbench.verdicts.verdict import Verdict, differing_packages
 
 Save = Callable[[dict[str, Any]], None]
 

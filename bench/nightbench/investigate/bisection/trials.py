@@ -11,9 +11,9 @@ from nightbench.guard.runtime import Runtime
 from nightbench.investigate.bisection import faults
 from nightbench.investigate.bisection.progress import Outcome
 from nightbench.investigate.comparing import Comparison, compare_sides
-from nightbench.pipeline.sides import Side
-from nightbench.results.record import FAILED_STATUSES, CaseRecord, RunRecord, comes_and_goes, title_of
-from nightbench.verdicts.verdict import IsClear, Verdict
+from nightbench.measure.sides import Side
+from nightbench.model.run import FAILED_STATUSES, CaseRecord, RunRecord, comes_and_goes, title_of
+from nightbench.model.verdict import IsClear, Verdict
 
 
 class OutOfTime(Exception):

@@ -14,7 +14,7 @@ from nightbench.machine.drivers import driver
 from nightbench.machine.sampling import GpuSampler
 from nightbench.machine.targets import describe
 from nightbench.machine.tuning import tuned
-from nightbench.pipeline.earlier import earlier_runs
+from nightbench.measure.earlier import earlier_runs
 
 _LOAD_SECONDS = 3
 _FAR_ABOVE = 1.3

@@ -14,17 +14,17 @@ from nightbench.base.masking import mask_document
 from nightbench.envs.recipe import Needs
 from nightbench.envs.swap import BASE
 from nightbench.guard.runtime import Runtime
+from nightbench.history import store
 from nightbench.investigate.selftest import cards, workloads
 from nightbench.investigate.selftest.trials import Failed, Skipped, Trials, device_of
 from nightbench.machine.selection import Selection
 from nightbench.machine.taking import exclusive
-from nightbench.pipeline.cases import CaseRunner
-from nightbench.pipeline.measure import on_the_machine
-from nightbench.pipeline.request import Request
-from nightbench.pipeline.runs import Runs
-from nightbench.pipeline.sides import Side, prepare
-from nightbench.pipeline.workbench import Workbench
-from nightbench.results import store
+from nightbench.measure.cases import CaseRunner
+from nightbench.measure.measure import on_the_machine
+from nightbench.measure.request import Request
+from nightbench.measure.runs import Runs
+from nightbench.measure.sides import Side, prepare
+from nightbench.measure.workbench import Workbench
 
 FOLDER, RESULTS = "selftest", "selftest.json"
 

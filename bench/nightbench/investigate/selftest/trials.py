@@ -10,9 +10,9 @@ from typing import Any
 from nightbench.envs.jobs import Job
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.selection import Selection
-from nightbench.pipeline.cases import CaseRunner
-from nightbench.pipeline.placement import Placement
-from nightbench.results.record import CaseRecord
+from nightbench.measure.cases import CaseRunner
+from nightbench.measure.placement import Placement
+from nightbench.model.run import CaseRecord
 
 _SHORTEST_LIMIT = 1.0
 

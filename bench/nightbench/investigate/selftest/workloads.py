@@ -8,7 +8,7 @@ import tomli_w
 
 from nightbench.checkpoints.tiny import save_tiny_llama
 from nightbench.investigate.selftest.trials import Failed, Trials
-from nightbench.results.record import CaseRecord
+from nightbench.model.run import CaseRecord
 
 _TOLERANCE, _TOLERANCE_SECONDS = 0.1, 3e-6
 _TOKENS_SHARE = (0.8, 1.01)  # of `generate`'s wall time, which also has its set-up

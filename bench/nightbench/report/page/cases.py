@@ -5,14 +5,14 @@ from typing import Any
 
 from nightbench.base import files
 from nightbench.guard.runtime import Runtime
+from nightbench.judge.checking import Checked, Checker
+from nightbench.judge.flags import with_unusual_flags
+from nightbench.judge.metrics import LabelledShift
+from nightbench.model.series import CaseHistory, Point, RunInfo, Setting
+from nightbench.model.verdict import ORDER, Verdict, worsening_of
 from nightbench.report.page.details import newest_details, plain
 from nightbench.report.page.packing import Table, packed
-from nightbench.results.series import CaseHistory, Point, RunInfo, Setting
 from nightbench.specs.documents import as_text
-from nightbench.verdicts.checking import Checked, Checker
-from nightbench.verdicts.flags import with_unusual_flags
-from nightbench.verdicts.metrics import LabelledShift
-from nightbench.verdicts.verdict import ORDER, Verdict, worsening_of
 
 _Note = tuple[str, str, tuple[tuple[str, str], ...]]  # a status, an error, and flags
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nightbench.history.entries import Summary
+from nightbench.judge.judging import in_unit
+from nightbench.judge.pairs import Pairs, Process
+from nightbench.model.dates import moment
+from nightbench.model.run import CaseRecord, RunRecord
+from nightbench.model.verdict import Verdict, differing_packages
 from nightbench.report.explanations import case_title, remarks
 from nightbench.report.page.cases import describe_verdict
 from nightbench.report.page.packing import packed
 from nightbench.report.verdicts import describe_packages, in_order, tally, title
-from nightbench.results.dates import moment
-from nightbench.results.entries import Summary
-from nightbench.results.record import CaseRecord, RunRecord
-from nightbench.verdicts.judging import in_unit
-from nightbench.verdicts.pairs import Pairs, Process
-from nightbench.verdicts.verdict import Verdict, differing_packages
 
 _Paired = dict[tuple[str, str], dict[int, CaseRecord]]  # by suite and name, then by pair
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from nightbench.base.errors import BadInput, Failure
 from nightbench.guard.runtime import Runtime
-from nightbench.publish.history import complete_run, fetch_records
-from nightbench.publish.items import safe_key
+from nightbench.history import store
+from nightbench.history.access import complete_run, fetch_records
+from nightbench.model.run import FAILED_STATUSES, CaseRecord, case_key
+from nightbench.model.series import CaseHistory, RunInfo
 from nightbench.report.page.packing import packed, thinned
-from nightbench.results import store
-from nightbench.results.record import FAILED_STATUSES, CaseRecord, case_key
-from nightbench.results.series import CaseHistory, RunInfo
+from nightbench.stores.items import safe_key
 
 # In a remote history, each record and each log costs a request.
 _MOST_RECORDS, _MOST_LOGS = 40, 50

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.guard.runtime import Runtime
+from nightbench.history.store import timestamp
+from nightbench.judge.checking import Checked, Checker
+from nightbench.judge.incidents import Incident
 from nightbench.report.page.cases import Cases
 from nightbench.report.page.night import describe_environments, describe_incident
 from nightbench.report.page.packing import encoded
 from nightbench.report.verdicts import tally
-from nightbench.results.store import timestamp
-from nightbench.verdicts.checking import Checked, Checker
-from nightbench.verdicts.incidents import Incident
 
 _ASSETS = Path(__file__).parents[1] / "assets"
 

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nightbench.judge.checking import Checker
+from nightbench.judge.incidents import Incident, kind_of
+from nightbench.judge.lines import FUTURE
+from nightbench.judge.silence import DAY
+from nightbench.model.run import FAILED_STATUSES
+from nightbench.model.series import Point, RunInfo, Setting
 from nightbench.report import incidents, triage, verdicts
 from nightbench.report.page.cases import Cases, describe_verdict, lasting_id, setting_names
 from nightbench.report.page.details import plain
-from nightbench.results.record import FAILED_STATUSES
-from nightbench.results.series import Point, RunInfo, Setting
-from nightbench.verdicts.checking import Checker
-from nightbench.verdicts.incidents import Incident, kind_of
-from nightbench.verdicts.lines import FUTURE
-from nightbench.verdicts.silence import DAY
 
 _ONE_NIGHT = DAY / 4  # the runs of a night start within so long of each other
 _RECENT_RUNS = 10

@@ -1,0 +1,93 @@
+"""Joins the runs of a matrix's cells in one store, and says how each cell ended."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from nightbench.base.errors import BadInput, RunFailure, failing_as
+from nightbench.ci.cells import Cell
+from nightbench.formats.destination import Destination
+from nightbench.guard.runtime import Runtime
+from nightbench.history import store
+from nightbench.model.run import FAILED_STATUSES, RunRecord
+from nightbench.report import markdown
+
+
+@dataclass(frozen=True)
+class Outcome:
+    cell: str
+    status: str  # a run's, or `missing`
+    runs: list[str]
+    note: str = ""
+
+
+def find_runs(folders: Iterable[Path], runtime: Runtime) -> dict[Path, RunRecord]:
+    """At any depth, since each artifact unpacks into a folder of its own. Oldest first."""
+    runs = {}
+    for parent, inner, names in (step for folder in folders for step in os.walk(folder)):
+        if store.RECORD in names:
+            inner.clear()
+            try:
+                runs[Path(parent).absolute()] = store.read_run(Path(parent))
+            except BadInput as error:
+                runtime.console.warn(str(error))
+    return dict(sorted(runs.items(), key=lambda pair: pair[1]["started"]))
+
+
+def copy_runs(runs: dict[Path, RunRecord], runtime: Runtime) -> list[Path]:
+    results = runtime.settings.results
+    with failing_as(RunFailure, f"store results in {results}"):
+        store.make_results_folder(results)
+    here = Destination.parse(results.as_uri(), {})
+    copies = []
+    for folder, run in runs.items():
+        items = here.items(folder)
+        copies.append(copy := (results / items[-1].key).parent)
+        # The stored copy may have been resumed since.
+        if not (copy / store.RECORD).exists() or store.read_run(copy)["status"] == "interrupted":
+            here.store.send(items, run["id"], runtime.guard)
+    return copies
+
+
+def outcome_of(cell: str, runs: list[RunRecord]) -> Outcome:
+    """A cell that ran twice counts by its newer attempt."""
+    newest = [run for run in runs if run["group"] == runs[-1]["group"]]
+    if not newest:
+        return Outcome(cell, "missing", [])
+    cases = [case for run in newest for case in run["cases"]]
+    status = next((run["status"] for run in newest if run["status"] != "ok"), "ok")
+    if [run["variant"] for run in newest] == ["base"]:
+        return Outcome(cell, "failed", [newest[0]["id"]], "the swapped variant did not run")
+    good, failed = (sum(case["status"] in kinds for case in cases) for kinds in (("ok",), FAILED_STATUSES))
+    return Outcome(cell, status, [run["id"] for run in newest], f"{good} of {len(cases)} cases ok, {failed} failed")
+
+
+def cells_in(runs: list[RunRecord]) -> list[Cell]:
+    """Without the matrix, only a shard can be missed: its siblings say how many there are."""
+    cells = {}
+    for run in (run for run in runs if run["request"]):
+        request = run["request"]
+        env, machine = request["env"] or run["environment"]["name"], request["machine"] or ""
+        count = int((request["shard"] or "/0").partition("/")[2])
+        for suite in dict.fromkeys(case["suite"] for case in run["cases"][: 1 if count else None]):
+            for shard in [f"{index}/{count}" for index in range(1, count + 1)] or [""]:
+                name = "-".join(filter(None, (Path(env).stem, suite, machine, shard.replace("/", "of"))))
+                cells[name] = Cell(name, env, suite, machine, shard)
+    return list(cells.values())
+
+
+def show_outcomes(outcomes: list[Outcome], runtime: Runtime) -> dict[str, object]:
+    """Returns them as a document."""
+    header = ["cell", "status", "", "runs"]
+    rows = [[outcome.cell, outcome.status, outcome.note, " ".join(outcome.runs)] for outcome in outcomes]
+    runtime.console.line()
+    runtime.console.table(header, rows)
+    runtime.console.summarise(f"### Cells\n\n{markdown.table(header, rows)}\n")
+    missing = [outcome.cell for outcome in outcomes if outcome.status == "missing"]
+    return {"cells": [vars(outcome) for outcome in outcomes], "missing": missing}
+
+
+def raise_for_cells(outcomes: list[Outcome], advice: str = "") -> None:
+    if bad := [f"{outcome.cell} ({outcome.status})" for outcome in outcomes if outcome.status != "ok"]:
+        raise RunFailure(f"{len(bad)} of {len(outcomes)} cells are not ok: {', '.join(bad)}{advice}")

@@ -1,0 +1,130 @@
+"""The files that `init` writes into a user's repository."""
+
+import ast
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from nightbench.base.console import Console
+from nightbench.base.errors import BadInput, suggest
+from nightbench.base.launch import shipped
+from nightbench.ci.origin import own_wheel, package_requirement, reusable_workflow
+from nightbench.guard.runtime import Runtime
+from nightbench.measure.git import git
+
+_PACKAGE_VARIABLE = "${{ vars.NIGHTBENCH_PACKAGE }}"
+_WORKFLOWS = Path(".github/workflows")
+_REUSABLE = _WORKFLOWS / "nightbench.yml"
+# Every caller that `init` has ever written uses the reusable workflow, and gives it a package.
+_CALLS_OURS = re.compile(rb"(?ms)^ *uses: *\S*\.github/workflows/nightbench(-\d+)?\.yml\b.*^ *package:")
+
+
+def _sources(workflow: str | None) -> dict[Path, Path]:
+    examples = shipped("examples")
+    if workflow is None:
+        starter = examples / "starter"
+        paths = sorted(path for path in starter.rglob("*.*") if path.suffix in (".py", ".toml", ".yml"))
+        return {_WORKFLOWS / p.name if p.suffix == ".yml" else p.relative_to(starter): p for p in paths}
+    known = {path.stem: path for path in (examples / "workflows").glob("*.yml")}
+    if workflow not in known:
+        raise BadInput(f"unknown workflow '{workflow}'. {suggest(workflow, known)}")
+    specs = (
+        path for path in (examples / "envspecs").glob("*.toml") if f"envs: {path.stem}\n" in known[workflow].read_text()
+    )
+    return {_WORKFLOWS / known[workflow].name: known[workflow]} | {Path("envspecs", path.name): path for path in specs}
+
+
+def starter_files(workflow: str | None, runtime: Runtime) -> dict[Path, bytes]:
+    """A workflow whose usual name is taken by another file gets a name of its own."""
+    found = {target: source.read_bytes() for target, source in _sources(workflow).items()}
+    caller = next(target for target in found if target.parent == _WORKFLOWS)
+    text, reusable = found.pop(caller).decode(), reusable_workflow().read_bytes()
+    caller = _free_name(caller, lambda there: bool(_CALLS_OURS.search(there)), runtime)
+    if existing(caller, runtime.settings.root):
+        return found | {caller: b""}  # its own version of the reusable workflow stays too
+    called = _free_name(_REUSABLE, lambda there: there == reusable, runtime)
+    if not (package := package_requirement(runtime)):
+        name, wheel = own_wheel()
+        package, found[Path(".github", name)] = f"./.github/{name}", wheel
+        runtime.console.say(
+            f"no server is known to have this nightbench, so CI installs it from {package}. Commit that too"
+        )
+    text = text.replace(_PACKAGE_VARIABLE, package).replace(str(_REUSABLE), str(called))
+    return found | {caller: text.encode(), called: reusable}
+
+
+def warn_unless_at_the_top(runtime: Runtime) -> None:
+    root, top = runtime.settings.root, git(runtime, "rev-parse", "--show-toplevel")
+    if top and Path(top).resolve() != root.resolve():
+        runtime.console.warn(
+            f"GitHub will not run the workflows in {root / _WORKFLOWS}: it reads only those at the repository's top. "
+            f"For CI, run `nightbench init` in {top}, and keep your envspecs/ and suites/ there"
+        )
+
+
+def _free_name(usual: Path, is_ours: Callable[[bytes], bool], runtime: Runtime) -> Path:
+    others = (usual.with_stem(f"{usual.stem}-{number}") for number in itertools.count(2))
+    for target in itertools.chain([usual], others):
+        there = existing(target, runtime.settings.root)
+        if not there or (there.is_file() and is_ours(there.read_bytes())):
+            break
+    if target != usual:
+        runtime.console.warn(
+            f"{usual} is another workflow than the one that init writes. It stays, and ours is {target}"
+        )
+    return target
+
+
+def existing(target: Path, root: Path) -> Path | None:
+    """invoke's tasks may also be a package, which a new tasks.py would not be found beside."""
+    candidates = [root / target, *([root / "tasks/__init__.py"] if target == Path("tasks.py") else [])]
+    return next((path for path in candidates if path.exists() or path.is_symlink()), None)
+
+
+def lines_to_add(target: Path, present: Path, tasks: Collection[str], console: Console) -> list[str]:
+    """`tasks` are the names of ours."""
+    if target not in (Path("noxfile.py"), Path("tasks.py")) or not present.is_file():
+        return []
+    text = present.read_text("utf-8", errors="replace")
+    if re.search(r"(?m)^[^#\n]*\b(register_sessions|task_namespace|(import|from) nightbench)\b", text):
+        return []
+    if target.name == "noxfile.py":
+        return ["import nightbench", "nightbench.register_sessions()"]
+    if own := re.search(r"(?m)^(ns|namespace)\s*[:=]", text):
+        return ["import nightbench", f'{own[1]}.add_collection(nightbench.task_namespace(), "nightbench")']
+    names = {name.replace("_", "-") for name in _names_in(text)}
+    if clashes := sorted(names.intersection(tasks)):
+        console.warn(
+            f"{present.name} already uses these names of nightbench's tasks: {', '.join(clashes)}. "
+            f"The lines below keep yours, and ours get a prefix, as in `invoke nightbench.{clashes[0]}`"
+        )
+    if clashes or "*" in names:  # `import *` may bring any name
+        return [
+            "import sys, invoke, nightbench",
+            "namespace = invoke.Collection.from_module(sys.modules[__name__])",
+            'namespace.add_collection(nightbench.task_namespace(), "nightbench")',
+        ]
+    # A `namespace` would hide the file's own tasks.
+    return ["import nightbench", "globals().update(nightbench.task_namespace().tasks)"]
+
+
+def _names_in(text: str) -> Iterator[str]:
+    """The module's own names, and those that `@task(name=..., aliases=...)` gives. The file is never run."""
+    try:
+        nodes: list[ast.AST] = [ast.parse(text)]
+    except (SyntaxError, ValueError):
+        nodes = [ast.alias("*")]  # as from a newer Python: any name may be in it
+    while nodes:
+        match node := nodes.pop():
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                yield node.name
+                nodes += node.decorator_list
+            case ast.alias():
+                yield node.asname or node.name.partition(".")[0]
+            case ast.Name(ctx=ast.Store()):
+                yield node.id
+            case ast.keyword(arg="name" | "aliases"):
+                yield from (str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant))
+            case _:
+                nodes += ast.iter_child_nodes(node)

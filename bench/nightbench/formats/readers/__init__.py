@@ -1,0 +1,107 @@
+"""Readers of other tools' output, chosen by content. A new one is a file here and a line below."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from nightbench.base.errors import BadInput, suggest
+from nightbench.formats.readers import (
+    action,
+    asv,
+    bencher,
+    flat,
+    google,
+    hyperfine,
+    liger,
+    llama_bench,
+    nvbench,
+    optimum,
+    plain_csv,
+    pyperf,
+    pytest_benchmark,
+    torchbench,
+    tritonbench,
+    v3,
+    vllm,
+)
+from nightbench.formats.readers.documents import looks_like_json, parse_json, read_limited
+from nightbench.formats.readers.report import Malformed, Report
+from nightbench.formats.readers.tables import Table, column_key, parse_table
+
+# Each returns None for what is not its format. The first that answers wins, and the plain forms come last.
+_JSON_READERS: tuple[Callable[[Any], list[Report] | None], ...] = (
+    action.read_history,
+    torchbench.read_metrics,
+    asv.read,
+    hyperfine.read,
+    vllm.read_serve,
+    vllm.read_latency,
+    vllm.read_throughput,
+    llama_bench.read,
+    bencher.read,
+    optimum.read,
+    pytest_benchmark.read,
+    pyperf.read,
+    nvbench.read,
+    google.read,
+    v3.read,
+)
+_TABLE_READERS: tuple[Callable[[Table], list[Report] | None], ...] = (
+    torchbench.read_dynamo,
+    llama_bench.read_table,
+    liger.read,
+    tritonbench.read,
+)
+
+
+def read_results(path: Path, keys: Sequence[str] = ()) -> list[Report]:
+    """`keys` are the columns that name a case, where the file is a plain table that has them."""
+    text = read_limited(path)
+    try:
+        reports = _read(text, list(map(column_key, keys)))
+    except Malformed as error:
+        raise BadInput(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from error
+    except (AttributeError, LookupError, TypeError) as error:
+        # Readers walk a known format without asking for the type of every field.
+        raise BadInput(f"{path}: a field is missing or has the wrong type ({type(error).__name__}: {error})") from error
+    for report in reports:
+        report.settle()
+    if not (reports := [report for report in reports if report.readings]):
+        raise BadInput(f"{path} holds no results")
+    return reports
+
+
+def check_keys(keys: Sequence[str], reports: Sequence[Report], given_as: str) -> None:
+    """A key need not fit every file, but one that fits none is a mistake."""
+    columns = {column for report in reports for column in report.columns}
+    for key in (key for key in keys if column_key(key) not in columns):
+        advice = suggest(key, columns) if columns else "Only a plain table has columns: other formats name their cases."
+        raise BadInput(f"{given_as}: there is no column '{key}'. {advice}")
+
+
+def _read(text: str, keys: list[str]) -> list[Report]:
+    if not text.strip():
+        return []
+    reports = (
+        _read_json(parse_json(text), keys) if looks_like_json(text) else _read_table(parse_table(text, keys), keys)
+    )
+    if reports is None:
+        raise Malformed('it holds no results in a format that nightbench reads. The simplest is {"latency_ms": 1.5}')
+    return reports
+
+
+def _read_json(document: Any, keys: list[str]) -> list[Report] | None:
+    for reader in _JSON_READERS:
+        if (reports := reader(document)) is not None:
+            return reports
+    return action.read_custom(document, keys) or flat.read(document, keys)
+
+
+def _read_table(table: Table, keys: list[str]) -> list[Report] | None:
+    if not table.lines:
+        header = ", ".join(table.titles.values())[:200]
+        raise Malformed(f"the table has a header ({header}) and no rows, so nothing was measured")
+    for reader in _TABLE_READERS:
+        if (reports := reader(table)) is not None:
+            return reports
+    return plain_csv.read(table, keys)

@@ -1,0 +1,89 @@
+"""What the pairs of a comparison say of one metric."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Self
+
+from nightbench.model.run import CaseRecord
+from nightbench.stats import paired
+from nightbench.stats.finding import Finding, worsening
+
+
+class Process(NamedTuple):
+    entry: CaseRecord
+    samples: list[float]  # of one metric, in the unit of the verdict
+    power: int = 0  # of the call's time that the metric is: 1, -1 for a rate, or 0 for neither
+
+    def without_waiting(self) -> "Process | None":
+        """As if other programs had never held its core, where the worker could tell."""
+        shares = self.entry.get("details", {}).get("running_share")
+        if not (self.power and shares and len(shares) == len(self.samples) and min(shares) > 0):
+            return None
+        return Process(
+            self.entry, [sample * share**self.power for sample, share in zip(self.samples, shares, strict=True)]
+        )
+
+    def by_turn(self) -> list[list[float]]:
+        """Empty unless the metric has its samples from turns."""
+        counts = self.entry.get("details", {}).get("turns")
+        if not isinstance(counts, list) or sum(counts) != len(self.samples):
+            return []
+        return [self.samples[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+
+
+@dataclass(frozen=True)
+class Pairs:
+    differences: list[float]  # one for each pair of processes, however many turns they took; above zero is worse
+    levels: Sequence[float]  # of the base and the head, from the same values as the differences
+    seconds: float  # that a pair takes
+    error_rate: float
+    min_change: float
+
+    @classmethod
+    def of(cls, sides: Sequence[Sequence[Process]], better: str, error_rate: float, min_change: float) -> Self | None:
+        base, head = ({each.entry["pair"]: each for each in side if "pair" in each.entry} for side in sides)
+        if not (both := [(base[number], head[number]) for number in sorted(base.keys() & head.keys())]):
+            return None
+        seconds = statistics.median(_seconds(*pair) for pair in both)
+        matches = [_matched_samples(*pair) for pair in both]
+        # A neighbour that comes or goes between two turns spoils many matches, so only the middle one is trusted.
+        differences = [statistics.median(worsening(*values, better) for values in own) for own in matches]
+        levels = [statistics.median(statistics.median(v[side] for v in own) for own in matches) for side in (0, 1)]
+        return cls(differences, levels, seconds, error_rate, min_change)
+
+    def finding(self) -> Finding:
+        return paired.judge_pairs(self.differences, self.error_rate, self.min_change)
+
+    def may_have_changed(self, finding: Finding) -> bool:
+        """Whether it looks worse. While the pairs are too few for an interval, any one that differs is enough."""
+        change = max(map(abs, self.differences)) if math.isinf(finding.low) else finding.change or 0.0
+        return change >= math.log1p(self.min_change)
+
+    def remedy(self) -> str:
+        """What would settle an undecided metric."""
+        more = paired.pairs_to_settle(self.differences, self.error_rate, self.min_change)
+        return f"about {_duration(more * self.seconds)} more" if more else "only a quieter machine"
+
+
+def _matched_samples(base: Process, head: Process) -> list[tuple[float, float]]:
+    """Turns of one round met the same noise, and samples at one place in them met equally warm caches.
+
+    Without turns, the two processes are one match.
+    """
+    if (one := base.without_waiting()) and (other := head.without_waiting()):
+        base, head = one, other
+    rounds = zip(base.by_turn(), head.by_turn(), strict=False)
+    matches = [match for one_turn, other_turn in rounds for match in zip(one_turn, other_turn, strict=False)]
+    return matches or [(statistics.median(base.samples), statistics.median(head.samples))]
+
+
+def _seconds(*pair: Process) -> float:
+    seconds = [process.entry.get("seconds", 0.0) for process in pair]
+    return max(seconds) if pair[0].entry.get("details", {}).get("stopped") == "turns" else sum(seconds)
+
+
+def _duration(seconds: float) -> str:
+    return f"{math.ceil(seconds)} s" if seconds < 120 else f"{math.ceil(seconds / 60)} min"

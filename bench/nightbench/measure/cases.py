@@ -1,0 +1,176 @@
+"""Runs the cases of one run, each in a fresh process, and stores each as it ends."""
+
+import dataclasses
+import fnmatch
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+from nightbench.base import files
+from nightbench.base.errors import BadInput, CheckpointFailure
+from nightbench.history import evidence
+from nightbench.history.store import OpenRun, slug, timestamp
+from nightbench.machine.watch import clock_of
+from nightbench.measure.out_folder import tidy
+from nightbench.measure.sides import Side
+from nightbench.model.run import FAILED_STATUSES, UNFINISHED_STATUSES, CaseRecord, Metric, Reading
+from nightbench.report.table import headline
+from nightbench.workloads.base import Case, Measurement, Suite
+from nightbench.workloads.context import CaseContext, RunJob
+
+_PAIRS_WITH_EVIDENCE = 2
+_INDUCTOR, _TRITON = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+
+
+def pending_record(case: Case) -> CaseRecord:
+    return CaseRecord(
+        suite=case.suite.name,
+        name=case.name,
+        workload=case.suite.file.workload,
+        workload_version=case.version,
+        params=case.params,
+        status="pending",
+        error=None,
+        metrics={},
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class CaseRunner:
+    run: OpenRun
+    side: Side
+
+    def run_unfinished(self) -> None:
+        cases, console = self.side.plan.cases, self.side.plan.runtime.console
+        if any(case["status"] in UNFINISHED_STATUSES for case in self.run.record["cases"]):
+            variant = self.run.record["variant"]
+            console.step(f"Cases, {variant} variant" if variant else "Cases")
+        for index, case in enumerate(cases):
+            if self.run.record["cases"][index]["status"] in UNFINISHED_STATUSES:
+                console.say(f"[{index + 1}/{len(cases)}] {case.title}")
+                self.store(index, self.attempt(index, case))
+                record = self.run.record["cases"][index]
+                console.say(f"  {record['status']} in {record['seconds']:.1f} s: {headline(record)}")
+
+    def store(self, index: int, entries: list[CaseRecord]) -> None:
+        self.run.store_case(index, entries[0], entries[1:])
+
+    def attempt(
+        self, index: int, case: Case, pair: int | None = None, run_in_turns: RunJob | None = None
+    ) -> list[CaseRecord]:
+        """Returns the case's entry, then those of its parts."""
+        folder = Path("cases", f"{index + 1:03}-{slug(case.title)}")
+        device = self.side.placement.device_for(case)
+        record = pending_record(case)
+        record.update({"started": timestamp(), "device": device})
+        if pair is not None:
+            record["pair"] = pair
+        if device == "cpu" and (what := case.workload.needs_gpu(case)):
+            record.update({"status": "skipped", "error": f"{what} needs a CUDA GPU", "seconds": 0.0})
+            return [record]
+        record["log"] = str(folder / "log.txt")
+        if not pair:  # a repeat that is cut short leaves nothing to resume
+            self.run.store_case(index, record)
+        with self._variables_for(self.run.folder / folder, device, pair) as variables:
+            context = self._context(case, self.run.folder / folder, device, variables)
+            start = time.monotonic()  # after any wait for the GPU
+            measurement = _measure(case, dataclasses.replace(context, run_in_turns=run_in_turns))
+            if measurement.status in FAILED_STATUSES and evidence.may_have_broken_the_case(self.run.folder / folder):
+                context = self._context(case, self.run.folder / folder, device, variables | evidence.NONE_WANTED)
+                measurement = _measure(case, context)
+        if threads := measurement.details.pop("threads", None):
+            record["threads"] = threads
+        if pair and "compile time" in measurement.metrics and self._fresh_caches(device) == [_INDUCTOR]:
+            measurement.metrics["compile time (cached)"] = measurement.metrics.pop("compile time")
+        telemetry, flags = context.watch.finish(measurement.details)
+        if clock := clock_of(telemetry):
+            record["clock_mhz"] = clock
+        record.update({"status": measurement.status, "error": measurement.error, "flags": flags | measurement.flags})
+        parts = [_part_record(record, index, reading) for reading in measurement.parts]
+        record.update({"metrics": measurement.metrics, "details": measurement.details, "telemetry": telemetry})
+        record["seconds"] = round(time.monotonic() - start, 3)
+        for entry in (record, *parts):
+            _apply_metric_options(entry, case.suite)
+        return [record, *parts]
+
+    @contextmanager
+    def _variables_for(self, folder: Path, device: str, pair: int | None) -> Iterator[dict[str, str]]:
+        runtime = self.side.plan.runtime
+        wants_evidence = runtime.settings.evidence and (pair or 0) < _PAIRS_WITH_EVIDENCE
+        variables = evidence.variables(folder) if wants_evidence else {}
+        caches = self._fresh_caches(device) if pair is not None else []
+        folders = {name: runtime.guard.scratch_folder("cache") for name in caches}
+        try:
+            yield variables | {name: str(path) for name, path in folders.items()}
+        finally:
+            evidence.keep(folder)
+        for path in folders.values():
+            files.remove(path)
+
+    def _fresh_caches(self, device: str) -> list[str]:
+        """The variables of the compile caches that each process of a comparison finds empty."""
+        if any(
+            glob.startswith("compile") and fnmatch.fnmatchcase("compile time", glob)
+            for glob in self.side.plan.runtime.settings.judged_metrics
+        ):
+            return [_INDUCTOR, _TRITON]
+        # Inductor's keeps the winner of an autotuning, whose luck would repeat in every pair.
+        return [_INDUCTOR] if device == "cuda" else []
+
+    def _context(self, case: Case, folder: Path, device: str, variables: dict[str, str]) -> CaseContext:
+        # An interrupted attempt's log stays; its output must not pass for this attempt's.
+        files.remove(folder / "out")
+        (folder / "out").mkdir(parents=True)
+        (folder / "log.txt").touch()
+        interpreter = self.side.environment.interpreter.with_variables(
+            case.workload.variables(case) | self.side.placement.variables(device, case) | variables
+        )
+        return CaseContext(
+            runtime=self.side.plan.runtime,
+            interpreter=interpreter,
+            device=device,
+            sources=self.side.sources,
+            checkout=self.side.environment.checkout_for(case.suite.checkout),
+            out=folder / "out",
+            log=folder / "log.txt",
+            timeout=case.timeout,
+            entries=self.run.record["cases"],
+            watch=self.side.placement.watch(case, device, self.side.plan.runtime),
+        )
+
+
+def _measure(case: Case, context: CaseContext) -> Measurement:
+    try:
+        return _finite(case.workload.measure(case, context))
+    except (BadInput, CheckpointFailure) as failure:
+        return Measurement("failed", str(failure))
+    finally:
+        tidy(context.out)
+
+
+def _part_record(whole: CaseRecord, index: int, reading: Reading) -> CaseRecord:
+    part = whole.copy()
+    part["name"] = reading.name if whole["name"] == whole["suite"] else f"{whole['name']}/{reading.name}"
+    part.update({"params": whole["params"] | reading.params, "part_of": index, "metrics": reading.metrics})
+    part.update({"status": reading.status, "error": reading.error, "details": {"unread": reading.unread}})
+    if whole["status"] in FAILED_STATUSES:
+        part["flags"] = whole["flags"] | {"incomplete": "the process that reported it has failed"}
+    return part
+
+
+def _apply_metric_options(record: CaseRecord, suite: Suite) -> None:
+    for pattern, options in suite.file.metrics.items():
+        for name, metric in record["metrics"].items():
+            if name == pattern or fnmatch.fnmatchcase(name, pattern):
+                metric.update(cast(Metric, options.model_dump(exclude_none=True)))
+                metric["better"] = None if metric["better"] == "none" else metric["better"]
+
+
+def _finite(measurement: Measurement) -> Measurement:
+    for name, metric in measurement.metrics.items():
+        if not metric["samples"] or not all(map(math.isfinite, metric["samples"])):
+            return Measurement("failed", f"the metric '{name}' is empty or not a finite number")
+    return measurement

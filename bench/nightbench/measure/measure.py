@@ -1,0 +1,98 @@
+"""Measures prepared sides under one clock lock, and stores each as a run."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+from nightbench.base.errors import RunFailure, failing_as
+from nightbench.history.store import OpenRun
+from nightbench.machine.cpu_claims import claiming_cpus
+from nightbench.machine.selection import Selection
+from nightbench.machine.tuning import tuned
+from nightbench.measure.cases import CaseRunner
+from nightbench.measure.earlier import earlier_runs, usual_clocks
+from nightbench.measure.finished import skip_finished
+from nightbench.measure.runs import Runs
+from nightbench.measure.sides import Side
+from nightbench.model.verdict import IsClear, Verdict
+
+
+def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) -> list[Verdict]:
+    """Two sides are also compared, until `is_clear` says so of each case."""
+    runtime = sides[-1].plan.runtime
+    verdicts = []
+    with runs.of(sides):
+        # After the slow downloads, and before the upload: the GPUs are held for as short a time as can be.
+        runtime.console.step(f"Pairs of {sides[0].label} and {sides[1].label}" if runs.purpose else "Machine")
+        with (
+            failing_as(RunFailure, f"store the results in {runtime.settings.results}"),
+            on_the_machine(sides) as placed,
+        ):
+            runners = [_runner(run, side) for run, side in zip(runs.opened, placed, strict=True)]
+            runs.note_tuning(placed[0].placement.tuning)
+            if sides[0].plan.request.skip_finished:
+                skip_finished(runs.opened, sides)
+            for runner in () if runs.purpose else runners:
+                runner.run_unfinished()
+            if len(runners) == 2:
+                from nightbench.measure.pairs import compare_in_pairs  # NumPy is slow to import
+
+                verdicts = compare_in_pairs(runners, runtime, is_clear, after_first_pass=not runs.purpose)
+                runs.opened[1].record["verdicts"] = [verdict.as_json() for verdict in verdicts]
+            for run in runs.opened:
+                run.finish(runtime.console.warnings)
+    return verdicts
+
+
+@contextmanager
+def on_the_machine(sides: Sequence[Side]) -> Iterator[list[Side]]:
+    """Takes and tunes the cards. Yields the sides, each placed on those that it got."""
+    runtime, wanted = sides[-1].plan.runtime, _on_the_same_cards(sides)
+    used = [selection for selection in wanted if selection.gpus]
+    whole = used[0] if used and all(selection == used[0] for selection in used) else Selection.union(wanted)
+    uses_cpus = any(side.placement.device_for(case) == "cpu" for side in sides for case in side.plan.runnable)
+    with (
+        tuned(whole, runtime, earlier_runs(runtime)) as (taken, tuning),
+        claiming_cpus(runtime) if uses_cpus else nullcontext() as claim,
+    ):
+        placements = (
+            dataclasses.replace(side.placement, selection=selection.within(taken.gpus), tuning=tuning, cpu_claim=claim)
+            for side, selection in zip(sides, wanted, strict=True)
+        )
+        yield [
+            dataclasses.replace(side, placement=placement) for side, placement in zip(sides, placements, strict=True)
+        ]
+
+
+def _on_the_same_cards(sides: Sequence[Side]) -> list[Selection]:
+    """Two cards of one model differ by a few percent, which must not read as a difference between the sides."""
+    head = sides[-1].placement.selection
+    wanted = [head if _may_move(side, head) else side.placement.selection for side in sides]
+    if all(selection == head or not selection.gpus for selection in wanted):
+        return wanted
+    fixed = [gpu for selection in wanted if not selection.spares for gpu in selection.gpus]
+    return [selection.within(fixed or head.gpus) for selection in wanted]
+
+
+def _may_move(side: Side, head: Selection) -> bool:
+    """Whether it repeats a run that took whichever card was free, and the head is held to another of that model."""
+    stored, own = side.plan.request.repeats, side.placement.selection
+    if not stored or head.spares or own.has_mig or head.has_mig or side.placement.in_container is not None:
+        return False
+    was_free = all(gpu.get("was_any_free", False) for gpu in stored.run["machine"]["gpus"])
+    return was_free and bool(own.gpus) and [gpu.name for gpu in own.gpus] == [gpu.name for gpu in head.gpus]
+
+
+def _runner(run: OpenRun, side: Side) -> CaseRunner:
+    """The run's record learns which cards it got."""
+    placement, machine = side.placement, run.record["machine"]
+    was_any_free = bool(side.plan.selection.spares)
+    machine["gpus"] = [
+        dataclasses.asdict(gpu)
+        | {"was_any_free": was_any_free, "clock_is_default": gpu.uuid in placement.tuning.by_default}
+        for gpu in placement.selection.gpus
+    ]
+    if placement.selection.gpus and not placement.tuning.holds_a_clock:
+        usual = usual_clocks(run.record, placement.tuning.policy, earlier_runs(side.plan.runtime))
+        placement = dataclasses.replace(placement, usual_clocks=usual)
+    return CaseRunner(run, dataclasses.replace(side, placement=placement))

@@ -1,0 +1,142 @@
+"""Measures two sides in fresh pairs of processes, until each case is clear or the budget is spent."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nightbench.guard.runtime import Runtime
+from nightbench.judge.judging import Judge, Judged, entries_of
+from nightbench.judge.undecided import warnings_for
+from nightbench.measure.cases import CaseRunner
+from nightbench.measure.pair import SharedCase
+from nightbench.measure.turns import Aim
+from nightbench.model.run import CaseRecord, RunRecord, title_of
+from nightbench.model.verdict import IsClear, Verdict
+
+MOST_PAIRS = 100
+_USUAL_PAIRS = 20  # enough for a verdict on a noisy machine
+_PROGRESS_SECONDS = 10
+
+
+def is_settled(metrics: list[Judged], all_matter: bool) -> bool:
+    """The main metric must be decided. Another holds the case open only while it may have changed."""
+    return not any(
+        place == 0 or (verdict.metric != "compile time" and (all_matter or pairs[0].may_have_changed(pairs[1])))
+        for place, (verdict, pairs) in enumerate(metrics)
+        if pairs and verdict.verdict == "inconclusive"
+    )
+
+
+def _by_title_of_whole(run: RunRecord) -> dict[str, list[CaseRecord]]:
+    found: dict[str, list[CaseRecord]] = {}
+    for index, entry in enumerate(entries_of(run)):
+        found.setdefault(title_of(run["cases"][entry.get("part_of", index)]), []).append(entry)
+    return found
+
+
+@dataclass
+class Pairing:
+    runners: Sequence[CaseRunner]
+    runtime: Runtime
+    is_clear: IsClear | None
+
+    def __post_init__(self) -> None:
+        base, head = (runner.side.plan.cases for runner in self.runners)
+        on_base = {case.title: place for place, case in enumerate(base)}
+        places = [(on_base[case.title], place) for place, case in enumerate(head) if case.title in on_base]
+        self._cases = [SharedCase(self.runners, both) for both in places]
+        self._records = [runner.run.record for runner in self.runners]
+        self._start = self._last_line = time.monotonic()
+        self._said_apart: set[str] = set()
+
+    def first_round(self) -> None:
+        """Every case gets one pair, whatever the budget. One that a side lacks runs once."""
+        for index, case in enumerate(self._cases):
+            if case.is_unfinished():
+                self.runtime.console.say(f"[{index + 1}/{len(self._cases)}] {case.case().title}")
+                self._pair(case, 0)
+        for runner in self.runners:
+            runner.run_unfinished()
+
+    def _pair(self, case: SharedCase, number: int) -> None:
+        settings = self.runtime.settings
+        case.measure_pair(number, Aim(settings.min_change, settings.budget / len(self._cases) / _USUAL_PAIRS))
+        if case.why_apart and case.statuses() == {"ok"}:
+            text = f"{case.case().suite.name}: the sides run one after the other, not in turns,\n  as {case.why_apart}"
+            if text not in self._said_apart:
+                self._said_apart.add(text)
+                self.runtime.console.say(text)
+
+    def go_on(self) -> list[Verdict]:
+        settings, (base, head) = self.runtime.settings, self._records
+        judge = Judge(base, head, settings.min_change, metrics=settings.judged_metrics)
+        judge.require_metrics()
+        first = 1 + max((entry.get("pair", 0) for run in self._records for entry in run["cases"]), default=0)
+        waiting, limit = self._still_open(self._cases, judge), f"{MOST_PAIRS} pairs are the limit"
+        for number in range(first, first + MOST_PAIRS - 1):
+            if not any(map(self._can_afford, waiting)):
+                limit = "the budget is spent"
+                break
+            for case in filter(self._can_afford, waiting):
+                self._pair(case, number)
+            waiting = self._still_open(waiting, judge)
+            self._progress(number, len(waiting))
+        verdicts = judge.verdicts()
+        if waiting:
+            self._say_what_is_open(f"{limit}, with {len(waiting)} of {len(self._cases)} cases not yet clear", verdicts)
+        return verdicts
+
+    def _can_afford(self, case: SharedCase) -> bool:
+        return time.monotonic() - self._start + case.seconds < self.runtime.settings.budget
+
+    def _still_open(self, cases: list[SharedCase], judge: Judge) -> list[SharedCase]:
+        entries = list(map(_by_title_of_whole, self._records))
+
+        def is_open(case: SharedCase) -> bool:
+            base, head = (side[title_of(self._first_entry(case))] for side in entries)
+            has_pairs = any("pair" in entry for entry in base)
+            return case.statuses() == {"ok"} and not (has_pairs and all(map(self._is_clear, judge.entries(base, head))))
+
+        still = set(filter(is_open, cases))
+        # A case that is measured against a baseline needs that baseline measured again too.
+        baselines = [case.case().workload.baseline_of(case.case()) for case in still]
+        return [case for case in self._cases if case in still or case.case().params in baselines]
+
+    def _first_entry(self, case: SharedCase) -> CaseRecord:
+        return self._records[0]["cases"][case.places[0]]
+
+    def _is_clear(self, metrics: list[Judged]) -> bool:
+        if self.is_clear and any(judged.pairs for judged in metrics):
+            return self.is_clear([judged.verdict for judged in metrics])
+        return is_settled(metrics, all_matter=bool(self.runtime.settings.judged_metrics))
+
+    def _progress(self, number: int, open_cases: int) -> None:
+        if time.monotonic() - self._last_line >= _PROGRESS_SECONDS:
+            self._last_line = time.monotonic()
+            self.runtime.console.say(
+                f"pair {number + 1} after {self._last_line - self._start:.0f} s; open cases: {open_cases}"
+            )
+
+    def _say_what_is_open(self, text: str, verdicts: list[Verdict]) -> None:
+        console, head = self.runtime.console, self._records[1]
+        console.say(text)
+        if self.is_clear:  # the caller has asked another question, and tells its answer itself
+            return
+        for warning in (warnings := warnings_for(verdicts)):
+            console.warn(warning)
+        if head.get("purpose", "compare") == "compare":
+            command = shlex.join(["compare", "--resume", head["id"], *self.runtime.settings.results_as_flag])
+            (console.warn if warnings else console.say)(f"add pairs with `{command}`")
+
+
+def compare_in_pairs(
+    runners: Sequence[CaseRunner], runtime: Runtime, is_clear: IsClear | None, after_first_pass: bool
+) -> list[Verdict]:
+    """A first pass ran one side after the other, on cold caches, so it counts as no pair."""
+    pairing = Pairing(runners, runtime, is_clear)
+    if after_first_pass:
+        runtime.console.step("Comparison")
+    else:
+        pairing.first_round()
+    return pairing.go_on()

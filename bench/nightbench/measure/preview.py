@@ -1,0 +1,75 @@
+"""`bench --plan`: every step of the chain in words."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from nightbench.base.errors import GpuFailure, UnfitMachine
+from nightbench.checkpoints.prepare import describe_conversion, describe_fetch
+from nightbench.envs.build import find_interpreter
+from nightbench.envs.preview import preview_environment
+from nightbench.envs.swap import check_swap_fits
+from nightbench.formats.destination import Destination
+from nightbench.guard.runtime import Runtime
+from nightbench.history.store import read_run
+from nightbench.machine.locks import standing_tuning
+from nightbench.machine.targets import describe
+from nightbench.machine.tuning import plan_tuning
+from nightbench.measure.earlier import earlier_runs
+from nightbench.measure.fitness import check_machine_fits, may_have_gpu
+from nightbench.measure.plan import Plan, locate_models, surroundings
+from nightbench.model.run import UNFINISHED_STATUSES
+from nightbench.specs.documents import as_text
+
+
+def preview_chain(
+    plan: Plan, resuming: Path | None = None, destinations: Sequence[Destination] = ()
+) -> dict[str, list[str]]:
+    runtime, resumed = plan.runtime, read_run(resuming) if resuming else None
+    try:
+        check_machine_fits(plan.spec, plan.selection, runtime)
+        no_gpu = None if may_have_gpu(plan.selection, runtime) else plan.selection.why_none
+        check_swap_fits(plan.spec, {case.suite.file.workload for case in plan.cases}, no_gpu)
+    except UnfitMachine as unfit:
+        runtime.console.warn(f"this machine would not run it: {unfit}")
+    sources = locate_models(plan)
+    if plan.spec:
+        environment = list(preview_environment(plan.spec, plan.needs, surroundings(plan, sources), runtime))
+    else:
+        environment = [f"use {find_interpreter(str(plan.python)).python} as it is"]
+    done = (
+        {(c["suite"], c["name"]) for c in resumed["cases"] if c["status"] not in UNFINISHED_STATUSES} if resumed else ()
+    )
+    return {
+        "environment": environment,
+        "checkpoints": [say(source) for source in sources.values() for say in (describe_fetch, describe_conversion)],
+        "machine": list(_tuning(plan, runtime)),
+        "cases": [
+            f"{case.title}, for up to {case.timeout:g} s: "
+            + " ".join(f"{key}={as_text(value)}" for key, value in case.params.items() if value is not None)
+            for case in plan.cases
+            if (case.suite.name, case.name) not in done
+        ],
+        "results": [f"store in {runtime.settings.results}", *(f"upload to {to}" for to in destinations)],
+        "cleanup": ["end every child process, restore what was tuned, remove temporary files"],
+    }
+
+
+def _tuning(plan: Plan, runtime: Runtime) -> Iterator[str]:
+    if spares := plan.selection.spares:
+        first, others = ", ".join(map(str, plan.selection.gpus)), " or ".join(str(gpu.index) for gpu in spares)
+        yield f"take {first}; in the place of one that is in use, GPU {others}"
+    if runtime.settings.tune == "off":
+        yield "tune nothing: --tune off"
+        return
+    try:
+        targets = plan_tuning(plan.selection, runtime, earlier_runs(runtime))
+    except GpuFailure as failure:
+        if runtime.settings.tune == "require":
+            raise
+        yield f"go on untuned: {failure}"
+        return
+    for gpu, target in targets.items():
+        if note := standing_tuning(runtime.settings.lock_dir, gpu.uuid):
+            yield f"leave {gpu} as tune-gpu set it: {describe(note['settings'])}"
+        else:
+            yield "; ".join([f"set {gpu} to persistence mode, {describe(target.settings)}", *target.reasons])

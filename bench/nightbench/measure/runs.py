@@ -1,0 +1,166 @@
+"""The run records of one chain: new, or reopened by `--resume`."""
+
+import dataclasses
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from nightbench.base import files, signals
+from nightbench.base.errors import RunFailure, failing_as
+from nightbench.envs.environment import setup_log
+from nightbench.guard.runtime import Runtime
+from nightbench.history import store
+from nightbench.history.ci_job import describe_ci
+from nightbench.history.store import OpenRun
+from nightbench.machine.drivers import driver
+from nightbench.machine.host import describe_machine
+from nightbench.machine.selection import Selection
+from nightbench.machine.tuning import UNTUNED, Tuning
+from nightbench.measure import resume
+from nightbench.measure.cases import pending_record
+from nightbench.measure.plan import Plan
+from nightbench.measure.request import REMEMBERED_FLAGS
+from nightbench.measure.sides import Side
+from nightbench.measure.source import describe_source
+from nightbench.model.run import FORMAT, RunRecord, without_repeats
+
+
+@dataclasses.dataclass
+class Runs:
+    runtime: Runtime
+    purpose: str | None = None  # `compare` or `bisect`, whose runs are no part of the history
+    resuming: Path | None = None
+    adding_pairs: Sequence[Path] = ()  # the two runs of a comparison that goes on
+    opened: list[OpenRun] = dataclasses.field(default_factory=list)
+
+    @property
+    def folders(self) -> list[Path]:
+        return [run.folder for run in self.opened]
+
+    def records(self) -> list[RunRecord]:
+        return [store.read_run(folder) for folder in self.folders]
+
+    @contextmanager
+    def of(self, sides: Sequence[Side]) -> Iterator[None]:
+        """What is unfinished after the block is left to the cleanup, which marks it as interrupted."""
+        try:
+            with failing_as(RunFailure, f"store results in {self.runtime.settings.results}"):
+                for side, name in zip(sides, ("base", "head"), strict=False):
+                    self._begin(side, name if self.purpose else side.environment.variant)
+            # Said now, as a cancelled job may leave no time for it later.
+            self.runtime.console.step_output("runs", list(map(str, self.folders)))
+            yield
+        except BaseException as ending:
+            with signals.deferred():
+                for run in (run for run in self.opened if run.record["status"] == "running"):
+                    run.record["error"] = str(ending) or type(ending).__name__
+                    with suppress(OSError):
+                        run.save()
+                    run.release()
+            raise
+
+    def _begin(self, side: Side, variant: str | None) -> None:
+        record = new_record(side.plan, side.environment.name, variant)
+        if self.opened:
+            record["group"] = self.opened[0].record["id"]
+        record["environment"] = _describe_environment(side)
+        record["machine"] |= _describe_gpus(side.placement.selection)
+        if self.purpose:
+            record["purpose"] = self.purpose
+        settings = self.runtime.settings
+        record["request"]["judged"] = {"min_change": settings.min_change, "metrics": settings.judged_metrics}
+        if self.adding_pairs:
+            folder = self.adding_pairs[len(self.opened)]
+            self._open(folder, _with_more_pairs(store.read_run(folder), record))
+        elif self.resuming:
+            self._open(self.resuming, resume.continued(store.read_run(self.resuming), record))
+        else:
+            self._create(record, side)
+
+    def _create(self, record: RunRecord, side: Side) -> None:
+        results = self.runtime.settings.results
+        store.make_results_folder(results)
+        folder = results / record["id"]
+        # Until it has its record, the folder is rubbish.
+        unborn = self.runtime.guard.remove_at_end(folder)
+        folder.mkdir()
+        files.write_atomically(folder / "lock", side.lock)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(setup_log(side.environment.folder), folder / "setup.log")
+        self._open(folder, record)
+        unborn.finish()
+
+    def _open(self, folder: Path, record: RunRecord) -> None:
+        self.runtime.guard.record("run", folder=str(folder))
+        self.opened.append(OpenRun(folder, record))
+
+    def note_tuning(self, tuning: Tuning) -> None:
+        for run in self.opened:
+            resume.check_clock_policy(run.record, tuning.policy)
+            run.record["machine"]["clock_policy"] = tuning.policy
+            for gpu in run.record["machine"]["gpus"]:
+                gpu["tuning"] = tuning.settings.get(gpu["uuid"], {})
+            run.add_warnings(self.runtime.console.warnings)
+            run.save()
+
+
+def _with_more_pairs(earlier: RunRecord, now: RunRecord) -> RunRecord:
+    """As for `--resume`, nothing may have changed since the first entry of each case."""
+    firsts = [entry.copy() for entry in without_repeats(earlier["cases"])]
+    for entry in firsts:
+        entry.pop("pair", None)
+    record = resume.continued({**earlier, "cases": firsts}, now)
+    record["cases"] = earlier["cases"]
+    return record
+
+
+def new_record(plan: Plan, name: str, variant: str | None) -> RunRecord:
+    """All that is known before the environment is built."""
+    request, runtime = plan.request, plan.runtime
+    flags = {name: value for name, value in runtime.settings.flags.items() if name in REMEMBERED_FLAGS}
+    day = plan.needs.day and str(plan.needs.day)
+    return RunRecord(
+        format=FORMAT,
+        id=(run_id := store.new_id("-".join(filter(None, (name, variant))))),
+        group=run_id,
+        variant=variant,
+        status="running",
+        error=None,
+        started=store.timestamp(),
+        finished=None,
+        request=request.as_asked()
+        | {"date": day, "cwd": str(request.cwd), "flags": flags, "definitions": plan.definitions}
+        | {"commit": request.commit, "repeats": request.repeats and request.repeats.run["id"]},
+        environment={"name": name},
+        machine=describe_machine() | _describe_gpus(plan.selection),
+        source=describe_source(runtime),
+        ci=describe_ci(),
+        warnings=list(runtime.console.warnings),
+        cases=[pending_record(case) for case in plan.cases],
+    )
+
+
+def _describe_environment(side: Side) -> dict[str, Any]:
+    environment = side.environment
+    container = environment.interpreter.container
+    return {
+        "name": environment.name,
+        "python": environment.inventory.python,
+        "prefix": environment.inventory.prefix,
+        "packages": environment.inventory.packages,
+        "origins": environment.inventory.origins,
+        "torch": side.placement.torch and {k: v for k, v in side.placement.torch.items() if k != "file"},
+        "from": environment.spec.file.base if environment.spec else None,
+        "image_id": container.image_id if container else None,
+        "swapped": environment.swapped,
+        "checkouts": [{"repo": c.spec.repo, "ref": c.spec.ref, "commit": c.commit} for c in environment.checkouts],
+        "checkpoints": {ref.model: source.commit for ref, source in side.sources.items()},
+    }
+
+
+def _describe_gpus(selection: Selection) -> dict[str, Any]:
+    gpus = selection.gpus
+    version = driver.inventory().driver if gpus else None
+    return {"gpus": [dataclasses.asdict(gpu) for gpu in gpus], "driver": version, "clock_policy": UNTUNED}

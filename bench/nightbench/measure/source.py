@@ -1,0 +1,110 @@
+"""The commit of the user's project, as a run records it."""
+
+import os
+import re
+from typing import Any
+
+from nightbench.base import files
+from nightbench.base.errors import BadInput
+from nightbench.guard.runtime import Runtime
+from nightbench.history.ci_job import github_event
+from nightbench.measure.git import git, resolve_ref
+from nightbench.measure.uncommitted import fingerprint, untracked_code
+from nightbench.model.run import RunRecord
+from nightbench.workloads import WORKLOADS
+
+
+def describe_source(runtime: Runtime) -> dict[str, Any]:
+    # Untracked files do not count as dirty: CI leaves plenty of them in a checkout.
+    status = (git(runtime, "status", "--porcelain=v2", "--branch", "--untracked-files=no") or "").splitlines()
+    heads = dict(line.split(" ", 2)[1:] for line in status if line.startswith("# branch."))
+    branch, sha = (
+        None if (name := heads.get(f"branch.{key}", "(")).startswith("(") else name for key in ("head", "oid")
+    )
+    remote = status and git(runtime, "config", "--get", "remote.origin.url")
+    dirty = any(not line.startswith("#") for line in status)
+    return {
+        "repo": _repository_name(remote or "") or os.environ.get("GITHUB_REPOSITORY") or runtime.settings.root.name,
+        "branch": branch or os.environ.get("GITHUB_HEAD_REF") or os.environ.get("GITHUB_REF_NAME"),
+        "sha": sha or os.environ.get("GITHUB_SHA"),
+        "dirty": dirty,
+        **(_place_in_history(branch, runtime) if sha else {}),
+        "changes": files.short_digest(git(runtime, "diff", "--binary", "--no-ext-diff", "HEAD")) if dirty else None,
+        "untracked": untracked_code(runtime),
+    }
+
+
+def _place_in_history(branch: str | None, runtime: Runtime) -> dict[str, Any]:
+    is_shallow = git(runtime, "rev-parse", "--is-shallow-repository") == "true"
+    default = runtime.settings.default_branch or _default_branch(is_shallow, runtime)
+    on_default = True if branch and branch == default else None
+    if not branch:
+        names = [default] if default else ["main", "master"]
+        refs = [f"refs/{place}/{name}" for place in ("heads", "remotes/origin") for name in names]
+        if git(runtime, "for-each-ref", "--contains=HEAD", *refs):
+            on_default = True
+        elif not is_shallow and git(runtime, "for-each-ref", *refs):
+            on_default = False
+    first_commit = None if is_shallow else git(runtime, "rev-list", "--first-parent", "--max-parents=0", "HEAD")
+    return {"repo_id": first_commit, "default_branch": default, "on_default_branch": on_default}
+
+
+def _default_branch(is_shallow: bool, runtime: Runtime) -> str | None:
+    """As GitHub or the remote says. A repository's only branch leaves no doubt either, nor one renamed from main."""
+    if name := (github_event().get("repository") or {}).get("default_branch"):
+        return str(name)
+    if name := git(runtime, "symbolic-ref", "--quiet", "refs/remotes/origin/HEAD"):
+        return name.removeprefix("refs/remotes/origin/")
+    refs = (git(runtime, "for-each-ref", "--format=%(refname)", "refs/heads", "refs/remotes/origin") or "").split()
+    names = {ref.removeprefix("refs/heads/").removeprefix("refs/remotes/origin/") for ref in refs}
+    # A shallow or single-branch clone has one branch, whichever that is.
+    has_all = not is_shallow and "*" in (git(runtime, "config", "--get", "remote.origin.fetch") or "*")
+    if len(names) == 1 and has_all:
+        return names.pop()
+    moves = git(runtime, "reflog", "--format=%gs", "--grep-reflog=^Branch: renamed refs/heads/ma", "--branches") or ""
+    renamed = re.findall(r"(?m)renamed refs/heads/(?:main|master) to refs/heads/(\S+)$", moves)
+    return next((name for name in renamed if name in names and not names & {"main", "master"}), None)
+
+
+def runs_own_code(run: RunRecord) -> bool:
+    """Whether any code of the project's is measured, rather than torch under one of our workloads."""
+    installs_a_folder = any("dir_info" in origin for origin in run["environment"].get("origins", {}).values())
+    # A workload that takes any parameter passes it on to the user's code.
+    return installs_a_folder or any(WORKLOADS[case["workload"]].parameters is None for case in run["cases"])
+
+
+def commit_to_repeat(run: RunRecord, runtime: Runtime) -> str | None:
+    """The commit that holds the run's code. None where the working tree does, with all that git does not track."""
+    then, now = run["source"], describe_source(runtime)
+    if not runs_own_code(run) and (then.get("dirty") or not then.get("sha")):
+        return None
+    _require_untracked_code(run, runtime)
+    if not then.get("sha"):
+        runtime.console.warn(
+            f"the run {run['id']} has no commit, so today's files are measured in its place. "
+            + ("Their code is unchanged; data files were not compared" if then.get("untracked") else "They may differ")
+        )
+        return None
+    if (then["sha"], then["dirty"], then.get("changes")) == (now["sha"], now["dirty"], now["changes"]):
+        return None
+    if then["dirty"]:
+        raise BadInput(f"the run {run['id']} measured changes that were never committed, so it cannot be repeated")
+    return resolve_ref(then["sha"], runtime)
+
+
+def _require_untracked_code(run: RunRecord, runtime: Runtime) -> None:
+    if not runs_own_code(run):
+        return
+    for name, then in sorted((run["source"].get("untracked") or {}).items()):
+        if (now := fingerprint(runtime.settings.root / name)) is None:
+            runtime.console.warn(f"the run {run['id']} had {name}, which git did not track, and which is gone")
+        elif now != then:
+            raise BadInput(
+                f"the run {run['id']} cannot be repeated: {name} has changed since, and no commit holds it as it was"
+            )
+
+
+def _repository_name(remote: str) -> str:
+    """`owner/name`: the same over SSH and HTTPS, and free of credentials."""
+    path = re.sub(r"^(\w+://[^/]*|[^/]*:)", "", remote)
+    return "/".join(path.strip("/").removesuffix(".git").split("/")[-2:])

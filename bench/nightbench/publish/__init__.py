@@ -1,1 +1,0 @@
-"""Sends runs out. A destination is a store (where) and a format (what)."""

@@ -1,0 +1,259 @@
+"""Any S3 endpoint as a store, with boto3's usual credentials and settings."""
+
+import base64
+import hashlib
+import os
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import boto3
+import tenacity
+from boto3.exceptions import Boto3Error
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+from nightbench.base.errors import BadInput, UploadFailure, failing_as
+from nightbench.base.masking import declare_secret
+from nightbench.guard.client import Guard
+from nightbench.stores.base import Fetched, HistoryStore, State
+from nightbench.stores.items import Item
+
+_THREADS = 8
+_ATTEMPTS = 5
+_LARGE_BYTES = 64 << 20
+_MOST_PAGES = 10  # of 1,000 keys. With its logs, a year's history has hundreds
+_LIFECYCLE = "Give the bucket a lifecycle rule with AbortIncompleteMultipartUpload, which removes such leftovers"
+_TYPES = {".json": "application/json", ".csv": "text/csv", ".txt": "text/plain; charset=utf-8"}
+_ADVICE = {
+    "NoSuchBucket": "the bucket does not exist. Check its name, or create it",
+    "InvalidAccessKeyId": "the access key is unknown there. Check AWS_ACCESS_KEY_ID",
+    "SignatureDoesNotMatch": "the secret key is wrong. Check AWS_SECRET_ACCESS_KEY",
+    "ExpiredToken": "the credentials have expired",
+    "AccessDenied": "access is denied. Check the key, and the bucket's policy for this prefix",
+}
+
+
+def _code(error: ClientError) -> str:
+    return str(error.response.get("Error", {}).get("Code"))
+
+
+def _status(error: ClientError) -> int:
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+
+
+class S3Store(HistoryStore):
+    is_bucket = True
+
+    def __init__(self, url: str) -> None:
+        self.bucket, _, prefix = url.partition("://")[2].partition("/")
+        self.prefix = "/".join(filter(None, prefix.split("/")))
+        if not self.bucket:
+            raise BadInput(f"{url} names no bucket. Write s3://BUCKET/PREFIX")
+
+    def __str__(self) -> str:
+        return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
+
+    @cached_property
+    def _client(self) -> Any:
+        session = boto3.session.Session()
+        if credentials := session.get_credentials():
+            declare_secret(credentials.secret_key)
+            declare_secret(credentials.token)
+        retries: Any = {"mode": "standard"}
+        if "AWS_MAX_ATTEMPTS" not in os.environ:
+            retries["total_max_attempts"] = _ATTEMPTS
+        # Many S3 servers refuse the checksums that boto3 now sends unasked.
+        checksums: Any = os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION") or "when_required"
+        config = Config(retries=retries, connect_timeout=10, request_checksum_calculation=checksums)
+        return session.client("s3", config=config)
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self.bucket, "Key": f"{self.prefix}/{key}".lstrip("/")}
+
+    @contextmanager
+    def _explained(self, doing: str) -> Iterator[None]:
+        try:
+            with failing_as(UploadFailure, f"{doing} {self}"):
+                yield
+        except ClientError as error:
+            raise UploadFailure(f"cannot {doing} {self}: {_ADVICE.get(_code(error), error)}") from error
+        except NoCredentialsError as error:
+            advice = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+            raise UploadFailure(f"cannot {doing} {self}: no credentials were found. {advice}") from error
+        except (BotoCoreError, Boto3Error, ValueError) as error:
+            raise UploadFailure(f"cannot {doing} {self}: {error}") from error
+
+    def check(self, root: str, may_write: bool) -> None:
+        with self._explained("upload to"):
+            try:
+                self._client.list_objects_v2(Bucket=self.bucket, Prefix=self.prefix, MaxKeys=1)
+            except ClientError as error:
+                if _code(error) != "AccessDenied":  # a role may write without listing
+                    raise
+            if may_write:
+                # This takes the right to write, and leaves no object for a database to ingest.
+                place = self._at(f"{root}/nightbench-check-{uuid.uuid4().hex}".lstrip("/"))
+                upload = self._client.create_multipart_upload(**place)
+                try:
+                    self._client.abort_multipart_upload(**place, UploadId=upload["UploadId"])
+                except ClientError as error:
+                    self._console.warn(
+                        f"{self} refused to abort the empty upload that proved our right to write ({_code(error)}). "
+                        f"{_LIFECYCLE}, or allow s3:AbortMultipartUpload"
+                    )
+
+    def send(self, items: list[Item], title: str, guard: Guard) -> int:
+        with self._explained("upload to"), self._pool() as threads:
+            if large := next((item.key for item in items if item.size > _LARGE_BYTES), None):
+                self._console.warn(f"{large} is sent in parts, which a kill would leave in {self}. {_LIFECYCLE}")
+            sent = sum(threads.map(lambda item: self.send_one(item, guard), items[:-1]))
+            return sent + self.send_one(items[-1], guard)
+
+    def state(self, item: Item) -> State:
+        try:
+            found = self._client.head_object(**self._at(item.key))
+        except ClientError as error:
+            if _status(error) in (403, 404):  # a role that may only write is told 403
+                return "missing"
+            raise
+        stored = {name.lower(): value for name, value in found["Metadata"].items()}
+        return "same" if stored.get("sha256") == item.sha256 else "different"
+
+    def put(self, item: Item, replace: bool, guard: Guard) -> bool:
+        place = self._at(item.key)
+        about: dict[str, Any] = {"Metadata": {"sha256": item.sha256}}
+        about["ContentType"] = _TYPES.get(Path(item.key).suffix, "application/octet-stream")
+        about |= {"ContentEncoding": "gzip"} if item.gzipped else {}
+        if isinstance(item.content, Path) and item.size > _LARGE_BYTES:
+            self._client.upload_file(str(item.content), place["Bucket"], place["Key"], ExtraArgs=about)
+            return True
+        about["Body"] = item.read()
+        # Every server takes this one, and a bucket with Object Lock demands it.
+        about["ContentMD5"] = base64.b64encode(hashlib.md5(about["Body"], usedforsecurity=False).digest()).decode()
+        if replace:
+            self._client.put_object(**place, **about)
+            return True
+        return self._put_if_absent(place | about)
+
+    @tenacity.retry(
+        # Another write to this key at the same moment.
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error, ClientError) and _status(error) == 409),
+        stop=tenacity.stop_after_attempt(_ATTEMPTS),
+        wait=tenacity.wait_random_exponential(multiplier=0.5),
+        reraise=True,
+    )
+    def _put_if_absent(self, request: dict[str, Any]) -> bool:
+        """The condition also stops a retry whose first attempt arrived, which a database would ingest twice."""
+        try:
+            self._client.put_object(**request, IfNoneMatch="*")
+        except ClientError as error:
+            if _status(error) == 412:
+                return False
+            if _status(error) != 501:
+                raise
+            self._client.put_object(**request)  # a server without conditional writes
+        return True
+
+    def _pages(self, folder: str, **options: Any) -> Iterator[dict[str, Any]]:
+        start = f"{self._at(folder)['Key'].rstrip('/')}/".lstrip("/")
+        with self._explained("read"):
+            yield from self._client.get_paginator("list_objects_v2").paginate(
+                Bucket=self.bucket, Prefix=start, **options
+            )
+
+    def _key(self, whole: str) -> str:
+        return whole.removeprefix(self.prefix).strip("/")
+
+    def _versions_on(self, page: dict[str, Any]) -> dict[str, str]:
+        return {self._key(file["Key"]): _version(file) for file in page.get("Contents", [])}
+
+    def _files(self, folder: str) -> dict[str, str]:
+        return {key: version for page in self._pages(folder) for key, version in self._versions_on(page).items()}
+
+    def _all_files_if_few(self, tops: int) -> dict[str, str] | None:
+        """Gives up as soon as the share of the top folders that it has passed promises too many pages."""
+        found: dict[str, str] = {}
+        for count, page in enumerate(self._pages(""), 1):
+            found |= self._versions_on(page)
+            passed = len({key.partition("/")[0] for key in found})
+            if page["IsTruncated"] and count * tops >= _MOST_PAGES * passed:
+                return None
+        return found
+
+    def survey(self, record: str, folders: Sequence[str]) -> dict[str, str | None]:
+        pages = self._pages("", Delimiter="/")
+        tops = {self._key(top["Prefix"]) for page in pages for top in page.get("CommonPrefixes", [])}
+        records = {f"{top}/{record}" for top in tops.difference(folders)}
+        if (every := self._all_files_if_few(len(tops))) is not None:
+            return {key: every[key] for key in every if key in records or key.rpartition("/")[0] in folders}
+        found: dict[str, str | None] = dict.fromkeys(records)
+        for folder in tops.intersection(folders):
+            found |= self._files(folder)
+        return found
+
+    def versions(self, keys: Sequence[str]) -> dict[str, str]:
+        def version(key: str) -> str | None:
+            with _unless_absent():
+                return _version(self._client.head_object(**self._at(key)))
+            return None
+
+        with self._explained("read"), self._pool() as threads:
+            return {key: found for key, found in zip(keys, threads.map(version, keys), strict=True) if found}
+
+    def keys(self, folders: Sequence[str]) -> list[str]:
+        with self._explained("read"), self._pool() as threads:
+            return [key for found in threads.map(self._files, folders) for key in found]
+
+    def fetch(self, keys: Sequence[str], into: Path) -> Iterator[Fetched]:
+        ended = threading.Event()
+
+        def download(number: int, key: str) -> Fetched | None:
+            with _unless_absent():
+                found = self._client.get_object(**self._at(key))
+                with (path := into / str(number)).open("wb") as file:
+                    for chunk in found["Body"].iter_chunks(1 << 16):
+                        if ended.is_set():
+                            return None
+                        file.write(chunk)
+                return Fetched(key, _version(found), path)
+            return None
+
+        try:
+            with self._explained("read"), self._pool() as threads:
+                yield from filter(None, threads.map(download, range(len(keys)), keys))
+        finally:
+            ended.set()
+
+    def delete(self, keys: Sequence[str]) -> None:
+        """One by one, as servers disagree about the checksum that deleting many in one request needs."""
+        with self._explained("delete from"), self._pool() as threads:
+            list(threads.map(lambda key: self._client.delete_object(**self._at(key)), keys))
+
+    @contextmanager
+    def _pool(self) -> Iterator[ThreadPoolExecutor]:
+        """After an error or a signal, what has not begun is dropped."""
+        assert self._client  # made here, as making one is not thread-safe
+        threads = ThreadPoolExecutor(_THREADS)
+        try:
+            yield threads
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _version(file: dict[str, Any]) -> str:
+    return str(file["ETag"]).strip('"')
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    try:
+        yield
+    except ClientError as error:
+        if _code(error) not in ("NoSuchKey", "404"):
+            raise
