@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 import uuid
@@ -13,6 +14,10 @@ from pathlib import Path
 from typing import Any
 
 PARTIAL_SUFFIX = ".partial"
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_=,.-]+", "-", text).strip(".-")[:80]
 
 
 def partial_name(path: Path) -> Path:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.base.errors import BadInput, suggest
+from nightbench.base.files import slug
 from nightbench.base.launch import shipped_envspecs
-from nightbench.history.store import slug
 from nightbench.measure.plan import suites_of
 from nightbench.measure.request import DEFAULT_ENV
 from nightbench.model.run import RunRecord

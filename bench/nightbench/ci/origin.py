@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 from nightbench.base.launch import PACKAGE, shipped
 from nightbench.base.masking import without_url_credentials
 from nightbench.guard.runtime import Runtime
-from nightbench.measure.git import git
+from nightbench.measure.source import git
 
 _CHECKOUT = PACKAGE.parents[1]
 

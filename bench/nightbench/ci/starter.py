@@ -11,7 +11,7 @@ from nightbench.base.errors import BadInput, suggest
 from nightbench.base.launch import shipped
 from nightbench.ci.origin import own_wheel, package_requirement, reusable_workflow
 from nightbench.guard.runtime import Runtime
-from nightbench.measure.git import git
+from nightbench.measure.source import git
 
 _PACKAGE_VARIABLE = "${{ vars.NIGHTBENCH_PACKAGE }}"
 _WORKFLOWS = Path(".github/workflows")

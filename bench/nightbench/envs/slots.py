@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.base import files
+from nightbench.base.files import slug
 from nightbench.envs.installer import download_caches, uv_program
 from nightbench.guard.command import Command
 from nightbench.guard.runtime import Runtime
-from nightbench.history.store import slug
 
 _MANIFEST, _FORMAT = "finished.json", 1
 _SLOT_PATTERN = "*-" + "[0-9a-f]" * 16 + "-[0-9]*"

@@ -15,7 +15,7 @@ from nightbench.base.errors import GuardianLost
 from nightbench.base.launch import LIFELINE_VARIABLE
 from nightbench.base.masking import mask
 from nightbench.guard import channel
-from nightbench.guard.beside import Beside
+from nightbench.guard.background import Beside
 from nightbench.guard.child import Child, Ticker, talking
 from nightbench.guard.command import Command, Finished
 from nightbench.guard.journal import Entry, Journal

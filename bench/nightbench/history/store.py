@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import re
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
@@ -27,12 +26,8 @@ def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def slug(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_=,.-]+", "-", text).strip(".-")[:80]
-
-
 def new_id(label: str, when: datetime | None = None, unique: str | None = None) -> str:
-    return f"{when or datetime.now(UTC):%Y%m%dT%H%M%SZ}-{slug(label)}-{(unique or uuid.uuid4().hex)[:10]}"
+    return f"{when or datetime.now(UTC):%Y%m%dT%H%M%SZ}-{files.slug(label)}-{(unique or uuid.uuid4().hex)[:10]}"
 
 
 def make_results_folder(results: Path) -> None:

@@ -17,10 +17,10 @@ from nightbench.envs.preview import preview_environment
 from nightbench.envs.pythons import find_python
 from nightbench.guard.command import Command
 from nightbench.guard.runtime import Runtime
-from nightbench.machine.company import Company
 from nightbench.machine.driver import POWER_CAP, Gpu
 from nightbench.machine.drivers import driver
 from nightbench.machine.leftovers import leftover_entries
+from nightbench.machine.other_processes import Company
 from nightbench.machine.selection import Selection, select_gpus
 from nightbench.measure.fitness import check_machine_fits
 from nightbench.measure.plan import Plan, locate_models, make_plan, surroundings

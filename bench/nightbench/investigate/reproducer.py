@@ -7,7 +7,7 @@ from pathlib import Path
 from nightbench.base.errors import BadInput
 from nightbench.base.masking import is_secret
 from nightbench.guard.runtime import Runtime
-from nightbench.measure.git import git
+from nightbench.measure.source import git
 from nightbench.model.run import CaseRecord, RunRecord
 from nightbench.specs.documents import is_path
 from nightbench.workloads.base import Suite

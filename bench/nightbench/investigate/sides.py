@@ -10,10 +10,10 @@ from nightbench.base.errors import BadInput, EnvironmentFailure
 from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
-from nightbench.measure.git import git, resolve_ref
 from nightbench.measure.plan import requested_suites
 from nightbench.measure.request import Request, stored_request
 from nightbench.measure.sides import Side
+from nightbench.measure.source import git, resolve_ref
 from nightbench.specs.documents import is_path
 from nightbench.specs.envspec import read_spec_file
 

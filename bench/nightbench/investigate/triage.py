@@ -13,7 +13,7 @@ from nightbench.investigate.bisection.search import NothingToFind, bisect_runs
 from nightbench.investigate.confirming import CLEARED, CONFIRMED, measure_again
 from nightbench.judge.checked import Checked
 from nightbench.judge.incidents import Incident
-from nightbench.measure.git import git
+from nightbench.measure.source import git
 from nightbench.measure.upload import history_destinations, upload_runs
 from nightbench.model.series import RunInfo
 

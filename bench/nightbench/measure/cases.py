@@ -11,8 +11,9 @@ from typing import cast
 
 from nightbench.base import files
 from nightbench.base.errors import BadInput, CheckpointFailure
+from nightbench.base.files import slug
 from nightbench.history import evidence
-from nightbench.history.store import OpenRun, slug, timestamp
+from nightbench.history.store import OpenRun, timestamp
 from nightbench.machine.watch import clock_of
 from nightbench.measure.out_folder import tidy
 from nightbench.measure.sides import Side

@@ -11,8 +11,7 @@ from nightbench.history.access import runs_alike
 from nightbench.history.store import OpenRun
 from nightbench.measure.resume import PROJECT_COMMIT, circumstances
 from nightbench.measure.sides import Side
-from nightbench.measure.source import runs_own_code
-from nightbench.measure.uncommitted import MOST_SEEN, files_under, is_code, untracked
+from nightbench.measure.source import MOST_SEEN, files_under, is_code, runs_own_code, untracked
 from nightbench.model.run import CaseRecord, RunRecord, case_key
 
 _MOST_RUNS_READ = 100

@@ -9,8 +9,8 @@ from nightbench.base.errors import BadInput, RunFailure
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
 from nightbench.envs.environment import Environment
+from nightbench.machine.claiming import exclusive
 from nightbench.machine.selection import Selection
-from nightbench.machine.taking import exclusive
 from nightbench.measure.placement import Placement
 from nightbench.measure.plan import Plan
 from nightbench.workloads.base import Case

@@ -10,7 +10,7 @@ from nightbench.machine.cpu_claims import claiming_cpus
 from nightbench.machine.selection import Selection
 from nightbench.machine.tuning import tuned
 from nightbench.measure.cases import CaseRunner
-from nightbench.measure.earlier import earlier_runs, usual_clocks
+from nightbench.measure.clock_history import earlier_runs, usual_clocks
 from nightbench.measure.finished import skip_finished
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side

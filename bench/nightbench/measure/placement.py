@@ -9,14 +9,14 @@ from typing import Any
 from nightbench.envs.environment import Environment
 from nightbench.envs.verify import check_torch
 from nightbench.guard.runtime import Runtime
-from nightbench.machine.company import Company
+from nightbench.machine.claiming import exclusive
 from nightbench.machine.cpu_claims import CpuClaim
 from nightbench.machine.driver import Gpu
 from nightbench.machine.drivers import driver
 from nightbench.machine.load import LoadWatch
+from nightbench.machine.other_processes import Company
 from nightbench.machine.sampling import GpuSampler
 from nightbench.machine.selection import Selection
-from nightbench.machine.taking import exclusive
 from nightbench.machine.tuning import Tuning
 from nightbench.machine.waiting import Patience
 from nightbench.machine.watch import MachineWatch

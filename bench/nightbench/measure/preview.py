@@ -14,7 +14,7 @@ from nightbench.history.store import read_run
 from nightbench.machine.locks import standing_tuning
 from nightbench.machine.targets import describe
 from nightbench.machine.tuning import plan_tuning
-from nightbench.measure.earlier import earlier_runs
+from nightbench.measure.clock_history import earlier_runs
 from nightbench.measure.fitness import check_machine_fits, may_have_gpu
 from nightbench.measure.plan import Plan, locate_models, surroundings
 from nightbench.model.run import UNFINISHED_STATUSES

@@ -10,8 +10,8 @@ from nightbench.envs.build import Surroundings, build_environment, existing_envi
 from nightbench.envs.environment import Environment
 from nightbench.envs.lock import lock_text
 from nightbench.envs.swap import BASE, SWAPPED, check_swap_fits, prove_swap, swapped_environment
+from nightbench.machine.claiming import exclusive
 from nightbench.machine.leftovers import finish_earlier_cleanups
-from nightbench.machine.taking import exclusive
 from nightbench.measure.checkpoints import prepare_checkpoints
 from nightbench.measure.fitness import check_machine_fits, may_have_gpu
 from nightbench.measure.listing import with_listed_cases

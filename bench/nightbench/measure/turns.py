@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from nightbench.envs.jobs import Job
-from nightbench.envs.turns import Player, pipes_in
+from nightbench.envs.jobs import Job, Player, pipes_in
 from nightbench.guard.child import Ticker
 from nightbench.model.run import CaseRecord
 from nightbench.stats.paired import standard_error

@@ -12,7 +12,7 @@ from nightbench.envs.build import temporary_folder
 from nightbench.envs.checkouts import Repository
 from nightbench.envs.environment import Environment
 from nightbench.guard.runtime import Runtime
-from nightbench.measure.git import git
+from nightbench.measure.source import git
 from nightbench.specs.checkout import Checkout
 from nightbench.specs.envspec import EnvSpec
 from nightbench.specs.settings import Settings

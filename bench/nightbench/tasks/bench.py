@@ -55,10 +55,10 @@ def bench(options: Bench, call: Call) -> object:
     from nightbench.measure.sides import prepare
     from nightbench.measure.unbuilt import store_unbuilt
     from nightbench.measure.upload import checked_destinations, history_destinations, upload_runs
-    from nightbench.measure.verdict import raise_for_failed_cases, raise_for_verdicts
     from nightbench.measure.workbench import Workbench
     from nightbench.model.verdict import with_mutes
     from nightbench.report.verdicts import show_verdicts
+    from nightbench.tasks.exit_codes import raise_for_failed_cases, raise_for_verdicts
 
     runtime, request = call.runtime, options.request()
     if resuming := call.runs_named(options.resume)[-1] if options.resume else None:

@@ -59,7 +59,7 @@ def bisect(options: Bisect, call: Call) -> object:
 
 
 def _show(found: dict[str, Any], runtime: Runtime) -> None:
-    from nightbench.measure.git import git
+    from nightbench.measure.source import git
     from nightbench.report.bisections import bisection_lines
 
     good, bad = (found[end].get("commit") for end in ("last_good", "first_bad"))

@@ -32,8 +32,8 @@ class Check(History, Budget, FailOn, Format):
 
 
 def check(options: Check, call: Call) -> object:
-    from nightbench.measure.verdict import raise_for_verdicts
     from nightbench.report.incidents import check_markdown, show_check
+    from nightbench.tasks.exit_codes import raise_for_verdicts
 
     runtime = call.runtime
     checker, checks = judge_newest(options, runtime)

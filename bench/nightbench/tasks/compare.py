@@ -57,9 +57,9 @@ def compare(options: Compare, call: Call) -> object:
     from nightbench.investigate.explaining import with_cause
     from nightbench.judge.judging import NOT_COMPARABLE
     from nightbench.judge.undecided import warnings_for
-    from nightbench.measure.verdict import raise_for_verdicts
     from nightbench.model.verdict import with_mutes
     from nightbench.report.verdicts import show_verdicts, verdicts_markdown
+    from nightbench.tasks.exit_codes import raise_for_verdicts
 
     comparison = _resumed(options, call) if options.resume else comparison_of(options, call)
     if isinstance(comparison, dict):

@@ -38,8 +38,8 @@ class Explain(TwoSides):
 def explain(options: Explain, call: Call) -> object:
     from nightbench.investigate.explaining import chosen, document_of, explain_runs
     from nightbench.measure.request import Stored
-    from nightbench.measure.verdict import raise_for_verdicts
     from nightbench.report.explanations import explanations_text
+    from nightbench.tasks.exit_codes import raise_for_verdicts
 
     comparison, runtime = comparison_of(options, call), call.runtime
     if isinstance(comparison, dict):

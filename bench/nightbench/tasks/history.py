@@ -113,7 +113,7 @@ def _checker(histories: list[CaseHistory], accepted: Accepted | None, options: H
 
     @functools.cache
     def commits_of(branch: str) -> set[str]:
-        from nightbench.measure.git import git
+        from nightbench.measure.source import git
 
         refs = (f"refs/{place}/{branch}" for place in ("heads", "remotes/origin"))
         return set((git(runtime, "rev-list", "--ignore-missing", *refs) or "").split())

@@ -40,8 +40,8 @@ def triage(options: Triage, call: Call) -> object:
     from nightbench.investigate import triage as triaging
     from nightbench.investigate.endings import Endings
     from nightbench.investigate.telling import Teller
-    from nightbench.measure.verdict import raise_for_verdicts
     from nightbench.notify import open_target
+    from nightbench.tasks.exit_codes import raise_for_verdicts
 
     runtime, targets = call.runtime, list(map(open_target, call.runtime.settings.notify))
     checker, checks = judge_newest(options, runtime)

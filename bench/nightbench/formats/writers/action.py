@@ -2,8 +2,8 @@
 
 import statistics
 
+from nightbench.base.files import slug
 from nightbench.formats.writers.base import Job, good_metrics
-from nightbench.history.store import slug
 from nightbench.model.run import title_of
 from nightbench.model.summary import figure, spread
 from nightbench.stores.items import Item, json_bytes

@@ -18,9 +18,8 @@ from nightbench.envs.swap import BASE
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import complete_run
 from nightbench.investigate.sides import parse_side, run_named
-from nightbench.measure.git import git, resolve_ref
 from nightbench.measure.request import DEFAULT_ENV, Request, stored_request
-from nightbench.measure.source import commit_to_repeat
+from nightbench.measure.source import commit_to_repeat, git, resolve_ref
 from nightbench.model.run import RunRecord
 from nightbench.specs.envspec import load_envspec
 

@@ -17,8 +17,8 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.investigate.selftest import cards, workloads
 from nightbench.investigate.selftest.trials import Failed, Skipped, Trials, device_of
+from nightbench.machine.claiming import exclusive
 from nightbench.machine.selection import Selection
-from nightbench.machine.taking import exclusive
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.measure import on_the_machine
 from nightbench.measure.request import Request
