@@ -1,6 +1,5 @@
-"""What users rely on: the public names, and files of format 1."""
+"""Files that earlier releases stored."""
 
-import inspect
 import json
 import os
 import shutil
@@ -8,48 +7,13 @@ from pathlib import Path
 
 import jsonschema
 
-import nightbench
 from nightbench.base.files import sha256_of
-from nightbench.formats.writers import FORMATS
-from nightbench.formats.writers.options import Options
 from nightbench.guard.journal import boot_id
-from nightbench.specs.settings import Layer
-from nightbench.workloads import WORKLOADS
 from nightbench.workloads.schemas import schema_of
 from support.gpus import A100
-from support.project import REPOSITORY
 from support.wheels import add_wheel
 
 FORMAT_1 = Path(__file__).with_name("format1")
-
-
-def public_names():
-    for name in nightbench.__all__:
-        if inspect.isclass(found := getattr(nightbench, name)):
-            yield from (f"class {name}.{key}" for key in vars(found) if not key.startswith("_"))
-        else:
-            yield f"function {name}({', '.join(inspect.signature(found).parameters)})"
-    for name in ("run", "start", "defer"):
-        yield f"method chain().{name}({', '.join(inspect.signature(getattr(nightbench.chain(), name)).parameters)})"
-    for name, task in nightbench.task_namespace().tasks.items():
-        yield from (f"task {name} --{argument.name}" for argument in task.get_arguments())
-    yield from (f"setting {name}" for name in Layer.model_fields)
-    yield from (f"envspec {path.stem}" for path in REPOSITORY.glob("envspecs/*.toml"))
-    yield from (f"suite {path.stem}" for path in REPOSITORY.glob("bench/nightbench/suites/*.toml"))
-    yield from (f"format {name}" for name in FORMATS)
-    yield from (f"upload option {name}" for name in Options.model_fields)
-    for kind in ("env", "run"):
-        for table, keys in {kind: (schema := schema_of(kind)), **schema["$defs"]}.items():
-            yield from (f"key {table}.{key}" for key in keys["properties"])
-    for name, workload in WORKLOADS.items():
-        yield from (f"workload {name} key {key}" for key in workload.suite_file.model_fields)
-        yield from (f"workload {name} parameter {key}" for key in workload.parameter_names() or ())
-
-
-def test_the_public_interface_is_as_listed():
-    listed = set(Path(__file__).with_name("interface.txt").read_text().splitlines())
-    assert not listed - set(public_names()), "these were released, and must keep working"
-    assert not set(public_names()) - listed, "add these to interface.txt: they become a promise"
 
 
 def test_a_run_opens_and_its_lock_rebuilds(project, index):

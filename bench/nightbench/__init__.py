@@ -43,4 +43,4 @@ def load_runs(results: str | os.PathLike[str] = "benchmark-results") -> list[dic
 
     from nightbench.history.store import readable_runs
 
-    return [dict(run) for _, run in readable_runs(Path(results))]
+    return [run.as_json() for _, run in readable_runs(Path(results))]

@@ -11,6 +11,7 @@ from nightbench.formats.writers.base import Job
 from nightbench.formats.writers.options import Options
 from nightbench.history.ci_job import describe_ci
 from nightbench.workloads.suite import load_cases
+from support.histories import as_run
 from support.project import REPOSITORY
 
 STORED = json.loads((REPOSITORY / "tests/format1/run/run.json").read_text())
@@ -28,7 +29,7 @@ def run_of(suite, *assignments, env="pinned", metrics=("time",), **changes):
 
 
 def published(name, run, folder=None, **options):
-    return FORMATS[name].items(Job(run, folder, Options(**options), SimpleNamespace(is_bucket=False)))
+    return FORMATS[name].items(Job(as_run(**run), folder, Options(**options), SimpleNamespace(is_bucket=False)))
 
 
 def records(run):
@@ -86,7 +87,7 @@ def test_a_pull_request_is_published_under_its_own_commit(monkeypatch, tmp_path,
     (path := tmp_path / "event.json").write_text('{"pull_request": {"head": {"sha": "head"}}}')
     for name, value in {"SHA": "merge", "EVENT_NAME": event, "EVENT_PATH": str(path)}.items():
         monkeypatch.setenv(f"GITHUB_{name}", value)
-    assert describe_ci()["sha"] == sha
+    assert describe_ci().sha == sha
 
 
 def torchbench_files(folder, **changes):

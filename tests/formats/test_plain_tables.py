@@ -172,7 +172,7 @@ def test_rows_that_sum_up_are_left_out_and_operators_of_those_names_are_not(text
 )
 def test_a_comma_in_a_label_is_no_decimal_mark(text, name, value):
     [reading] = readings(table(text))
-    assert (reading.name, list(reading.metrics.values())[-1]["samples"]) == (name, [value])
+    assert (reading.name, list(reading.metrics.values())[-1].samples) == (name, [value])
 
 
 def test_a_doubtful_decimal_mark_is_refused_until_the_label_is_named():
@@ -233,7 +233,7 @@ def test_a_table_past_a_limit_is_refused_with_it(monkeypatch, module, limit, wha
 
 def test_the_actions_custom_json_stays_one_case_where_its_records_are_only_repeats():
     [report] = reports([{"name": "t_ms", "value": value, "run": value} for value in (1, 2)])
-    assert (report.suite, report.readings[0].metrics["t_ms"]["samples"]) == ("custom", [1, 2])
+    assert (report.suite, report.readings[0].metrics["t_ms"].samples) == ("custom", [1, 2])
 
 
 @pytest.mark.parametrize(

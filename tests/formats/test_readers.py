@@ -53,7 +53,7 @@ def test_real_files(name, count, case, metric, first, unit, better):
     found = readings(shared(f"samples/{name}"))
     assert len(found) == count
     figures = next(reading for reading in found if reading.name == case).metrics[metric]
-    assert (figures["samples"][0], figures["unit"], figures["better"]) == (pytest.approx(first), unit, better)
+    assert (figures.samples[0], figures.unit, figures.better) == (pytest.approx(first), unit, better)
 
 
 def test_real_files_with_failures_aggregates_or_nothing():
@@ -64,7 +64,7 @@ def test_real_files_with_failures_aggregates_or_nothing():
     assert [(r.name, r.metrics) for r in dynamo if r.status != "ok"] == [("BlenderbotForCausalLM", {})]
     assert [len(s) for s in samples(shared("samples/other/google-benchmark-repetitions.json")).values()] == [3, 3]
     [custom] = readings(shared("samples/other/custom-smaller-is-better.json"))
-    assert [list(m.values()) for m in custom.metrics.values()] == [
+    assert [list(m.as_json().values()) for m in custom.metrics.values()] == [
         ["Percent", None, [50]],
         ["Megabytes", "lower", [100]],
     ]
@@ -95,7 +95,10 @@ def test_csv_columns_are_metrics_labels_or_counters(saved):
     assert samples(saved(wide)) == {("a,batch_size=1", "latency (ms)"): [2.5, 2.6], ("a,batch_size=1", "score"): [7]}
     assert (first.status, first.unread, second.status) == ("ok", {"score": "NaN"}, "oom")
     [long] = readings(saved("name,value,unit,better\nload,3,s,\nscore,4,,Higher\n"))
-    assert [list(metric.values()) for metric in long.metrics.values()] == [["s", "lower", [3]], ["", "higher", [4]]]
+    assert [list(metric.as_json().values()) for metric in long.metrics.values()] == [
+        ["s", "lower", [3]],
+        ["", "higher", [4]],
+    ]
 
 
 @pytest.mark.parametrize("row", ["cuda,b,0,0.0000", "cuda,b,0,0,0,0", "cuda,b,4,infra_error", "cuda,b"])
@@ -106,7 +109,7 @@ def test_a_dynamo_row_of_zeros_or_text_is_a_failed_case_however_short(saved, row
 
 def test_what_is_no_number_costs_its_own_metric(saved):
     [reading] = readings(saved('{"a": NaN, "b": "fast", "c": null, "d": true, "e": 1e999, "f": [1, "x"], "g": "2"}'))
-    assert {name: metric["samples"] for name, metric in reading.metrics.items()} == {"f": [1], "g": [2]}
+    assert {name: metric.samples for name, metric in reading.metrics.items()} == {"f": [1], "g": [2]}
     assert set(reading.unread) == set("abcdef")
 
 

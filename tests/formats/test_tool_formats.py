@@ -5,6 +5,7 @@ import math
 import pytest
 
 from nightbench.base.errors import BadInput
+from nightbench.model.run import Metric
 from support.readings import readings, reports, samples, summary
 
 
@@ -58,7 +59,7 @@ def test_vllm_latency_and_throughput():
     assert summary(latency) == {"": {"latency": ([0.2, 0.4], "s", "lower")}}
     [report] = reports({"elapsed_time": 4, "total_num_tokens": 8, "requests_per_second": 1, "tokens_per_second": 2})
     assert report.suite == "json"
-    assert [metric["unit"] for metric in report.readings[0].metrics.values()] == ["s", "", "req/s", "tok/s"]
+    assert [metric.unit for metric in report.readings[0].metrics.values()] == ["s", "", "req/s", "tok/s"]
 
 
 def test_llama_bench_is_one_series_in_both_forms_and_across_builds():
@@ -76,8 +77,8 @@ def test_llama_bench_is_one_series_in_both_forms_and_across_builds():
         'build_commit,model_filename,flash_attn,no_host,n_prompt,n_gen,avg_ts\n"9e1","x.gguf","1","0","0","8","50.5"'
     )
     assert (in_csv.name, in_csv.params) == (in_json.name, in_json.params)
-    assert in_csv.metrics == {"avg_ts": {"unit": "tok/s", "better": "higher", "samples": [50.5]}}
-    assert in_json.metrics["avg_ts"]["samples"] == [49, 51]
+    assert in_csv.metrics == {"avg_ts": Metric(unit="tok/s", better="higher", samples=[50.5])}
+    assert in_json.metrics["avg_ts"].samples == [49, 51]
 
 
 def test_hyperfine():

@@ -12,9 +12,11 @@ from contextlib import closing
 import pytest
 
 from nightbench.history import index as module
+from nightbench.history import upgrade
 from nightbench.history.index import Index
 from nightbench.history.store import OpenRun, read_run
-from support.histories import case, store_run
+from nightbench.model.run import Run
+from support.histories import as_case, case, store_run
 from support.project import REPOSITORY
 
 
@@ -75,11 +77,11 @@ def test_a_damaged_record_is_named_each_time_until_it_is_mended(results):
 
 def test_a_run_counts_once_its_process_has_gone(results):
     folder = results / store_run(results, 9, [case("a", 0, status="pending")], status="running")
-    run = OpenRun(folder, json.loads((folder / "run.json").read_text()))
-    run.store_case(0, case("a", 9))
+    run = OpenRun(folder, upgrade.read(Run, folder / "run.json"))
+    run.store_case(0, as_case(**case("a", 9)))
     assert values(results) == [0, 1, 2]
     run.release()
-    assert (values(results), read_run(folder)["status"]) == ([0, 1, 2, 9], "interrupted")
+    assert (values(results), read_run(folder).status) == ([0, 1, 2, 9], "interrupted")
 
 
 def test_a_folder_that_cannot_hold_the_index_gets_one_in_the_cache(results, reads):

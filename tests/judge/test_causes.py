@@ -6,6 +6,7 @@ import pytest
 
 from nightbench.judge.causes.cases import Witness, explain_case
 from nightbench.model.verdict import Verdict
+from support.histories import as_run
 
 
 def op(name, ms, count=1, **keys):
@@ -34,7 +35,7 @@ def explain(base, head, ratio=None, word="regressed", paired=True, packages=None
     keys = {"unit": "ms", "better": "lower", "base": before, "head": after, "packages": packages or {}} | keys
     verdict = Verdict("s", "s", "c", "time", word, "as measured", ratio or after / before, **keys)
     runs = [{"group": group, "machine": {"cpu": "Xeon"}} for group in ("a", "a" if paired else "b")]
-    return explain_case(verdict, Witness(runs[0], [base]), Witness(runs[1], [head]))
+    return explain_case(verdict, Witness(as_run(**runs[0]), [base]), Witness(as_run(**runs[1]), [head]))
 
 
 MM, GELU, FORWARD = op("mm", 6), op("gelu", 3), function("forward", 1)

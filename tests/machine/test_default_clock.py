@@ -6,6 +6,7 @@ import pytest
 
 from nightbench.machine.default_clock import default_clock
 from nightbench.machine.driver import LOCKED_CLOCK, Gpu, Limits
+from support.histories import as_run
 
 A100 = "NVIDIA A100-SXM4-80GB"
 
@@ -17,7 +18,7 @@ def chosen(name, reported=None, runs=(), boost=1410):
 
 def run(name, clock, flags=(), host="elsewhere", **card):
     gpus = [{"name": name, "uuid": "GPU-there", "tuning": {LOCKED_CLOCK: clock} if clock else {}, **card}]
-    return {"id": "a-run", "request": {"flags": dict(flags)}, "machine": {"host": host, "driver": "550", "gpus": gpus}}
+    return as_run(request={"flags": dict(flags)}, machine={"host": host, "driver": "550", "gpus": gpus})
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from nightbench.investigate.selftest.trials import Failed
 from nightbench.worker import timer_check, timers, timing
 from support import stand_in_torch
 from support.gpus import A100, HABITS
+from support.histories import as_case
 from support.virtual_cuda import VirtualCuda
 
 # transformers is hidden, as its two checks take a minute. The workloads' own tests run them.
@@ -106,7 +107,7 @@ def test_a_cpu_timer_that_is_a_quarter_off_fails(monkeypatch):
 
 
 def on_a_gpu(cases=(), kernels=()):
-    records = [{"flags": {}, "details": {}, "metrics": {}} | case for case in cases]
+    records = [as_case(**case) for case in cases]
     reply = {"kernels": [dict(zip(("name", "skipped", "error"), kernel, strict=True)) for kernel in kernels]}
     return types.SimpleNamespace(
         device="cuda", readings={}, require_cuda=lambda: None, cases=lambda _: records, job=lambda *_, **__: reply
@@ -118,7 +119,10 @@ def decoding(launches):
 
 
 def generating(share, joules):
-    return {"details": {"token_times_over_wall_time": share}, "metrics": {"decode energy": {"samples": [joules]}}}
+    return {
+        "details": {"token_times_over_wall_time": share},
+        "metrics": {"decode energy": {"unit": "", "better": None, "samples": [joules]}},
+    }
 
 
 @pytest.mark.parametrize(
@@ -127,7 +131,12 @@ def generating(share, joules):
         (workloads.llama, on_a_gpu([decoding(1.0)]), True, "41 dB"),
         (workloads.llama, on_a_gpu([decoding(3.0)]), False, "3 CUDA graphs per token"),
         (workloads.llama, on_a_gpu([{"flags": {"no-cuda-graphs": "one was skipped"}}]), False, "skipped"),
-        (workloads.micro, on_a_gpu([{"metrics": {"time": {"samples": [t]}}} for t in (0.02, 0.021)]), True, "5.0%"),
+        (
+            workloads.micro,
+            on_a_gpu([{"metrics": {"time": {"unit": "", "better": None, "samples": [t]}}} for t in (0.02, 0.021)]),
+            True,
+            "5.0%",
+        ),
         (workloads.llm_perf, on_a_gpu([generating(0.97, 2.5)]), True, "2.5 J"),
         (workloads.llm_perf, on_a_gpu([generating(0.97, 0)]), False, "did not rise"),
         (workloads.llm_perf, on_a_gpu([generating(0.4, 2.5)]), False, "40% of the wall time"),

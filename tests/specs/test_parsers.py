@@ -15,7 +15,7 @@ from nightbench.base import masking
 from nightbench.base.errors import BadInput
 from nightbench.envs.index import parse_wheels
 from nightbench.machine.default_clock import nearest_step
-from nightbench.model.summary import spread
+from nightbench.model.run import Metric
 from nightbench.specs.envspec import load_envspec
 from nightbench.specs.requirements import parse_arguments
 from nightbench.specs.settings import load_settings
@@ -113,6 +113,10 @@ def test_junk_on_an_index_page_hides_no_wheel(junk):
 def test_spread_ignores_scale_and_stays_within_the_range(samples, scale):
     assert spread([sample * scale for sample in samples]) == pytest.approx(spread(samples), rel=1e-6, abs=1e-9)
     assert 0 <= spread(samples) <= (max(samples) - min(samples)) / 2 / statistics.median(samples) + 1e-9
+
+
+def spread(samples):
+    return Metric(unit="", better=None, samples=samples).spread
 
 
 def test_spread_of_known_samples():

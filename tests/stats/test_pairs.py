@@ -8,6 +8,7 @@ import pytest
 from nightbench.judge.pairs import Pairs, Process
 from nightbench.stats import paired
 from nightbench.stats.finding import ERROR_RATE
+from support.histories import as_case
 
 LUCK = {
     "normal": lambda chance: chance.gauss(0, 0.03),
@@ -20,7 +21,10 @@ def pair_of_processes(chance, luck, change, rounds=12):
     machine = [chance.choice([0, 0, 0.7]) for _ in range(rounds)]
     levels = luck(chance), luck(chance) + change
     entry = {"pair": 0, "details": {"turns": [1] * rounds}}
-    sides = [[Process(entry, [math.exp(level + now + chance.gauss(0, 0.05)) for now in machine])] for level in levels]
+    sides = [
+        [Process(as_case(**entry), [math.exp(level + now + chance.gauss(0, 0.05)) for now in machine])]
+        for level in levels
+    ]
     return Pairs.of(sides, "lower", ERROR_RATE, 0.02).differences[0]
 
 
@@ -82,7 +86,7 @@ def test_a_large_slowdown_below_the_smallest_change_that_matters_is_not_called()
 
 def test_the_values_beside_a_ratio_count_each_turn_once_as_it_does():
     def side(counts, samples):
-        return [Process({"pair": 0, "details": {"turns": counts}}, samples)]
+        return [Process(as_case(pair=0, details={"turns": counts}), samples)]
 
     pairs = Pairs.of([side([1, 1, 1], [4, 4, 1]), side([1, 1, 5], [6, 6, *[1.5] * 5])], "lower", ERROR_RATE, 0.02)
     assert (pairs.levels, pairs.differences) == ([4, 6], [pytest.approx(math.log(1.5))])
@@ -99,7 +103,9 @@ def test_a_neighbour_that_halves_the_speed_in_bursts_leaves_identical_sides_the_
                     is_busy ^= chance.random() < 0.3
                     side.append(cold * (1 + is_busy) * chance.lognormvariate(0, 0.04))
         entry = {"pair": 0, "details": {"turns": [2] * 35}}
-        return Pairs.of([[Process(entry, side)] for side in samples], "lower", ERROR_RATE, 0.05).differences[0]
+        return Pairs.of([[Process(as_case(**entry), side)] for side in samples], "lower", ERROR_RATE, 0.05).differences[
+            0
+        ]
 
     verdicts = [paired.judge_pairs([difference() for _ in range(14)], ERROR_RATE, 0.05).verdict for _ in range(20)]
     assert verdicts == ["same"] * 20
@@ -107,7 +113,7 @@ def test_a_neighbour_that_halves_the_speed_in_bursts_leaves_identical_sides_the_
 
 def test_a_turns_cold_first_sample_is_compared_with_the_other_sides_first():
     def side(turn):
-        return [Process({"pair": 0, "details": {"turns": [len(turn)] * 9}}, turn * 9)]
+        return [Process(as_case(pair=0, details={"turns": [len(turn)] * 9}), turn * 9)]
 
     pairs = Pairs.of([side([8.4, 7, 7]), side([9.24, 7.7])], "lower", ERROR_RATE, 0.02)
     assert pairs.differences == [pytest.approx(math.log(1.1))]

@@ -4,6 +4,9 @@ import json
 import random
 from datetime import UTC, datetime, timedelta
 
+from nightbench.history.upgrade import upgrade
+from nightbench.model.run import CaseRecord, Run
+
 FIRST_NIGHT = datetime(2026, 1, 1, tzinfo=UTC)
 
 
@@ -12,6 +15,16 @@ def case(name, value, better="lower", status="ok", unit="ms", **keys):
     metrics = {"time": {"unit": unit, "better": better, "samples": samples}} if status == "ok" else {}
     entry = {"suite": "s", "name": name, "workload": "function", "workload_version": 1, "params": {}, "status": status}
     return entry | {"error": None if status == "ok" else "it broke", "metrics": metrics} | keys
+
+
+def as_run(**keys):
+    """A run with these keys, and as few others as it needs."""
+    least = {"format": 1, "id": "a-run", "status": "ok", "started": FIRST_NIGHT.isoformat(), "cases": []}
+    return upgrade(Run, least | keys | {"environment": {"name": "e"} | keys.get("environment", {})}, "a test")
+
+
+def as_case(**keys):
+    return CaseRecord.model_validate({"suite": "s", "name": "a", "status": "ok"} | keys)
 
 
 def store_run(results, night, cases, gpu="A100", branch="main", dirty=False, torch=None, **keys):

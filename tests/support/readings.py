@@ -22,13 +22,13 @@ def readings(content, *keys):
 
 
 def samples(content, *keys):
-    return {(r.name, name): metric["samples"] for r in readings(content, *keys) for name, metric in r.metrics.items()}
+    return {(r.name, name): metric.samples for r in readings(content, *keys) for name, metric in r.metrics.items()}
 
 
 def summary(content):
     """By case: each metric's samples, unit and direction, or else its status and error."""
     return {
-        r.name: {name: (m["samples"], m["unit"], m["better"]) for name, m in r.metrics.items()}
+        r.name: {name: (m.samples, m.unit, m.better) for name, m in r.metrics.items()}
         if r.status == "ok"
         else f"{r.status}: {r.error}"
         for r in readings(content)

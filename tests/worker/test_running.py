@@ -8,6 +8,7 @@ import pytest
 
 from nightbench.judge.pairs import Pairs, Process
 from nightbench.worker import running, timers
+from support.histories import as_case
 
 pytestmark = pytest.mark.skipif(not running.can_be_known(), reason="this kernel does not count a thread's time finely")
 
@@ -44,7 +45,7 @@ def test_a_thread_that_ran_for_a_quarter_of_its_sample_says_so(monkeypatch):
 @pytest.mark.parametrize(("base_shares", "ratio"), [([1.0], 1.1), (None, 4.4)])
 def test_the_shares_count_only_where_both_sides_have_them(base_shares, ratio):
     def side(milliseconds, shares, power):
-        return [Process({"pair": 0, "details": {"turns": [1], "running_share": shares}}, [milliseconds**power], power)]
+        return [Process(as_case(pair=0, details={"turns": [1], "running_share": shares}), [milliseconds**power], power)]
 
     for power, better in ((1, "lower"), (-1, "higher")):
         pairs = Pairs.of([side(10, base_shares, power), side(44, [0.25], power)], better, 0.02, 0.02)

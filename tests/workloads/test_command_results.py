@@ -20,7 +20,7 @@ def printed(stdout, stderr="", **patterns):
 def test_each_match_is_a_sample():
     text = "step: \x1b[1m1,250.5\x1b[0m ms\rstep: 3e2 ms\nloaded in 2 s\nscore 7.\n"
     found = printed(text, step_ms=r"^step: (\S+) ms$", load=r"in (.*)", score=r"score ([\d.]+)").metrics
-    assert {name: list(metric.values()) for name, metric in found.items()} == {
+    assert {name: list(metric.as_json().values()) for name, metric in found.items()} == {
         "step_ms": ["ms", "lower", [1250.5, 300]],
         "load": ["s", "lower", [2]],
         "score": ["", None, [7]],
@@ -60,7 +60,7 @@ def test_a_pattern_that_cuts_a_number_in_two_fails_the_case(stdout, pattern, exp
     if isinstance(expected, str):
         assert (reading.status, reading.metrics) == ("failed", {}) and f"takes only {expected}." in reading.error
     else:
-        assert reading.metrics["x"]["samples"] == expected
+        assert reading.metrics["x"].samples == expected
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,11 @@
 import pytest
 
 from nightbench.measure.cases import pending_record
-from nightbench.model.run import case_key
 from support.fitted import cases_on
 
 
 def series_on(card, suite, *assignments):
-    return [(case_key(pending_record(case)), case.version) for case in cases_on(card, suite, *assignments)]
+    return [(pending_record(case).key, case.version) for case in cases_on(card, suite, *assignments)]
 
 
 @pytest.mark.parametrize("suite", ["llama", "micro"])

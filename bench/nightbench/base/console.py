@@ -82,7 +82,9 @@ class Console:
                 file.write("\n".join([f"{name}<<{_END_OF_OUTPUT}", *lines, _END_OF_OUTPUT, ""]))
 
     def document(self, document: object, indent: int | None = 1) -> None:
-        _emit(sys.stdout, json.dumps(mask_document(document), indent=indent))
+        """JSON has no infinity or NaN, so those become null."""
+        plain = json.loads(json.dumps(mask_document(document)), parse_constant=lambda _: None)
+        _emit(sys.stdout, json.dumps(plain, indent=indent))
 
     def text_document(self, text: str) -> None:
         _emit(sys.stdout, mask(text))

@@ -14,7 +14,7 @@ from nightbench.base.files import slug
 from nightbench.base.launch import shipped_envspecs
 from nightbench.measure.plan import suites_of
 from nightbench.measure.request import DEFAULT_ENV
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run
 from nightbench.specs.documents import is_path, read_text
 from nightbench.specs.envspec import read_spec_file
 from nightbench.specs.settings import Settings
@@ -42,14 +42,14 @@ class Cell:
         given = {"env": self.env, "suite": self.suite, "machine": self.machine, "shard": self.shard}
         return [*(f"--{key}={value}" for key, value in given.items() if value), *(f"--set={text}" for text in self.set)]
 
-    def made(self, run: RunRecord) -> bool:
-        request = run["request"]
+    def made(self, run: Run) -> bool:
+        request = run.request
         return (
             bool(request)
-            and Path(request["env"] or run["environment"]["name"]).stem == Path(self.env).stem
-            and any(case["suite"] == Path(self.suite).stem for case in run["cases"])
-            and (request["shard"] or "") == self.shard
-            and self.machine in ("", request["machine"])
+            and Path(request.env or run.environment.name).stem == Path(self.env).stem
+            and any(case.suite == Path(self.suite).stem for case in run.cases)
+            and (request.shard or "") == self.shard
+            and self.machine in ("", request.machine)
         )
 
 

@@ -10,7 +10,7 @@ from nightbench.ci.cells import Cell
 from nightbench.formats.destination import Destination
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
-from nightbench.model.run import FAILED_STATUSES, RunRecord
+from nightbench.model.run import Run, RunStatus, Status
 from nightbench.report import markdown
 
 
@@ -22,7 +22,7 @@ class Outcome:
     note: str = ""
 
 
-def find_runs(folders: Iterable[Path], runtime: Runtime) -> dict[Path, RunRecord]:
+def find_runs(folders: Iterable[Path], runtime: Runtime) -> dict[Path, Run]:
     """At any depth, since each artifact unpacks into a folder of its own. Oldest first."""
     runs = {}
     for parent, inner, names in (step for folder in folders for step in os.walk(folder)):
@@ -32,10 +32,10 @@ def find_runs(folders: Iterable[Path], runtime: Runtime) -> dict[Path, RunRecord
                 runs[Path(parent).absolute()] = store.read_run(Path(parent))
             except BadInput as error:
                 runtime.console.warn(str(error))
-    return dict(sorted(runs.items(), key=lambda pair: pair[1]["started"]))
+    return dict(sorted(runs.items(), key=lambda pair: pair[1].started))
 
 
-def copy_runs(runs: dict[Path, RunRecord], runtime: Runtime) -> list[Path]:
+def copy_runs(runs: dict[Path, Run], runtime: Runtime) -> list[Path]:
     results = runtime.settings.results
     with failing_as(RunFailure, f"store results in {results}"):
         store.make_results_folder(results)
@@ -45,32 +45,32 @@ def copy_runs(runs: dict[Path, RunRecord], runtime: Runtime) -> list[Path]:
         items = here.items(folder)
         copies.append(copy := (results / items[-1].key).parent)
         # The stored copy may have been resumed since.
-        if not (copy / store.RECORD).exists() or store.read_run(copy)["status"] == "interrupted":
-            here.store.send(items, run["id"], runtime.guard)
+        if not (copy / store.RECORD).exists() or store.read_run(copy).status is RunStatus.INTERRUPTED:
+            here.store.send(items, run.id, runtime.guard)
     return copies
 
 
-def outcome_of(cell: str, runs: list[RunRecord]) -> Outcome:
+def outcome_of(cell: str, runs: list[Run]) -> Outcome:
     """A cell that ran twice counts by its newer attempt."""
-    newest = [run for run in runs if run["group"] == runs[-1]["group"]]
+    newest = [run for run in runs if run.group == runs[-1].group]
     if not newest:
         return Outcome(cell, "missing", [])
-    cases = [case for run in newest for case in run["cases"]]
-    status = next((run["status"] for run in newest if run["status"] != "ok"), "ok")
-    if [run["variant"] for run in newest] == ["base"]:
-        return Outcome(cell, "failed", [newest[0]["id"]], "the swapped variant did not run")
-    good, failed = (sum(case["status"] in kinds for case in cases) for kinds in (("ok",), FAILED_STATUSES))
-    return Outcome(cell, status, [run["id"] for run in newest], f"{good} of {len(cases)} cases ok, {failed} failed")
+    cases = [case for run in newest for case in run.cases]
+    status = next((run.status for run in newest if run.status is not RunStatus.OK), "ok")
+    if [run.variant for run in newest] == ["base"]:
+        return Outcome(cell, "failed", [newest[0].id], "the swapped variant did not run")
+    good, failed = sum(case.status is Status.OK for case in cases), sum(case.status.has_failed for case in cases)
+    return Outcome(cell, status, [run.id for run in newest], f"{good} of {len(cases)} cases ok, {failed} failed")
 
 
-def cells_in(runs: list[RunRecord]) -> list[Cell]:
+def cells_in(runs: list[Run]) -> list[Cell]:
     """Without the matrix, only a shard can be missed: its siblings say how many there are."""
     cells = {}
-    for run in (run for run in runs if run["request"]):
-        request = run["request"]
-        env, machine = request["env"] or run["environment"]["name"], request["machine"] or ""
-        count = int((request["shard"] or "/0").partition("/")[2])
-        for suite in dict.fromkeys(case["suite"] for case in run["cases"][: 1 if count else None]):
+    for run in (run for run in runs if not run.is_ingested):
+        request = run.request
+        env, machine = request.env or run.environment.name, request.machine or ""
+        count = int((request.shard or "/0").partition("/")[2])
+        for suite in dict.fromkeys(case.suite for case in run.cases[: 1 if count else None]):
             for shard in [f"{index}/{count}" for index in range(1, count + 1)] or [""]:
                 name = "-".join(filter(None, (Path(env).stem, suite, machine, shard.replace("/", "of"))))
                 cells[name] = Cell(name, env, suite, machine, shard)

@@ -15,6 +15,7 @@ from nightbench.ci.cells import Cell
 from nightbench.ci.slurm import Resources
 from nightbench.ci.submission import Submission
 from nightbench.guard.runtime import Runtime
+from nightbench.model.run import RunStatus
 from nightbench.specs.documents import Model, validate
 from nightbench.specs.settings import Seconds
 
@@ -53,7 +54,7 @@ def collect(submission: Submission, logs: dict[str, Path], runtime: Runtime) -> 
     """Moves what the cells have made into the store."""
     for cell in submission.cells:
         found = merge.find_runs([submission.results_of(cell)], runtime)
-        if any(run["status"] == "running" for run in found.values()):
+        if any(run.status is RunStatus.RUNNING for run in found.values()):
             raise BadInput(f"the cell {cell.name} is still running. Wait for it, or cancel its job")
         if found or cell.name in logs:
             merge.copy_runs(found, runtime)

@@ -11,7 +11,7 @@ from nightbench.formats.writers import FORMATS
 from nightbench.formats.writers.base import Format, Job
 from nightbench.formats.writers.options import Options
 from nightbench.history.store import read_run
-from nightbench.model.run import CaseRecord, without_repeats
+from nightbench.model.run import CaseRecord, Status, without_repeats
 from nightbench.specs.documents import validate
 from nightbench.stores import open_store
 from nightbench.stores.base import Store
@@ -63,14 +63,14 @@ class Destination:
 
     def items(self, folder: Path) -> list[Item]:
         run = read_run(folder)
-        run["cases"] = without_repeats(run["cases"])
+        run.cases = without_repeats(run.cases)
         with failing_as(UploadFailure, f"read the run {folder}"):
             items = self.format.items(Job(run, folder, self.options, self.store))
-        if not items and not _all_finished_earlier(run["cases"]):
+        if not items and not _all_finished_earlier(run.cases):
             reason = self.format.needs.format(match=self.options.match)
-            raise UploadFailure(f"nothing to upload to {self}: the run {run['id']} has no {reason}")
+            raise UploadFailure(f"nothing to upload to {self}: the run {run.id} has no {reason}")
         return items
 
 
 def _all_finished_earlier(cases: list[CaseRecord]) -> bool:
-    return any("finished_in" in case for case in cases) and all(case["status"] == "skipped" for case in cases)
+    return any(case.finished_in is not None for case in cases) and all(case.status is Status.SKIPPED for case in cases)

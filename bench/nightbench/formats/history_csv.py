@@ -60,7 +60,9 @@ def _history(name: str, rows: list[Row], runs: dict[tuple[str, str], RunInfo]) -
         if ordered.setdefault(_place(row), row) is not row:
             raise Malformed(f"{name} has the run {row.cell('run')} twice", row.line)
     named = list(dict.fromkeys(unit for place in sorted(ordered)[::-1] if (unit := ordered[place].cell("unit"))))
-    history.metrics["value"] = Metric(unit=named[0] if named else "", better=better, samples=[])
+    history.metrics["value"] = Metric(
+        unit=named[0] if named else "", better="higher" if better == "higher" else "lower", samples=[]
+    )
     for place, row in sorted(ordered.items()):
         label = f"{place:.15g}" if isinstance(row.value("run"), float) else row.cell("run")
         when = moment(row.cell("date") or (label if not label[-1:].isdigit() or "-" in label[1:] else ""))

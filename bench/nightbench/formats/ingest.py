@@ -10,10 +10,20 @@ from nightbench.base import files
 from nightbench.base.errors import BadInput
 from nightbench.formats.readers.report import Report
 from nightbench.history.store import new_id
-from nightbench.model.run import FORMAT, CaseRecord, Reading, RunRecord, status_from_cases
-from nightbench.model.summary import mean_speedups
+from nightbench.model.run import (
+    FORMAT,
+    INGESTED,
+    CaseRecord,
+    EnvironmentRecord,
+    GpuRecord,
+    MachineRecord,
+    Reading,
+    RequestRecord,
+    Run,
+    RunStatus,
+    SourceRecord,
+)
 
-INGESTED = "ingest"
 _CONTENT = ("suite", "started", "source", "cpu", "gpu", "python", "packages")
 
 
@@ -28,42 +38,48 @@ def set_directions(cases: list[CaseRecord], rules: Sequence[str]) -> set[str]:
         if better not in ("higher", "lower"):
             raise BadInput(f"--better takes higher, lower or GLOB=higher, not {rule!r}")
         for case in cases:
-            for name, metric in case["metrics"].items():
-                if (name == pattern or fnmatch.fnmatchcase(name, pattern)) if pattern else metric["better"] is None:
-                    metric["better"] = better
+            for name, metric in case.metrics.items():
+                if (name == pattern or fnmatch.fnmatchcase(name, pattern)) if pattern else metric.better is None:
+                    metric.better = "higher" if better == "higher" else "lower"
                     used.add(rule)
     return used
 
 
-def run_from_report(report: Report, path: Path, project: dict[str, Any]) -> RunRecord:
+def run_from_report(report: Report, path: Path, project: SourceRecord) -> Run:
     """The id follows from the content and its date, so that a file which is read twice is stored once."""
     started = report.started or datetime.fromtimestamp(path.stat().st_mtime, UTC)
     run_id = new_id(report.suite, started, files.short_digest([_content(report), started]))
     cases = [_case(report.suite, reading) for reading in report.readings]
     # A file with a date or a commit of its own says nothing about the commit that is checked out today.
     is_ours = report.started is None and not any(report.source.values())
-    unknown = {"repo": project["repo"], "branch": None, "sha": None, "dirty": False}
-    return RunRecord(
+    unknown = {"repo": project.repo, "branch": None, "sha": None, "dirty": False}
+    run = Run(
         format=FORMAT,
         id=run_id,
         group=run_id,
         variant=None,
-        status=status_from_cases(cases),
+        status=RunStatus.RUNNING,
         error=None,
         started=started.isoformat(timespec="milliseconds"),
-        finished=started.isoformat(timespec="milliseconds"),
-        request={},
-        environment={"name": INGESTED, "python": report.python, "packages": report.packages, "file": path.name},
-        machine={"cpu": report.cpu, "gpus": [{"name": report.gpu}] if report.gpu else [], "clock_policy": "unknown"},
-        source=project if is_ours else unknown | {key: value for key, value in report.source.items() if value},
+        request=RequestRecord(),
+        environment=EnvironmentRecord(name=INGESTED, python=report.python, packages=report.packages, file=path.name),
+        machine=MachineRecord(
+            cpu=report.cpu, gpus=[GpuRecord(name=report.gpu)] if report.gpu else [], clock_policy="unknown"
+        ),
+        source=project
+        if is_ours
+        else SourceRecord.model_validate(unknown | {k: v for k, v in report.source.items() if v}),
         warnings=[f"{path.name}: {note}" for note in report.notes],
         cases=cases,
-        speedups=mean_speedups(cases),
     )
+    run.conclude(run.started)
+    return run
 
 
 def _content(report: Report) -> dict[str, Any]:
-    return {name: getattr(report, name) for name in _CONTENT} | {"readings": list(map(vars, report.readings))}
+    return {name: getattr(report, name) for name in _CONTENT} | {
+        "readings": [vars(r) | {"metrics": {n: m.as_json() for n, m in r.metrics.items()}} for r in report.readings]
+    }
 
 
 def _case(suite: str, reading: Reading) -> CaseRecord:

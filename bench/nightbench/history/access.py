@@ -15,7 +15,7 @@ from nightbench.history.index import Index
 from nightbench.history.mirror import Mirror, record_key
 from nightbench.history.syncing import NOTE_FOLDERS, Sync
 from nightbench.model.dates import newest_run
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run
 from nightbench.stores import open_store
 from nightbench.stores.base import HistoryStore
 from nightbench.stores.items import Item, safe_key
@@ -131,16 +131,16 @@ def fetch_newest(count: int, fits: Callable[[Summary], bool], runtime: Runtime) 
     fetch_records((folder for folders in kinds.values() for folder in folders[-count:]), runtime)
 
 
-def runs_alike(run: RunRecord, wanted: set[str], same_commit: bool, runtime: Runtime) -> Iterator[RunRecord]:
+def runs_alike(run: Run, wanted: set[str], same_commit: bool, runtime: Runtime) -> Iterator[Run]:
     """Newest first, the other runs with this one's packages and hardware in which one of the `wanted` cases is ok.
 
     `wanted` holds case keys. Take out those that you have found, and the search ends early.
     """
-    alike, sha = likeness(run), run["source"]["sha"]
+    alike, sha = likeness(run), run.source.sha
     with open_history(runtime) as index:
         for _, summary in reversed(index.runs()):
             fits = summary["likeness"] == alike and (summary["sha"] == sha or not same_commit)
-            if wanted and fits and summary["id"] not in (run["id"], *index.excluded):
+            if wanted and fits and summary["id"] not in (run.id, *index.excluded):
                 for folder, digest in index.digests([summary["id"]]):
                     if not wanted.isdisjoint(_good_cases(digest)):
                         fetch_records([folder], runtime)

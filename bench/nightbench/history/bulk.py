@@ -2,7 +2,7 @@
 
 import re
 
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run
 
 _LOG_OR_TRACE = re.compile(
     r"(^|/)(log\.txt|[^/]*\.(log|nsys-rep|ncu-rep|qdrep|pftrace)|([^/]*[._-])?trace([._-]?\d+)*\.json)(\.gz)?$"
@@ -13,14 +13,10 @@ def is_log_or_trace(name: str) -> bool:
     return bool(_LOG_OR_TRACE.search(name))
 
 
-def has_telemetry(run: RunRecord) -> bool:
-    return any("telemetry" in case for case in run["cases"])
+def has_telemetry(run: Run) -> bool:
+    return any(case.telemetry for case in run.cases)
 
 
-def without_telemetry(run: RunRecord) -> RunRecord:
+def without_telemetry(run: Run) -> Run:
     """The flags that were derived from it stay."""
-    run = run.copy()
-    run["cases"] = [case.copy() for case in run["cases"]]
-    for case in run["cases"]:
-        case.pop("telemetry", None)
-    return run
+    return run.model_copy(update={"cases": [case.without("telemetry") for case in run.cases]})

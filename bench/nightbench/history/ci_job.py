@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.base.files import read_json_object
-from nightbench.model.run import RunRecord
+from nightbench.model.run import CiRecord, Run
 
 _TEXTS = {"workflow": "GITHUB_WORKFLOW", "repo": "GITHUB_REPOSITORY", "sha": "GITHUB_SHA"}
 # TorchBench's workflow passes its own names.
@@ -16,7 +16,7 @@ _NUMBERS = {
 }
 
 
-def describe_ci() -> dict[str, Any]:
+def describe_ci() -> CiRecord:
     found: dict[str, Any] = {key: os.environ.get(name) for key, name in _TEXTS.items()}
     found["sha"] = _head_of_pull_request() or found["sha"]
     found["branch"] = next(
@@ -25,7 +25,7 @@ def describe_ci() -> dict[str, Any]:
     for key, names in _NUMBERS.items():
         values = (os.environ.get(name, "") for name in names)
         found[key] = next((int(value) for value in values if value.isdecimal() and 0 < int(value) < 2**63), None)
-    return {key: value for key, value in found.items() if value}
+    return CiRecord.model_validate({key: value for key, value in found.items() if value})
 
 
 def github_event() -> dict[str, Any]:
@@ -41,8 +41,8 @@ def _head_of_pull_request() -> str | None:
     return sha
 
 
-def identity(run: RunRecord, options: Mapping[str, Any]) -> dict[str, Any]:
+def identity(run: Run, options: Mapping[str, Any]) -> dict[str, Any]:
     """What the run recorded wins over today's variables, so that a repeated upload has the same keys."""
-    layers = (run["source"], run.get("ci") or describe_ci(), options)
+    layers = (run.source.as_json(), run.ci.as_json() or describe_ci().as_json(), options)
     found = {key: value for layer in layers for key, value in layer.items() if value}
     return found | ({"branch": found["branch"].removeprefix("refs/heads/")} if "branch" in found else {})

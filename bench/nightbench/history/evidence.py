@@ -63,7 +63,7 @@ def _fitted(evidence: Evidence) -> bytes | None:
 
 def place_of(case: CaseRecord) -> str | None:
     """Where in its run the case's evidence lies, if it has any."""
-    return (Path(case["log"]).parent / FILE).as_posix() if case.get("log") else None
+    return (Path(case.log).parent / FILE).as_posix() if case.log else None
 
 
 def read(path: Path) -> Evidence | None:

@@ -181,8 +181,8 @@ def _note_metrics(history: CaseHistory, row: Row, values: list[float]) -> dict[s
     for (name, unit, better, min_change), value in zip(row.metrics, values, strict=True):
         own = Metric(unit=unit, better=better, samples=[])
         if min_change is not None:
-            own["min_change"] = min_change
-        if unit == (newest := history.metrics.setdefault(name, own)["unit"]):
+            own.min_change = min_change
+        if unit == (newest := history.metrics.setdefault(name, own).unit):
             continue
         factors[name] = units.factor(unit, newest)
         later = next((point.values[name] for point in reversed(history.points) if name in point.values), 0)

@@ -15,8 +15,9 @@ from nightbench.base import files
 from nightbench.base.errors import BadInput, failing_as
 from nightbench.history import store
 from nightbench.history.digest import Digest
-from nightbench.history.entries import VERSION, Entry, Head, Summary, parse_quickly, read_entry
+from nightbench.history.entries import VERSION, Entry, Head, Summary, read_entry
 from nightbench.history.excluded import excluded_runs
+from nightbench.history.upgrade import parse_json
 from nightbench.model.dates import moment
 
 FOLDER, _FILE = ".index", f"runs-{VERSION}.sqlite"
@@ -69,12 +70,12 @@ class Index:
         """Oldest first, each with the run's folder. With no `ids`, those of `heads`."""
         wanted = {head.id for head in self.heads()} if ids is None else set(ids)
         for name in [name for name, head in self._heads.items() if head.id in wanted]:
-            if found := self._detail(name, "digest", lambda content: parse_quickly(zlib.decompress(content))):
+            if found := self._detail(name, "digest", lambda content: parse_json(zlib.decompress(content))):
                 yield self.results / name, found
 
     def runs(self) -> list[tuple[Path, Summary]]:
         """All that can be read, oldest first."""
-        summaries = ((name, self._detail(name, "summary", parse_quickly)) for name in list(self._heads))
+        summaries = ((name, self._detail(name, "summary", parse_json)) for name in list(self._heads))
         return [(self.results / name, summary) for name, summary in summaries if summary]
 
     def entry(self, name: str) -> Entry | None:
@@ -143,7 +144,7 @@ class Index:
                 for name, entry in batch.items():
                     _store(database, os.fsencode(name), sources[name].stamp if entry else None, entry)
         rows = database.execute("SELECT name, head FROM runs")
-        heads = [(os.fsdecode(name), Head(*parse_quickly(head))) for name, head in rows]
+        heads = [(os.fsdecode(name), Head(*parse_json(head))) for name, head in rows]
         self._heads = dict(sorted(heads, key=lambda pair: (moment(pair[1].started), pair[1].id)))
 
     def _read(self, source: Source | None) -> Entry | None:

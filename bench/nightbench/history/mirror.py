@@ -13,6 +13,7 @@ from nightbench.base import files
 from nightbench.base.errors import BadInput, UploadFailure, failing_as
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
+from nightbench.model.run import RunStatus
 from nightbench.stores.base import HistoryStore
 
 _OWN = ".mirror"
@@ -105,7 +106,7 @@ class Mirror:
         """A run that we have resumed since its upload holds more than the remote's copy."""
         with suppress(BadInput):
             run, other = store.read_run(ours.parent), files.read_json_object(theirs) or {}
-            return run["status"] == "running" or len(run.get("resumed", [])) > len(other.get("resumed", []))
+            return run.status is RunStatus.RUNNING or len(run.resumed) > len(other.get("resumed", []))
         return False
 
     def drop_all_but(self, present: Mapping[str, object]) -> None:
@@ -124,5 +125,5 @@ class Mirror:
         for folder in store.run_folders(self.folder):
             if record_key(folder.name) not in present and os.listdir(folder) == [store.RECORD]:
                 with suppress(BadInput):
-                    if any("log" in case for case in store.read_run(folder)["cases"]):
+                    if any(case.log is not None for case in store.read_run(folder).cases):
                         folder.rename(self.own / f"deleted-{folder.name}")

@@ -83,7 +83,7 @@ def _slim_in_mirror(keys: list[str], mirror: Mirror, runtime: Runtime) -> None:
 
 
 def _slimmed(record: Path) -> str:
-    return json.dumps(without_telemetry(store.read_run(record.parent)), indent=1) + "\n"
+    return json.dumps(without_telemetry(store.read_run(record.parent)).as_json(), indent=1) + "\n"
 
 
 def _write(records: dict[str, str], results: Path) -> None:

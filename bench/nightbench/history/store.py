@@ -5,19 +5,19 @@ import json
 import os
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from nightbench.base import files
 from nightbench.base.errors import BadInput, NoRuns, suggest
 from nightbench.base.masking import mask_document
+from nightbench.history import upgrade
 from nightbench.model.dates import moment, newest_run
-from nightbench.model.run import FORMAT, CaseRecord, RunRecord, status_from_cases
 from nightbench.model.run import RECORD as RECORD
-from nightbench.model.summary import mean_speedups
+from nightbench.model.run import CaseRecord, Run, RunStatus, Status
 
 SIDE_FILE = "cases.jsonl"
 
@@ -36,42 +36,41 @@ def make_results_folder(results: Path) -> None:
         (results / ".gitignore").write_text("*\n")
 
 
-def write_run(record: RunRecord, results: Path) -> None:
+def write_run(record: Run, results: Path) -> None:
     make_results_folder(results)
-    (results / record["id"]).mkdir(exist_ok=True)
-    files.write_json(results / record["id"] / RECORD, mask_document(record))
+    (results / record.id).mkdir(exist_ok=True)
+    files.write_json(results / record.id / RECORD, mask_document(record.as_json()))
 
 
 class OpenRun:
     """A run that this process is writing. The lock on its side file tells readers that it is alive."""
 
-    def __init__(self, folder: Path, record: RunRecord) -> None:
+    def __init__(self, folder: Path, record: Run) -> None:
         self.folder, self.record = folder, record
         self._side_file = (folder / SIDE_FILE).open("ab", buffering=0)
         if not files.try_lock(self._side_file.fileno()):
             self._side_file.close()
-            raise BadInput(f"the run {record['id']} is still going on. Wait for it to end")
+            raise BadInput(f"the run {record.id} is still going on. Wait for it to end")
         self.save()
         self._side_file.truncate(0)
 
     def save(self) -> None:
-        files.write_json(self.folder / RECORD, mask_document(self.record))
+        files.write_json(self.folder / RECORD, mask_document(self.record.as_json()))
 
     def store_case(self, index: int, case: CaseRecord, parts: Sequence[CaseRecord] = ()) -> None:
         """An `index` just past the end adds an entry."""
-        update = mask_document({"index": index, "case": case, "parts": parts})
+        update = mask_document({"index": index, "case": case.as_json(), "parts": [part.as_json() for part in parts]})
         _apply(update, self.record)
         line = json.dumps(update, allow_nan=False).encode() + b"\n"
         while line:
             line = line[self._side_file.write(line) :]
 
     def add_warnings(self, texts: list[str]) -> None:
-        self.record["warnings"] = list(dict.fromkeys([*self.record["warnings"], *texts]))
+        self.record.warnings = list(dict.fromkeys([*self.record.warnings, *texts]))
 
     def finish(self, warnings: list[str]) -> None:
         self.add_warnings(warnings)
-        self.record.update({"status": status_from_cases(self.record["cases"]), "finished": timestamp()})
-        self.record["speedups"] = mean_speedups(self.record["cases"])
+        self.record.conclude(timestamp())
         self.save()
         (self.folder / SIDE_FILE).unlink()
         self.release()
@@ -80,11 +79,11 @@ class OpenRun:
         self._side_file.close()
 
 
-def _apply(update: dict[str, Any], record: RunRecord) -> None:
+def _apply(update: dict[str, Any], record: Run) -> None:
     index = update["index"]
-    record["cases"][index : index + 1] = [update["case"]]
-    if update["parts"] and not any(case.get("part_of") == index for case in record["cases"]):
-        record["cases"] += update["parts"]
+    record.cases[index : index + 1] = [CaseRecord.model_validate(update["case"])]
+    if update["parts"] and not any(case.part_of == index for case in record.cases):
+        record.cases += map(CaseRecord.model_validate, update["parts"])
 
 
 def _is_alive(folder: Path) -> bool:
@@ -95,12 +94,12 @@ def _is_alive(folder: Path) -> bool:
         return False
 
 
-def read_run(folder: Path, parse: Callable[[bytes], Any] = json.loads) -> RunRecord:
+def read_run(folder: Path) -> Run:
     """A run that was never closed is put together from its side file."""
     # Asked first: a run that ends between the two reads must not look abandoned.
     alive = _is_alive(folder)
-    record = _read_record(folder / RECORD, parse)
-    if record["status"] != "running":
+    record = upgrade.read(Run, folder / RECORD)
+    if record.status is not RunStatus.RUNNING:
         return record
     with suppress(FileNotFoundError), (folder / SIDE_FILE).open("rb") as side_file:
         for line in side_file:
@@ -108,29 +107,18 @@ def read_run(folder: Path, parse: Callable[[bytes], Any] = json.loads) -> RunRec
             with suppress(ValueError, LookupError, TypeError):
                 _apply(json.loads(line), record)
     if not alive:
-        record["status"] = "interrupted"
-        for case in record["cases"]:
-            if case["status"] == "pending" and "started" in case:
-                case["status"] = "interrupted"
+        record.status = RunStatus.INTERRUPTED
+        for case in record.cases:
+            if case.status is Status.PENDING and case.started is not None:
+                case.status = Status.INTERRUPTED
     return record
-
-
-def _read_record(path: Path, parse: Callable[[bytes], Any] = json.loads) -> RunRecord:
-    document = files.read_json_object(path, parse) or {}
-    if isinstance(version := document.get("format"), int) and version > FORMAT:
-        raise BadInput(f"{path} has format {version}, from a newer nightbench. Upgrade to read it")
-    shapes = {"format": int, "id": str, "status": str, "started": str, "environment": dict, "cases": list}
-    whole = all(isinstance(document.get(key), kind) for key, kind in shapes.items())
-    if not whole or not all(isinstance(case, dict) and "status" in case for case in document["cases"]):
-        raise BadInput(f"{path} is damaged, or not a run record")
-    return cast(RunRecord, document | {"request": document.get("request") or {}})
 
 
 def close_abandoned(folder: Path) -> None:
     if not (folder / RECORD).exists() or _is_alive(folder):
         return
-    if _read_record(folder / RECORD)["status"] == "running":
-        files.write_json(folder / RECORD, {**read_run(folder), "finished": timestamp()})
+    if upgrade.read(Run, folder / RECORD).status is RunStatus.RUNNING:
+        files.write_json(folder / RECORD, read_run(folder).as_json() | {"finished": timestamp()})
     for leftover in (folder / SIDE_FILE, *folder.glob(f".{RECORD}.*{files.PARTIAL_SUFFIX}")):
         leftover.unlink(missing_ok=True)
 
@@ -145,7 +133,7 @@ def folder_names(results: Path) -> list[str]:
 
 def started_at(folder: Path) -> str | None:
     with suppress(BadInput):
-        return _read_record(folder / RECORD)["started"]
+        return upgrade.read(Run, folder / RECORD).started
     return None
 
 
@@ -153,14 +141,14 @@ def run_folders(results: Path) -> list[Path]:
     return sorted(record.parent for record in results.glob(f"[!.]*/{RECORD}"))
 
 
-def readable_runs(results: Path) -> list[tuple[Path, RunRecord]]:
+def readable_runs(results: Path) -> list[tuple[Path, Run]]:
     runs = []
     for folder in run_folders(results):
         try:
             runs.append((folder, read_run(folder)))
         except BadInput as error:
             warnings.warn(str(error), stacklevel=3)
-    return sorted(runs, key=lambda pair: moment(pair[1]["started"]))
+    return sorted(runs, key=lambda pair: moment(pair[1].started))
 
 
 def find_run(name: str, results: Path) -> Path:

@@ -15,10 +15,10 @@ def move_strays(history: CaseHistory) -> None:
     for metric, about in history.metrics.items():
         points = [point for point in history.points if metric in point.values]
         values = [point.values[metric] for point in points]
-        is_time = about["better"] != "higher" and units.measures_time(
-            f"{history.name * (not history.suite)} {metric}", about["unit"]
+        is_time = about.better != "higher" and units.measures_time(
+            f"{history.name * (not history.suite)} {metric}", about.unit
         )
-        for index in _strays(values, is_time, about["better"]):
+        for index in _strays(values, is_time, about.better):
             history.strays[points[index].run, metric] = points[index].values.pop(metric)
 
 

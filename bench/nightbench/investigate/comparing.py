@@ -16,7 +16,7 @@ from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side, prepare
 from nightbench.measure.workbench import Workbench
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run
 from nightbench.model.verdict import IsClear, Verdict
 from nightbench.stats.history import costs_of
 from nightbench.stats.sudden import noise
@@ -26,8 +26,8 @@ _NOISE_RUNS = 30
 
 @dataclass(frozen=True)
 class Comparison:
-    base: RunRecord
-    head: RunRecord
+    base: Run
+    head: Run
     verdicts: list[Verdict]
     folders: Sequence[Path] = ()  # of the base and the head
 
@@ -59,24 +59,24 @@ def compare_further(folders: Sequence[Path], runtime: Runtime) -> Comparison:
     return _measured(sides, Runs(runtime, "compare", adding_pairs=folders))
 
 
-def _noise_in_history(base: RunRecord, head: RunRecord, runtime: Runtime) -> NoiseOf:
+def _noise_in_history(base: Run, head: Run, runtime: Runtime) -> NoiseOf:
     lane = digest(base)["lane"]
     with open_history(runtime) as index:
         stored = histories_from(
             index.digests([run.id for run in index.heads() if run.lane == lane][-2 * _NOISE_RUNS :])
         )
     # Where threads or clocks have changed, a case has several series. The base's comes last, and wins.
-    histories = {h.key: h for h in sorted(stored, key=lambda h: any(p.run.id == base["id"] for p in h.points))}
+    histories = {h.key: h for h in sorted(stored, key=lambda h: any(p.run.id == base.id for p in h.points))}
 
     def noise_of(key: str, metric: str) -> tuple[float, int]:
         points = histories[key].points if key in histories else []
-        values = [p.values[metric] for p in points if metric in p.values and not p.flags and p.run.id != head["id"]]
+        values = [p.values[metric] for p in points if metric in p.values and not p.flags and p.run.id != head.id]
         return (noise(costs_of(values[-_NOISE_RUNS:], None)) if values else 0.0), min(len(values), _NOISE_RUNS)
 
     return noise_of
 
 
-def compare_stored(base: RunRecord, head: RunRecord, runtime: Runtime) -> Comparison:
+def compare_stored(base: Run, head: Run, runtime: Runtime) -> Comparison:
     settings = runtime.settings
     judge = Judge(base, head, settings.min_change, _noise_in_history(base, head, runtime), settings.judged_metrics)
     return Comparison(base, head, judge.verdicts())

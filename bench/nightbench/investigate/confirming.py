@@ -9,13 +9,12 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history.access import fetch_records
 from nightbench.investigate.comparing import compare_requests
 from nightbench.judge.checking import Checked
-from nightbench.judge.judging import NOT_COMPARABLE
 from nightbench.machine.drivers import driver
 from nightbench.machine.host import cpu_model
 from nightbench.measure.request import stored_request
-from nightbench.model.run import RunRecord, title_of
+from nightbench.model.run import Run
 from nightbench.model.series import RunInfo
-from nightbench.model.verdict import Verdict
+from nightbench.model.verdict import Doubt, Outcome, Verdict
 
 CONFIRMED, CLEARED = "confirmed", "not confirmed"  # how the reason of a decided suspect begins
 
@@ -23,7 +22,7 @@ CONFIRMED, CLEARED = "confirmed", "not confirmed"  # how the reason of a decided
 def confirm(checks: list[Checked], runtime: Runtime) -> list[Checked]:
     groups: dict[tuple[RunInfo, RunInfo], list[Checked]] = {}
     for checked in checks:
-        if checked.verdict.verdict == "regressed" and checked.before:
+        if checked.verdict.verdict is Outcome.REGRESSED and checked.before:
             groups.setdefault((checked.before, checked.newest), []).append(checked)
     decided: dict[str, Verdict] = {}
     for (before, newest), suspects in groups.items():
@@ -44,17 +43,17 @@ def _not_measured(suspect: Verdict, why: str) -> Verdict:
 def _decide(suspect: Verdict, measured: list[Verdict]) -> Verdict:
     """`measured` are the verdicts on the suspect's case."""
     own = next((verdict for verdict in measured if verdict.metric == suspect.metric), None)
-    if suspect.verdict == "failed" and measured and not own:
-        return suspect.held_back(f"{CLEARED}: the case works when it is run again")
-    if own is None or own.reason.startswith((NOT_COMPARABLE, "on the base", "both sides fail")):
+    if suspect.verdict is Outcome.FAILED and measured and not own:
+        return suspect.held_back(f"{CLEARED}: the case works when it is run again", Doubt.CLEARED)
+    if own is None or own.doubt in (Doubt.NOT_COMPARABLE, Doubt.NO_BASE):
         return _not_measured(suspect, own.reason if own else "the case did not run on both sides")
     figures = dataclasses.replace(suspect, ratio=own.ratio, interval=own.interval, base=own.base, head=own.head)
     if own.verdict == suspect.verdict:
         return dataclasses.replace(figures, reason=f"{CONFIRMED}: {own.reason}")
-    if own.verdict in ("same", "improved"):
-        return dataclasses.replace(figures, verdict=own.verdict, reason=f"{CLEARED}: {own.reason}")
+    if own.verdict in (Outcome.SAME, Outcome.IMPROVED):
+        return dataclasses.replace(figures, verdict=own.verdict, reason=f"{CLEARED}: {own.reason}", doubt=Doubt.CLEARED)
     if _rules_out(own, suspect):
-        return figures.held_back(f"{CLEARED}: pairs rule out the suspected ratio of {suspect.ratio:.3f}")
+        return figures.held_back(f"{CLEARED}: pairs rule out the suspected ratio of {suspect.ratio:.3f}", Doubt.CLEARED)
     return dataclasses.replace(suspect, reason=f"{suspect.reason}; pairs neither confirmed nor cleared it")
 
 
@@ -70,17 +69,17 @@ def measure_again(before: RunInfo, newest: RunInfo, suspects: Sequence[Checked],
     fetch_records([before.folder, newest.folder], runtime)
     requests = [stored_request(folder) for folder in (before.folder, newest.folder)]
     assert requests[1].repeats
-    cases = requests[1].repeats.run["cases"]
+    cases = requests[1].repeats.run.cases
     _require_same_hardware(requests[1].repeats.run)
     names = {(checked.history.suite, checked.history.name) for checked in suspects}
-    entries = [cases[case.get("part_of", i)] for i, case in enumerate(cases) if (case["suite"], case["name"]) in names]
-    only = sorted({glob.escape(title_of(entry)) for entry in entries})
+    entries = [cases[case.whole_index(i)] for i, case in enumerate(cases) if (case.suite, case.name) in names]
+    only = sorted({glob.escape(entry.title) for entry in entries})
     base, head = (dataclasses.replace(request, only=only, shard=None, skip_finished=False) for request in requests)
     wanted = {(c.verdict.suite, c.verdict.case, c.verdict.metric): c.verdict for c in suspects}
 
     def is_clear(verdicts: list[Verdict]) -> bool:
         pairs = [(v, wanted[key]) for v in verdicts if (key := (v.suite, v.case, v.metric)) in wanted]
-        return all(v.verdict != "inconclusive" or _rules_out(v, suspect) for v, suspect in pairs)
+        return all(v.verdict is not Outcome.INCONCLUSIVE or _rules_out(v, suspect) for v, suspect in pairs)
 
     measured = compare_requests(base, head, runtime, is_clear).verdicts
     return [
@@ -89,7 +88,7 @@ def measure_again(before: RunInfo, newest: RunInfo, suspects: Sequence[Checked],
     ]
 
 
-def _require_same_hardware(run: RunRecord) -> None:
-    wanted = [gpu["name"] for gpu in run["machine"]["gpus"]] or [run["machine"]["cpu"]]
+def _require_same_hardware(run: Run) -> None:
+    wanted = [gpu.name for gpu in run.machine.gpus] or [run.machine.cpu or ""]
     if wanted[0] not in (cpu_model(), *(gpu.name for gpu in driver.inventory().gpus)):
         raise BadInput(f"it ran on {wanted[0]}, which this machine lacks")

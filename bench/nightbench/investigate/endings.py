@@ -15,7 +15,7 @@ from nightbench.judge.incidents import kind_of
 from nightbench.judge.metrics import Line
 from nightbench.judge.silence import RETIRED
 from nightbench.model import units
-from nightbench.model.run import FAILED_STATUSES, UNFINISHED_STATUSES
+from nightbench.model.run import Status
 from nightbench.model.series import CaseHistory, Point
 
 
@@ -75,7 +75,7 @@ class Endings:
         own = [point for point in history.points if point.run.line == wrong.branch]
         line = Line(history, wrong.branch, own, [], self._checker.accepted)
         is_muted = line.verdict(wrong.metric).matches(self._checker.mute)
-        is_unjudged = wrong.metric in history.metrics and not history.metrics[wrong.metric]["better"]
+        is_unjudged = wrong.metric in history.metrics and not history.metrics[wrong.metric].better
         if is_muted or is_unjudged or _acceptances(line, wrong.metric) > wrong.acceptances:
             return True
         return _is_mended(wrong, line) or self._is_dropped(line)
@@ -99,25 +99,23 @@ def _acceptances(line: Line, metric: str | None) -> int:
 
 def _is_mended(wrong: Wrong, line: Line) -> bool:
     """By the newest run that can tell, if it came after the first bad one."""
-    points = [point for point in line.points if point.run.built and point.status not in UNFINISHED_STATUSES]
+    points = [point for point in line.points if point.run.built and point.status not in ("pending", "interrupted")]
     if is_shift := wrong.kind not in ("not built", "overdue", "failed", "missing"):
-        measured = with_unusual_flags([point for point in points if point.status == "ok"])
+        measured = with_unusual_flags([point for point in points if point.status is Status.OK])
         points = [point for point in measured if wrong.metric in point.values and not point.flags]
     if not points or (newest := points[-1]).run.time <= wrong.since:
         return False
     if is_shift:
         return _is_back(wrong, newest, line.history)
     if wrong.kind == "missing":
-        return newest.status == "ok" and (wrong.metric is None or wrong.metric in newest.values)
-    return wrong.kind != "failed" or newest.status not in FAILED_STATUSES
+        return newest.status is Status.OK and (wrong.metric is None or wrong.metric in newest.values)
+    return wrong.kind != "failed" or newest.status not in ("failed", "oom", "timeout")
 
 
 def _is_back(wrong: Wrong, point: Point, history: CaseHistory) -> bool:
     """Nearer to the good level than to the bad one is enough, as a noisy series never reads `same`."""
     assert wrong.metric and wrong.base is not None and wrong.head is not None
     about = history.metrics[wrong.metric]
-    value = point.values[wrong.metric] * (units.factor(about["unit"], wrong.unit) or 1.0)
-    worse_by = value - wrong.base if about["better"] == "lower" else wrong.base - value
-    return worse_by <= max(
-        abs(wrong.head - wrong.base) / 2, abs(wrong.base) * about.get("min_change", wrong.min_change)
-    )
+    value = point.values[wrong.metric] * (units.factor(about.unit, wrong.unit) or 1.0)
+    worse_by = value - wrong.base if about.better == "lower" else wrong.base - value
+    return worse_by <= max(abs(wrong.head - wrong.base) / 2, abs(wrong.base) * (about.min_change or wrong.min_change))

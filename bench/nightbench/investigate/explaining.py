@@ -12,11 +12,10 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history import evidence
 from nightbench.history.access import complete_run
 from nightbench.history.store import RECORD, read_run
-from nightbench.investigate.comparing import compare_stored
 from nightbench.judge.causes.cases import Explanation, Witness, explain_case, is_of_speed, main_verdict
 from nightbench.measure.request import Stored
 from nightbench.model.run import CaseRecord
-from nightbench.model.verdict import ORDER, Verdict
+from nightbench.model.verdict import Outcome, Verdict
 
 _MOST_PROCESSES = 3
 
@@ -35,9 +34,7 @@ def _read(folder: Path, written: int | None) -> Stored:
 
 def entries_of(stored: Stored, verdict: Verdict) -> list[CaseRecord]:
     return [
-        case
-        for case in stored.run["cases"]
-        if (case["suite"], case["name"], case["status"]) == (verdict.suite, verdict.case, "ok")
+        case for case in stored.run.cases if (case.suite, case.name, case.status) == (verdict.suite, verdict.case, "ok")
     ]
 
 
@@ -75,7 +72,9 @@ def explain_runs(base: Stored, head: Stored, verdicts: Sequence[Verdict], runtim
     found = []
     for own in by_case.values():
         explanation = _explained(main := main_verdict(own), base, head, runtime)
-        if main.verdict != "regressed" and (others := [str(v.metric) for v in own if v.verdict == "regressed"]):
+        if main.verdict is not Outcome.REGRESSED and (
+            others := [str(v.metric) for v in own if v.verdict is Outcome.REGRESSED]
+        ):
             note = f"{explanation.note} The evidence says nothing of what did regress: {', '.join(others)}."
             explanation = dataclasses.replace(explanation, note=note.strip())
         found.append(explanation)
@@ -84,22 +83,16 @@ def explain_runs(base: Stored, head: Stored, verdicts: Sequence[Verdict], runtim
 
 def _badness(explanation: Explanation) -> tuple[int, float]:
     ratio = explanation.ratio or 1
-    return ORDER.index(explanation.verdict.verdict), ratio if explanation.verdict.better == "higher" else 1 / ratio
+    return explanation.verdict.verdict.rank, ratio if explanation.verdict.better == "higher" else 1 / ratio
 
 
 def document_of(base: Stored, head: Stored, explanations: Sequence[Explanation]) -> dict[str, Any]:
-    return {"cases": [found.as_json() for found in explanations], "base": base.run["id"], "head": head.run["id"]}
-
-
-def explain_stored(base: Path, head: Path, runtime: Runtime) -> dict[str, Any]:
-    """What `explain --json` prints for the runs in these folders."""
-    old, new = open_run(base, runtime), open_run(head, runtime)
-    return document_of(old, new, explain_runs(old, new, compare_stored(old.run, new.run, runtime).verdicts, runtime))
+    return {"cases": [found.as_json() for found in explanations], "base": base.run.id, "head": head.run.id}
 
 
 def with_cause(verdict: Verdict, base: Path | None, head: Path | None, runtime: Runtime) -> Verdict:
     """A regression in speed gets its first cause. Any other verdict stays as it is, and costs nothing."""
-    if not (base and head and verdict.verdict == "regressed" and is_of_speed(verdict)):
+    if not (base and head and verdict.verdict is Outcome.REGRESSED and is_of_speed(verdict)):
         return verdict
     try:
         found = _explained(verdict, open_run(base, runtime), open_run(head, runtime), runtime)
@@ -107,5 +100,5 @@ def with_cause(verdict: Verdict, base: Path | None, head: Path | None, runtime: 
         runtime.console.warn(f"regressions are shown without their causes: {failure}")
         return verdict
     # The packages that differ are shown beside a verdict anyway.
-    first = next((dataclasses.asdict(cause) for cause in found.causes if cause.kind != "package"), None)
+    first = next((cause for cause in found.causes if cause.kind != "package"), None)
     return dataclasses.replace(verdict, cause=first, same_code=found.same_code)

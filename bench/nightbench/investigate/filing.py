@@ -21,7 +21,7 @@ from nightbench.investigate.explaining import entries_of, witness
 from nightbench.investigate.reproducer import reproducer
 from nightbench.judge.causes.cases import Explanation
 from nightbench.measure.request import Stored
-from nightbench.model.run import CaseRecord, RunRecord, title_of
+from nightbench.model.run import CaseRecord, Run
 from nightbench.report.upstream import Filing, page
 
 PAGE, SCRIPT, DIFFERENCE = "report.md", "reproduce.py", "generated-code.diff"
@@ -38,7 +38,7 @@ def write_report(folder: Path, base: Stored, head: Stored, explained: Sequence[E
     found = [*_locks(sides, runtime), *_traces(evidence), *_difference(*evidence)]
     if entry and (script := reproducer(head.run, entry, folder, runtime)):
         found.append((SCRIPT, "times the case without nightbench. Run it once with each torch", script))
-    commits = [(side.run["environment"].get("torch") or {}).get("git_version") for side in sides]
+    commits = [side.run.environment.torch_commit for side in sides]
     filing = Filing(
         # Masked first, as Markdown's escapes would hide a secret from the mask.
         base=mask_document(base.run),
@@ -95,50 +95,52 @@ def _difference(base: Evidence, head: Evidence) -> Iterator[File]:
         yield DIFFERENCE, about + " in its start; the rest was too long to keep" * is_cut, "\n".join([*lines, ""])
 
 
-def _commands(base: RunRecord, head: RunRecord, entry: CaseRecord | None, names: Sequence[str]) -> Iterator[str]:
+def _commands(base: Run, head: Run, entry: CaseRecord | None, names: Sequence[str]) -> Iterator[str]:
     if SCRIPT in names:
         for name, run in zip(_SIDES, (base, head), strict=True):
-            yield f"python {SCRIPT}    # {name}: with torch {run['environment']['packages'].get('torch')}"
-    if entry and (asked := head["request"]) and {"base.lock", "head.lock"}.issubset(names):
-        cases = head["cases"]
-        words = [f"--suite={entry['suite']}", *(f"--set={text}" for text in asked.get("assignments", ()))]
-        words.append(f"--only={title_of(cases[entry['part_of']] if 'part_of' in entry else entry)}")
-        commits = [run["source"].get("sha") for run in (base, head)]
+            yield f"python {SCRIPT}    # {name}: with torch {run.environment.packages.get('torch')}"
+    if entry and not head.is_ingested and {"base.lock", "head.lock"}.issubset(names):
+        cases, asked = head.cases, head.request
+        words = [f"--suite={entry.suite}", *(f"--set={text}" for text in asked.assignments)]
+        words.append(f"--only={(entry if entry.part_of is None else cases[entry.part_of]).title}")
+        commits = [run.source.sha for run in (base, head)]
         if all(commits) and commits[0] != commits[1]:
             yield f"# The base ran the benchmark's commit {commits[0]}, and the head {commits[1]}."
         yield "nightbench compare --base ./base.lock --head ./head.lock " + shlex.join(words)
 
 
-def _systems(base: RunRecord, head: RunRecord, runtime: Runtime) -> list[str]:
+def _systems(base: Run, head: Run, runtime: Runtime) -> list[str]:
     first = _collect_env(base, runtime)
-    is_same = (base["environment"], base["machine"].get("host")) == (head["environment"], head["machine"].get("host"))
+    is_same = (base.environment, base.machine.host) == (head.environment, head.machine.host)
     return [first, "The same as the base." if is_same else _collect_env(head, runtime)]
 
 
-def _collect_env(run: RunRecord, runtime: Runtime) -> str:
+def _collect_env(run: Run, runtime: Runtime) -> str:
     """From an interpreter that is still there with the run's packages, on the machine that made the run."""
-    environment, why = run["environment"], "its environment is no longer here"
-    is_here = run["machine"].get("host") == socket.gethostname()
+    environment, why = run.environment, "its environment is no longer here"
+    is_here = run.machine.host == socket.gethostname()
     for python in _interpreters(run, runtime) if is_here else ():
         try:
             interpreter = find_interpreter(python)
             inventory = Inventory.of(interpreter, runtime.guard)
-            if (inventory.python, inventory.packages) == (environment.get("python"), environment["packages"]):
+            if (inventory.python, inventory.packages) == (environment.python, environment.packages):
                 return str(interpreter.ask(runtime.guard, "system_report", {}, "it failed"))
         except EnvironmentFailure as failure:
             why = str(failure).partition("\n")[0]
     why = why if is_here else "another machine made it"
-    runtime.console.warn(
-        f"the report lacks torch.utils.collect_env for {run['id']}: {why}. Add --suite to measure again"
-    )
-    recorded = {"torch": environment.get("torch"), "Python": environment.get("python"), **run["machine"]}
+    runtime.console.warn(f"the report lacks torch.utils.collect_env for {run.id}: {why}. Add --suite to measure again")
+    recorded = {
+        "torch": environment.torch and environment.torch.as_json(),
+        "Python": environment.python,
+        **run.machine.as_json(),
+    }
     lines = (f"{name}: {value}" for name, value in recorded.items() if value and name != "host")
     return "\n".join(["collect_env could not be run. The run recorded this:", *lines])
 
 
-def _interpreters(run: RunRecord, runtime: Runtime) -> Iterator[str]:
-    asked, version = run["request"], run["environment"]["packages"].get("torch")
-    if python := asked.get("python"):
-        yield str(Path(asked.get("cwd", ""), Path(python).expanduser())) if "/" in python else python
+def _interpreters(run: Run, runtime: Runtime) -> Iterator[str]:
+    asked, version = run.request, run.environment.packages.get("torch")
+    if python := asked.python:
+        yield str(Path(asked.cwd or "", Path(python).expanduser())) if "/" in python else python
     for found in runtime.settings.cache_dir.glob(f"*/*/venv/lib/*/site-packages/torch-{version}.dist-info"):
         yield str(found.parents[3])

@@ -12,7 +12,6 @@ from nightbench.history.index import Index
 from nightbench.investigate.explaining import explain_runs, open_run
 from nightbench.judge.causes.cases import CHANGED
 from nightbench.judge.judging import Judge
-from nightbench.model.verdict import Verdict
 from nightbench.report.page.comparisons import comparison_outline, comparison_results
 from nightbench.report.verdicts import in_order
 
@@ -53,8 +52,7 @@ def describe_comparisons(found: list[Sides], cited: Collection[str], runtime: Ru
 
 def _results(sides: Sides, runtime: Runtime) -> dict[str, Any]:
     base, head = (open_run(folder, runtime) for folder, _ in sides)
-    verdicts = [Verdict(**stored) for stored in head.run.get("verdicts", ())]
-    verdicts = verdicts or Judge(base.run, head.run, runtime.settings.min_change).verdicts()
+    verdicts = head.run.verdicts or Judge(base.run, head.run, runtime.settings.min_change).verdicts()
     changed = [*dict.fromkeys((v.suite, v.case) for v in in_order(verdicts) if v.verdict in CHANGED)][:_MOST_EXPLAINED]
     explanations = explain_runs(base, head, [v for v in verdicts if (v.suite, v.case) in changed], runtime)
     return comparison_results(base.run, head.run, verdicts, [found.as_json() for found in explanations])

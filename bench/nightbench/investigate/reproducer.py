@@ -8,7 +8,7 @@ from nightbench.base.errors import BadInput
 from nightbench.base.masking import is_secret
 from nightbench.guard.runtime import Runtime
 from nightbench.measure.source import git
-from nightbench.model.run import CaseRecord, RunRecord
+from nightbench.model.run import CaseRecord, Run
 from nightbench.specs.documents import is_path
 from nightbench.workloads.base import Suite
 from nightbench.workloads.function import FunctionFile
@@ -66,9 +66,9 @@ if __name__ == "__main__":
 """
 
 
-def reproducer(head: RunRecord, case: CaseRecord, out: Path, runtime: Runtime) -> str | None:
+def reproducer(head: Run, case: CaseRecord, out: Path, runtime: Runtime) -> str | None:
     """With the head's code. None for other workloads, and where the suite is gone."""
-    if case.get("workload") != "function":
+    if case.workload != "function":
         return None
     try:
         suite = _suite_of(head, case, runtime.settings.root)
@@ -80,8 +80,8 @@ def reproducer(head: RunRecord, case: CaseRecord, out: Path, runtime: Runtime) -
     except (BadInput, OSError, SyntaxError, UnicodeError) as error:
         runtime.console.warn(f"the report has no script: {error}")
         return None
-    device = case.get("device", "cpu")
-    params = {k: v.replace("{device}", device) if isinstance(v, str) else v for k, v in case["params"].items()}
+    device = case.device or "cpu"
+    params = {k: v.replace("{device}", device) if isinstance(v, str) else v for k, v in case.params.items()}
     start = _START.format(
         futures=futures,
         variables="".join(f"os.environ[{k!r}] = {v!r}\n" for k, v in suite.file.env.items() if not is_secret(k, v)),
@@ -93,17 +93,17 @@ def reproducer(head: RunRecord, case: CaseRecord, out: Path, runtime: Runtime) -
     return start + (code if is_file else f"from {source} import {name}\n") + loop
 
 
-def _suite_of(run: RunRecord, case: CaseRecord, root: Path) -> Suite:
-    asked = run["request"]
-    name = next((name for name in asked.get("suites", ()) if Path(name).stem == case["suite"]), case["suite"])
-    return load_suite(str(Path(asked.get("cwd", root), name)) if is_path(name) else name, root)
+def _suite_of(run: Run, case: CaseRecord, root: Path) -> Suite:
+    asked = run.request
+    name = next((name for name in asked.suites if Path(name).stem == case.suite), case.suite)
+    return load_suite(str(Path(asked.cwd or root, name)) if is_path(name) else name, root)
 
 
-def _as_run(path: Path, run: RunRecord, runtime: Runtime) -> str:
+def _as_run(path: Path, run: Run, runtime: Runtime) -> str:
     """From the run's commit. Changes that were not committed can only be had from the working tree."""
-    source, relative = run["source"], os.path.relpath(path, runtime.settings.root)
-    is_committed = source.get("sha") and not source.get("dirty")
-    committed = is_committed and git(runtime, "show", "--end-of-options", f"{source['sha']}:./{relative}")
+    source, relative = run.source, os.path.relpath(path, runtime.settings.root)
+    is_committed = source.sha and not source.dirty
+    committed = is_committed and git(runtime, "show", "--end-of-options", f"{source.sha}:./{relative}")
     return committed or path.read_text("utf-8-sig")
 
 

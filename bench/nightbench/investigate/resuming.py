@@ -10,7 +10,7 @@ from nightbench.history.access import complete_run, fetch_records, open_history
 from nightbench.history.store import read_run, run_folders
 from nightbench.measure.request import Request, stored_request
 from nightbench.measure.source import commit_to_repeat
-from nightbench.model.run import RunRecord
+from nightbench.model.run import JudgedBy, Run, RunStatus
 
 
 def _candidates(folder: Path, group: str, runtime: Runtime) -> list[Path]:
@@ -24,25 +24,26 @@ def _candidates(folder: Path, group: str, runtime: Runtime) -> list[Path]:
 def sides_of(folder: Path, runtime: Runtime) -> list[Path]:
     """The base's folder and the head's, given either."""
     run = read_run(folder)
-    group: list[tuple[Path, RunRecord]] = []
-    for place in _candidates(folder, run["group"], runtime):
+    group: list[tuple[Path, Run]] = []
+    for place in _candidates(folder, run.group, runtime):
         with suppress(BadInput):
-            if len(group) < 2 and (other := read_run(place)).get("group") == run["group"]:
+            if len(group) < 2 and (other := read_run(place)).group == run.group:
                 group.append((place, other))
-    if len(group) != 2 or run.get("purpose", "compare") != "compare" or not run["request"]:
-        raise BadInput(f"the run {run['id']} is not one of the two sides of a `compare` or of a swap")
-    if any(other["status"] == "running" for _, other in group):
-        raise BadInput(f"the run {run['id']} is still going on. Wait for it to end")
-    return [place for place, other in sorted(group, key=lambda found: found[1]["id"] != run["group"])]
+    if len(group) != 2 or (run.purpose or "compare") != "compare" or run.is_ingested:
+        raise BadInput(f"the run {run.id} is not one of the two sides of a `compare` or of a swap")
+    if any(other.status is RunStatus.RUNNING for _, other in group):
+        raise BadInput(f"the run {run.id} is still going on. Wait for it to end")
+    return [place for place, other in sorted(group, key=lambda found: found[1].id != run.group)]
 
 
 def as_judged_before(head: Path, runtime: Runtime) -> Runtime:
     """What the comparison was asked to decide stays, unless a flag says otherwise."""
-    settings, then = runtime.settings, read_run(head)["request"].get("judged", {})
-    min_change = settings.min_change if "min_change" in settings.flags else then.get("min_change", settings.min_change)
+    settings = runtime.settings
+    then = read_run(head).request.judged or JudgedBy(min_change=settings.min_change, metrics=[])
+    min_change = settings.min_change if "min_change" in settings.flags else then.min_change
     return runtime.with_settings(
         min_change=min_change,
-        judged_metrics=settings.judged_metrics or then.get("metrics", []),
+        judged_metrics=settings.judged_metrics or then.metrics,
         results=settings.results if settings.remote_results else head.parent,
     )
 
@@ -52,9 +53,9 @@ def request_again(folder: Path, runtime: Runtime) -> Request:
     request = dataclasses.replace(stored_request(folder), skip_finished=False)
     assert request.repeats
     run = request.repeats.run
-    if run["request"].get("repeats"):
+    if run.request.repeats:
         return request
-    commit = run["request"].get("commit") or commit_to_repeat(run, runtime)
+    commit = run.request.commit or commit_to_repeat(run, runtime)
     request = dataclasses.replace(request, commit=commit, repeats=None)
     if request.python:
         return request

@@ -47,7 +47,7 @@ def two_sides(base: str | None, head: str | None, shared: Request, runtime: Runt
 def _repeating(folder: Path, given: Request, runtime: Runtime) -> Request:
     request = stored_request(folder)
     assert request.repeats
-    had = {case["suite"] for case in request.repeats.run["cases"]}
+    had = {case.suite for case in request.repeats.run.cases}
     if not had.issuperset(Path(name).stem for name in given.suites):
         request = dataclasses.replace(request, assignments=(), only=(), shard=None)  # they were meant for other suites
     request = request.overridden_by(dataclasses.replace(given, env=None, python=None))

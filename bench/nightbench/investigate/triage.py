@@ -16,6 +16,7 @@ from nightbench.judge.incidents import Incident
 from nightbench.measure.source import git
 from nightbench.measure.upload import history_destinations, upload_runs
 from nightbench.model.series import RunInfo
+from nightbench.model.verdict import Doubt, Outcome
 
 _MOST_CASES = 2
 _OUT_OF_TIME = "the budget is spent; the next triage goes on from here"
@@ -45,7 +46,11 @@ class Dossier:
         """The worst change of each of its worst cases, where two runs can show it."""
         worst = {change.history: change for change in reversed(self.incident.changes)}
         chosen = [change for change in self.incident.changes if worst[change.history] is change][:_MOST_CASES]
-        return [c for c in chosen if c.before and c.newest.built and c.verdict.verdict in ("regressed", "failed")]
+        return [
+            c
+            for c in chosen
+            if c.before and c.newest.built and c.verdict.verdict in (Outcome.REGRESSED, Outcome.FAILED)
+        ]
 
     @property
     def unmeasured(self) -> list[Checked]:
@@ -82,7 +87,7 @@ class Dossier:
 
     def _found(self, change: Checked) -> str:
         reason = "" if self._is_outdated(change) else self._reason(change)
-        is_recurring = change.verdict.verdict == "failed" and change.first is not change.newest
+        is_recurring = change.verdict.verdict is Outcome.FAILED and change.first is not change.newest
         return next(
             (
                 word
@@ -139,7 +144,7 @@ def standing_incidents(dossiers: Sequence[Dossier]) -> list[Incident]:
 def without_dismissed(checks: Sequence[Checked], dossiers: Sequence[Dossier]) -> list[Checked]:
     dismissed = {id(change) for one in dossiers if one.status == "dismissed" for change in one.incident.changes}
     reason = f"{CLEARED}: measured again, the worst cases of its incident show no change"
-    return [c.decided(c.verdict.held_back(reason)) if id(c) in dismissed else c for c in checks]
+    return [c.decided(c.verdict.held_back(reason, Doubt.CLEARED)) if id(c) in dismissed else c for c in checks]
 
 
 class Triage:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from nightbench.history.digest import LARGEST_VALUE
 from nightbench.judge.checked import Checked
 from nightbench.judge.metrics import Line, MetricJudge
-from nightbench.model.run import FAILED_STATUSES, comes_and_goes
+from nightbench.model.run import comes_and_goes
 from nightbench.model.series import Point, RunInfo
-from nightbench.model.verdict import differing_packages
+from nightbench.model.verdict import Outcome, differing_packages
 
 UNBUILT = "not built"
 
@@ -29,7 +29,7 @@ def check_case(line: Line, last: int, min_change: float) -> list[Checked]:
         line = dataclasses.replace(line, points=[point for point in line.points if point.run.built])
         if newest.status == "ok":
             return list(_check_metrics(line, last, min_change))
-        what = "failed" if newest.status in FAILED_STATUSES else "skipped"
+        what = "failed" if newest.status in ("failed", "oom", "timeout") else "skipped"
         streak = _streak(
             line.points, lambda point: point.status != "ok" and (point.status == "skipped") == (what == "skipped")
         )
@@ -62,8 +62,8 @@ def news(
 ) -> Checked:
     """An acceptance holds until the series is good again."""
     if line.accepted_at(metric, ("news",), line.suffix, what) > (good.time if good else -math.inf):
-        return Checked(line.verdict(metric, "inconclusive", f"accepted: {reason}"), line.history, newest, good)
-    verdict = line.verdict(metric, "failed" if what in ("failed", UNBUILT) else "missing", reason)
+        return Checked(line.verdict(metric, Outcome.INCONCLUSIVE, f"accepted: {reason}"), line.history, newest, good)
+    verdict = line.verdict(metric, Outcome.FAILED if what in ("failed", UNBUILT) else Outcome.MISSING, reason)
     packages = differing_packages(good.packages, first.packages) if good and first.built else {}
     acceptance = {"kind": "news", "run": newest.started, "what": what}
     return Checked(
@@ -77,7 +77,7 @@ def _streak(points: list[Point], belongs: Callable[[Point], bool]) -> list[Point
 
 def _check_metrics(line: Line, last: int, min_change: float) -> Iterator[Checked]:
     judge, newest = MetricJudge(line, last, min_change), line.points[-1]
-    for metric in (name for name, about in line.history.metrics.items() if about["better"]):
+    for metric in (name for name, about in line.history.metrics.items() if about.better):
         if metric in newest.values:
             yield judge.check(metric)
         elif not comes_and_goes(metric):

@@ -16,13 +16,13 @@ from nightbench.judge.incidents import Incident, find_incidents
 from nightbench.judge.lines import FUTURE, OnBranch, assign_lines
 from nightbench.judge.metrics import LabelledShift, Line, shifts_of
 from nightbench.judge.silence import RETIRED, Silence, describe_age, retirement
-from nightbench.model.run import UNFINISHED_STATUSES
 from nightbench.model.series import CaseHistory, Point, RunInfo, Setting, all_runs
+from nightbench.model.verdict import Outcome
 from nightbench.specs.documents import as_text
 
 _KEYS = ("repo", "env", "variant", "hardware", "gpu", "suite", "case", "metric", "series", "branch")
 _MOST_NAMED = 3
-_DID_NOT_RUN = (*UNFINISHED_STATUSES, FINISHED_EARLIER)
+_DID_NOT_RUN = ("pending", "interrupted", FINISHED_EARLIER)
 
 
 class Environment(NamedTuple):
@@ -141,7 +141,9 @@ class Checker:
             if is_current and self._fits({"branch": newest.branch}):
                 checks = self._check_line(history, name, points, mainline)
                 # A wrong date must not hide a regression. All else of such a run is unsure.
-                yield from (c for c in checks if name != FUTURE or c.verdict.verdict == "regressed" or not mainline)
+                yield from (
+                    c for c in checks if name != FUTURE or c.verdict.verdict is Outcome.REGRESSED or not mainline
+                )
 
     def _check_line(
         self, history: CaseHistory, name: str | None, own: list[Point], baseline: list[Point]

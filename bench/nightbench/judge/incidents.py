@@ -9,7 +9,7 @@ from typing import Any
 from nightbench.base import files
 from nightbench.judge.checked import Checked
 from nightbench.model.series import RunInfo, Setting
-from nightbench.model.verdict import Verdict, differing_packages, severity, worsening_of
+from nightbench.model.verdict import Outcome, Verdict, differing_packages, worsening_of
 
 KINDS = ("not built", "failed", "slower", "more memory", "worse", "missing", "overdue")
 _NEARLY_ALL, _FEWEST_CASES = 0.8, 3
@@ -79,16 +79,16 @@ class Incident:
 
 def kind_of(checked: Checked) -> str:
     verdict = checked.verdict
-    if verdict.verdict == "failed":
+    if verdict.verdict is Outcome.FAILED:
         return "failed" if checked.newest.built else "not built"
-    if verdict.verdict == "missing":
+    if verdict.verdict is Outcome.MISSING:
         return "overdue" if checked.first is checked.before else "missing"
     return worsening_of(verdict)
 
 
 def _rank(checked: Checked) -> tuple[int, float]:
     kind = kind_of(checked)
-    return KINDS.index("slower" if checked.verdict.verdict == "regressed" else kind), -severity(checked.verdict)
+    return KINDS.index("slower" if checked.verdict.verdict is Outcome.REGRESSED else kind), -checked.verdict.severity
 
 
 def find_incidents(checks: Sequence[Checked], judged: Sequence[Checked]) -> list[Incident]:

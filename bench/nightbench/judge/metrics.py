@@ -10,7 +10,7 @@ from nightbench.judge.checked import Checked
 from nightbench.judge.flags import OF_THE_BUILD, with_unusual_flags
 from nightbench.model.dates import moment
 from nightbench.model.series import CaseHistory, Point, RunInfo
-from nightbench.model.verdict import Verdict, differing_packages
+from nightbench.model.verdict import Doubt, Outcome, Verdict, differing_packages
 from nightbench.stats.drift import all_shifts
 from nightbench.stats.history import FEWEST_RUNS, Scale, floor_for, judge_history
 from nightbench.stats.steps import Shift
@@ -30,10 +30,19 @@ class Line:
     def suffix(self) -> str:
         return f" @ {self.name}" if self.name else ""
 
-    def verdict(self, metric: str | None, word: str = "", reason: str = "", **figures: Any) -> Verdict:
+    def verdict(
+        self, metric: str | None, word: Outcome = Outcome.INCONCLUSIVE, reason: str = "", **figures: Any
+    ) -> Verdict:
         history = self.history
         return Verdict(
-            history.series(metric) + self.suffix, history.suite, history.name, metric, word, reason, **figures
+            history.series(metric) + self.suffix,
+            history.suite,
+            history.name,
+            metric,
+            word,
+            reason,
+            where=" @ ".join(filter(None, (str(history.setting), self.name))),
+            **figures,
         )
 
     def accepted_at(self, metric: str | None, kinds: tuple[str, ...], suffix: str, what: str | None = None) -> float:
@@ -58,7 +67,7 @@ def shifts_of(history: CaseHistory, metric: str, min_change: float) -> list[Labe
     points, about = [point for point in with_unusual_flags(measured) if not point.flags], history.metrics[metric]
     if len(points) <= FEWEST_RUNS:
         return []
-    scale = Scale.of(values := [point.values[metric] for point in points], about["better"])
+    scale = Scale.of(values := [point.values[metric] for point in points], about.better)
     return [
         LabelledShift(
             points[s.start - 1].run,
@@ -68,7 +77,7 @@ def shifts_of(history: CaseHistory, metric: str, min_change: float) -> list[Labe
             s.gradual,
             s.change > 0,
         )
-        for s in all_shifts(scale.costs(values), math.log1p(about.get("min_change", min_change)))
+        for s in all_shifts(scale.costs(values), math.log1p(about.min_change or min_change))
     ]
 
 
@@ -88,7 +97,7 @@ class MetricJudge:
             earlier = [point for point in earlier if not point.flags]
         if clean := [point for point in new if not point.flags]:
             checked = self._judge(metric, earlier + clean, len(clean), floor)
-        elif earlier and (lasting := self._judge(metric, earlier, 1, floor)).verdict.verdict == "regressed":
+        elif earlier and (lasting := self._judge(metric, earlier, 1, floor)).verdict.verdict is Outcome.REGRESSED:
             checked = lasting
         else:
             checked = _held_back(self._judge(metric, earlier + new, len(new), floor))
@@ -125,17 +134,17 @@ class MetricJudge:
 
     def _judge(self, metric: str, points: list[Point], last: int, since: float) -> Checked:
         line, about = self._line, self._line.history.metrics[metric]
-        scale = Scale.of(values := [point.values[metric] for point in points], about["better"])
+        scale = Scale.of(values := [point.values[metric] for point in points], about.better)
         floor = sum(point.run.time < since for point in points) if since > points[0].run.time else 0
         persistent = line.accepted is not None and line.name is None
-        min_change = about.get("min_change", self._min_change)
+        min_change = about.min_change or self._min_change
         result = judge_history(
             costs := scale.costs(values), last, min_change, persistent, floor * (floor < len(points))
         )
         verdict = line.verdict(
             metric,
-            unit=about["unit"],
-            better=about["better"],
+            unit=about.unit,
+            better=about.better,
             base=None if result.before is None else scale.value(result.before),
             head=scale.value(result.now),
             flags=points[-1].flags,
@@ -184,8 +193,8 @@ def _older(newest: Verdict, scale: Scale, shift: Shift) -> Verdict:
 
 def _held_back(checked: Checked) -> Checked:
     verdict = checked.verdict
-    if verdict.verdict not in ("regressed", "improved"):
+    if verdict.verdict not in (Outcome.REGRESSED, Outcome.IMPROVED):
         return checked
-    looks = "worse" if verdict.verdict == "regressed" else "better"
+    looks = "worse" if verdict.verdict is Outcome.REGRESSED else "better"
     reason = f"it looks {looks}, but the run was flagged ({', '.join(verdict.flags)})"
-    return dataclasses.replace(checked, verdict=verdict.held_back(reason), acceptance=None)
+    return dataclasses.replace(checked, verdict=verdict.held_back(reason, Doubt.FLAGGED), acceptance=None)

@@ -8,8 +8,9 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
 from nightbench.model.run import CaseRecord
+from nightbench.model.verdict import Finding
 from nightbench.stats import paired
-from nightbench.stats.finding import Finding, worsening
+from nightbench.stats.finding import worsening
 
 
 class Process(NamedTuple):
@@ -19,7 +20,7 @@ class Process(NamedTuple):
 
     def without_waiting(self) -> "Process | None":
         """As if other programs had never held its core, where the worker could tell."""
-        shares = self.entry.get("details", {}).get("running_share")
+        shares = self.entry.details.get("running_share")
         if not (self.power and shares and len(shares) == len(self.samples) and min(shares) > 0):
             return None
         return Process(
@@ -28,7 +29,7 @@ class Process(NamedTuple):
 
     def by_turn(self) -> list[list[float]]:
         """Empty unless the metric has its samples from turns."""
-        counts = self.entry.get("details", {}).get("turns")
+        counts = self.entry.details.get("turns")
         if not isinstance(counts, list) or sum(counts) != len(self.samples):
             return []
         return [self.samples[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
@@ -44,7 +45,7 @@ class Pairs:
 
     @classmethod
     def of(cls, sides: Sequence[Sequence[Process]], better: str, error_rate: float, min_change: float) -> Self | None:
-        base, head = ({each.entry["pair"]: each for each in side if "pair" in each.entry} for side in sides)
+        base, head = ({each.entry.pair: each for each in side if each.entry.pair is not None} for side in sides)
         if not (both := [(base[number], head[number]) for number in sorted(base.keys() & head.keys())]):
             return None
         seconds = statistics.median(_seconds(*pair) for pair in both)
@@ -81,8 +82,8 @@ def _matched_samples(base: Process, head: Process) -> list[tuple[float, float]]:
 
 
 def _seconds(*pair: Process) -> float:
-    seconds = [process.entry.get("seconds", 0.0) for process in pair]
-    return max(seconds) if pair[0].entry.get("details", {}).get("stopped") == "turns" else sum(seconds)
+    seconds = [process.entry.seconds for process in pair]
+    return max(seconds) if pair[0].entry.details.get("stopped") == "turns" else sum(seconds)
 
 
 def _duration(seconds: float) -> str:

@@ -9,8 +9,8 @@ from statistics import median
 from nightbench.judge.cases import news, on_top_of
 from nightbench.judge.checked import Checked
 from nightbench.judge.metrics import Line
-from nightbench.model.run import UNFINISHED_STATUSES
 from nightbench.model.series import CaseHistory, Point, RunInfo
+from nightbench.model.verdict import Outcome
 
 DAY = 86400
 RETIRED = " (retired)"  # after the series' name, among the acceptances
@@ -35,7 +35,7 @@ class Silence:
         """`points` has every run of this line that has the case. One that never got to it makes it no younger."""
         if later := self._runs_without(points[-1].run):
             checks = _gone(line, points[-1].run, later, checks)
-        seen = [point.run for point in points if point.status not in UNFINISHED_STATUSES]
+        seen = [point.run for point in points if point.status not in ("pending", "interrupted")]
         newest = seen[-1] if seen else points[0].run
         if (not checks and (seen or later)) or not newest.started:
             return checks
@@ -86,12 +86,12 @@ def _ended(checked: Checked, newest: RunInfo) -> Checked:
     was = checked.verdict
     reason = f"no longer run since {newest.started[:10]}; it was {was.verdict} then"
     verdict = dataclasses.replace(
-        was, verdict="same" if was.verdict == "same" else "inconclusive", reason=reason, since=None
+        was, verdict=Outcome.SAME if was.verdict is Outcome.SAME else Outcome.INCONCLUSIVE, reason=reason, since=None
     )
     return Checked(verdict, checked.history, checked.newest)
 
 
 def _too_old(line: Line, newest: RunInfo, age: float) -> Checked:
     reason = f"its newest run, of {newest.started[:10]}, is {describe_age(age)} old: more than --max-age"
-    verdict = dataclasses.replace(line.verdict(None, "missing", reason), since=newest.id)
+    verdict = dataclasses.replace(line.verdict(None, Outcome.MISSING, reason), since=newest.id)
     return Checked(verdict, line.history, newest, newest, first=newest)

@@ -4,15 +4,14 @@ import itertools
 import re
 import socket
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from nightbench.base.errors import GpuFailure
 from nightbench.machine.driver import LOCKED_CLOCK, Gpu, Limits
 from nightbench.machine.drivers import driver
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run
 
 # The stored runs, newest first. They are read only when they are needed.
-EarlierRuns = Callable[[], Iterable[RunRecord]]
+EarlierRuns = Callable[[], Iterable[Run]]
 
 # Default application clocks, which new drivers no longer report. The first match wins.
 _BY_MODEL = {r"\bA100\b(?!.*PCIe).*80GB": 1275, r"\bA100\b(?!.*PCIe)": 1095, r"\bV100-SXM2\b": 1312, r"\bT4\b": 585}
@@ -62,18 +61,16 @@ def _by_rule(gpu: Gpu, limits: Limits) -> Iterator[tuple[int, str]]:
     yield nearest_step(share, steps or [int(share)]), reason
 
 
-def _defaults_in(
-    runs: Iterable[RunRecord], gpu: Gpu, possible: set[int], knows_all: bool
-) -> Iterator[tuple[int, str, bool]]:
+def _defaults_in(runs: Iterable[Run], gpu: Gpu, possible: set[int], knows_all: bool) -> Iterator[tuple[int, str, bool]]:
     """Each clock that a run on this model got without asking, with the run's id and whether it ran on this host."""
     for run in runs:
-        machine = run["machine"]
-        card: dict[str, Any] = next((card for card in machine.get("gpus") or () if card.get("name") == gpu.name), {})
-        if not (clock := (card.get("tuning") or {}).get(LOCKED_CLOCK)):
+        machine = run.machine
+        card = next((card for card in machine.gpus if card.name == gpu.name), None)
+        if not card or not isinstance(clock := (card.tuning or {}).get(LOCKED_CLOCK), int):
             continue
-        if (is_default := card.get("clock_is_default")) is None:
+        if (is_default := card.clock_is_default) is None:
             # Older runs do not say, and store a clock that was asked for only if a flag did so.
-            plausible = clock in possible or (not knows_all and machine.get("driver") != driver.inventory().driver)
-            is_default = plausible and "clock" not in run["request"].get("flags", {})
+            plausible = clock in possible or (not knows_all and machine.driver != driver.inventory().driver)
+            is_default = plausible and "clock" not in run.request.flags
         if is_default:
-            yield clock, run["id"], card.get("uuid") == gpu.uuid or machine.get("host") == socket.gethostname()
+            yield clock, run.id, card.uuid == gpu.uuid or machine.host == socket.gethostname()

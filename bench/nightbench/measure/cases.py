@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
 
 from nightbench.base import files
 from nightbench.base.errors import BadInput, CheckpointFailure
@@ -17,7 +16,7 @@ from nightbench.history.store import OpenRun, timestamp
 from nightbench.machine.watch import clock_of
 from nightbench.measure.out_folder import tidy
 from nightbench.measure.sides import Side
-from nightbench.model.run import FAILED_STATUSES, UNFINISHED_STATUSES, CaseRecord, Metric, Reading
+from nightbench.model.run import CaseRecord, Reading, Status
 from nightbench.report.table import headline
 from nightbench.workloads.base import Case, Measurement, Suite
 from nightbench.workloads.context import CaseContext, RunJob
@@ -33,7 +32,7 @@ def pending_record(case: Case) -> CaseRecord:
         workload=case.suite.file.workload,
         workload_version=case.version,
         params=case.params,
-        status="pending",
+        status=Status.PENDING,
         error=None,
         metrics={},
     )
@@ -46,15 +45,15 @@ class CaseRunner:
 
     def run_unfinished(self) -> None:
         cases, console = self.side.plan.cases, self.side.plan.runtime.console
-        if any(case["status"] in UNFINISHED_STATUSES for case in self.run.record["cases"]):
-            variant = self.run.record["variant"]
+        if any(case.status.is_unfinished for case in self.run.record.cases):
+            variant = self.run.record.variant
             console.step(f"Cases, {variant} variant" if variant else "Cases")
         for index, case in enumerate(cases):
-            if self.run.record["cases"][index]["status"] in UNFINISHED_STATUSES:
+            if self.run.record.cases[index].status.is_unfinished:
                 console.say(f"[{index + 1}/{len(cases)}] {case.title}")
                 self.store(index, self.attempt(index, case))
-                record = self.run.record["cases"][index]
-                console.say(f"  {record['status']} in {record['seconds']:.1f} s: {headline(record)}")
+                record = self.run.record.cases[index]
+                console.say(f"  {record.status} in {record.seconds:.1f} s: {headline(record)}")
 
     def store(self, index: int, entries: list[CaseRecord]) -> None:
         self.run.store_case(index, entries[0], entries[1:])
@@ -66,33 +65,33 @@ class CaseRunner:
         folder = Path("cases", f"{index + 1:03}-{slug(case.title)}")
         device = self.side.placement.device_for(case)
         record = pending_record(case)
-        record.update({"started": timestamp(), "device": device})
+        record.started, record.device = timestamp(), device
         if pair is not None:
-            record["pair"] = pair
+            record.pair = pair
         if device == "cpu" and (what := case.workload.needs_gpu(case)):
-            record.update({"status": "skipped", "error": f"{what} needs a CUDA GPU", "seconds": 0.0})
+            record.status, record.error, record.seconds = Status.SKIPPED, f"{what} needs a CUDA GPU", 0.0
             return [record]
-        record["log"] = str(folder / "log.txt")
+        record.log = str(folder / "log.txt")
         if not pair:  # a repeat that is cut short leaves nothing to resume
             self.run.store_case(index, record)
         with self._variables_for(self.run.folder / folder, device, pair) as variables:
             context = self._context(case, self.run.folder / folder, device, variables)
             start = time.monotonic()  # after any wait for the GPU
             measurement = _measure(case, dataclasses.replace(context, run_in_turns=run_in_turns))
-            if measurement.status in FAILED_STATUSES and evidence.may_have_broken_the_case(self.run.folder / folder):
+            if measurement.status.has_failed and evidence.may_have_broken_the_case(self.run.folder / folder):
                 context = self._context(case, self.run.folder / folder, device, variables | evidence.NONE_WANTED)
                 measurement = _measure(case, context)
         if threads := measurement.details.pop("threads", None):
-            record["threads"] = threads
+            record.threads = threads
         if pair and "compile time" in measurement.metrics and self._fresh_caches(device) == [_INDUCTOR]:
             measurement.metrics["compile time (cached)"] = measurement.metrics.pop("compile time")
         telemetry, flags = context.watch.finish(measurement.details)
         if clock := clock_of(telemetry):
-            record["clock_mhz"] = clock
-        record.update({"status": measurement.status, "error": measurement.error, "flags": flags | measurement.flags})
+            record.clock_mhz = clock
+        record.status, record.error, record.flags = measurement.status, measurement.error, flags | measurement.flags
         parts = [_part_record(record, index, reading) for reading in measurement.parts]
-        record.update({"metrics": measurement.metrics, "details": measurement.details, "telemetry": telemetry})
-        record["seconds"] = round(time.monotonic() - start, 3)
+        record.metrics, record.details, record.telemetry = measurement.metrics, measurement.details, telemetry
+        record.seconds = round(time.monotonic() - start, 3)
         for entry in (record, *parts):
             _apply_metric_options(entry, case.suite)
         return [record, *parts]
@@ -138,7 +137,7 @@ class CaseRunner:
             out=folder / "out",
             log=folder / "log.txt",
             timeout=case.timeout,
-            entries=self.run.record["cases"],
+            entries=self.run.record.cases,
             watch=self.side.placement.watch(case, device, self.side.plan.runtime),
         )
 
@@ -147,31 +146,31 @@ def _measure(case: Case, context: CaseContext) -> Measurement:
     try:
         return _finite(case.workload.measure(case, context))
     except (BadInput, CheckpointFailure) as failure:
-        return Measurement("failed", str(failure))
+        return Measurement(Status.FAILED, str(failure))
     finally:
         tidy(context.out)
 
 
 def _part_record(whole: CaseRecord, index: int, reading: Reading) -> CaseRecord:
-    part = whole.copy()
-    part["name"] = reading.name if whole["name"] == whole["suite"] else f"{whole['name']}/{reading.name}"
-    part.update({"params": whole["params"] | reading.params, "part_of": index, "metrics": reading.metrics})
-    part.update({"status": reading.status, "error": reading.error, "details": {"unread": reading.unread}})
-    if whole["status"] in FAILED_STATUSES:
-        part["flags"] = whole["flags"] | {"incomplete": "the process that reported it has failed"}
+    part = whole.model_copy()
+    part.name = reading.name if whole.name == whole.suite else f"{whole.name}/{reading.name}"
+    part.params, part.part_of, part.metrics = whole.params | reading.params, index, reading.metrics
+    part.status, part.error, part.details = reading.status, reading.error, {"unread": reading.unread}
+    if whole.status.has_failed:
+        part.flags = whole.flags | {"incomplete": "the process that reported it has failed"}
     return part
 
 
 def _apply_metric_options(record: CaseRecord, suite: Suite) -> None:
     for pattern, options in suite.file.metrics.items():
-        for name, metric in record["metrics"].items():
+        for name, metric in record.metrics.items():
             if name == pattern or fnmatch.fnmatchcase(name, pattern):
-                metric.update(cast(Metric, options.model_dump(exclude_none=True)))
-                metric["better"] = None if metric["better"] == "none" else metric["better"]
+                for key, value in options.model_dump(exclude_none=True).items():
+                    setattr(metric, key, None if (key, value) == ("better", "none") else value)
 
 
 def _finite(measurement: Measurement) -> Measurement:
     for name, metric in measurement.metrics.items():
-        if not metric["samples"] or not all(map(math.isfinite, metric["samples"])):
-            return Measurement("failed", f"the metric '{name}' is empty or not a finite number")
+        if not metric.samples or not all(map(math.isfinite, metric.samples)):
+            return Measurement(Status.FAILED, f"the metric '{name}' is empty or not a finite number")
     return measurement

@@ -12,7 +12,7 @@ from nightbench.history import store
 from nightbench.history.access import fetch_newest
 from nightbench.machine.default_clock import EarlierRuns
 from nightbench.machine.drivers import driver
-from nightbench.model.run import RunRecord, case_key, title_of
+from nightbench.model.run import Run, Status
 
 _FETCHED, _MOST_READ = 3, 200
 _USUAL_OF, _FEWEST_FOR_USUAL = 9, 2
@@ -29,7 +29,7 @@ def earlier_runs(runtime: Runtime) -> EarlierRuns:
         except Failure as failure:
             runtime.console.warn(f"the history cannot be read, so the clocks of its runs are unknown: {failure}")
 
-    def runs() -> Iterator[RunRecord]:
+    def runs() -> Iterator[Run]:
         if runtime.guard.journal and not runtime.settings.offline:
             fetch()
         for folder in reversed(store.run_folders(runtime.settings.results)):
@@ -39,19 +39,19 @@ def earlier_runs(runtime: Runtime) -> EarlierRuns:
     return runs
 
 
-def _models(run: RunRecord) -> list[str]:
-    return [gpu.get("name") for gpu in run["machine"].get("gpus") or ()]
+def _models(run: Run) -> list[str]:
+    return [gpu.name for gpu in run.machine.gpus or ()]
 
 
-def usual_clocks(run: RunRecord, policy: str, earlier: EarlierRuns) -> dict[str, float]:
+def usual_clocks(run: Run, policy: str, earlier: EarlierRuns) -> dict[str, float]:
     """By the case's title: the SM clock at which it ran lately on such cards, where no clock holds them."""
-    titles = {case_key(case): title_of(case) for case in run["cases"]}
+    titles = {case.key: case.title for case in run.cases}
     clocks: dict[str, list[float]] = {title: [] for title in titles.values()}
     for other in itertools.islice(earlier(), _MOST_READ):
-        is_alike = _models(other) == _models(run) and other["machine"].get("clock_policy") == policy
-        for case in other["cases"] if is_alike else ():
-            clock = case.get("clock_mhz")
-            if clock and case["status"] == "ok" and not case.get("pair") and (title := titles.get(case_key(case))):
+        is_alike = _models(other) == _models(run) and other.machine.clock_policy == policy
+        for case in other.cases if is_alike else ():
+            clock = case.clock_mhz
+            if clock and case.status is Status.OK and not case.pair and (title := titles.get(case.key)):
                 clocks[title].append(clock)
         if all(len(seen) >= _USUAL_OF for seen in clocks.values()):
             break

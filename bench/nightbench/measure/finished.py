@@ -12,7 +12,7 @@ from nightbench.history.store import OpenRun
 from nightbench.measure.resume import PROJECT_COMMIT, circumstances
 from nightbench.measure.sides import Side
 from nightbench.measure.source import MOST_SEEN, files_under, is_code, runs_own_code, untracked
-from nightbench.model.run import CaseRecord, RunRecord, case_key
+from nightbench.model.run import CaseRecord, Run, Status
 
 _MOST_RUNS_READ = 100
 _WRITTEN_AFTER_A_RUN = (".html", ".md", ".log")
@@ -23,23 +23,23 @@ def skip_finished(runs: Sequence[OpenRun], sides: Sequence[Side]) -> None:
     runtime = sides[0].plan.runtime
     finished = [_finished(run.record, side) for run, side in zip(runs, sides, strict=True)]
     for run, own in zip(runs, finished, strict=True):
-        cases = run.record["cases"]
+        cases = run.record.cases
         for case in cases:
             key = _key(case, run.record)
-            if case["status"] == "pending" and all(key in found for found in finished):
-                case.update({"status": "skipped", "error": f"finished in the run {own[key]}", "finished_in": own[key]})
-        runtime.console.say(f"{sum('finished_in' in case for case in cases)} of {len(cases)} cases are finished")
+            if case.status is Status.PENDING and all(key in found for found in finished):
+                case.status, case.error, case.finished_in = Status.SKIPPED, f"finished in the run {own[key]}", own[key]
+        runtime.console.say(f"{sum(bool(case.finished_in) for case in cases)} of {len(cases)} cases are finished")
         run.save()
 
 
-def _key(case: CaseRecord, run: RunRecord) -> tuple[object, ...]:
-    return case_key(case), case["workload_version"], run["request"].get("definitions", {}).get(case["suite"])
+def _key(case: CaseRecord, run: Run) -> tuple[object, ...]:
+    return case.key, case.workload_version, run.request.definitions.get(case.suite)
 
 
-def _finished(now: RunRecord, side: Side) -> dict[tuple[object, ...], str]:
+def _finished(now: Run, side: Side) -> dict[tuple[object, ...], str]:
     """By case, the run that measured it."""
     own_code = runs_own_code(now)
-    if own_code and (now["source"]["dirty"] or not now["source"]["sha"]):
+    if own_code and (now.source.dirty or not now.source.sha):
         return {}
     loose = list(islice(_loose_files(side, own_code), MOST_SEEN))
     if len(loose) == MOST_SEEN:
@@ -49,10 +49,10 @@ def _finished(now: RunRecord, side: Side) -> dict[tuple[object, ...], str]:
         kind: max((max(times) for code, *times in changed if code == kind), default=0.0) for kind in (True, False)
     }
 
-    def has_seen_them(run: RunRecord) -> bool:
+    def has_seen_them(run: Run) -> bool:
         """A benchmark may write data files itself, but not its code."""
-        started, ended = (datetime.fromisoformat(str(text)).timestamp() for text in (run["started"], run["finished"]))
-        is_here = run["machine"].get("host") == now["machine"]["host"]
+        started, ended = (datetime.fromisoformat(str(text)).timestamp() for text in (run.started, run.finished))
+        is_here = run.machine.host == now.machine.host
         return not changed or (is_here and newest[True] <= started and newest[False] <= ended)
 
     environment = _environment_key(now, own_code)
@@ -60,18 +60,23 @@ def _finished(now: RunRecord, side: Side) -> dict[tuple[object, ...], str]:
     runnable = {case.title for case in side.plan.runnable}
     revisions = {
         _key(entry, now): case.workload.revision(case, side.plan.runtime)
-        for entry, case in zip(now["cases"], side.plan.cases, strict=False)
-        if entry["status"] == "pending" and case.title in runnable
+        for entry, case in zip(now.cases, side.plan.cases, strict=False)
+        if entry.status is Status.PENDING and case.title in runnable
     }
     wanted = {str(key[0]) for key in revisions}
     for run in islice(runs_alike(now, wanted, own_code, side.plan.runtime), _MOST_RUNS_READ):
-        if run["request"] and run["finished"] and _environment_key(run, own_code) == environment and has_seen_them(run):
-            for case in run["cases"]:
-                key, revision = _key(case, run), case.get("details", {}).get("checkpoint", {}).get("revision")
+        if (
+            not run.is_ingested
+            and run.finished
+            and _environment_key(run, own_code) == environment
+            and has_seen_them(run)
+        ):
+            for case in run.cases:
+                key, revision = _key(case, run), case.details.get("checkpoint", {}).get("revision")
                 is_alike = key in revisions and revisions[key] in (None, revision)
-                if is_alike and case["status"] == "ok" and key not in found:
-                    found[key] = run["id"]
-                    wanted.discard(case_key(case))
+                if is_alike and case.status is Status.OK and key not in found:
+                    found[key] = run.id
+                    wanted.discard(case.key)
     return found
 
 
@@ -89,14 +94,14 @@ def _loose_files(side: Side, own_code: bool) -> Iterator[Path]:
         yield from (path for path in untracked(runtime, with_ignored=True) if path.suffix not in _WRITTEN_AFTER_A_RUN)
 
 
-def _environment_key(run: RunRecord, own_code: bool) -> dict[str, Any]:
-    environment = run["environment"]
-    key = circumstances(run) | {"variant": run["variant"], "clocks": run["machine"]["clock_policy"]}
+def _environment_key(run: Run, own_code: bool) -> dict[str, Any]:
+    environment = run.environment
+    key = circumstances(run) | {"variant": run.variant, "clocks": run.machine.clock_policy}
     key |= {
-        "as probed": environment["torch"],
-        "origins": environment["origins"],
-        "cpus": run["machine"].get("cpu_count"),
+        "as probed": environment.torch,
+        "origins": environment.origins,
+        "cpus": run.machine.cpu_count,
     }
     if own_code:
-        return key | {"untracked": run["source"].get("untracked")}
+        return key | {"untracked": run.source.untracked}
     return key | {PROJECT_COMMIT: None}

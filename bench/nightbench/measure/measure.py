@@ -14,6 +14,7 @@ from nightbench.measure.clock_history import earlier_runs, usual_clocks
 from nightbench.measure.finished import skip_finished
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side
+from nightbench.model.run import GpuRecord
 from nightbench.model.verdict import IsClear, Verdict
 
 
@@ -38,7 +39,7 @@ def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) 
                 from nightbench.measure.pairs import compare_in_pairs  # NumPy is slow to import
 
                 verdicts = compare_in_pairs(runners, runtime, is_clear, after_first_pass=not runs.purpose)
-                runs.opened[1].record["verdicts"] = [verdict.as_json() for verdict in verdicts]
+                runs.opened[1].record.verdicts = verdicts
             for run in runs.opened:
                 run.finish(runtime.console.warnings)
     return verdicts
@@ -79,17 +80,16 @@ def _may_move(side: Side, head: Selection) -> bool:
     stored, own = side.plan.request.repeats, side.placement.selection
     if not stored or head.spares or own.has_mig or head.has_mig or side.placement.in_container is not None:
         return False
-    was_free = all(gpu.get("was_any_free", False) for gpu in stored.run["machine"]["gpus"])
+    was_free = all(gpu.was_any_free for gpu in stored.run.machine.gpus)
     return was_free and bool(own.gpus) and [gpu.name for gpu in own.gpus] == [gpu.name for gpu in head.gpus]
 
 
 def _runner(run: OpenRun, side: Side) -> CaseRunner:
     """The run's record learns which cards it got."""
-    placement, machine = side.placement, run.record["machine"]
+    placement, machine = side.placement, run.record.machine
     was_any_free = bool(side.plan.selection.spares)
-    machine["gpus"] = [
-        dataclasses.asdict(gpu)
-        | {"was_any_free": was_any_free, "clock_is_default": gpu.uuid in placement.tuning.by_default}
+    machine.gpus = [
+        GpuRecord(**vars(gpu), was_any_free=was_any_free, clock_is_default=gpu.uuid in placement.tuning.by_default)
         for gpu in placement.selection.gpus
     ]
     if placement.selection.gpus and not placement.tuning.holds_a_clock:

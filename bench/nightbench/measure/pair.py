@@ -8,7 +8,7 @@ from functools import partial
 
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.turns import Aim, Turns
-from nightbench.model.run import FAILED_STATUSES, UNFINISHED_STATUSES, CaseRecord
+from nightbench.model.run import CaseRecord, Status
 from nightbench.workloads.base import Case
 
 
@@ -28,15 +28,15 @@ class SharedCase:
     def case(self, side: int = 0) -> Case:
         return self.runners[side].side.plan.cases[self.places[side]]
 
-    def statuses(self) -> set[str]:
-        return {r.run.record["cases"][place]["status"] for r, place in zip(self.runners, self.places, strict=True)}
+    def statuses(self) -> set[Status]:
+        return {r.run.record.cases[place].status for r, place in zip(self.runners, self.places, strict=True)}
 
     def is_unfinished(self) -> bool:
-        return not self.statuses().isdisjoint(UNFINISHED_STATUSES)
+        return any(status.is_unfinished for status in self.statuses())
 
     def measure_pair(self, number: int, aim: Aim) -> None:
         start, order = time.monotonic(), self._next_order()
-        places = [len(runner.run.record["cases"]) for runner in self.runners] if number else self.places
+        places = [len(runner.run.record.cases) for runner in self.runners] if number else self.places
         attempts = [partial(self.runners[side].attempt, places[side], self.case(side), number) for side in order]
         turns, together = Turns(aim), None
         if not self.why_apart:
@@ -51,7 +51,7 @@ class SharedCase:
         for side, entries in zip(order, results, strict=True):
             self.runners[side].store(places[side], entries)
         # The entries' own times overlap in turns, and leave out a wait for the GPU.
-        self.seconds = min(time.monotonic() - start, sum(entries[0]["seconds"] for entries in results))
+        self.seconds = min(time.monotonic() - start, sum(entries[0].seconds for entries in results))
 
     def _next_order(self) -> list[int]:
         """The second pair reverses the first, so that a few pairs never agree only because one side always led."""
@@ -61,10 +61,10 @@ class SharedCase:
 
     def _is_suspect(self, results: list[list[CaseRecord]], turns: Turns) -> bool:
         """Whether a failure may be our doing: the other side held the memory, a port or a lock."""
-        ran_out = any(entries[0]["status"] == "oom" for entries in results)
+        ran_out = any(entries[0].status is Status.OOM for entries in results)
         return turns.were_together and bool(_failure(results)) and (ran_out or not self._has_taken_turns)
 
 
 def _failure(results: list[list[CaseRecord]]) -> str | None:
-    failed = (entries[0] for entries in results if entries[0]["status"] in FAILED_STATUSES)
-    return next(((entry["error"] or entry["status"]).partition("\n")[0][:200] for entry in failed), None)
+    failed = (entries[0] for entries in results if entries[0].status.has_failed)
+    return next(((entry.error or entry.status).partition("\n")[0][:200] for entry in failed), None)

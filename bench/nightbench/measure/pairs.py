@@ -11,8 +11,8 @@ from nightbench.judge.undecided import warnings_for
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.pair import SharedCase
 from nightbench.measure.turns import Aim
-from nightbench.model.run import CaseRecord, RunRecord, title_of
-from nightbench.model.verdict import IsClear, Verdict
+from nightbench.model.run import CaseRecord, Run, Status
+from nightbench.model.verdict import IsClear, Outcome, Verdict
 
 MOST_PAIRS = 100
 _USUAL_PAIRS = 20  # enough for a verdict on a noisy machine
@@ -24,14 +24,14 @@ def is_settled(metrics: list[Judged], all_matter: bool) -> bool:
     return not any(
         place == 0 or (verdict.metric != "compile time" and (all_matter or pairs[0].may_have_changed(pairs[1])))
         for place, (verdict, pairs) in enumerate(metrics)
-        if pairs and verdict.verdict == "inconclusive"
+        if pairs and verdict.verdict is Outcome.INCONCLUSIVE
     )
 
 
-def _by_title_of_whole(run: RunRecord) -> dict[str, list[CaseRecord]]:
+def _by_title_of_whole(run: Run) -> dict[str, list[CaseRecord]]:
     found: dict[str, list[CaseRecord]] = {}
     for index, entry in enumerate(entries_of(run)):
-        found.setdefault(title_of(run["cases"][entry.get("part_of", index)]), []).append(entry)
+        found.setdefault(run.cases[entry.whole_index(index)].title, []).append(entry)
     return found
 
 
@@ -62,7 +62,7 @@ class Pairing:
     def _pair(self, case: SharedCase, number: int) -> None:
         settings = self.runtime.settings
         case.measure_pair(number, Aim(settings.min_change, settings.budget / len(self._cases) / _USUAL_PAIRS))
-        if case.why_apart and case.statuses() == {"ok"}:
+        if case.why_apart and case.statuses() == {Status.OK}:
             text = f"{case.case().suite.name}: the sides run one after the other, not in turns,\n  as {case.why_apart}"
             if text not in self._said_apart:
                 self._said_apart.add(text)
@@ -72,7 +72,7 @@ class Pairing:
         settings, (base, head) = self.runtime.settings, self._records
         judge = Judge(base, head, settings.min_change, metrics=settings.judged_metrics)
         judge.require_metrics()
-        first = 1 + max((entry.get("pair", 0) for run in self._records for entry in run["cases"]), default=0)
+        first = 1 + max((entry.pair or 0 for run in self._records for entry in run.cases), default=0)
         waiting, limit = self._still_open(self._cases, judge), f"{MOST_PAIRS} pairs are the limit"
         for number in range(first, first + MOST_PAIRS - 1):
             if not any(map(self._can_afford, waiting)):
@@ -94,9 +94,11 @@ class Pairing:
         entries = list(map(_by_title_of_whole, self._records))
 
         def is_open(case: SharedCase) -> bool:
-            base, head = (side[title_of(self._first_entry(case))] for side in entries)
-            has_pairs = any("pair" in entry for entry in base)
-            return case.statuses() == {"ok"} and not (has_pairs and all(map(self._is_clear, judge.entries(base, head))))
+            base, head = (side[self._first_entry(case).title] for side in entries)
+            has_pairs = any(entry.pair is not None for entry in base)
+            return case.statuses() == {Status.OK} and not (
+                has_pairs and all(map(self._is_clear, judge.entries(base, head)))
+            )
 
         still = set(filter(is_open, cases))
         # A case that is measured against a baseline needs that baseline measured again too.
@@ -104,7 +106,7 @@ class Pairing:
         return [case for case in self._cases if case in still or case.case().params in baselines]
 
     def _first_entry(self, case: SharedCase) -> CaseRecord:
-        return self._records[0]["cases"][case.places[0]]
+        return self._records[0].cases[case.places[0]]
 
     def _is_clear(self, metrics: list[Judged]) -> bool:
         if self.is_clear and any(judged.pairs for judged in metrics):
@@ -125,8 +127,8 @@ class Pairing:
             return
         for warning in (warnings := warnings_for(verdicts)):
             console.warn(warning)
-        if head.get("purpose", "compare") == "compare":
-            command = shlex.join(["compare", "--resume", head["id"], *self.runtime.settings.results_as_flag])
+        if (head.purpose or "compare") == "compare":
+            command = shlex.join(["compare", "--resume", head.id, *self.runtime.settings.results_as_flag])
             (console.warn if warnings else console.say)(f"add pairs with `{command}`")
 
 

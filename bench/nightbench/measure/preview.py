@@ -17,7 +17,6 @@ from nightbench.machine.tuning import plan_tuning
 from nightbench.measure.clock_history import earlier_runs
 from nightbench.measure.fitness import check_machine_fits, may_have_gpu
 from nightbench.measure.plan import Plan, locate_models, surroundings
-from nightbench.model.run import UNFINISHED_STATUSES
 from nightbench.specs.documents import as_text
 
 
@@ -36,9 +35,7 @@ def preview_chain(
         environment = list(preview_environment(plan.spec, plan.needs, surroundings(plan, sources), runtime))
     else:
         environment = [f"use {find_interpreter(str(plan.python)).python} as it is"]
-    done = (
-        {(c["suite"], c["name"]) for c in resumed["cases"] if c["status"] not in UNFINISHED_STATUSES} if resumed else ()
-    )
+    done = {(c.suite, c.name) for c in resumed.cases if not c.status.is_unfinished} if resumed else ()
     return {
         "environment": environment,
         "checkpoints": [say(source) for source in sources.values() for say in (describe_fetch, describe_conversion)],

@@ -13,7 +13,7 @@ from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.history.store import read_run
 from nightbench.machine.driver import APP_CLOCKS, LOCKED_CLOCK, POWER_LIMIT
 from nightbench.machine.drivers import driver
-from nightbench.model.run import UNFINISHED_STATUSES, RunRecord
+from nightbench.model.run import Run
 
 DEFAULT_ENV = "pinned"
 # A run stores these fields of its request, and these of its settings, which bear on the numbers.
@@ -24,7 +24,7 @@ REMEMBERED_FLAGS = ("device", "installer", "tune", "gpus", "clock", "app_clocks"
 @dataclass(frozen=True)
 class Stored:
     folder: Path
-    run: RunRecord
+    run: Run
 
 
 @dataclass(frozen=True)
@@ -65,45 +65,48 @@ class Request:
 def stored_request(folder: Path) -> Request:
     """Asks for the same again: the run's lock or interpreter, its code, suites, model revisions, GPUs and clocks."""
     run = read_run(folder)
-    if not (asked := run["request"]):
+    asked = run.request
+    if run.is_ingested:
         raise BadInput(
             f"{folder.name} was read from another tool's output: there is nothing to resume or to measure again"
         )
-    environment = run["environment"]
-    if not environment.get("python"):
+    environment = run.environment
+    if not environment.python:
         raise BadInput(
             f"the environment of the run {folder.name} did not build, so it measured nothing. Run `bench` anew"
         )
-    models = [case["details"]["checkpoint"] for case in run["cases"] if "checkpoint" in case.get("details", {})]
-    revisions = {model["model"]: model["revision"] for model in models} | environment.get("checkpoints", {})
+    models = [case.details["checkpoint"] for case in run.cases if "checkpoint" in case.details]
+    revisions = {model["model"]: model["revision"] for model in models} | environment.checkpoints
     return Request(
-        **{name: asked[name] for name in _ASKED if name in asked},
+        **{name: getattr(asked, name) for name in _ASKED},
         label=folder.name,
-        variant=SWAPPED if environment.get("swapped") or run["variant"] == SWAPPED else BASE,
-        cwd=Path(asked["cwd"]) if "cwd" in asked else None,
+        variant=SWAPPED if environment.swapped or run.variant == SWAPPED else BASE,
+        cwd=Path(asked.cwd) if asked.cwd else None,
         flags=_same_gpus(run) | _same_clocks(run),
         revisions={model: commit for model, commit in revisions.items() if commit},
         repeats=Stored(folder, run),
     )
 
 
-def _same_gpus(run: RunRecord) -> dict[str, object]:
-    flags = dict(run["request"].get("flags", {}))
-    used = [gpu["uuid"] for gpu in run["machine"].get("gpus", [])]
+def _same_gpus(run: Run) -> dict[str, object]:
+    flags = dict(run.request.flags)
+    used = [gpu.uuid for gpu in run.machine.gpus]
     # The variable is how a scheduler says which cards are ours today.
-    may_choose = "gpus" not in flags and "CUDA_VISIBLE_DEVICES" not in os.environ and ":" not in flags.get("device", "")
+    may_choose = (
+        "gpus" not in flags and "CUDA_VISIBLE_DEVICES" not in os.environ and ":" not in str(flags.get("device"))
+    )
     if used and may_choose and {gpu.uuid for gpu in driver.inventory().gpus}.issuperset(used):
         flags["gpus"] = ",".join(used)
     return flags
 
 
-def _same_clocks(run: RunRecord) -> dict[str, object]:
+def _same_clocks(run: Run) -> dict[str, object]:
     """What was set counts, whoever set it: a flag, a setting, the default or `tune-gpu`."""
-    tunings = [gpu.get("tuning") for gpu in run["machine"].get("gpus", [])]
+    tunings = [gpu.tuning for gpu in run.machine.gpus]
     if not tunings or tunings[0] is None or any(tuning != tunings[0] for tuning in tunings):
         return {}
     if not (tuning := tunings[0]):
-        return {"tune": "off"} if any(case["status"] not in UNFINISHED_STATUSES for case in run["cases"]) else {}
-    watts = tuning.get(POWER_LIMIT, 0) // 1000
+        return {"tune": "off"} if any(not case.status.is_unfinished for case in run.cases) else {}
+    watts = limit // 1000 if isinstance(limit := tuning.get(POWER_LIMIT), int) else None
     found = {"clock": tuning.get(LOCKED_CLOCK), "app_clocks": tuning.get(APP_CLOCKS), "power_limit": watts}
     return {name: value for name, value in found.items() if value}

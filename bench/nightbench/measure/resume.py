@@ -10,7 +10,7 @@ from nightbench.base.masking import mask_document
 from nightbench.measure.plan import absolute_if_found
 from nightbench.measure.request import Request, stored_request
 from nightbench.measure.source import runs_own_code
-from nightbench.model.run import UNFINISHED_STATUSES, RunRecord, case_key, title_of
+from nightbench.model.run import Run, RunStatus
 
 PROJECT_COMMIT = "the project's commit"
 
@@ -20,69 +20,69 @@ def resumed_request(folder: Path, given: Request) -> Request:
     stored = stored_request(folder)
     assert stored.repeats
     run = stored.repeats.run
-    if run["status"] == "running":
-        raise BadInput(f"the run {run['id']} is still going on. Wait for it to end")
-    if "purpose" in run:
-        raise BadInput(f"the run {run['id']} is one side of a `{run['purpose']}`. Run that task again")
+    if run.status is RunStatus.RUNNING:
+        raise BadInput(f"the run {run.id} is still going on. Wait for it to end")
+    if run.purpose is not None:
+        raise BadInput(f"the run {run.id} is one side of a `{run.purpose}`. Run that task again")
     env, python = (name and absolute_if_found(name) for name in (given.env, given.python))
     given = dataclasses.replace(given, env=env, python=python, suites=list(map(absolute_if_found, given.suites)))
     return dataclasses.replace(
-        stored.overridden_by(given), label="", variant=run["variant"], repeats=None, is_resumed=True
+        stored.overridden_by(given), label="", variant=run.variant, repeats=None, is_resumed=True
     )
 
 
-def continued(earlier: RunRecord, now: RunRecord) -> RunRecord:
-    now = mask_document(now)
+def continued(earlier: Run, now: Run) -> Run:
+    now = Run.model_validate(mask_document(now.as_json()))
     if differences := list(_differences(earlier, now)):
         raise EnvironmentFailure(
-            f"cannot resume {earlier['id']}, as the environment differs: {'; '.join(differences[:8])}. "
+            f"cannot resume {earlier.id}, as the environment differs: {'; '.join(differences[:8])}. "
             "Put that back (`--env <run>/lock` rebuilds the packages), or start a new run"
         )
-    cases = [c for c in earlier["cases"] if "part_of" not in c and "pair" not in c], now["cases"]
-    before, after = ([(case_key(c), c["workload"], c["workload_version"]) for c in side] for side in cases)
+    cases = [c for c in earlier.cases if c.part_of is None and c.pair is None], now.cases
+    before, after = ([(c.key, c.workload, c.workload_version) for c in side] for side in cases)
     if before != after:
         changed = next(
-            (title_of(c) for c, old in zip(earlier["cases"], before, strict=False) if old not in after), "one was added"
+            (c.title for c, old in zip(earlier.cases, before, strict=False) if old not in after), "one was added"
         )
-        raise BadInput(f"cannot resume {earlier['id']}, as its cases have changed ({changed}). Start a new run")
-    earlier.update({"status": "running", "error": None, "finished": None})
-    earlier["resumed"] = [*earlier.get("resumed", []), now["started"]]
+        raise BadInput(f"cannot resume {earlier.id}, as its cases have changed ({changed}). Start a new run")
+    earlier.status, earlier.error, earlier.finished = RunStatus.RUNNING, None, None
+    earlier.resumed = [*earlier.resumed, now.started]
     return earlier
 
 
-def _differences(earlier: RunRecord, now: RunRecord) -> Iterator[str]:
+def _differences(earlier: Run, now: Run) -> Iterator[str]:
     before, after = circumstances(earlier), circumstances(now)
     for key in sorted(before.keys() | after.keys()):
         if before.get(key) != after.get(key):
             yield f"{key} was {before.get(key) or 'absent'} and is {after.get(key) or 'absent'}"
-    then, today = earlier["source"], now["source"]
+    then, today = earlier.source, now.source
     if runs_own_code(earlier):
-        if then.get("changes") and today["changes"] not in (None, then["changes"]):
+        if then.changes and today.changes not in (None, then.changes):
             yield "the project has other uncommitted changes"
-        for name, fingerprint in (then.get("untracked") or {}).items():
-            if (today["untracked"] or {}).get(name, fingerprint) != fingerprint:
+        for name, fingerprint in (then.untracked or {}).items():
+            if (today.untracked or {}).get(name, fingerprint) != fingerprint:
                 yield f"{name} has changed"
 
 
-def circumstances(run: RunRecord) -> dict[str, Any]:
-    environment, machine = run["environment"], run["machine"]
+def circumstances(run: Run) -> dict[str, Any]:
+    environment, machine = run.environment, run.machine
     return {
-        **environment["packages"],
-        **environment["checkpoints"],
-        **{checkout["repo"]: checkout["commit"] for checkout in environment["checkouts"]},
-        "the environment's name": environment["name"],
-        "Python": environment["python"],
-        "torch's commit": (environment["torch"] or {}).get("git_version"),
-        "the device": (environment["torch"] or {}).get("device"),
-        "the image": environment["image_id"],
-        "the CPU": machine["cpu"],
-        "the GPU": ", ".join(gpu["name"] for gpu in machine["gpus"]),
-        "the driver": machine["driver"],
-        PROJECT_COMMIT: run["source"]["sha"] and run["source"]["sha"] + " with changes" * run["source"]["dirty"],
+        **environment.packages,
+        **environment.checkpoints,
+        **{checkout.repo: checkout.commit for checkout in environment.checkouts},
+        "the environment's name": environment.name,
+        "Python": environment.python,
+        "torch's commit": environment.torch_commit,
+        "the device": environment.torch and environment.torch.device,
+        "the image": environment.image_id,
+        "the CPU": machine.cpu,
+        "the GPU": ", ".join(gpu.name for gpu in machine.gpus),
+        "the driver": machine.driver,
+        PROJECT_COMMIT: run.source.sha and run.source.sha + " with changes" * run.source.dirty,
     }
 
 
-def check_clock_policy(run: RunRecord, policy: str) -> None:
-    earlier = run["machine"]["clock_policy"]
-    if policy != earlier and any(case["status"] not in UNFINISHED_STATUSES for case in run["cases"]):
-        raise GpuFailure(f"cannot resume {run['id']}: its clocks were '{earlier}', and are now '{policy}'")
+def check_clock_policy(run: Run, policy: str) -> None:
+    earlier = run.machine.clock_policy
+    if policy != earlier and any(not case.status.is_unfinished for case in run.cases):
+        raise GpuFailure(f"cannot resume {run.id}: its clocks were '{earlier}', and are now '{policy}'")

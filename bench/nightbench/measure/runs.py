@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from nightbench.base import files, signals
 from nightbench.base.errors import RunFailure, failing_as
@@ -24,7 +23,16 @@ from nightbench.measure.plan import Plan
 from nightbench.measure.request import REMEMBERED_FLAGS
 from nightbench.measure.sides import Side
 from nightbench.measure.source import describe_source
-from nightbench.model.run import FORMAT, RunRecord, without_repeats
+from nightbench.model.run import (
+    FORMAT,
+    EnvironmentRecord,
+    JudgedBy,
+    MachineRecord,
+    RequestRecord,
+    Run,
+    RunStatus,
+    without_repeats,
+)
 
 
 @dataclasses.dataclass
@@ -39,7 +47,7 @@ class Runs:
     def folders(self) -> list[Path]:
         return [run.folder for run in self.opened]
 
-    def records(self) -> list[RunRecord]:
+    def records(self) -> list[Run]:
         return [store.read_run(folder) for folder in self.folders]
 
     @contextmanager
@@ -54,8 +62,8 @@ class Runs:
             yield
         except BaseException as ending:
             with signals.deferred():
-                for run in (run for run in self.opened if run.record["status"] == "running"):
-                    run.record["error"] = str(ending) or type(ending).__name__
+                for run in (run for run in self.opened if run.record.status is RunStatus.RUNNING):
+                    run.record.error = str(ending) or type(ending).__name__
                     with suppress(OSError):
                         run.save()
                     run.release()
@@ -64,13 +72,13 @@ class Runs:
     def _begin(self, side: Side, variant: str | None) -> None:
         record = new_record(side.plan, side.environment.name, variant)
         if self.opened:
-            record["group"] = self.opened[0].record["id"]
-        record["environment"] = _describe_environment(side)
-        record["machine"] |= _describe_gpus(side.placement.selection)
+            record.group = self.opened[0].record.id
+        record.environment = _describe_environment(side)
+        record.machine = _describe_machine(side.placement.selection)
         if self.purpose:
-            record["purpose"] = self.purpose
+            record.purpose = self.purpose
         settings = self.runtime.settings
-        record["request"]["judged"] = {"min_change": settings.min_change, "metrics": settings.judged_metrics}
+        record.request.judged = JudgedBy(min_change=settings.min_change, metrics=settings.judged_metrics)
         if self.adding_pairs:
             folder = self.adding_pairs[len(self.opened)]
             self._open(folder, _with_more_pairs(store.read_run(folder), record))
@@ -79,10 +87,10 @@ class Runs:
         else:
             self._create(record, side)
 
-    def _create(self, record: RunRecord, side: Side) -> None:
+    def _create(self, record: Run, side: Side) -> None:
         results = self.runtime.settings.results
         store.make_results_folder(results)
-        folder = results / record["id"]
+        folder = results / record.id
         # Until it has its record, the folder is rubbish.
         unborn = self.runtime.guard.remove_at_end(folder)
         folder.mkdir()
@@ -92,49 +100,49 @@ class Runs:
         self._open(folder, record)
         unborn.finish()
 
-    def _open(self, folder: Path, record: RunRecord) -> None:
+    def _open(self, folder: Path, record: Run) -> None:
         self.runtime.guard.record("run", folder=str(folder))
         self.opened.append(OpenRun(folder, record))
 
     def note_tuning(self, tuning: Tuning) -> None:
         for run in self.opened:
             resume.check_clock_policy(run.record, tuning.policy)
-            run.record["machine"]["clock_policy"] = tuning.policy
-            for gpu in run.record["machine"]["gpus"]:
-                gpu["tuning"] = tuning.settings.get(gpu["uuid"], {})
+            run.record.machine.clock_policy = tuning.policy
+            for gpu in run.record.machine.gpus:
+                gpu.tuning = tuning.settings.get(gpu.uuid, {})
             run.add_warnings(self.runtime.console.warnings)
             run.save()
 
 
-def _with_more_pairs(earlier: RunRecord, now: RunRecord) -> RunRecord:
+def _with_more_pairs(earlier: Run, now: Run) -> Run:
     """As for `--resume`, nothing may have changed since the first entry of each case."""
-    firsts = [entry.copy() for entry in without_repeats(earlier["cases"])]
-    for entry in firsts:
-        entry.pop("pair", None)
-    record = resume.continued({**earlier, "cases": firsts}, now)
-    record["cases"] = earlier["cases"]
+    firsts = [entry.without("pair") for entry in without_repeats(earlier.cases)]
+    record = resume.continued(earlier.model_copy(update={"cases": firsts}), now)
+    record.cases = earlier.cases
     return record
 
 
-def new_record(plan: Plan, name: str, variant: str | None) -> RunRecord:
+def new_record(plan: Plan, name: str, variant: str | None) -> Run:
     """All that is known before the environment is built."""
     request, runtime = plan.request, plan.runtime
     flags = {name: value for name, value in runtime.settings.flags.items() if name in REMEMBERED_FLAGS}
     day = plan.needs.day and str(plan.needs.day)
-    return RunRecord(
+    return Run(
         format=FORMAT,
         id=(run_id := store.new_id("-".join(filter(None, (name, variant))))),
         group=run_id,
         variant=variant,
-        status="running",
+        status=RunStatus.RUNNING,
         error=None,
         started=store.timestamp(),
         finished=None,
-        request=request.as_asked()
-        | {"date": day, "cwd": str(request.cwd), "flags": flags, "definitions": plan.definitions}
-        | {"commit": request.commit, "repeats": request.repeats and request.repeats.run["id"]},
-        environment={"name": name},
-        machine=describe_machine() | _describe_gpus(plan.selection),
+        request=RequestRecord.model_validate(
+            request.as_asked()
+            | {"date": day, "cwd": str(request.cwd), "flags": flags, "definitions": plan.definitions}
+            | {"commit": request.commit, "repeats": request.repeats and request.repeats.run.id}
+        ),
+        environment=EnvironmentRecord(name=name, python=None, packages={}, torch=None),
+        machine=_describe_machine(plan.selection),
         source=describe_source(runtime),
         ci=describe_ci(),
         warnings=list(runtime.console.warnings),
@@ -142,25 +150,28 @@ def new_record(plan: Plan, name: str, variant: str | None) -> RunRecord:
     )
 
 
-def _describe_environment(side: Side) -> dict[str, Any]:
+def _describe_environment(side: Side) -> EnvironmentRecord:
     environment = side.environment
     container = environment.interpreter.container
-    return {
-        "name": environment.name,
-        "python": environment.inventory.python,
-        "prefix": environment.inventory.prefix,
-        "packages": environment.inventory.packages,
-        "origins": environment.inventory.origins,
-        "torch": side.placement.torch and {k: v for k, v in side.placement.torch.items() if k != "file"},
-        "from": environment.spec.file.base if environment.spec else None,
-        "image_id": container.image_id if container else None,
-        "swapped": environment.swapped,
-        "checkouts": [{"repo": c.spec.repo, "ref": c.spec.ref, "commit": c.commit} for c in environment.checkouts],
-        "checkpoints": {ref.model: source.commit for ref, source in side.sources.items()},
-    }
+    return EnvironmentRecord.model_validate(
+        {
+            "name": environment.name,
+            "python": environment.inventory.python,
+            "prefix": environment.inventory.prefix,
+            "packages": environment.inventory.packages,
+            "origins": environment.inventory.origins,
+            "torch": side.placement.torch and {k: v for k, v in side.placement.torch.items() if k != "file"},
+            "from": environment.spec.file.base if environment.spec else None,
+            "image_id": container.image_id if container else None,
+            "swapped": environment.swapped,
+            "checkouts": [{"repo": c.spec.repo, "ref": c.spec.ref, "commit": c.commit} for c in environment.checkouts],
+            "checkpoints": {ref.model: source.commit for ref, source in side.sources.items()},
+        }
+    )
 
 
-def _describe_gpus(selection: Selection) -> dict[str, Any]:
+def _describe_machine(selection: Selection) -> MachineRecord:
     gpus = selection.gpus
     version = driver.inventory().driver if gpus else None
-    return {"gpus": [dataclasses.asdict(gpu) for gpu in gpus], "driver": version, "clock_policy": UNTUNED}
+    cards = {"gpus": [dataclasses.asdict(gpu) for gpu in gpus], "driver": version, "clock_policy": UNTUNED}
+    return MachineRecord.model_validate(describe_machine() | cards)

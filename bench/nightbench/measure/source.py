@@ -14,7 +14,7 @@ from nightbench.guard.command import Command
 from nightbench.guard.runtime import Runtime
 from nightbench.history.ci_job import github_event
 from nightbench.history.store import RECORD
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run, SourceRecord
 from nightbench.workloads import WORKLOADS
 
 
@@ -87,7 +87,7 @@ def untracked_code(runtime: Runtime) -> dict[str, str | None] | None:
     return None
 
 
-def describe_source(runtime: Runtime) -> dict[str, Any]:
+def describe_source(runtime: Runtime) -> SourceRecord:
     # Untracked files do not count as dirty: CI leaves plenty of them in a checkout.
     status = (git(runtime, "status", "--porcelain=v2", "--branch", "--untracked-files=no") or "").splitlines()
     heads = dict(line.split(" ", 2)[1:] for line in status if line.startswith("# branch."))
@@ -96,15 +96,17 @@ def describe_source(runtime: Runtime) -> dict[str, Any]:
     )
     remote = status and git(runtime, "config", "--get", "remote.origin.url")
     dirty = any(not line.startswith("#") for line in status)
-    return {
-        "repo": _repository_name(remote or "") or os.environ.get("GITHUB_REPOSITORY") or runtime.settings.root.name,
-        "branch": branch or os.environ.get("GITHUB_HEAD_REF") or os.environ.get("GITHUB_REF_NAME"),
-        "sha": sha or os.environ.get("GITHUB_SHA"),
-        "dirty": dirty,
-        **(_place_in_history(branch, runtime) if sha else {}),
-        "changes": files.short_digest(git(runtime, "diff", "--binary", "--no-ext-diff", "HEAD")) if dirty else None,
-        "untracked": untracked_code(runtime),
-    }
+    return SourceRecord.model_validate(
+        {
+            "repo": _repository_name(remote or "") or os.environ.get("GITHUB_REPOSITORY") or runtime.settings.root.name,
+            "branch": branch or os.environ.get("GITHUB_HEAD_REF") or os.environ.get("GITHUB_REF_NAME"),
+            "sha": sha or os.environ.get("GITHUB_SHA"),
+            "dirty": dirty,
+            **(_place_in_history(branch, runtime) if sha else {}),
+            "changes": files.short_digest(git(runtime, "diff", "--binary", "--no-ext-diff", "HEAD")) if dirty else None,
+            "untracked": untracked_code(runtime),
+        }
+    )
 
 
 def _place_in_history(branch: str | None, runtime: Runtime) -> dict[str, Any]:
@@ -139,41 +141,41 @@ def _default_branch(is_shallow: bool, runtime: Runtime) -> str | None:
     return next((name for name in renamed if name in names and not names & {"main", "master"}), None)
 
 
-def runs_own_code(run: RunRecord) -> bool:
+def runs_own_code(run: Run) -> bool:
     """Whether any code of the project's is measured, rather than torch under one of our workloads."""
-    installs_a_folder = any("dir_info" in origin for origin in run["environment"].get("origins", {}).values())
+    installs_a_folder = any("dir_info" in origin for origin in run.environment.origins.values())
     # A workload that takes any parameter passes it on to the user's code.
-    return installs_a_folder or any(WORKLOADS[case["workload"]].parameters is None for case in run["cases"])
+    return installs_a_folder or any(WORKLOADS[case.workload].parameters is None for case in run.cases)
 
 
-def commit_to_repeat(run: RunRecord, runtime: Runtime) -> str | None:
+def commit_to_repeat(run: Run, runtime: Runtime) -> str | None:
     """The commit that holds the run's code. None where the working tree does, with all that git does not track."""
-    then, now = run["source"], describe_source(runtime)
-    if not runs_own_code(run) and (then.get("dirty") or not then.get("sha")):
+    then, now = run.source, describe_source(runtime)
+    if not runs_own_code(run) and (then.dirty or not then.sha):
         return None
     _require_untracked_code(run, runtime)
-    if not then.get("sha"):
+    if not then.sha:
         runtime.console.warn(
-            f"the run {run['id']} has no commit, so today's files are measured in its place. "
-            + ("Their code is unchanged; data files were not compared" if then.get("untracked") else "They may differ")
+            f"the run {run.id} has no commit, so today's files are measured in its place. "
+            + ("Their code is unchanged; data files were not compared" if then.untracked else "They may differ")
         )
         return None
-    if (then["sha"], then["dirty"], then.get("changes")) == (now["sha"], now["dirty"], now["changes"]):
+    if (then.sha, then.dirty, then.changes) == (now.sha, now.dirty, now.changes):
         return None
-    if then["dirty"]:
-        raise BadInput(f"the run {run['id']} measured changes that were never committed, so it cannot be repeated")
-    return resolve_ref(then["sha"], runtime)
+    if then.dirty:
+        raise BadInput(f"the run {run.id} measured changes that were never committed, so it cannot be repeated")
+    return resolve_ref(then.sha, runtime)
 
 
-def _require_untracked_code(run: RunRecord, runtime: Runtime) -> None:
+def _require_untracked_code(run: Run, runtime: Runtime) -> None:
     if not runs_own_code(run):
         return
-    for name, then in sorted((run["source"].get("untracked") or {}).items()):
+    for name, then in sorted((run.source.untracked or {}).items()):
         if (now := fingerprint(runtime.settings.root / name)) is None:
-            runtime.console.warn(f"the run {run['id']} had {name}, which git did not track, and which is gone")
+            runtime.console.warn(f"the run {run.id} had {name}, which git did not track, and which is gone")
         elif now != then:
             raise BadInput(
-                f"the run {run['id']} cannot be repeated: {name} has changed since, and no commit holds it as it was"
+                f"the run {run.id} cannot be repeated: {name} has changed since, and no commit holds it as it was"
             )
 
 

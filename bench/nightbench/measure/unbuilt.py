@@ -9,6 +9,7 @@ from nightbench.history import store
 from nightbench.measure.plan import Plan
 from nightbench.measure.runs import new_record
 from nightbench.measure.upload import upload_runs
+from nightbench.model.run import RunStatus, Status
 
 
 def store_unbuilt(
@@ -22,13 +23,12 @@ def store_unbuilt(
         with failing_as(RunFailure, f"store results in {runtime.settings.results}"):
             for variant in variants:
                 record = new_record(plan, name, variant)
-                beside = record["group"] = beside or record["id"]
-                record.update({"status": "failed", "error": error, "finished": store.timestamp()})
-                record["environment"] |= {"python": None, "packages": {}, "torch": None}
-                for case in record["cases"]:
-                    case.update({"status": "failed", "error": error.partition("\n")[0]})
+                beside = record.group = beside or record.id
+                record.status, record.error, record.finished = RunStatus.FAILED, error, store.timestamp()
+                for case in record.cases:
+                    case.status, case.error = Status.FAILED, error.partition("\n")[0]
                 store.write_run(record, runtime.settings.results)
-                folders.append(runtime.settings.results / record["id"])
+                folders.append(runtime.settings.results / record.id)
         upload_runs(folders, [to for to in destinations if to.options.format == "native"], runtime)
     except Failure as lesser:
         runtime.console.warn(str(lesser))

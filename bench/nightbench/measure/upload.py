@@ -17,10 +17,10 @@ from nightbench.measure.source import describe_source
 def checked_destinations(urls: Sequence[str], flags: Mapping[str, Any], runtime: Runtime) -> list[Destination]:
     destinations = [Destination.parse(url, flags) for url in urls]
     in_buckets = any(destination.store.is_bucket for destination in destinations)
-    repo = describe_ci().get("repo") or (describe_source(runtime)["repo"] if in_buckets else "")
+    repo = describe_ci().repo or (describe_source(runtime).repo if in_buckets else "")
     for destination in destinations:
         destination.store.attach(runtime)
-        destination.check(repo, may_write=runtime.guard.journal is not None)
+        destination.check(repo or "", may_write=runtime.guard.journal is not None)
     return destinations
 
 

@@ -81,8 +81,8 @@ class Workbench:
         if request.python:
             with suppress(EnvironmentFailure):
                 inventory = Inventory.of(find_interpreter(request.python), self._runtime.guard)
-                then = stored.run["environment"]
-                if (inventory.python, inventory.packages) == (then["python"], then["packages"]):
+                then = stored.run.environment
+                if (inventory.python, inventory.packages) == (then.python, then.packages):
                     return request
             self._runtime.console.warn(
                 f"{request.python} is gone or has other packages than in the run {stored.folder.name}, "

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nightbench.base import files
-from nightbench.model.conditions import hardware_of
 from nightbench.model.dates import moment
-from nightbench.model.run import CaseRecord, Metric, RunRecord
+from nightbench.model.run import CaseRecord, Metric, Run
 
 
 class Setting(NamedTuple):
@@ -95,10 +94,8 @@ def series_name(setting: Setting, title: str, key: str, version: int, metric: st
     return " | ".join(filter(None, (str(setting), title, metric, _fingerprint(key, version))))
 
 
-def setting_of(run: RunRecord, case: CaseRecord | None = None) -> Setting:
-    return Setting(
-        run["source"].get("repo") or "", run["environment"]["name"], run.get("variant") or "", hardware_of(run, case)
-    )
+def setting_of(run: Run, case: CaseRecord | None = None) -> Setting:
+    return Setting(run.source.repo or "", run.environment.name, run.variant or "", run.hardware(case))
 
 
 def all_runs(histories: Iterable[CaseHistory]) -> list[RunInfo]:

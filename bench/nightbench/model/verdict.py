@@ -6,23 +6,76 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, Self
 
 from nightbench.model import units
-from nightbench.stats.finding import Finding
 
-ORDER = ("regressed", "failed", "missing", "improved", "inconclusive", "same")
 _LARGEST_LOG = 700  # of a float
+
+
+class Outcome(StrEnum):
+    """The worst news first."""
+
+    REGRESSED = "regressed"
+    FAILED = "failed"
+    MISSING = "missing"
+    IMPROVED = "improved"
+    INCONCLUSIVE = "inconclusive"
+    SAME = "same"
+
+    @property
+    def rank(self) -> int:
+        return list(Outcome).index(self)
+
+    @property
+    def is_bad(self) -> bool:
+        return self in (Outcome.REGRESSED, Outcome.FAILED, Outcome.MISSING)
+
+    @property
+    def is_news(self) -> bool:
+        return self not in (Outcome.INCONCLUSIVE, Outcome.SAME)
+
+
+class Doubt(StrEnum):
+    """Why a verdict says less than its numbers do."""
+
+    LOOKS_WORSE = "looks worse"  # and more measuring would settle it
+    FLAGGED = "flagged"
+    NOT_COMPARABLE = "not comparable"
+    NO_BASE = "no base"  # the case does not run on the base
+    CLEARED = "cleared"  # measured again, the suspected change is not there
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a statistical method concludes. `change` and its bounds are logarithms, in which above zero is worse."""
+
+    verdict: Outcome
+    reason: str
+    change: float | None = None
+    low: float = -math.inf
+    high: float = math.inf
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    name: str
+    text: str
+    share: float | None = None  # of the difference in time
 
 
 @dataclass(frozen=True)
 class Verdict:
-    series: str
+    __pydantic_config__ = {"extra": "ignore"}  # a stored one may have keys that a later release added
+
+    series: str  # its name, for people
     suite: str
     case: str
     metric: str | None  # none where the whole case failed or is missing
-    verdict: str
-    reason: str
+    verdict: Outcome
+    reason: str  # for people. No code reads it
     ratio: float | None = None  # head over base
     interval: list[float] | None = None
     unit: str = ""
@@ -30,16 +83,25 @@ class Verdict:
     base: float | None = None
     head: float | None = None
     since: str | None = None  # the run in which a shift began
-    packages: Mapping[str, list[str | None]] = field(default_factory=dict)  # those that differ: base, head
-    flags: Mapping[str, str] = field(default_factory=dict)
-    differs_in: Mapping[str, Any] = field(default_factory=dict)  # parameters, from other series of its name
+    packages: dict[str, list[str | None]] = field(default_factory=dict)  # those that differ: base, head
+    flags: dict[str, str] = field(default_factory=dict)
+    differs_in: dict[str, object] = field(default_factory=dict)  # parameters, from other series of its name
     muted: bool = False  # it is shown, but never fails a task
-    cause: Mapping[str, Any] | None = None  # of a regression: the first that `explain` gives
+    cause: Cause | None = None  # of a regression: the first that `explain` gives
     same_code: bool | None = None  # of a regression: whether torch.compile generated the same code on both sides
+    doubt: Doubt | None = None
+    advice: str | None = None  # what would settle one that looks worse
+    error: str | None = None  # of a case that failed
+    where: str = ""  # the environment, the machine and the branch
 
     @property
     def title(self) -> str:
         return self.case if self.suite in ("", self.case) else f"{self.suite}/{self.case}"
+
+    @property
+    def severity(self) -> float:
+        """The size of the change either way, for sorting. One with no ratio, as from zero, counts as the largest."""
+        return abs(math.log(self.ratio)) if self.ratio else math.inf
 
     def matches(self, globs: Sequence[str]) -> bool:
         """By its case, its suite and case, either of those with `/METRIC`, or its whole series."""
@@ -47,21 +109,18 @@ class Verdict:
         return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in globs for name in names)
 
     def found(self, finding: Finding, has_ratio: bool = True) -> Self:
-        sign = -1 if self.better == "higher" else 1
-        ratio = (
-            math.exp(sign * finding.change)
-            if has_ratio and finding.change is not None and abs(finding.change) < _LARGEST_LOG
-            else None
-        )
+        sign, ratio = -1 if self.better == "higher" else 1, None
+        if has_ratio and finding.change is not None and abs(finding.change) < _LARGEST_LOG:
+            ratio = math.exp(sign * finding.change)
         ends = sorted((sign * finding.low, sign * finding.high))
         interval = list(map(math.exp, ends)) if ratio and max(map(abs, ends)) < _LARGEST_LOG else None
         return dataclasses.replace(self, verdict=finding.verdict, reason=finding.reason, ratio=ratio, interval=interval)
 
-    def held_back(self, reason: str) -> Self:
-        return dataclasses.replace(self, verdict="inconclusive", reason=reason)
+    def held_back(self, reason: str, doubt: Doubt | None = None) -> Self:
+        return dataclasses.replace(self, verdict=Outcome.INCONCLUSIVE, reason=reason, doubt=doubt)
 
     def as_json(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return vars(self) | {"cause": self.cause and dataclasses.asdict(self.cause)}
 
 
 # Says of one case's verdicts, its main metric first, whether more pairs are needless.
@@ -75,11 +134,6 @@ def worsening_of(verdict: Verdict) -> str:
         return "slower"
     is_memory = re.search(r"mem|rss|v?ram\b|alloc|peak", name.lower()) and (units.is_size(unit) or not unit)
     return "more memory" if is_memory and verdict.better == "lower" else "worse"
-
-
-def severity(verdict: Verdict) -> float:
-    """The size of a change either way, for sorting. One with no ratio, as from zero, counts as the largest."""
-    return abs(math.log(verdict.ratio)) if verdict.ratio else math.inf
 
 
 def with_mutes(verdicts: Sequence[Verdict], globs: Sequence[str]) -> list[Verdict]:

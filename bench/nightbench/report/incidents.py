@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
 from nightbench.judge.incidents import Incident, kind_of
-from nightbench.model.verdict import Verdict
+from nightbench.model.verdict import Doubt, Outcome, Verdict
 from nightbench.report import markdown
 from nightbench.report import verdicts as text
 
@@ -63,9 +63,7 @@ def _summary(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> str:
 
 def _other_news(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> list[Verdict]:
     told = {series for incident in incidents for series in incident.series}
-    return [
-        v for v in verdicts if v.series not in told and (v.verdict != "same" or v.reason.startswith("not confirmed"))
-    ]
+    return [v for v in verdicts if v.series not in told and (v.verdict is not Outcome.SAME or v.doubt is Doubt.CLEARED)]
 
 
 def _incident_lines(incident: Incident) -> Iterator[str]:
@@ -98,7 +96,9 @@ def show_check(verdicts: Sequence[Verdict], incidents: Sequence[Incident], conso
     if len(incidents) > _MOST_INCIDENTS:
         blocks.append(f"And {len(incidents) - _MOST_INCIDENTS:,} smaller incidents. --json has them all.")
     if others := _other_news(verdicts, incidents):
-        blocks.append("\n".join(text.verdict_lines(others, len(set(map(text.where, verdicts))) > 1, _MOST_UNCLEAR)))
+        blocks.append(
+            "\n".join(text.verdict_lines(others, len({verdict.where for verdict in verdicts}) > 1, _MOST_UNCLEAR))
+        )
     console.line("\n\n".join(blocks))
     console.summarise(check_markdown(verdicts, incidents))
 
@@ -118,7 +118,7 @@ def check_markdown(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -
             parts.append(f"And {len(incidents) - number:,} smaller incidents.")
             break
         parts.append(part)
-    if changed := [verdict for verdict in verdicts if verdict.verdict != "same"]:
+    if changed := [verdict for verdict in verdicts if verdict.verdict is not Outcome.SAME]:
         room = markdown.LONGEST - markdown.size("\n\n".join(parts))
-        parts.append(text.verdicts_table(changed, len(set(map(text.where, verdicts))) > 1, room))
+        parts.append(text.verdicts_table(changed, len({verdict.where for verdict in verdicts}) > 1, room))
     return "\n\n".join(parts) + "\n"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from nightbench.base.masking import mask
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run, Status
 from nightbench.report.table import run_label, table_of
 
 LONGEST = 60_000  # bytes. GitHub takes a comment of 65,536 characters, and whoever posts it adds a few lines
@@ -47,16 +47,16 @@ def _row(cells: Sequence[str]) -> str:
     return "| " + " | ".join(escape(shortened(mask(cell))).replace("|", "\\|") for cell in cells) + " |"
 
 
-def runs_summary(runs: list[RunRecord]) -> str:
+def runs_summary(runs: list[Run]) -> str:
     header, rows = table_of(runs)
     parts = [f"### {escape(' and '.join(map(run_label, runs)))}", table(header, rows)]
     problems = [
-        [case["name"], run["variant"] or "", case["status"], case["error"].partition("\n")[0]]
+        [case.name, run.variant or "", case.status, case.error.partition("\n")[0]]
         for run in runs
-        for case in run["cases"]
-        if case["error"] and case["status"] != "skipped"
+        for case in run.cases
+        if case.error and case.status is not Status.SKIPPED
     ]
     if problems:
         parts.append(table(["case", "variant", "status", "reason"], problems))
-    parts += [f"Warning: {escape(text)}" for text in dict.fromkeys(text for run in runs for text in run["warnings"])]
-    return "\n\n".join([*parts, escape("Run " + ", ".join(run["id"] for run in runs))]) + "\n"
+    parts += [f"Warning: {escape(text)}" for text in dict.fromkeys(text for run in runs for text in run.warnings)]
+    return "\n\n".join([*parts, escape("Run " + ", ".join(run.id for run in runs))]) + "\n"

@@ -1,101 +1,100 @@
 """Runs as the table that ends a benchmark. Variants stand side by side."""
 
 import itertools
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nightbench.base.console import Console
-from nightbench.model.run import FAILED_STATUSES, CaseRecord, RunRecord, title_of, without_repeats
-from nightbench.model.summary import figure, spread
+from nightbench.model.run import CaseRecord, Run, RunStatus, Status, without_repeats
+from nightbench.model.summary import figure
 from nightbench.report.sweeps import sweep_tables
 
 _MOST_METRICS = 20
 
 
 def _median(case: CaseRecord, name: str) -> str:
-    if not (metric := case["metrics"].get(name)):
+    if not (metric := case.metrics.get(name)):
         return "-"
-    return f"{figure(statistics.median(metric['samples']))} {metric['unit']}".strip()
+    return f"{figure(metric.median)} {metric.unit}".strip()
 
 
 def _spread(case: CaseRecord, name: str) -> str:
-    share = spread(case["metrics"][name]["samples"]) if name in case["metrics"] else None
+    share = case.metrics[name].spread if name in case.metrics else None
     return "-" if share is None else f"+-{share:.1%}"
 
 
 def _status(case: CaseRecord) -> str:
-    flags = ", ".join(case.get("flags", {}))
-    return f"{case['status']} ({flags})" if flags else case["status"]
+    flags = ", ".join(case.flags)
+    return f"{case.status} ({flags})" if flags else case.status
 
 
 def headline(case: CaseRecord) -> str:
     """A workload lists its main metric first."""
-    if case["error"] or not case["metrics"]:
-        return (case["error"] or "").partition("\n")[0][:300]
-    return _median(case, next(iter(case["metrics"])))
+    if case.error or not case.metrics:
+        return (case.error or "").partition("\n")[0][:300]
+    return _median(case, next(iter(case.metrics)))
 
 
-def _rows(runs: list[RunRecord]) -> Iterator[list[str]]:
+def _rows(runs: list[Run]) -> Iterator[list[str]]:
     sides = [_by_title(run) for run in runs]
     for key in dict.fromkeys(key for side in sides for key in side):
         cases = [side.get(key) for side in sides]
-        names = list(dict.fromkeys(name for case in cases if case for name in case["metrics"])) or ["-"]
+        names = list(dict.fromkeys(name for case in cases if case for name in case.metrics)) or ["-"]
         # Only our own workloads have a main metric.
-        shows_all = any(case and case["workload"] in ("command", "ingest") for case in cases)
+        shows_all = any(case and case.workload in ("command", "ingest") for case in cases)
         for name in names[: _MOST_METRICS if shows_all and len(sides[0]) <= _MOST_METRICS else 1]:
             cells = ((_median(c, name), _spread(c, name), _status(c)) if c else ("-", "-", "absent") for c in cases)
             yield [key[0], name, *itertools.chain.from_iterable(cells)]
 
 
-def _by_title(run: RunRecord) -> dict[tuple[str, int], CaseRecord]:
+def _by_title(run: Run) -> dict[tuple[str, int], CaseRecord]:
     """A repeated case has a row for each entry. Parts follow the case that reported them."""
     seen: Counter[str] = Counter()
     cases = {}
-    for _, case in sorted(enumerate(run["cases"]), key=lambda pair: pair[1].get("part_of", pair[0])):
-        if not case.get("pair"):
-            seen[title_of(case)] += 1
-            cases[title_of(case), seen[title_of(case)]] = case
+    for _, case in sorted(enumerate(run.cases), key=lambda pair: pair[1].whole_index(pair[0])):
+        if not case.pair:
+            seen[case.title] += 1
+            cases[case.title, seen[case.title]] = case
     return cases
 
 
-def _notes(run: RunRecord, folder: Path) -> Iterator[str]:
-    for case in without_repeats(run["cases"]):
-        title = title_of(case) + (f" [{run['variant']}]" if run["variant"] else "")
-        if case["error"]:
-            log = f"\n  log: {folder / case['log']}" if case["status"] in FAILED_STATUSES and "log" in case else ""
-            yield f"{title}: {case['status']}: {headline(case)}{log}"
-        for flag, reason in case.get("flags", {}).items():
+def _notes(run: Run, folder: Path) -> Iterator[str]:
+    for case in without_repeats(run.cases):
+        title = case.title + (f" [{run.variant}]" if run.variant else "")
+        if case.error:
+            log = f"\n  log: {folder / case.log}" if case.status.has_failed and case.log is not None else ""
+            yield f"{title}: {case.status}: {headline(case)}{log}"
+        for flag, reason in case.flags.items():
             yield f"{title}: {flag}: {reason}"
-        if why := case.get("details", {}).get("no_speedup"):
+        if why := case.details.get("no_speedup"):
             yield f"{title}: no speedup, and its output is unchecked: {why}"
-        if case["status"] == "ok" and (unread := case.get("details", {}).get("unread")):
+        if case.status is Status.OK and (unread := case.details.get("unread")):
             yield f"{title}: not numbers: {', '.join(f'{name} ({text[:40]!r})' for name, text in unread.items())}"
-    for suite, mean in run.get("speedups", {}).items():
-        if mean["cases"] > 1:
-            label = suite + (f" [{run['variant']}]" if run["variant"] else "")
-            yield f"{label}: the geometric mean of {mean['cases']} speedups is {mean['geometric_mean']:.3f}x"
+    for suite, mean in run.speedups.items():
+        if mean.cases > 1:
+            label = suite + (f" [{run.variant}]" if run.variant else "")
+            yield f"{label}: the geometric mean of {mean.cases} speedups is {mean.geometric_mean:.3f}x"
 
 
-def run_label(run: RunRecord, also: Iterable[str] = ()) -> str:
-    packages = run["environment"]["packages"]
+def run_label(run: Run, also: Iterable[str] = ()) -> str:
+    packages = run.environment.packages
     shown = ", ".join(f"{name} {packages[name]}" for name in dict.fromkeys(("torch", *also)) if name in packages)
-    return " ".join(filter(None, (run["environment"]["name"], run["variant"], shown and f"({shown})")))
+    return " ".join(filter(None, (run.environment.name, run.variant, shown and f"({shown})")))
 
 
-def table_of(runs: list[RunRecord]) -> tuple[list[str], list[list[str]]]:
+def table_of(runs: list[Run]) -> tuple[list[str], list[list[str]]]:
     header = ["case", "metric"]
     for run in runs:
-        header += [f"median ({run['variant']})" if run["variant"] else "median", "spread", "status"]
+        header += [f"median ({run.variant})" if run.variant else "median", "spread", "status"]
     return header, list(_rows(runs))
 
 
-def show_runs(runs: list[RunRecord], folders: list[Path], console: Console) -> None:
+def show_runs(runs: list[Run], folders: list[Path], console: Console) -> None:
     sweeps = list(sweep_tables(runs[0])) if len(runs) == 1 else []
-    swept, rest = {suite for suite, _, _ in sweeps}, [run.copy() for run in runs]
+    swept, rest = {suite for suite, _, _ in sweeps}, [run.model_copy() for run in runs]
     for run in rest:
-        run["cases"] = [case for case in run["cases"] if case["suite"] not in swept] if swept else run["cases"]
+        run.cases = [case for case in run.cases if case.suite not in swept] if swept else run.cases
     for header, rows in (table_of(rest), *(sweep[1:] for sweep in sweeps)):
         if rows:
             console.line()
@@ -105,8 +104,8 @@ def show_runs(runs: list[RunRecord], folders: list[Path], console: Console) -> N
         for note in _notes(run, folder):
             console.line(note)
     for run, folder in zip(runs, folders, strict=True):
-        packages = run["environment"]["packages"]
-        differing = {name for other in runs for name, _ in other["environment"]["packages"].items() ^ packages.items()}
+        packages = run.environment.packages
+        differing = {name for other in runs for name, _ in other.environment.packages.items() ^ packages.items()}
         console.line(f"Run {run_label(run, sorted(differing))} is stored in {folder}")
-        if run["status"] == "interrupted" and "purpose" not in run:
+        if run.status is RunStatus.INTERRUPTED and run.purpose is None:
             console.line(f"Finish it with `bench --resume {folder}`")

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from nightbench.history.upgrade import upgrade
 from nightbench.judge.incidents import Incident
 from nightbench.model.verdict import Verdict
 from nightbench.report.bisections import bisection_lines
@@ -32,7 +33,7 @@ def _change(verdict: Verdict) -> str:
 
 
 def findings(found: Mapping[str, Any], store: Sequence[str] = ()) -> Iterator[str]:
-    for measured in (Verdict(**entry) for entry in found["measured"]):
+    for measured in (upgrade(Verdict, entry, "a note") for entry in found["measured"]):
         yield f"Measured again: {_change(measured)}" + f"; {measured.reason}" * (measured.head is not None)
     if bisection := found["bisect"]:
         if len(found["series"]) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run
 from nightbench.model.verdict import differing_packages
 from nightbench.report import markdown
 from nightbench.report.explanations import Case, case_title, figures, remarks
@@ -15,8 +15,8 @@ _MOST_CASES, _MOST_PACKAGES = 10, 12  # an issue's body may have 65,536 characte
 
 @dataclass(frozen=True)
 class Filing:
-    base: RunRecord
-    head: RunRecord
+    base: Run
+    head: Run
     cases: Sequence[Case]  # the worst first, and the files are about that one
     files: Mapping[str, str]  # what each holds, by name
     commits: Mapping[str, str] | None
@@ -34,8 +34,8 @@ def _code(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text.strip()}\n{fence}"
 
 
-def _torch(run: RunRecord) -> str | None:
-    version: str | None = run["environment"]["packages"].get("torch")
+def _torch(run: Run) -> str | None:
+    version: str | None = run.environment.packages.get("torch")
     return version
 
 
@@ -50,7 +50,7 @@ def _summary(filing: Filing) -> Iterator[str]:
     yield markdown.table(["case", "base and head, with the ratio's interval"], rows)
     if len(filing.cases) > _MOST_CASES:
         yield f"And {len(filing.cases) - _MOST_CASES} more cases."
-    if filing.base["group"] == filing.head["group"]:
+    if filing.base.group == filing.head.group:
         yield "The two sides took turns on one machine, in random order."
     else:
         yield "The two sides were measured at different times, so the interval allows for noise between processes."
@@ -69,20 +69,20 @@ def _causes(filing: Filing) -> Iterator[str]:
 
 
 def _versions(filing: Filing) -> Iterator[str]:
-    def facts(run: RunRecord) -> dict[str, Any]:
-        environment, machine, source = run["environment"], run["machine"], run["source"]
+    def facts(run: Run) -> dict[str, Any]:
+        environment, machine, source = run.environment, run.machine, run.source
         return {
             "torch": _torch(run),
-            "torch's commit": (environment.get("torch") or {}).get("git_version"),
-            "Python": environment.get("python"),
-            "CPU": machine.get("cpu"),
-            "GPU": ", ".join(gpu["name"] for gpu in machine.get("gpus") or ()),
-            "the benchmark's commit": source.get("sha") and source["sha"] + " with changes" * bool(source.get("dirty")),
+            "torch's commit": environment.torch_commit,
+            "Python": environment.python,
+            "CPU": machine.cpu,
+            "GPU": ", ".join(gpu.name for gpu in machine.gpus or ()),
+            "the benchmark's commit": source.sha and source.sha + " with changes" * bool(source.dirty),
         }
 
     old, new = facts(filing.base), facts(filing.head)
     rows = {name: [old[name], new[name]] for name in old if old[name] or new[name]}
-    packages = differing_packages(*(run["environment"]["packages"] for run in (filing.base, filing.head)))
+    packages = differing_packages(*(run.environment.packages for run in (filing.base, filing.head)))
     rows |= sorted(packages.items(), key=lambda item: None in item[1])[:_MOST_PACKAGES]
     yield "## Versions"
     yield markdown.table(["", "base", "head"], [[name, *(v or "absent" for v in both)] for name, both in rows.items()])

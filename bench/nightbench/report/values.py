@@ -8,8 +8,7 @@ from typing import Any, TextIO
 
 from nightbench.base.errors import BadInput, suggest
 from nightbench.history.entries import Summary, summary_of
-from nightbench.model.conditions import hardware_of
-from nightbench.model.run import CaseRecord, RunRecord
+from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.specs.documents import as_text
 
 _OF_A_RUN = ("id", "started", "status", "purpose", "repo", "branch", "sha", "env", "variant", "hardware", "gpu")
@@ -44,12 +43,12 @@ class Where:
         has_suite = any(self._fits("suite", suite) for suite in run["suites"] or [""])
         return has_suite and all(self._fits(key, facts[key]) for key in _OF_A_RUN)
 
-    def cases(self, run: RunRecord) -> Iterator[tuple[int, CaseRecord, list[str]]]:
+    def cases(self, run: Run) -> Iterator[tuple[int, CaseRecord, list[str]]]:
         """The entries that fit, each with its position and the metrics that fit."""
-        for position, case in enumerate(run["cases"]):
-            self._known.update(case["params"])
-            facts = case["params"] | {"suite": case["suite"], "case": case["name"]}
-            metrics = [name for name in case["metrics"] if self._fits("metric", name)]
+        for position, case in enumerate(run.cases):
+            self._known.update(case.params)
+            facts = case.params | {"suite": case.suite, "case": case.name}
+            metrics = [name for name in case.metrics if self._fits("metric", name)]
             if all(self._fits(key, facts.get(key)) for key in self._of_cases) and (
                 metrics or "metric" not in self._rules
             ):
@@ -61,17 +60,17 @@ class Where:
             raise BadInput(f"--where takes KEY=GLOB, and '{key}' is no key. {suggest(key, self._known)}")
 
 
-def write_values(runs: Iterable[RunRecord], where: Where, excluded: Mapping[str, str], file: TextIO) -> int:
+def write_values(runs: Iterable[Run], where: Where, excluded: Mapping[str, str], file: TextIO) -> int:
     """One row for each sample, and one with no value for a case that has none. Returns how many."""
     writer, count = csv.writer(file), 0
     writer.writerow(COLUMNS)
     for run in runs:
-        about: dict[str, Any] = {**summary_of(run), "run": run["id"], "excluded": excluded.get(run["id"])}
+        about: dict[str, Any] = {**summary_of(run), "run": run.id, "excluded": excluded.get(run.id)}
         of_run = _texts(*(about[column] for column in COLUMNS[: COLUMNS.index("hardware")]))
         for position, case, metrics in where.cases(run):
-            params = json.dumps(case["params"], ensure_ascii=False, sort_keys=True)
-            start = [*of_run, *_texts(hardware_of(run, case), case["suite"], case["name"], params), position]
-            start += _texts(case["status"], ", ".join(case.get("flags") or ()))
+            params = json.dumps(case.params, ensure_ascii=False, sort_keys=True)
+            start = [*of_run, *_texts(run.hardware(case), case.suite, case.name, params), position]
+            start += _texts(case.status, ", ".join(case.flags or ()))
             rows = [[*start, *value] for value in _values(case, metrics)] or [[*start, *[""] * 5]]
             writer.writerows(rows)
             count += len(rows)
@@ -80,9 +79,9 @@ def write_values(runs: Iterable[RunRecord], where: Where, excluded: Mapping[str,
 
 def _values(case: CaseRecord, metrics: list[str]) -> Iterator[list[object]]:
     """What a failed case wrote is no measurement."""
-    for name in metrics if case["status"] == "ok" else ():
-        about = _texts(name, (metric := case["metrics"][name])["unit"], metric["better"])
-        yield from ([*about, number, sample] for number, sample in enumerate(metric["samples"]))
+    for name in metrics if case.status is Status.OK else ():
+        about = _texts(name, (metric := case.metrics[name]).unit, metric.better)
+        yield from ([*about, number, sample] for number, sample in enumerate(metric.samples))
 
 
 def _texts(*texts: str | None) -> list[str]:

@@ -7,14 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
 from nightbench.model.summary import figure
-from nightbench.model.verdict import ORDER, Verdict, severity, worsening_of
+from nightbench.model.verdict import Doubt, Outcome, Verdict, worsening_of
 from nightbench.report import markdown
 from nightbench.specs.documents import as_text
 
-NEWS = ORDER[:4]
 WIDTH = 100
 _MOST_QUIET_ROWS, _MOST_PACKAGES, _MOST_CAUSES = 20, 8, 10
-_LOUD_REASONS = ("looks ", "it looks ", "not comparable", "not confirmed")
 
 
 def describe_packages(packages: Mapping[str, list[str | None]]) -> str:
@@ -37,23 +35,27 @@ def percent(ratio: float | None) -> str:
 
 
 def _is_loud(verdict: Verdict) -> bool:
-    return verdict.verdict in NEWS or verdict.reason.startswith(_LOUD_REASONS)
+    return verdict.verdict.is_news or verdict.doubt not in (None, Doubt.NO_BASE)
 
 
 def in_order(verdicts: Sequence[Verdict]) -> list[Verdict]:
     def rank(verdict: Verdict) -> tuple[bool, bool, int, float]:
-        size = severity(verdict) if verdict.verdict in NEWS or (verdict.ratio and verdict.verdict != "same") else 0
-        if verdict.verdict == "inconclusive" and ((verdict.ratio or 1) > 1) != (verdict.better == "lower"):
+        size = (
+            verdict.severity
+            if verdict.verdict.is_news or (verdict.ratio and verdict.verdict is not Outcome.SAME)
+            else 0
+        )
+        if verdict.verdict is Outcome.INCONCLUSIVE and ((verdict.ratio or 1) > 1) != (verdict.better == "lower"):
             size = -size  # it looks better
-        return not _is_loud(verdict), verdict.muted, ORDER.index(verdict.verdict), -size
+        return not _is_loud(verdict), verdict.muted, verdict.verdict.rank, -size
 
     return sorted(verdicts, key=rank)
 
 
 def tally(verdicts: Sequence[Verdict]) -> str:
     counts = Counter(verdict.verdict for verdict in verdicts)
-    muted = Counter(verdict.verdict for verdict in verdicts if verdict.muted and verdict.verdict in NEWS)
-    return ", ".join(f"{counts[w]} {w}" + f" ({muted[w]} muted)" * (w in muted) for w in ORDER if w in counts)
+    muted = Counter(verdict.verdict for verdict in verdicts if verdict.muted and verdict.verdict.is_news)
+    return ", ".join(f"{counts[w]} {w}" + f" ({muted[w]} muted)" * (w in muted) for w in Outcome if w in counts)
 
 
 def wrapped(text: str, indent: int = 0, hanging: int = 2) -> str:
@@ -62,14 +64,8 @@ def wrapped(text: str, indent: int = 0, hanging: int = 2) -> str:
     return textwrap.fill(mask(text), WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
 
 
-def where(verdict: Verdict) -> str:
-    head, separator, _ = verdict.series.partition(" | ")
-    line = verdict.series.rpartition(" | ")[2].partition(" @ ")[2]
-    return " @ ".join(filter(None, (head, line))) if separator and verdict.suite else ""
-
-
 def _word(verdict: Verdict) -> str:
-    return verdict.verdict + " (muted)" * (verdict.muted and verdict.verdict in NEWS)
+    return verdict.verdict + " (muted)" * (verdict.muted and verdict.verdict.is_news)
 
 
 def _figures(verdict: Verdict) -> list[str]:
@@ -111,7 +107,7 @@ def verdict_lines(
     shown = _shown(verdicts, quiet_rows)
     rows = [[_word(verdict), name_of(verdict), *_figures(verdict)] for verdict in shown]
     header, *lines = aligned([["verdict", "case: metric", "base", "head", "change", "interval"], *rows], name_at=1)
-    notes = [_reason(v) + f" ({where(v)})" * (with_series and bool(where(v))) for v in shown]
+    notes = [_reason(v) + f" ({v.where})" * (with_series and bool(v.where)) for v in shown]
     yield header
     for line, note, following in zip(lines, notes, [*notes[1:], None], strict=False):
         yield line
@@ -123,7 +119,7 @@ def verdict_lines(
 
 def verdicts_table(verdicts: Sequence[Verdict], with_series: bool, room: int) -> str:
     shown = _shown(verdicts)
-    rows = [[_word(v), title(v), v.metric or "-", *_figures(v), _reason(v), *[where(v)] * with_series] for v in shown]
+    rows = [[_word(v), title(v), v.metric or "-", *_figures(v), _reason(v), *[v.where] * with_series] for v in shown]
     header = ["verdict", "case", "metric", "base", "head", "change", "interval", "reason", *["where"] * with_series]
     left_out = tally(in_order(verdicts)[len(shown) :])
     return markdown.table(header, rows, room - 100) + f"\n\nNot shown: {left_out}." * bool(left_out)
@@ -134,7 +130,7 @@ def causes(verdicts: Sequence[Verdict]) -> list[str]:
     lines: dict[str, str] = {}
     for verdict in verdicts:
         unchanged = "the generated code is unchanged"
-        text = f"{verdict.cause['text']}{f' ({unchanged})' * bool(verdict.same_code)}" if verdict.cause else unchanged
+        text = f"{verdict.cause.text}{f' ({unchanged})' * bool(verdict.same_code)}" if verdict.cause else unchanged
         if verdict.cause or verdict.same_code:
             lines.setdefault(title(verdict), f"{title(verdict)}: {text}")
     return list(lines.values())[:_MOST_CAUSES]
@@ -142,7 +138,7 @@ def causes(verdicts: Sequence[Verdict]) -> list[str]:
 
 def _notes(verdicts: Sequence[Verdict]) -> list[str]:
     ordered = in_order(verdicts)
-    changes = {(v.since, describe_packages(v.packages)): None for v in ordered if not v.since or v.verdict in NEWS}
+    changes = {(v.since, describe_packages(v.packages)): None for v in ordered if not v.since or v.verdict.is_news}
     lines = [
         ". ".join(filter(None, (since and f"Since the run {since}", packages and f"Packages that differ: {packages}")))
         for since, packages in changes
@@ -152,13 +148,13 @@ def _notes(verdicts: Sequence[Verdict]) -> list[str]:
 
 def describe_change(verdict: Verdict) -> str:
     """As in `slower: time from 10 ms to 12 ms (+20.0%)`."""
-    word = worsening_of(verdict) if verdict.verdict == "regressed" else verdict.verdict
+    word = worsening_of(verdict) if verdict.verdict is Outcome.REGRESSED else verdict.verdict
     values = f"from {amount(verdict.base, verdict.unit)} to {amount(verdict.head, verdict.unit)}"
     return f"{word}: {verdict.metric} {values}" + f" ({percent(verdict.ratio)})" * bool(verdict.ratio)
 
 
 def _worst(verdicts: Sequence[Verdict]) -> list[str]:
-    worst = [v for v in in_order(verdicts)[:1] if v.verdict == "regressed" and not v.muted]
+    worst = [v for v in in_order(verdicts)[:1] if v.verdict is Outcome.REGRESSED and not v.muted]
     return [f"The worst is {title(verdict)}, {describe_change(verdict)}" for verdict in worst]
 
 
@@ -168,7 +164,7 @@ def verdicts_markdown(verdicts: Sequence[Verdict], with_series: bool = False) ->
         f"- {markdown.escape(markdown.shortened(mask(n), 600))}" for n in _worst(verdicts) + _notes(verdicts)
     )
     top = "\n\n".join(filter(None, (f"### nightbench: {tally(verdicts) or 'nothing to judge'}", notes)))
-    apart = with_series and len(set(map(where, verdicts))) > 1
+    apart = with_series and len({verdict.where for verdict in verdicts}) > 1
     return f"{top}\n\n{verdicts_table(verdicts, apart, markdown.LONGEST - markdown.size(top))}\n"
 
 

@@ -50,7 +50,11 @@ def _device(value: str) -> str:
     return value
 
 
-Seconds = Annotated[float, Field(ge=0), _scaled({"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}, "90s, 30m, 2h or 7d")]
+Seconds = Annotated[
+    float,
+    Field(ge=0),
+    _scaled({"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}, "90s, 30m, 2h, 7d or 1w"),
+]
 Bytes = Annotated[float, Field(ge=0), _scaled({"": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}, "50GB")]
 Words = Annotated[list[str], BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)]
 _FailOn = Literal["regressed", "improved", "inconclusive", "failed", "missing", "none"]

@@ -1,20 +1,10 @@
 """What a statistical method concludes about one series."""
 
 import math
-from dataclasses import dataclass
+
+from nightbench.model.verdict import Finding, Outcome
 
 ERROR_RATE = 0.02
-
-
-@dataclass(frozen=True)
-class Finding:
-    """`change` and its bounds are logarithms, turned so that above zero is worse."""
-
-    verdict: str
-    reason: str
-    change: float | None = None
-    low: float = -math.inf
-    high: float = math.inf
 
 
 def worsening(base: float, head: float, better: str) -> float:
@@ -30,13 +20,13 @@ def from_interval(change: float, low: float, high: float, min_change: float, evi
     """A change is called when the interval shows that there is one, and the estimate says that it matters."""
     margin = math.log1p(min_change)
     if low > 0 and change >= margin:
-        return Finding("regressed", f"worse {evidence}", change, low, high)
+        return Finding(Outcome.REGRESSED, f"worse {evidence}", change, low, high)
     if high < 0 and change <= -margin:
-        return Finding("improved", f"better {evidence}", change, low, high)
+        return Finding(Outcome.IMPROVED, f"better {evidence}", change, low, high)
     if -margin <= low and high <= margin:
-        return Finding("same", f"within {100 * min_change:g}% {evidence}", change, low, high)
+        return Finding(Outcome.SAME, f"within {100 * min_change:g}% {evidence}", change, low, high)
     return Finding(
-        "inconclusive",
+        Outcome.INCONCLUSIVE,
         f"a change of {100 * min_change:g}% is neither shown nor ruled out {evidence}",
         change,
         low,

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from nightbench.model.verdict import Finding, Outcome
 from nightbench.stats import sudden
 from nightbench.stats.drift import LOOKBACK, find_drifts, fitted_start, is_part, merged
-from nightbench.stats.finding import Finding
 from nightbench.stats.steps import (
     SHORTEST_LEVEL,
     Shift,
@@ -68,9 +68,9 @@ def judge_history(costs: Sequence[float], last: int, min_change: float, persiste
     The run at `floor` has been accepted as the level, so those before it only tell of the noise.
     """
     if floor and (last := min(last, len(costs) - floor - 1)) == 0:
-        return Judgement(Finding("same", "its new level was accepted", 0.0, 0.0, 0.0), costs[-1], costs[-1])
+        return Judgement(Finding(Outcome.SAME, "its new level was accepted", 0.0, 0.0, 0.0), costs[-1], costs[-1])
     if (earlier := len(costs) - last) < FEWEST_RUNS:
-        finding = Finding("inconclusive", f"it has {earlier} of the {FEWEST_RUNS} earlier runs that it needs")
+        finding = Finding(Outcome.INCONCLUSIVE, f"it has {earlier} of the {FEWEST_RUNS} earlier runs that it needs")
         return Judgement(finding, median(costs[:earlier]) if earlier else None, median(costs[earlier:]))
     return _Judge(costs, earlier, math.log1p(min_change), floor).judge(persistent)
 
@@ -102,29 +102,29 @@ class _Judge:
         unmended = [] if self.is_flat else self._unmended(leap)
         newest = unmended[-1] if unmended else None
         if newest and newest.gradual and (persistent or leap or self._is_rising()):
-            return self._about(newest, "regressed", "a steady drift for the worse", unmended)
+            return self._about(newest, Outcome.REGRESSED, "a steady drift for the worse", unmended)
         if newest and ((leap and leap.change > 0) or (len(self.new) > 3 and newest.start >= self.first_new)):
-            return self._about(newest, "regressed", "worse by more than its noise allows", unmended)
+            return self._about(newest, Outcome.REGRESSED, "worse by more than its noise allows", unmended)
         if newest and persistent:
-            return self._about(newest, "regressed", "it has stayed worse, and nobody has accepted that", unmended)
+            return self._about(newest, Outcome.REGRESSED, "it has stayed worse, and nobody has accepted that", unmended)
         if leap and leap.change < 0:
-            return self._about(leap, "improved", "better by more than its noise allows")
+            return self._about(leap, Outcome.IMPROVED, "better by more than its noise allows")
         if newest:
             reason = f"it has been {_percent(newest.change)} worse for {len(self.costs) - newest.start} runs"
-            return Judgement(self._finding("inconclusive", reason, newest.change), newest.before, newest.after)
+            return Judgement(self._finding(Outcome.INCONCLUSIVE, reason, newest.change), newest.before, newest.after)
         return Judgement(self._quiet(), self.level, self.now)
 
     def _quiet(self) -> Finding:
         change, newest = self.now - self.level, self.new[-1] - self.level
         if change <= self.margin < newest and newest > self._needed(1):
             reason = f"the newest run is {_percent(newest)} worse, but most of the last {len(self.new)} are not"
-            return self._finding("inconclusive", reason, change)
+            return self._finding(Outcome.INCONCLUSIVE, reason, change)
         if abs(change) <= self.margin:
-            return self._finding("same", f"within {_percent(self.margin)}", change)
+            return self._finding(Outcome.SAME, f"within {_percent(self.margin)}", change)
         if -min(self._reach(), _LARGEST_SAME) <= change < 0:
-            return self._finding("same", "no worse, and within its usual noise", change)
+            return self._finding(Outcome.SAME, "no worse, and within its usual noise", change)
         return self._finding(
-            "inconclusive", f"not clearly beyond the {_percent(self._needed())} that its noise allows", change
+            Outcome.INCONCLUSIVE, f"not clearly beyond the {_percent(self._needed())} that its noise allows", change
         )
 
     def _needed(self, new_runs: int = 0) -> float:
@@ -133,11 +133,11 @@ class _Judge:
     def _reach(self) -> float:
         return 2 * error_between(self.noise, len(self.new), self.first_new - self.level_start)
 
-    def _finding(self, verdict: str, reason: str, change: float) -> Finding:
+    def _finding(self, verdict: Outcome, reason: str, change: float) -> Finding:
         reach = self._reach()
         return Finding(verdict, reason, change, change - reach, change + reach)
 
-    def _about(self, shift: Shift, verdict: str, reason: str, unmended: Sequence[Shift] = ()) -> Judgement:
+    def _about(self, shift: Shift, verdict: Outcome, reason: str, unmended: Sequence[Shift] = ()) -> Judgement:
         finding = self._finding(verdict, reason, shift.change)
         return Judgement(finding, shift.before, shift.after, shift.start, shift.gradual, unmended)
 

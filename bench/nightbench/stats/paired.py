@@ -12,7 +12,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nightbench.stats.finding import Finding, from_interval
+from nightbench.model.verdict import Finding, Outcome
+from nightbench.stats.finding import from_interval
 from nightbench.stats.unpaired import MAD_TO_SD, t_quantile
 
 # The stake is spread over bets for quiet and noisy machines, bold and careful.
@@ -77,9 +78,11 @@ def judge_pairs(differences: Sequence[float], error_rate: float, min_change: flo
     count, change = len(differences), estimate(differences)
     evidence = f"in {count} pair{'s' * (count != 1)}"
     finding = from_interval(change, *interval(differences, error_rate), min_change, evidence)
-    is_open = finding.verdict == "inconclusive" and min(differences) >= math.log1p(min_change)
+    is_open = finding.verdict is Outcome.INCONCLUSIVE and min(differences) >= math.log1p(min_change)
     if is_open and (bounds := large_slowdown(differences, error_rate)):
-        return Finding("regressed", f"much worse {evidence}", change, min(bounds[0], change), max(bounds[1], change))
+        return Finding(
+            Outcome.REGRESSED, f"much worse {evidence}", change, min(bounds[0], change), max(bounds[1], change)
+        )
     return finding
 
 
@@ -88,7 +91,7 @@ def pairs_to_settle(differences: Sequence[float], error_rate: float, min_change:
     change, more = estimate(differences), 1
     while more <= _MOST_FORESEEN:
         foreseen = np.resize(differences, len(differences) + more).tolist()
-        if from_interval(change, *interval(foreseen, error_rate), min_change, "").verdict != "inconclusive":
+        if from_interval(change, *interval(foreseen, error_rate), min_change, "").verdict is not Outcome.INCONCLUSIVE:
             return more
         more += 1 + more // 5
     return None

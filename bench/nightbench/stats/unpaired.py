@@ -4,7 +4,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from nightbench.stats.finding import Finding, from_interval, worsening
+from nightbench.model.verdict import Finding, Outcome
+from nightbench.stats.finding import from_interval, worsening
 
 # Where nothing shows the noise between processes: this much, trusted as if measured on nine runs.
 _ASSUMED_NOISE, _ASSUMED_FREEDOM = 0.05, 8
@@ -49,7 +50,7 @@ def judge_runs(
     centres = [statistics.median(side) for side in medians]
     change = worsening(centres[0], centres[1], better)
     if len({sample for side in sides for samples in side for sample in samples}) == 1:
-        return Finding("same", "exactly equal", 0.0, 0.0, 0.0)
+        return Finding(Outcome.SAME, "exactly equal", 0.0, 0.0, 0.0)
     freedom = sum(len(side) - 1 for side in medians)
     if freedom >= _ENOUGH_FREEDOM:
         squares = (

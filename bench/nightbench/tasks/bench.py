@@ -109,5 +109,5 @@ def _show(runs: Runs, call: Call) -> object:
         if records := runs.records():
             show_runs(records, runs.folders, call.runtime.console)
             call.runtime.console.summarise(runs_summary(records))
-            return records[0] if len(records) == 1 else records
+            return records[0].as_json() if len(records) == 1 else [record.as_json() for record in records]
     return None

@@ -55,9 +55,8 @@ class Compare(TwoSides, FailOn, Format, Notifying):
 
 def compare(options: Compare, call: Call) -> object:
     from nightbench.investigate.explaining import with_cause
-    from nightbench.judge.judging import NOT_COMPARABLE
     from nightbench.judge.undecided import warnings_for
-    from nightbench.model.verdict import with_mutes
+    from nightbench.model.verdict import Doubt, with_mutes
     from nightbench.report.verdicts import show_verdicts, verdicts_markdown
     from nightbench.tasks.exit_codes import raise_for_verdicts
 
@@ -68,15 +67,15 @@ def compare(options: Compare, call: Call) -> object:
     verdicts = with_mutes([with_cause(v, base, head, runtime) for v in comparison.verdicts], runtime.settings.mute)
     document = {
         "verdicts": [v.as_json() for v in verdicts],
-        "base": comparison.base["id"],
-        "head": comparison.head["id"],
+        "base": comparison.base.id,
+        "head": comparison.head.id,
     }
     with carrying(document):
         if not verdicts:
             raise RunFailure(
                 "there is nothing to compare: no case ran on either side with a metric that has a direction"
             )
-        for text in (*warnings_for(verdicts), *(v.reason for v in verdicts if v.reason.startswith(NOT_COMPARABLE))):
+        for text in (*warnings_for(verdicts), *(v.reason for v in verdicts if v.doubt is Doubt.NOT_COMPARABLE)):
             console.warn(text)  # says each text once
         show_verdicts(verdicts, console)
         if options.format == "markdown":
@@ -117,7 +116,7 @@ def _resumed(options: Compare, call: Call) -> Comparison | dict[str, list[str]]:
 
 def _announced(comparison: Comparison, call: Call) -> Comparison:
     call.chain.made = list(comparison.folders)
-    runs = (f"{side}: {run['id']}" for side, run in (("base", comparison.base), ("head", comparison.head)))
+    runs = (f"{side}: {run.id}" for side, run in (("base", comparison.base), ("head", comparison.head)))
     call.runtime.console.say("\n".join([f"the runs are stored in {call.runtime.settings.results}", *runs]))
     return comparison
 

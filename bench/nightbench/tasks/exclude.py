@@ -40,14 +40,14 @@ def exclude(options: Exclude, call: Call) -> object:
     with open_history(runtime) as index:
         nights = [summary["id"] for _, summary in index.runs() if not summary["purpose"]]
     folder = stored_run(name, runtime, only=[])
-    if purpose := read_run(folder).get("purpose"):
+    if purpose := read_run(folder).purpose:
         if name != "latest" or not nights:
             raise BadInput(f"the run {folder.name} is a side of a `{purpose}`, so it is in no baseline")
         folder = stored_run(nights[-1], runtime, only=[])
     if folder.parent.resolve() != results.resolve():
         where = runtime.settings.remote_results or results
         raise BadInput(f"{folder} is not a run of the history in {where}. Name its history with --results")
-    run, why = read_run(folder)["id"], None if options.undo else options.why
+    run, why = read_run(folder).id, None if options.undo else options.why
     if options.plan:
         return call.show_plan({"exclude" if why else "bring back": [run]})
     if excluded_runs(results).get(run) == why:

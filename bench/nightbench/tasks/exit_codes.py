@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 
 from nightbench.base.errors import Regression, RunFailure
-from nightbench.model.run import FAILED_STATUSES, RunRecord, title_of
+from nightbench.model.run import Run
 from nightbench.model.verdict import Verdict
 
 _MOST_NAMED = 5
 
 
-def raise_for_failed_cases(runs: list[RunRecord]) -> None:
-    cases = [case for run in runs for case in run["cases"]]
-    if failed := [case for case in cases if case["status"] in FAILED_STATUSES]:
-        names = "; ".join(f"{title_of(case)} ({case['status']})" for case in failed[:_MOST_NAMED])
+def raise_for_failed_cases(runs: list[Run]) -> None:
+    cases = [case for run in runs for case in run.cases]
+    if failed := [case for case in cases if case.status.has_failed]:
+        names = "; ".join(f"{case.title} ({case.status})" for case in failed[:_MOST_NAMED])
         raise RunFailure(f"{len(failed)} of {len(cases)} cases failed: {names}{'; ...' * (len(failed) > _MOST_NAMED)}")
     for run in runs:
-        if run["status"] != "ok":
-            raise RunFailure(f"no case ran: all were skipped, the first because {run['cases'][0]['error']}")
+        if run.status != "ok":
+            raise RunFailure(f"no case ran: all were skipped, the first because {run.cases[0].error}")
 
 
 def raise_for_verdicts(verdicts: list[Verdict], fail_on: Sequence[str]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput, NoRuns, RunFailure
+from nightbench.model.verdict import Outcome
 from nightbench.tasks.options import Count, Repeated, Value
 from nightbench.tasks.shared import MinChange, Results
 
@@ -61,7 +62,7 @@ def judge_newest(options: History, runtime: Runtime) -> tuple[Checker, list[Chec
 def with_causes(checks: list[Checked], checker: Checker, runtime: Runtime) -> list[Checked]:
     """Gives the worst regressions of each incident the first cause that their runs' evidence shows."""
     worst = (c for incident in checker.incidents(checks)[:_MOST_EXPLAINED] for c in incident.changes[:_MOST_EXPLAINED])
-    if not (suspects := {id(c) for c in worst if c.verdict.verdict == "regressed" and not c.newest.ingested}):
+    if not (suspects := {id(c) for c in worst if c.verdict.verdict is Outcome.REGRESSED and not c.newest.ingested}):
         return checks
     from nightbench.investigate.explaining import with_cause
 

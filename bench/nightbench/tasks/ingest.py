@@ -11,7 +11,7 @@ from nightbench.tasks.options import Repeated, Value
 from nightbench.tasks.shared import Results
 
 if TYPE_CHECKING:
-    from nightbench.model.run import RunRecord
+    from nightbench.model.run import Run
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -59,7 +59,7 @@ def ingest(options: Ingest, call: Call) -> object:
 
     runtime, results = call.runtime, call.runtime.settings.results
     history, project = history_destinations(runtime), describe_source(runtime)
-    runs: dict[str, tuple[RunRecord, Path]] = {}
+    runs: dict[str, tuple[Run, Path]] = {}
     problems, read = [], []
     for path in _paths(options.path):
         try:
@@ -71,17 +71,17 @@ def ingest(options: Ingest, call: Call) -> object:
         for report in reports:
             report.suite = options.suite or report.suite
             run = run_from_report(report, path, project)
-            runs[run["id"]] = (run, path)
+            runs[run.id] = (run, path)
     if read:
         check_keys(options.key, read, "--key")
-    for warning in (warning for run, _ in runs.values() for warning in run["warnings"]):
+    for warning in (warning for run, _ in runs.values() for warning in run.warnings):
         runtime.console.warn(warning)
-    used = set_directions([case for run, _ in runs.values() for case in run["cases"]], options.better)
+    used = set_directions([case for run, _ in runs.values() for case in run.cases], options.better)
     for rule in (rule for rule in options.better if rule not in used):
         runtime.console.warn(f"--better {rule} fits no metric")
     document: object = None
     if options.plan:
-        lines = [f"{path}: the run {run['id']}, of {len(run['cases'])} cases" for run, path in runs.values()]
+        lines = [f"{path}: the run {run.id}, of {len(run.cases)} cases" for run, path in runs.values()]
         document = call.show_plan({f"store in {results}": lines})
     elif runs:
         document = _store([run for run, _ in runs.values()], bool(options.better), call)
@@ -92,17 +92,17 @@ def ingest(options: Ingest, call: Call) -> object:
     return document
 
 
-def _store(runs: list[RunRecord], replace: bool, call: Call) -> object:
+def _store(runs: list[Run], replace: bool, call: Call) -> object:
     from nightbench.history import store
     from nightbench.report.table import show_runs
 
     console, results = call.runtime.console, call.runtime.settings.results
-    new = [run for run in runs if not (results / run["id"] / store.RECORD).exists()]
+    new = [run for run in runs if not (results / run.id / store.RECORD).exists()]
     with failing_as(RunFailure, f"store results in {results}"):
         for run in runs if replace else new:
             store.write_run(run, results)
-    call.chain.made = [results / run["id"] for run in runs]
+    call.chain.made = [results / run.id for run in runs]
     if len(runs) == 1:
         show_runs(runs, call.chain.made, console)
     console.line(f"Runs stored in {results}: {len(new)} new, {len(runs) - len(new)} already there")
-    return runs[0] if len(runs) == 1 else runs
+    return runs[0].as_json() if len(runs) == 1 else [run.as_json() for run in runs]

@@ -46,7 +46,7 @@ def merge(options: Merge, call: Call) -> object:
         runtime.console.warn(f"there is no folder {folder}")
     destinations = history_destinations(runtime)
     found = merging.find_runs(folders, runtime)
-    runs = list({run["id"]: run for run in found.values()}.values())
+    runs = list({run.id: run for run in found.values()}.values())
     if not runs and not cells:
         raise RunFailure(f"there are no runs in {', '.join(options.path)}")
     outcomes = [merging.outcome_of(c.name, list(filter(c.made, runs))) for c in cells or merging.cells_in(runs)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from nightbench.tasks.options import Options, Repeated
 
 if TYPE_CHECKING:
-    from nightbench.model.run import RunRecord
+    from nightbench.model.run import Run
     from nightbench.model.verdict import Verdict
 
 
@@ -24,7 +24,7 @@ class Notifying(Options):
 
                 pull_request_number()
 
-    def send(self, verdicts: Sequence[Verdict], head: RunRecord) -> None:
+    def send(self, verdicts: Sequence[Verdict], head: Run) -> None:
         from nightbench.base import files
         from nightbench.base.errors import UploadFailure
         from nightbench.judge.checked import ALERTS
@@ -35,8 +35,8 @@ class Notifying(Options):
 
         bad = [verdict for verdict in in_order(verdicts) if verdict.verdict in ALERTS and not verdict.muted]
         # Jobs that compare other suites or environments on one pull request each keep their own comment.
-        asked, suites = head["request"], sorted({case["suite"] for case in head["cases"]})
-        topic = files.short_digest([head["environment"]["name"], suites, asked.get("assignments"), asked.get("only")])
+        asked, suites = head.request, sorted({case.suite for case in head.cases})
+        topic = files.short_digest([head.environment.name, suites, asked.assignments, asked.only])
         problems = []
         for target in map(open_target, self.notify):
             try:

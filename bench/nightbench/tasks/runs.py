@@ -13,7 +13,7 @@ from nightbench.tasks.shared import Results
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
     from nightbench.history.entries import Summary
-    from nightbench.model.run import RunRecord
+    from nightbench.model.run import Run
     from nightbench.report.values import Where
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
@@ -78,22 +78,21 @@ def _chosen(stored: dict[Path, Summary], where: Where, runtime: Runtime) -> dict
     return {folder: stored[folder] for folder in folders}
 
 
-def _records(folders: list[Path], runtime: Runtime) -> Iterator[RunRecord]:
+def _records(folders: list[Path], runtime: Runtime) -> Iterator[Run]:
     from nightbench.history.access import fetch_records
-    from nightbench.history.entries import parse_quickly
     from nightbench.history.store import read_run
 
     fetch_records(folders, runtime)
-    return (read_run(folder, parse_quickly) for folder in folders)
+    return (read_run(folder) for folder in folders)
 
 
-def _show(run: RunRecord, folder: Path, excluded: dict[str, str], runtime: Runtime) -> RunRecord:
+def _show(run: Run, folder: Path, excluded: dict[str, str], runtime: Runtime) -> object:
     from nightbench.report.table import show_runs
 
     show_runs([run], [folder], runtime.console)
-    if why := excluded.get(run["id"]):
+    if why := excluded.get(run.id):
         runtime.console.line(f"It is excluded from every baseline: {why}")
-    return run
+    return run.as_json()
 
 
 def _list(runs: list[Summary], excluded: dict[str, str], runtime: Runtime) -> object:

@@ -47,7 +47,7 @@ def upload(options: Upload, call: Call) -> object:
     from nightbench.measure.upload import checked_destinations, describe_uploads, upload_runs
 
     runtime, runs = call.runtime, call.runs_named(options.run or "latest")
-    for run in (run for run in runs if read_run(run)["status"] == "running"):
+    for run in (run for run in runs if read_run(run).status == "running"):
         raise UploadFailure(f"the run {run.name} is still going on. Upload it when it has ended")
     destinations = checked_destinations(options.to or runtime.settings.upload, options.given(), runtime)
     if options.plan:

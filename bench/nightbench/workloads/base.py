@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
 from nightbench.checkpoints.ref import ModelRef
-from nightbench.model.run import Metric, Reading
+from nightbench.model.run import Metric, Reading, Status
 from nightbench.specs.checkout import Checkout
 from nightbench.specs.documents import Model, Variables, as_text, validate
 from nightbench.specs.requirements import parse_requirement
@@ -122,7 +122,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Measurement:
-    status: str
+    status: Status
     error: str | None = None
     metrics: dict[str, Metric] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)

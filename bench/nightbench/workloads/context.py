@@ -13,7 +13,7 @@ from nightbench.envs.jobs import Job
 from nightbench.guard.command import Finished
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.watch import MachineWatch
-from nightbench.model.run import CaseRecord
+from nightbench.model.run import CaseRecord, Metric, Status
 from nightbench.workloads.base import Measurement
 
 RunJob = Callable[["CaseContext", Job], Measurement]
@@ -61,15 +61,21 @@ class CaseContext:
         reply = job.take_reply()
         if reply is None or (reply["status"] == "ok" and not finished.ok):
             return self.failure(finished)
-        measurement = Measurement(reply["status"], reply["error"], **reply.get("result", {}))
+        result = reply.get("result", {})
+        metrics = {name: Metric(**metric) for name, metric in result.pop("metrics", {}).items()}
+        measurement = Measurement(Status(reply["status"]), reply["error"], metrics, **result)
         measurement.details.update(reply.get("as_started", {}))
         return measurement
 
     def failure(self, finished: Finished) -> Measurement:
         if finished.timed_out:
-            return Measurement("timeout", f"still running after {self.timeout:g} s. Raise it with `--set timeout=`")
+            return Measurement(
+                Status.TIMEOUT, f"still running after {self.timeout:g} s. Raise it with `--set timeout=`"
+            )
         said = finished.last_lines(1)
         if finished.code == -signal.SIGKILL:
             said = "perhaps for lack of memory"
         ran_out = any(sign in finished.last_lines(3) for sign in ("MemoryError", "CUDA out of memory"))
-        return Measurement("oom" if ran_out else "failed", f"the process {finished.ending}" + (said and f": {said}"))
+        return Measurement(
+            Status.OOM if ran_out else Status.FAILED, f"the process {finished.ending}" + (said and f": {said}")
+        )

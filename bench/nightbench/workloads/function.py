@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import PositiveInt, field_validator, model_validator
 
 from nightbench.base.errors import BadInput, suggest
-from nightbench.model.run import Reading
+from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import as_text, validate
 from nightbench.workloads.base import Case, Measurement, Suite, SuiteFile, TimedParameters
 from nightbench.workloads.placeholders import BUILT_IN, UsersWorkload, placeholders_in
@@ -112,7 +112,7 @@ def _with_own_metrics(measurement: Measurement) -> Measurement:
     from nightbench.formats.readers.report import add
 
     if taken := sorted(own.keys() & measurement.metrics.keys()):
-        return Measurement("failed", f"'metrics' gave '{taken[0]}', which nightbench measures itself. Rename it")
+        return Measurement(Status.FAILED, f"'metrics' gave '{taken[0]}', which nightbench measures itself. Rename it")
     reading = Reading()
     for name, value in own.items():
         add(reading, name, [value])

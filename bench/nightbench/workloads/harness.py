@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nightbench.base.masking import mask
 from nightbench.envs.jobs import Job
-from nightbench.model.run import Reading
+from nightbench.model.run import Reading, Status
 from nightbench.workloads.base import Case, Measurement, Suite, SuiteFile
 from nightbench.workloads.placeholders import UsersWorkload, filled_variables, placeholders_in
 
@@ -78,7 +78,7 @@ class Harness(UsersWorkload):
         if error := case.entry.get("error"):
             with context.log.open("a", encoding="utf-8", errors="replace") as log:
                 log.write(mask(f"{case.entry.get('output', error)}\n"))
-            return Measurement("failed", error)
+            return Measurement(Status.FAILED, error)
         fill = self.filler(case, context, case.params)
         variables = filled_variables(case, fill)
         own = dataclasses.replace(context, interpreter=context.interpreter.with_variables(variables))

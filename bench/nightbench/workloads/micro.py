@@ -2,14 +2,13 @@
 
 import dataclasses
 import re
-import statistics
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
 from nightbench.base.errors import suggest
-from nightbench.model.run import Metric
+from nightbench.model.run import Metric, Status
 from nightbench.workloads.base import Case, Measurement, TimedParameters, Workload
 from nightbench.workloads.dtypes import ON_OLD_CARDS, USUAL, DtypeOrAuto, with_dtype_chosen
 from nightbench.workloads.recipes import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
@@ -88,16 +87,20 @@ class MicroWorkload(Workload):
 
     def measure(self, case: Case, context: "CaseContext") -> Measurement:
         measurement = context.run_worker("micro", params=case.params, device=context.device)
-        if measurement.status != "ok" or not (wanted := self.baseline_of(case)):
+        if measurement.status is not Status.OK or not (wanted := self.baseline_of(case)):
             return measurement
-        earlier = (entry for entry in reversed(context.entries) if entry["suite"] == case.suite.name)
-        same = (entry for entry in earlier if entry["params"] | {"profile": wanted["profile"]} == wanted)
-        if not (baseline := next(same, None)) or baseline["status"] != "ok":
+        earlier = (entry for entry in reversed(context.entries) if entry.suite == case.suite.name)
+        same = (entry for entry in earlier if entry.params | {"profile": wanted["profile"]} == wanted)
+        if not (baseline := next(same, None)) or baseline.status is not Status.OK:
             context.runtime.console.warn(f"{case.title} has no speedup: this run did not measure its baseline")
             return measurement
-        before = baseline["metrics"]["time"]
-        speedups = [statistics.median(before["samples"]) / time for time in measurement.metrics["time"]["samples"]]
+        before = baseline.metrics["time"]
+        speedups = [before.median / time for time in measurement.metrics["time"].samples]
         speedup = Metric(unit="x", better="higher", samples=speedups)
         # The baseline's own case answers for changes in it, so here it has no direction.
-        metrics = {"speedup": speedup, **measurement.metrics, "baseline time": before | {"better": None}}
+        metrics = {
+            "speedup": speedup,
+            **measurement.metrics,
+            "baseline time": before.model_copy(update={"better": None}),
+        }
         return dataclasses.replace(measurement, metrics=metrics)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput
 from nightbench.guard.command import Finished
-from nightbench.model.run import FAILED_STATUSES, Metric, Reading
+from nightbench.model.run import Metric, Reading, Status
 from nightbench.workloads.base import Measurement
 
 if TYPE_CHECKING:
@@ -27,14 +27,16 @@ def measurement_from_files(
     if not finished.ok:
         ending = context.failure(finished)
         if ending.status == "failed" and (ran_out := next((r for r in own if r.status == "oom"), None)):
-            ending = Measurement("oom", f"{ending.error}; {ran_out.error}")
+            ending = Measurement(Status.OOM, f"{ending.error}; {ran_out.error}")
         return Measurement(ending.status, ending.error, parts=parts)
     if expected and not paths:
         said = finished.last_lines(1)
-        return Measurement("failed", f"it exited 0, but wrote no {expected}" + (said and f". Its last line: {said}"))
+        return Measurement(
+            Status.FAILED, f"it exited 0, but wrote no {expected}" + (said and f". Its last line: {said}")
+        )
     _warn_of_pooling(own, context)
     whole = _joined([printed, *own] if printed else own)
-    if whole.status != "skipped":
+    if whole.status is not Status.SKIPPED:
         whole.metrics.setdefault("wall time", Metric(unit="s", better="lower", samples=[finished.seconds]))
     return Measurement(
         whole.status, whole.error, whole.metrics, {"unread": whole.unread} if whole.unread else {}, parts
@@ -52,11 +54,11 @@ def _read(paths: list[Path], keys: Sequence[str], context: "CaseContext") -> lis
         try:
             reports += (found := read_results(path, keys))
         except BadInput as error:
-            problems.append(Reading(status="failed", error=str(error)))
+            problems.append(Reading(status=Status.FAILED, error=str(error)))
             continue
         for note in (note for report in found for note in report.notes):
             context.runtime.console.warn(f"{path.name}: {note}")
-    if any(reading.status == "ok" for report in reports for reading in report.readings):
+    if any(reading.status is Status.OK for report in reports for reading in report.readings):
         check_keys(keys, reports, "the suite's `key`")
     return problems + [reading for report in reports for reading in report.readings]
 
@@ -75,7 +77,7 @@ def _warn_of_pooling(readings: list[Reading], context: "CaseContext") -> None:
 
 
 def _lone_whole_numbers(metrics: Mapping[str, Metric]) -> dict[str, float]:
-    lone = {name: m["samples"][0] for name, m in metrics.items() if not m["better"] and len(m["samples"]) == 1}
+    lone = {name: m.samples[0] for name, m in metrics.items() if not m.better and len(m.samples) == 1}
     return {name: value for name, value in lone.items() if value.is_integer()}
 
 
@@ -83,7 +85,7 @@ def _joined(readings: list[Reading]) -> Reading:
     from nightbench.formats.readers.report import Malformed, Quantity, add
 
     whole = Reading()
-    problems = [reading for reading in readings if reading.status in FAILED_STATUSES]
+    problems = [reading for reading in readings if reading.status.has_failed]
     for reading in readings:
         whole.unread |= reading.unread
         for name, metric in reading.metrics.items():
@@ -91,15 +93,15 @@ def _joined(readings: list[Reading]) -> Reading:
                 add(
                     whole,
                     name,
-                    (Quantity(sample, metric["unit"]) for sample in metric["samples"]),
-                    metric["unit"],
-                    metric["better"],
+                    (Quantity(sample, metric.unit) for sample in metric.samples),
+                    metric.unit,
+                    metric.better,
                 )
             except Malformed as error:
-                problems.append(Reading(status="failed", error=str(error)))
+                problems.append(Reading(status=Status.FAILED, error=str(error)))
     if problems:
-        whole.status = "oom" if any(problem.status == "oom" for problem in problems) else "failed"
+        whole.status = Status.OOM if any(problem.status is Status.OOM for problem in problems) else Status.FAILED
         whole.error = "; ".join(str(problem.error) for problem in problems)
-    elif readings and all(reading.status == "skipped" for reading in readings):
-        whole.status, whole.error = "skipped", readings[0].error
+    elif readings and all(reading.status is Status.SKIPPED for reading in readings):
+        whole.status, whole.error = Status.SKIPPED, readings[0].error
     return whole

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from pydantic import TypeAdapter
-
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run
 from nightbench.specs.envspec import SpecFile
 from nightbench.workloads import WORKLOADS
 from nightbench.workloads.base import Workload
@@ -14,7 +12,7 @@ def schema_of(kind: str) -> dict[str, Any]:
     if kind == "suite":
         schema = _any_suite()
     else:
-        schema = SpecFile.model_json_schema() if kind == "env" else TypeAdapter(RunRecord).json_schema()
+        schema = SpecFile.model_json_schema() if kind == "env" else Run.model_json_schema()
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": f"nightbench {kind}"}
 
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 from nightbench.base import files
 from nightbench.base.errors import BadInput, suggest
 from nightbench.guard.command import Finished
-from nightbench.model.run import Reading
+from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import Model
 from nightbench.workloads.base import Case, Measurement, Suite, Workload
 from nightbench.workloads.outputs import measurement_from_files
@@ -109,8 +109,8 @@ def drop_gpu_peak_mem(readings: list[Reading]) -> None:
         for name in [name for name in reading.metrics if "gpu_peak_mem" in name]:
             del reading.metrics[name]
             reading.unread[name] = reason
-            if not reading.metrics and reading.status == "ok":
-                reading.status, reading.error = "skipped", reason
+            if not reading.metrics and reading.status is Status.OK:
+                reading.status, reading.error = Status.SKIPPED, reason
 
 
 class DynamoParameters(Model):
@@ -134,9 +134,9 @@ class TorchBenchDynamoWorkload(_InCheckout):
         flags += ["--device", context.device, "--only", params["model"], "--output", str(table)]
         finished = self.run_userbenchmark("dynamo", [*flags, *shlex.split(params["args"])], context)
         whole = measurement_from_files(finished, [table] if table.is_file() else [], "row of results", context)
-        if whole.status != "ok" or len(whole.parts) != 1:
+        if whole.status is not Status.OK or len(whole.parts) != 1:
             return whole
         row = whole.parts[0]
         if row.status != "ok":
             return Measurement(row.status, f"{row.error}. Its last line: {finished.last_lines(1)}")
-        return Measurement("ok", None, row.metrics, {"unread": row.unread, **row.params})
+        return Measurement(Status.OK, None, row.metrics, {"unread": row.unread, **row.params})

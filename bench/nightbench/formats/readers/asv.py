@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.formats.readers.report import MOST_CASES, Malformed, Report, add, check_limit, fail, moment, text
-from nightbench.model.run import Reading
+from nightbench.model.run import Reading, Status
 
 # The file holds no units. They follow from the start of the benchmark's name.
 _KINDS = {"time(raw)?": ("time", "s"), "peakmem": ("peak memory", "B"), "mem": ("memory", "B")}
@@ -54,7 +54,7 @@ def take_result(reading: Reading, name: str, result: Any, samples: list[Any] | N
     if result is None:
         fail(reading, "the benchmark failed: asv has no result for it")
     elif isinstance(result, float) and math.isnan(result):
-        reading.status, reading.error = "skipped", "the benchmark skipped itself"
+        reading.status, reading.error = Status.SKIPPED, "the benchmark skipped itself"
     else:
         add(reading, metric, samples or [result], unit)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nightbench.formats.readers.report import Malformed, Report, add, fail, moment, name_in
-from nightbench.model.run import Reading
+from nightbench.model.run import Reading, Status
 
 _TIME_UNITS = ("ns", "us", "ms", "s")
 _RATES = {"bytes_per_second": "B/s", "items_per_second": "items/s"}
@@ -30,7 +30,7 @@ def _reading(name: str, rows: list[dict[str, Any]]) -> Reading:
     for row in rows:
         if row.get("error_occurred") or row.get("skipped"):
             reason = str(row.get("error_message") or row.get("skip_message") or "no reason given")
-            reading.status, reading.error = "skipped", reason
+            reading.status, reading.error = Status.SKIPPED, reason
             if row.get("error_occurred"):
                 fail(reading, reason)
             return reading

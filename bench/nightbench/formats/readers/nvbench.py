@@ -5,7 +5,7 @@ from typing import Any
 
 from nightbench.formats.readers.documents import objects_with
 from nightbench.formats.readers.report import Report, add, fail, name_in, setting_text, text
-from nightbench.model.run import Reading
+from nightbench.model.run import Reading, Status
 
 _UNITS = {"duration": "s", "item_rate": "items/s", "byte_rate": "B/s", "bytes": "B"}
 # Of NVBench's own summaries, the rest are spreads, counts and the benchmark's sizes.
@@ -29,7 +29,7 @@ def read(document: Any) -> list[Report] | None:
 def _reading(name: str, state: dict[str, Any]) -> Reading:
     reading = Reading(name)
     if state.get("is_skipped") is True:
-        reading.status, reading.error = "skipped", text(state.get("skip_reason")) or "no reason given"
+        reading.status, reading.error = Status.SKIPPED, text(state.get("skip_reason")) or "no reason given"
         if reading.error.startswith("Unexpected error"):  # NVBench files an exception as a skip
             fail(reading, reading.error)
         return reading

@@ -22,7 +22,7 @@ from nightbench.formats.readers.roles import roles_of
 from nightbench.formats.readers.tables import INDEX, Row, Table
 from nightbench.formats.readers.totals import without_totals
 from nightbench.formats.readers.unit_column import UNIT, with_units_in_cells
-from nightbench.model.run import Reading
+from nightbench.model.run import Reading, Status
 
 _PAIR = re.compile(r"\d+(,[1-9]\d*)+")
 
@@ -53,8 +53,8 @@ def read(table: Table, keys: Sequence[str] = ()) -> list[Report] | None:
             check_limit(metrics + len(reading.metrics), MOST_METRICS, "series")
         for key in roles.results:
             add(reading, table.titles[key], (table.quantity(key, place) for place in places))
-        if reading.status == "skipped" and reading.metrics:
-            reading.status, reading.error = "ok", None
+        if reading.status is Status.SKIPPED and reading.metrics:
+            reading.status, reading.error = Status.OK, None
         metrics += len(reading.metrics)
     return [Report("csv", readings, notes=notes + roles.notes, columns=list(table.titles))]
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from nightbench.formats.readers.units import direction_of, is_duration, unit_in
-from nightbench.model.run import Metric, Reading
+from nightbench.model.run import Better, Metric, Reading, Status
 from nightbench.model.units import factor, is_rate, is_size, is_time
 
 # With these, any file is read within 1 GB of memory.
@@ -66,11 +66,11 @@ class Report:
     def settle(self) -> None:
         """A benchmark that gave text and no number at all has failed, unless the text says that it was skipped."""
         for reading in self.readings:
-            if reading.status == "ok" and reading.unread and not reading.metrics:
+            if reading.status is Status.OK and reading.unread and not reading.metrics:
                 texts = reading.unread.items()
                 name, text = max(texts, key=lambda pair: bool(_OUT_OF_MEMORY.search(pair[1])))
                 if all(_SKIP.match(text) for _, text in texts):
-                    reading.status, reading.error = "skipped", f"'{name}' is {text[:300]!r}"
+                    reading.status, reading.error = Status.SKIPPED, f"'{name}' is {text[:300]!r}"
                 else:
                     fail(reading, f"no number: '{name}' is {text[:300]!r}")
         self.readings = [r for r in self.readings if r.metrics or r.status != "ok" or self.has_checks]
@@ -108,7 +108,7 @@ def check_limit(count: int, most: int, what: str) -> None:
 
 
 def fail(reading: Reading, error: str) -> None:
-    reading.status, reading.error = "oom" if _OUT_OF_MEMORY.search(error) else "failed", error
+    reading.status, reading.error = Status.OOM if _OUT_OF_MEMORY.search(error) else Status.FAILED, error
 
 
 def ended_badly(reading: Reading, status: object, error: object) -> bool:
@@ -116,8 +116,8 @@ def ended_badly(reading: Reading, status: object, error: object) -> bool:
     status, error = text(status) or "", text(error) or ""
     has_error = error.lower() not in _NO_ERROR and bool(re.search(r"[^\W\d]{3}", error))  # else it is a figure
     if _SKIP.match(status):
-        if reading.status == "ok" and not reading.metrics:
-            reading.status, reading.error = "skipped", error if has_error else f"its status is {status!r}"
+        if reading.status is Status.OK and not reading.metrics:
+            reading.status, reading.error = Status.SKIPPED, error if has_error else f"its status is {status!r}"
     elif _FAILURE.match(status):
         fail(reading, f"its status is {status!r}" + f": {error[:2000]}" * has_error)
     elif has_error:
@@ -162,9 +162,9 @@ def add(reading: Reading, name: str, values: Iterable[object], unit: object = No
             if (metric := reading.metrics.get(name)) is None:
                 kept = stated if stated and factor(own, stated) else own
                 metric = reading.metrics[name] = Metric(
-                    unit=kept, better=better or direction_of(name, kept), samples=[]
+                    unit=kept, better=cast(Better | None, better or direction_of(name, kept)), samples=[]
                 )
-            metric["samples"].append(sample if own == metric["unit"] else _converted(sample, own, metric["unit"], name))
+            metric.samples.append(sample if own == metric.unit else _converted(sample, own, metric.unit, name))
 
 
 def _converted(sample: float, old: str, new: str, name: str) -> float:

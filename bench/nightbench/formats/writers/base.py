@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightbench.formats.writers.options import Options
-from nightbench.model.run import CaseRecord, Metric, RunRecord
+from nightbench.model.run import CaseRecord, Metric, Run, Status
 from nightbench.stores.base import Store
 from nightbench.stores.items import Item
 
 
 @dataclass(frozen=True)
 class Job:
-    run: RunRecord
+    run: Run
     folder: Path
     options: Options
     store: Store
@@ -28,17 +28,15 @@ class Format:
 
 
 def good_metrics(case: CaseRecord) -> Iterator[tuple[str, Metric]]:
-    for name, metric in case["metrics"].items() if case["status"] == "ok" else ():
-        if samples := [
-            sample for sample in metric["samples"] if isinstance(sample, int | float) and math.isfinite(sample)
-        ]:
-            yield name, metric | {"samples": samples}
+    for name, metric in case.metrics.items() if case.status is Status.OK else ():
+        if samples := list(filter(math.isfinite, metric.samples)):
+            yield name, metric.model_copy(update={"samples": samples})
 
 
 def flags_of(case: CaseRecord) -> str:
     """Why its numbers are in doubt, such as `throttled`. Every format marks them with this."""
-    return ",".join(case.get("flags", {}))
+    return ",".join(case.flags)
 
 
-def device_of(case: CaseRecord, run: RunRecord) -> str:
-    return case.get("device") or ("cuda" if run["machine"]["gpus"] else "cpu")
+def device_of(case: CaseRecord, run: Run) -> str:
+    return case.device or ("cuda" if run.machine.gpus else "cpu")

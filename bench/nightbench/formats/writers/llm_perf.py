@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from nightbench.formats.writers.base import Job, device_of, flags_of, good_metrics
-from nightbench.model.run import FAILED_STATUSES, CaseRecord, RunRecord
+from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.stores.items import Item, json_bytes, safe_key
 
 _JOULES_PER_KWH = 3.6e6
@@ -13,18 +13,18 @@ _VERSIONS = ("torch", "transformers", "accelerate", "torchao")
 
 
 def items(job: Job) -> list[Item]:
-    cases = [case for case in job.run["cases"] if case["workload"] == "llm-perf"]
-    if not any(case["status"] == "ok" for case in cases):
+    cases = [case for case in job.run.cases if case.workload == "llm-perf"]
+    if not any(case.status is Status.OK for case in cases):
         return []
     found = []
     for case in cases:
-        if case["status"] not in ("ok", *FAILED_STATUSES):
+        if not case.status.has_run:
             continue
-        failed = case["status"] != "ok"
-        config, report = _config(case, job.run), {"traceback": case["error"]} if failed else _report(case, job.run)
-        given = case["params"]["model"]
+        failed = case.status is not Status.OK
+        config, report = _config(case, job.run), {"traceback": case.error} if failed else _report(case, job.run)
+        given = case.params["model"]
         model = PurePosixPath(given).name if given.startswith(("/", ".", "~")) else given
-        title = "-".join(filter(None, (model + case["name"].removeprefix(given), job.run["variant"], "pytorch")))
+        title = "-".join(filter(None, (model + case.name.removeprefix(given), job.run.variant, "pytorch")))
         documents = {
             "benchmark_config": config,
             "benchmark_report": report,
@@ -37,8 +37,8 @@ def items(job: Job) -> list[Item]:
     return found
 
 
-def _config(case: CaseRecord, run: RunRecord) -> dict[str, Any]:
-    params, machine, packages = case["params"], run["machine"], run["environment"]["packages"]
+def _config(case: CaseRecord, run: Run) -> dict[str, Any]:
+    params, machine, packages = case.params, run.machine, run.environment.packages
     scheme = None if params["subset"] == "unquantized" else params["subset"]
     count = params["max_new_tokens"]
     return {
@@ -63,15 +63,15 @@ def _config(case: CaseRecord, run: RunRecord) -> dict[str, Any]:
         },
         "launcher": {"name": "process"},
         "environment": {
-            "cpu": machine["cpu"],
-            "cpu_count": machine["cpu_count"],
-            "cpu_ram_mb": machine["memory_bytes"] / 1e6,
-            "platform": machine["platform"],
-            "python_version": run["environment"]["python"],
-            "gpu": [gpu["name"] for gpu in machine["gpus"]],
-            "gpu_count": len(machine["gpus"]),
+            "cpu": machine.cpu,
+            "cpu_count": machine.cpu_count,
+            "cpu_ram_mb": machine.memory_bytes / 1e6,
+            "platform": machine.platform,
+            "python_version": run.environment.python,
+            "gpu": [gpu.name for gpu in machine.gpus],
+            "gpu_count": len(machine.gpus),
             "machine_name": params["machine"],
-            "nightbench_run": run["id"],
+            "nightbench_run": run.id,
             "nightbench_flags": flags_of(case),
             **{f"{name}_version": packages.get(name) for name in _VERSIONS},
         },
@@ -94,15 +94,15 @@ def _quantization(weights: str) -> dict[str, Any]:
     return {"bits": 4, "version": words[2]} | ({"exllama_config": {"version": int(weights[-1])}} if words[3:] else {})
 
 
-def _report(case: CaseRecord, run: RunRecord) -> dict[str, Any]:
-    samples = {name: metric["samples"] for name, metric in good_metrics(case)}
-    params, peak = case["params"], samples["peak memory"][0]
+def _report(case: CaseRecord, run: Run) -> dict[str, Any]:
+    samples = {name: metric.samples for name, metric in good_metrics(case)}
+    params, peak = case.params, samples["peak memory"][0]
     memory = {"unit": "MB", "max_ram": peak, "max_reserved": None, "max_allocated": None}
     if device_of(case, run) == "cuda":
-        memory |= {"max_ram": None, "max_reserved": case["details"].get("reserved_mb"), "max_allocated": peak}
+        memory |= {"max_ram": None, "max_reserved": case.details.get("reserved_mb"), "max_allocated": peak}
     batch = params["batch_size"]
     volumes = {"prefill": (batch, "samples"), "decode": (batch * (params["max_new_tokens"] - 1), "tokens")}
-    report: dict[str, Any] = {"load_model": {"latency": _latency([case["details"]["load_seconds"] * 1e3])}}
+    report: dict[str, Any] = {"load_model": {"latency": _latency([case.details["load_seconds"] * 1e3])}}
     for target, (volume, noun) in volumes.items():
         latency = _latency(samples[f"{target} latency"])
         throughput = {"unit": f"{noun}/s", "value": volume / latency["mean"]}

@@ -18,7 +18,7 @@ def items(job: Job) -> list[Item]:
     names.sort(key=lambda name: (name == Path(RECORD), name))
     if job.store.never_forgets:
         names = [name for name in names if _is_read_again(name, job.folder)]
-    run = job.run["id"].replace("/", "_")
+    run = job.run.id.replace("/", "_")
     # In a file's name, a backslash is no separator.
     found = [Item(safe_key(run, str(name).replace("\\", "%5C")), job.folder / name) for name in names]
     if job.store.never_forgets and found[-1].size > _RECORD_BYTES:

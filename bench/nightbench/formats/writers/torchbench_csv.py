@@ -9,7 +9,7 @@ from pathlib import Path
 from nightbench.base import files
 from nightbench.formats.writers.base import Job, flags_of
 from nightbench.history.ci_job import identity
-from nightbench.model.run import FAILED_STATUSES, CaseRecord
+from nightbench.model.run import CaseRecord, Status
 from nightbench.stores.items import Item, json_bytes, safe_key
 
 _FLAGS = "nightbench_flags"
@@ -20,21 +20,21 @@ _TIMINGS = ("speedup", "abs_latency")
 def items(job: Job) -> list[Item]:
     ci = identity(job.run, job.options.model_dump())
     found = []
-    for index, case in enumerate(job.run["cases"]):
-        if case["status"] not in ("ok", *FAILED_STATUSES) or "part_of" in case or "log" not in case:
+    for index, case in enumerate(job.run.cases):
+        if not case.status.has_run or case.part_of is not None or case.log is None:
             continue
         folder = (job.options.name or _benchmark(case), ci.get("workflow_id", 0), ci.get("run_attempt", 0))
-        for path in sorted((job.folder / safe_key(case["log"])).with_name("out").glob("*")):
+        for path in sorted((job.folder / safe_key(case.log)).with_name("out").glob("*")):
             chosen = fnmatch.fnmatchcase(path.name, job.options.match) and path.is_file() and not path.is_symlink()
             if chosen and (content := _to_publish(path, case)):
                 # The layout has no place for a cell or a variant, so whichever comes second adds its id.
-                unique = f"{path.stem}-{job.run['id']}-{index + 1}{path.suffix}"
+                unique = f"{path.stem}-{job.run.id}-{index + 1}{path.suffix}"
                 found.append(Item(safe_key(*folder, path.name), content, fallback=safe_key(*folder, unique)))
     return found
 
 
 def _benchmark(case: CaseRecord) -> str:
-    return "dynamo" if case["workload"] == "torchbench-dynamo" else case["params"].get("userbenchmark", case["suite"])
+    return "dynamo" if case.workload == "torchbench-dynamo" else case.params.get("userbenchmark", case.suite)
 
 
 def _to_publish(path: Path, case: CaseRecord) -> bytes | Path | None:
@@ -42,7 +42,7 @@ def _to_publish(path: Path, case: CaseRecord) -> bytes | Path | None:
     is_runners, flags = _RUNNERS_COLUMNS.issubset(header), flags_of(case)
     if is_runners and "accuracy" in header:
         return path  # pass rates are counted from these rows, so the failures must stay
-    if case["status"] != "ok":
+    if case.status is not Status.OK:
         return None
     if not header:
         return _marked_document(path, flags) if flags else path

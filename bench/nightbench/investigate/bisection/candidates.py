@@ -20,7 +20,7 @@ from nightbench.history.access import complete_run
 from nightbench.investigate.sides import parse_side, run_named
 from nightbench.measure.request import DEFAULT_ENV, Request, stored_request
 from nightbench.measure.source import commit_to_repeat, git, resolve_ref
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run
 from nightbench.specs.envspec import load_envspec
 
 # By name, oldest first, with the two ends.
@@ -67,8 +67,8 @@ def between_runs(good: Path, bad: Path, given: Request, runtime: Runtime) -> Can
     before, after = old.repeats.run, new.repeats.run
     new = dataclasses.replace(new, commit=commit_to_repeat(after, runtime))
     found = {good.name: old}
-    is_same = before["environment"]["packages"] == after["environment"]["packages"]
-    first, last = (None if run["source"].get("dirty") else run["source"].get("sha") for run in (before, after))
+    is_same = before.environment.packages == after.environment.packages
+    first, last = (None if run.source.dirty else run.source.sha for run in (before, after))
     commits = _commits_after(first, last, runtime) if first and last else []
     as_before = {"python": old.python, "env": None if old.python else str(good / "lock"), "date": None}
     for commit in commits[:-1] if is_same else commits:
@@ -93,9 +93,9 @@ def _day(word: str) -> date | None:
     return None
 
 
-def _torch_day(run: RunRecord) -> date | None:
+def _torch_day(run: Run) -> date | None:
     with suppress(InvalidVersion):
-        return nightly_date(Version(run["environment"]["packages"].get("torch", "")))
+        return nightly_date(Version(run.environment.packages.get("torch", "")))
     return None
 
 

@@ -12,7 +12,7 @@ from nightbench.envs.environment import Environment
 from nightbench.envs.lock import lock_text
 from nightbench.guard.runtime import Runtime
 from nightbench.investigate.bisection import faults
-from nightbench.investigate.bisection.progress import Outcome, Progress
+from nightbench.investigate.bisection.progress import Marked, Progress
 from nightbench.investigate.bisection.trials import Tracer
 from nightbench.measure.placement import place
 from nightbench.measure.sides import Side
@@ -94,13 +94,13 @@ class CulpritSearch:
             self.runtime.console.line(f"{name} is {outcome.mark}: {outcome.reason}")
         return self.progress.trials[name]["mark"]
 
-    def _try(self, name: str, build: Callable[[], Side]) -> Outcome:
+    def _try(self, name: str, build: Callable[[], Side]) -> Marked:
         self.tracer.clock.left()
         try:
             side = build()
         except EnvironmentFailure as failure:
             faults.raise_unless_candidates(failure, name, self.runtime.settings)
-            return Outcome("skipped", str(failure).partition("\n")[0])
+            return Marked("skipped", str(failure).partition("\n")[0])
         plan = dataclasses.replace(side.plan, request=dataclasses.replace(side.plan.request, label=name))
         # Packages that do not fit each other fail too, and are not to blame for that.
         outcome = self.tracer.try_side(dataclasses.replace(side, plan=plan), must_fail_alike=True)

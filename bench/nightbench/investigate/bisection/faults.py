@@ -8,7 +8,7 @@ from pathlib import Path
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure, IndexUnreachable, RunFailure
 from nightbench.envs.installer import InstallerError
-from nightbench.model.run import FAILED_STATUSES, RunRecord, title_of
+from nightbench.model.run import Run
 from nightbench.specs.settings import Settings
 
 _SIGNS = {
@@ -41,16 +41,16 @@ def raise_unless_candidates(failure: EnvironmentFailure, name: str, settings: Se
         raise failure
 
 
-def raise_for_machine(run: RunRecord, settings: Settings) -> None:
+def raise_for_machine(run: Run, settings: Settings) -> None:
     """For a run in which a case may have failed."""
-    for case in (case for case in run["cases"] if case["status"] in FAILED_STATUSES):
-        said = case["error"] or ""
-        with suppress(OSError, KeyError), (settings.results / run["id"] / case["log"]).open("rb") as log:
+    for case in (case for case in run.cases if case.status.has_failed):
+        said = case.error or ""
+        with suppress(OSError), (settings.results / run.id / (case.log or "")).open("rb") as log:
             log.seek(max(0, log.seek(0, 2) - _LOG_BYTES))
             said += log.read().decode(errors="replace")
         if fault := _fault_in(said, settings):
-            raise RunFailure(f"bisect stops, as {fault}: {title_of(case)} failed in {run['id']}. {_GO_ON}")
+            raise RunFailure(f"bisect stops, as {fault}: {case.title} failed in {run.id}. {_GO_ON}")
 
 
-def good_end_failed(run: RunRecord, error: str | None) -> RunFailure:
-    return RunFailure(f"bisect stops, as the good end worked before and fails in {run['id']}: {error}. {_GO_ON}")
+def good_end_failed(run: Run, error: str | None) -> RunFailure:
+    return RunFailure(f"bisect stops, as the good end worked before and fails in {run.id}: {error}. {_GO_ON}")

@@ -8,16 +8,16 @@ from nightbench.base import files
 from nightbench.base.errors import RunFailure, failing_as
 from nightbench.base.masking import mask_document
 from nightbench.history import store
-from nightbench.model.run import RunRecord
+from nightbench.model.run import Run
 
 _FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Marked:
     mark: str  # good, bad or skipped
     reason: str
-    run: RunRecord | None = None
+    run: Run | None = None
     against: str | None = None  # the run of the good end that was measured beside it
 
 
@@ -41,17 +41,16 @@ class Progress:
     def state(self) -> dict[str, Any]:
         return {"format": _FORMAT, "progress": mask_document(vars(self))}
 
-    def note(self, name: str, outcome: Outcome) -> None:
+    def note(self, name: str, outcome: Marked) -> None:
         run = outcome.run
-        environment = run["environment"] if run else {"packages": {}, "torch": None}
         self.marks[name] = outcome.mark
         self.steps[name] = {
             "reason": outcome.reason,
-            "run": run and run["id"],
+            "run": run and run.id,
             "against": outcome.against,
-            "packages": environment["packages"],
-            "torch_commit": (environment["torch"] or {}).get("git_version"),
-            "commit": run and run["source"]["sha"],
+            "packages": run.environment.packages if run else {},
+            "torch_commit": run and run.environment.torch_commit,
+            "commit": run and run.source.sha,
         }
 
 

@@ -10,10 +10,11 @@ from typing import Any
 from nightbench.base.errors import EnvironmentFailure, RunFailure
 from nightbench.guard.runtime import Runtime
 from nightbench.history.store import RECORD
+from nightbench.history.upgrade import upgrade
 from nightbench.investigate.bisection import faults
 from nightbench.investigate.bisection.candidates import Candidates, between_runs
 from nightbench.investigate.bisection.culprit import CulpritSearch
-from nightbench.investigate.bisection.progress import Outcome, Progress
+from nightbench.investigate.bisection.progress import Marked, Progress
 from nightbench.investigate.bisection.trials import Clock, OutOfTime, Tracer, choose_target
 from nightbench.investigate.commits import commit_range
 from nightbench.investigate.explaining import document_of, explain_runs, open_run
@@ -21,8 +22,7 @@ from nightbench.investigate.sides import require_one_torch
 from nightbench.measure.request import Request
 from nightbench.measure.sides import Side, prepare
 from nightbench.measure.workbench import Workbench
-from nightbench.model.run import title_of
-from nightbench.model.verdict import Verdict, differing_packages
+from nightbench.model.verdict import Outcome, Verdict, differing_packages
 from nightbench.stats import search
 
 Save = Callable[[dict[str, Any]], None]
@@ -40,9 +40,9 @@ def bisect_runs(
     `save` gets the state after each step. Given the last one, a later call goes on from there. No step begins after
     `seconds`, but a build and one pair that have begun run to their end.
     """
-    clock, cases = Clock(runtime, time.monotonic() + seconds), open_run(good, runtime).run["cases"]
-    own = [i for i, case in enumerate(cases) if (case["suite"], case["name"]) == (series.suite, series.case)]
-    only = [glob.escape(title_of(cases[cases[i].get("part_of", i)])) for i in own[:1]]
+    clock, cases = Clock(runtime, time.monotonic() + seconds), open_run(good, runtime).run.cases
+    own = [i for i, case in enumerate(cases) if (case.suite, case.name) == (series.suite, series.case)]
+    only = [glob.escape(cases[cases[i].whole_index(i)].title) for i in own[:1]]
     candidates = between_runs(good, bad, Request(only=only), runtime)
     candidates = {name: dataclasses.replace(request, shard=None) for name, request in candidates.items()}
     return Bisection(candidates, Progress.of(state), save, clock, series).run()
@@ -73,7 +73,9 @@ class Bisection:
         if not progress.target:
             self._measure_ends()
         assert progress.target
-        tracer = Tracer(self._side(self._names[0]), Verdict(**progress.target), progress.only, self._clock)
+        tracer = Tracer(
+            self._side(self._names[0]), upgrade(Verdict, progress.target, "the bisection"), progress.only, self._clock
+        )
         while name := search.next_candidate(self._names, progress.marks):
             progress.note(name, self._try(name, tracer))
             self._save()
@@ -87,7 +89,7 @@ class Bisection:
             if "torch" in progress.steps[bad]["packages"]:
                 found["workaround"] = below.workaround()
                 found["culprit"]["setting"] = ", ".join(found["workaround"]) or None
-        if tracer.target.verdict == "regressed":
+        if tracer.target.verdict is Outcome.REGRESSED:
             found["explanation"] = self._explain(good, bad, tracer)
 
     def _side(self, name: str) -> Side:
@@ -103,23 +105,23 @@ class Bisection:
         good, bad = self._names[0], self._names[-1]
         ends, was_hurried = self._clock.compare([self._side(good), self._side(bad)])
         if not (chosen := choose_target(ends, self._series)):
-            if was_hurried and any(verdict.verdict == "inconclusive" for verdict in ends.verdicts):
+            if was_hurried and any(verdict.verdict is Outcome.INCONCLUSIVE for verdict in ends.verdicts):
                 raise OutOfTime
             said = "; ".join(f"{v.case}: {v.verdict} ({v.reason})" for v in ends.verdicts[:3]) or "no case ran"
             raise NothingToFind(f"{bad} is not worse than {good}, so there is nothing to find: {said}")
         target, self._progress.only = chosen
         self._progress.target = target.as_json()
-        self._progress.note(good, Outcome("good", "the good end", ends.base))
-        self._progress.note(bad, Outcome("bad", target.reason, ends.head, ends.base["id"]))
+        self._progress.note(good, Marked("good", "the good end", ends.base))
+        self._progress.note(bad, Marked("bad", target.reason, ends.head, ends.base.id))
         self._save()
         self._runtime.console.line(f"Tracing {target.case}, {target.metric or 'its failure'}: {target.reason}")
 
-    def _try(self, name: str, tracer: Tracer) -> Outcome:
+    def _try(self, name: str, tracer: Tracer) -> Marked:
         try:
             side = self._side(name)
         except EnvironmentFailure as failure:
             faults.raise_unless_candidates(failure, name, self._runtime.settings)
-            return Outcome("skipped", str(failure).partition("\n")[0])
+            return Marked("skipped", str(failure).partition("\n")[0])
         return tracer.try_side(side)
 
     def _explain(self, good: str, bad: str, tracer: Tracer) -> dict[str, Any]:
@@ -128,10 +130,10 @@ class Bisection:
         names: list[str] = [step.get("against", ""), step["run"]]
         if good != self._names[0] or not all(name and (results / name / RECORD).exists() for name in names):
             measured = tracer.measure(self._side(good), self._side(bad))[0]
-            names = [measured.base["id"], measured.head["id"]]
+            names = [measured.base.id, measured.head.id]
         base, head = (open_run(results / name, self._runtime) for name in names)
         traced = (tracer.target.suite, tracer.target.case, tracer.target.metric)
-        verdicts = [Verdict(**v) for v in head.run["verdicts"] if (v["suite"], v["case"], v["metric"]) == traced]
+        verdicts = [v for v in head.run.verdicts if (v.suite, v.case, v.metric) == traced]
         return document_of(base, head, explain_runs(base, head, verdicts, self._runtime))
 
     def _bounds(self) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from nightbench.guard.runtime import Runtime
 from nightbench.investigate.bisection import faults
-from nightbench.investigate.bisection.progress import Outcome
+from nightbench.investigate.bisection.progress import Marked
 from nightbench.investigate.comparing import Comparison, compare_sides
 from nightbench.measure.sides import Side
-from nightbench.model.run import FAILED_STATUSES, CaseRecord, RunRecord, comes_and_goes, title_of
-from nightbench.model.verdict import IsClear, Verdict
+from nightbench.model.run import CaseRecord, Run, Status, comes_and_goes
+from nightbench.model.verdict import IsClear, Outcome, Verdict
 
 
 class OutOfTime(Exception):
@@ -42,25 +42,25 @@ class Clock:
         return measured, budget < usual
 
 
-def _entries(run: RunRecord, verdict: Verdict) -> list[CaseRecord]:
+def _entries(run: Run, verdict: Verdict) -> list[CaseRecord]:
     """The case's own, and those of the processes that reported it."""
-    own = [case for case in run["cases"] if (case["suite"], case["name"]) == (verdict.suite, verdict.case)]
-    return own + [run["cases"][case["part_of"]] for case in own if "part_of" in case]
+    own = [case for case in run.cases if (case.suite, case.name) == (verdict.suite, verdict.case)]
+    return own + [run.cases[case.part_of] for case in own if case.part_of is not None]
 
 
-def _works(run: RunRecord, verdict: Verdict) -> bool:
+def _works(run: Run, verdict: Verdict) -> bool:
     """A failed case is no measurement, whatever it wrote."""
-    return {case["status"] for case in _entries(run, verdict)} == {"ok"}
+    return {case.status for case in _entries(run, verdict)} == {"ok"}
 
 
 def choose_target(ends: Comparison, series: Verdict | None) -> tuple[Verdict, str] | None:
     """What to trace, and the title of the case that measures it: a new failure, else the clearest slowdown."""
     verdicts = [v for v in ends.verdicts if _works(ends.base, v) and (not series or _is_about(v, series))]
-    broken = [v for v in verdicts if v.verdict in ("failed", "missing")]
-    slower = [v for v in verdicts if v.verdict == "regressed" and _works(ends.head, v)]
+    broken = [v for v in verdicts if v.verdict in (Outcome.FAILED, Outcome.MISSING)]
+    slower = [v for v in verdicts if v.verdict is Outcome.REGRESSED and _works(ends.head, v)]
     if not (found := broken or sorted(slower, key=_clarity, reverse=True)):
         return None
-    return found[0], title_of(_entries(ends.base, found[0])[-1])
+    return found[0], _entries(ends.base, found[0])[-1].title
 
 
 def _is_about(verdict: Verdict, series: Verdict) -> bool:
@@ -92,16 +92,21 @@ class Tracer:
     def measure(self, base: Side, head: Side) -> tuple[Comparison, bool]:
         def is_clear(verdicts: list[Verdict]) -> bool:
             own = self._own(verdicts)
-            return self.target.verdict != "regressed" or own is None or own.head is None or _mark(own, self.target)[1]
+            return (
+                self.target.verdict is not Outcome.REGRESSED
+                or own is None
+                or own.head is None
+                or _mark(own, self.target)[1]
+            )
 
         return self.clock.compare([narrowed(base, self.title), narrowed(head, self.title)], is_clear)
 
-    def try_side(self, side: Side, must_fail_alike: bool = False) -> Outcome:
+    def try_side(self, side: Side, must_fail_alike: bool = False) -> Marked:
         measured, was_hurried = self.measure(self.good, side)
-        if failed := next((c for c in self._processes(measured.base) if c["status"] in FAILED_STATUSES), None):
-            raise faults.good_end_failed(measured.base, failed["error"])
+        if failed := next((c for c in self._processes(measured.base) if c.status.has_failed), None):
+            raise faults.good_end_failed(measured.base, failed.error)
         own = self._own(measured.verdicts)
-        if self.target.verdict != "regressed":
+        if self.target.verdict is not Outcome.REGRESSED:
             mark, reason = self._mark_of_failure(own, measured.head, must_fail_alike)
         elif own is None or own.head is None or not self._is_whole(measured.head):
             mark, reason = "skipped", "the case does not run there"
@@ -111,28 +116,28 @@ class Tracer:
                 raise OutOfTime
             reason = f"{own.head:.4g} against {own.base:.4g} {own.unit}"
             reason += "" if is_sure else "; a guess, as the budget was spent"
-        return Outcome(mark, reason, measured.head, measured.base["id"])
+        return Marked(mark, reason, measured.head, measured.base.id)
 
-    def _processes(self, run: RunRecord) -> list[CaseRecord]:
-        return [case for case in run["cases"] if title_of(case) == self.title and "part_of" not in case]
+    def _processes(self, run: Run) -> list[CaseRecord]:
+        return [case for case in run.cases if case.title == self.title and case.part_of is None]
 
-    def _is_whole(self, run: RunRecord) -> bool:
-        return _works(run, self.target) and all(case["status"] == "ok" for case in self._processes(run))
+    def _is_whole(self, run: Run) -> bool:
+        return _works(run, self.target) and all(case.status is Status.OK for case in self._processes(run))
 
     def _own(self, verdicts: list[Verdict]) -> Verdict | None:
         return next((verdict for verdict in verdicts if _is_about(verdict, self.target)), None)
 
-    def _mark_of_failure(self, own: Verdict | None, run: RunRecord, must_fail_alike: bool) -> tuple[str, str]:
+    def _mark_of_failure(self, own: Verdict | None, run: Run, must_fail_alike: bool) -> tuple[str, str]:
         is_alike = own and (own.verdict, own.metric) == (self.target.verdict, self.target.metric)
         if own and (is_alike or not self._processes(run)):
-            if must_fail_alike and _gist(own.reason) != _gist(self.target.reason):
+            if must_fail_alike and _gist(own.error) != _gist(self.target.error):
                 return "skipped", f"it fails in another way: {own.reason}"
             return "bad", own.reason
         return ("good", "it works") if self._is_whole(run) else ("skipped", "the case does not run there")
 
 
-def _gist(reason: str) -> str:
-    return re.sub(r"\S*[/\d]\S*", "", reason)
+def _gist(error: str | None) -> str:
+    return re.sub(r"\S*[/\d]\S*", "", error or "")
 
 
 def _mark(measured: Verdict, target: Verdict) -> tuple[str, bool]:
@@ -140,7 +145,7 @@ def _mark(measured: Verdict, target: Verdict) -> tuple[str, bool]:
     if not (measured.ratio and target.ratio):
         assert measured.head is not None and target.base is not None and target.head is not None
         is_bad = abs(measured.head - target.head) < abs(measured.head - target.base)
-        return "bad" if is_bad else "good", measured.verdict != "inconclusive"
+        return "bad" if is_bad else "good", measured.verdict is not Outcome.INCONCLUSIVE
     share = math.log(measured.ratio) / math.log(target.ratio)
     ends = sorted(math.log(end) / math.log(target.ratio) for end in measured.interval or ())
     return ("bad", bool(ends) and ends[0] > 0) if share > 0.5 else ("good", bool(ends) and ends[1] < 1)

@@ -25,6 +25,7 @@ from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side, prepare
 from nightbench.measure.workbench import Workbench
+from nightbench.model.run import MachineRecord
 
 FOLDER, RESULTS = "selftest", "selftest.json"
 
@@ -68,7 +69,7 @@ class SelfTest:
             with runs.of([side]), exclusive(self._cards(side), self.runtime) as taken, on_the_machine([side]) as placed:
                 [run] = runs.opened
                 self.folder, trials = run.folder, Trials(CaseRunner(run, placed[0]), taken)
-                self.subject = _subject(run.record["machine"], side, taken)
+                self.subject = _subject(run.record.machine, side, taken)
                 trials.deadline = time.monotonic()
                 for check in checks:
                     self._make(check, trials)
@@ -115,14 +116,14 @@ class SelfTest:
         self.runtime.console.say(f"{check.name}: {status} in {time.monotonic() - start:.1f} s")
 
 
-def _subject(machine: dict[str, Any], side: Side, taken: Selection) -> dict[str, Any]:
+def _subject(machine: MachineRecord, side: Side, taken: Selection) -> dict[str, Any]:
     torch, inventory = side.placement.torch or {}, side.environment.inventory
     versions = {name: inventory.packages.get(name) for name in ("triton", "transformers")}
     return {
         "GPU": taken.gpus[0].name if taken.gpus else torch.get("device_name"),
-        "driver": machine["driver"],
-        "CPU": machine["cpu"],
-        "system": machine["platform"],
+        "driver": machine.driver,
+        "CPU": machine.cpu,
+        "system": machine.platform,
         "Python": inventory.python,
         "torch": torch.get("version"),
         **versions,

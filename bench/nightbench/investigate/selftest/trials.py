@@ -70,8 +70,8 @@ class Trials:
                 seconds = self._seconds_left()
                 entries = self.runner.attempt(index, dataclasses.replace(case, timeout=seconds))
                 self.runner.store(index, entries)
-                status = entries[0]["status"]
-                _raise_unless_ok(status, _out_of_time(seconds) if status == "timeout" else entries[0]["error"])
+                status = entries[0].status
+                _raise_unless_ok(status, _out_of_time(seconds) if status == "timeout" else entries[0].error)
                 records.append(entries[0])
         if not records:
             raise Skipped(f"{side.environment.name} lacks transformers. Add it to the environment to check this")

@@ -79,8 +79,8 @@ def llama(trials: Trials) -> str:
     [case] = trials.cases("llama")
     if trials.device != "cuda":
         return _with_flags(f"decodes {_median(case, 'tok/s'):.0f} tokens/s, eagerly", case)
-    details = case["details"]
-    if lost := case["flags"].get("no-cuda-graphs"):
+    details = case.details
+    if lost := case.flags.get("no-cuda-graphs"):
         raise Failed(lost)
     if (launches := details["graph_launches_per_token"]) != 1:
         raise Failed(f"decoding launched {launches:g} CUDA graphs per token, not 1")
@@ -99,19 +99,19 @@ def micro(trials: Trials) -> str:
 
 def dynamo(trials: Trials) -> str:
     [case] = trials.cases("dynamo")
-    errors = case["details"].get("errors_against_float64") or {}
+    errors = case.details.get("errors_against_float64") or {}
     texts = [f"{name} {error['compiled']:.1e} (eager {error['eager']:.1e})" for name, error in errors.items()]
-    verdict = case["details"].get("unchecked") or "compiled agrees with eager"
+    verdict = case.details.get("unchecked") or "compiled agrees with eager"
     return _with_flags(verdict + (f". Errors against float64: {', '.join(texts)}" if texts else ""), case)
 
 
 def llm_perf(trials: Trials) -> str:
     [case] = trials.cases("llm-perf")
-    share = case["details"]["token_times_over_wall_time"]
+    share = case.details["token_times_over_wall_time"]
     text = f"the tokens' times sum to {share:.0%} of the wall time"
     if not _TOKENS_SHARE[0] <= share <= _TOKENS_SHARE[1]:
         raise Failed(text)
-    if "decode energy" in case["metrics"]:
+    if "decode energy" in case.metrics:
         if (joules := _median(case, "decode energy")) <= 0:
             raise Failed("the card's energy counter did not rise")
         text += f"; decoding took {joules:.2g} J"
@@ -121,8 +121,8 @@ def llm_perf(trials: Trials) -> str:
 
 
 def _median(case: CaseRecord, metric: str) -> float:
-    return statistics.median(case["metrics"][metric]["samples"])
+    return statistics.median(case.metrics[metric].samples)
 
 
 def _with_flags(text: str, case: CaseRecord) -> str:
-    return "; ".join([text, *(f"flagged {name}: {reason}" for name, reason in case["flags"].items())])
+    return "; ".join([text, *(f"flagged {name}: {reason}" for name, reason in case.flags.items())])

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from nightbench.history.evidence import Evidence
-from nightbench.judge.causes.cause import Cause, differing
+from nightbench.judge.causes.cause import differing
 from nightbench.judge.causes.parts import Ledger, same_code
 from nightbench.judge.causes.ranking import Difference, find_causes
-from nightbench.judge.judging import NOT_COMPARABLE
 from nightbench.model import units
-from nightbench.model.run import RunRecord, comes_and_goes
-from nightbench.model.verdict import Verdict
+from nightbench.model.run import Run, comes_and_goes
+from nightbench.model.verdict import Cause, Doubt, Outcome, Verdict
 
 CHANGED = ("regressed", "improved")
 # An undecided verdict is explained too, from this ratio on, since a new operator is no noise whatever the timing is.
@@ -27,7 +26,7 @@ _MOST_PACKAGES = 4
 class Witness:
     """One side of a case."""
 
-    run: RunRecord
+    run: Run
     evidence: Sequence[Evidence]  # of each process that gave some
 
 
@@ -59,7 +58,7 @@ def is_of_speed(verdict: Verdict) -> bool:
 def main_verdict(verdicts: Sequence[Verdict]) -> Verdict:
     """Of one case's verdicts, the one to explain."""
     candidates = sorted(filter(is_of_speed, verdicts), key=lambda verdict: verdict.metric == _SPEEDUP) or verdicts
-    return next((verdict for verdict in candidates if verdict.verdict == "regressed"), candidates[0])
+    return next((verdict for verdict in candidates if verdict.verdict is Outcome.REGRESSED), candidates[0])
 
 
 def explain_case(verdict: Verdict, base: Witness, head: Witness) -> Explanation:
@@ -70,12 +69,12 @@ def explain_case(verdict: Verdict, base: Witness, head: Witness) -> Explanation:
     )
     if not ratio or ratio < 0 or verdict.verdict not in (*CHANGED, "inconclusive"):
         return dataclasses.replace(
-            found, note="It did not change." if verdict.verdict == "same" else f"{verdict.reason}."
+            found, note="It did not change." if verdict.verdict is Outcome.SAME else f"{verdict.reason}."
         )
     is_shown, machine = verdict.verdict in CHANGED, list(_machine(base.run, head.run))
     is_traceable = has_evidence and is_of_speed(verdict)
     slowdown = _as_slowdown(ratio, verdict)
-    is_paired = base.run["group"] == head.run["group"]
+    is_paired = base.run.group == head.run.group
     if is_traceable and not (is_shown or is_paired):
         slowdown = _by_profile(verdict, base, head) or slowdown
     if not is_shown and abs(math.log(slowdown)) < math.log(_LEAST_UNDECIDED):
@@ -91,7 +90,7 @@ def explain_case(verdict: Verdict, base: Witness, head: Witness) -> Explanation:
     is_machine = is_traceable and not causes and _is_all_slower(base, head, difference)
     if is_shown and not is_machine:
         causes += _packages(verdict, base, head)
-    causes = [*machine, *causes] if verdict.reason.startswith(NOT_COMPARABLE) else [*causes, *machine]
+    causes = [*machine, *causes] if verdict.doubt is Doubt.NOT_COMPARABLE else [*causes, *machine]
     return dataclasses.replace(found, causes=causes, note=_note(verdict, causes, base, head, is_machine))
 
 
@@ -140,12 +139,12 @@ def _note(verdict: Verdict, causes: Sequence[Cause], base: Witness, head: Witnes
     return ""
 
 
-def _machine(base: RunRecord, head: RunRecord) -> Iterator[Cause]:
-    def facts(run: RunRecord) -> dict[str, Any]:
-        machine = run["machine"]
-        gpus = ", ".join(gpu["name"] for gpu in machine.get("gpus") or ())
-        found = {"GPU": gpus, "CPU": machine.get("cpu"), "driver": machine.get("driver")}
-        return {name: value for name, value in (found | {"clock policy": machine.get("clock_policy")}).items() if value}
+def _machine(base: Run, head: Run) -> Iterator[Cause]:
+    def facts(run: Run) -> dict[str, Any]:
+        machine = run.machine
+        gpus = ", ".join(gpu.name for gpu in machine.gpus or ())
+        found = {"GPU": gpus, "CPU": machine.cpu, "driver": machine.driver}
+        return {name: value for name, value in (found | {"clock policy": machine.clock_policy}).items() if value}
 
     for name, (then, now) in differing(facts(base), facts(head)).items():
         yield Cause("machine", name, f"the {name} is {now} instead of {then}")

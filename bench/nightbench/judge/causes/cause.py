@@ -6,14 +6,6 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Cause:
-    kind: str
-    name: str
-    text: str
-    share: float | None = None  # of the difference in time
-
-
-@dataclass(frozen=True)
 class Lead:
     """A cause whose share is not worked out yet."""
 

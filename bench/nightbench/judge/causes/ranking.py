@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from nightbench.history.evidence import Evidence
 from nightbench.judge.causes import compiler, operators, settings
-from nightbench.judge.causes.cause import Cause, Lead, counted
+from nightbench.judge.causes.cause import Lead, counted
 from nightbench.judge.causes.parts import Ledger
 from nightbench.judge.causes.slower_parts import Bar, outstanding, whole_call
+from nightbench.model.verdict import Cause
 
 # Each claims the parts that follow from it, so one that brings others about stands before them.
 _FINDERS = (

@@ -9,7 +9,7 @@ from nightbench.judge.checking import Checked, Checker
 from nightbench.judge.flags import with_unusual_flags
 from nightbench.judge.metrics import LabelledShift
 from nightbench.model.series import CaseHistory, Point, RunInfo, Setting
-from nightbench.model.verdict import ORDER, Verdict, worsening_of
+from nightbench.model.verdict import Outcome, Verdict, worsening_of
 from nightbench.report.page.details import newest_details, plain
 from nightbench.report.page.packing import Table, packed
 from nightbench.specs.documents import as_text
@@ -24,7 +24,7 @@ def lasting_id(thing: object) -> str:
 
 def describe_verdict(verdict: Verdict) -> dict[str, Any]:
     keys = ("verdict", "metric", "ratio", "interval", "base", "head", "unit", "muted")
-    word = worsening_of(verdict) if verdict.verdict == "regressed" else verdict.verdict
+    word = worsening_of(verdict) if verdict.verdict is Outcome.REGRESSED else verdict.verdict
     return {key: getattr(verdict, key) for key in keys} | {"word": word, "reason": plain(verdict.reason)}
 
 
@@ -43,7 +43,7 @@ class Cases:
     def __init__(self, checker: Checker, checks: Sequence[Checked]) -> None:
         self._checker = checker
         self._checks: dict[CaseHistory, list[Checked]] = {}
-        for checked in sorted(checks, key=lambda checked: ORDER.index(checked.verdict.verdict)):
+        for checked in sorted(checks, key=lambda checked: checked.verdict.verdict.rank):
             self._checks.setdefault(checked.history, []).append(checked)
         self.histories = [history for history in checker.histories if history in self._checks or self._metrics(history)]
         self.run_numbers = {run: number for number, run in enumerate(checker.runs)}
@@ -102,8 +102,8 @@ class Cases:
         about = history.metrics[metric]
         return {
             "metric": metric,
-            "unit": about["unit"],
-            "better": about["better"],
+            "unit": about.unit,
+            "better": about.better,
             "values": packed([point.values.get(metric) for point in history.points]),
             "shifts": [
                 shift._asdict() | {"before": self.run_numbers[shift.before], "first": self.run_numbers[shift.first]}
@@ -118,10 +118,10 @@ class Cases:
             verdict, before, first = checked.verdict, checked.before, checked.first
             if verdict.metric != metric or verdict.base is None or verdict.head is None:
                 continue
-            if before and first and first.line is None and verdict.verdict in ("regressed", "improved"):
+            if before and first and first.line is None and verdict.verdict in (Outcome.REGRESSED, Outcome.IMPROVED):
                 if checked.gradual:
                     shifts = _without_nearest_drift(shifts, first)
-                worse = verdict.verdict == "regressed"
+                worse = verdict.verdict is Outcome.REGRESSED
                 shifts[first] = LabelledShift(before, first, verdict.base, verdict.head, checked.gradual, worse)
         return sorted(shifts.values(), key=lambda shift: shift.first.time)
 

@@ -7,7 +7,7 @@ from nightbench.history.entries import Summary
 from nightbench.judge.judging import in_unit
 from nightbench.judge.pairs import Pairs, Process
 from nightbench.model.dates import moment
-from nightbench.model.run import CaseRecord, RunRecord
+from nightbench.model.run import CaseRecord, Run
 from nightbench.model.verdict import Verdict, differing_packages
 from nightbench.report.explanations import case_title, remarks
 from nightbench.report.page.cases import describe_verdict
@@ -24,10 +24,10 @@ def comparison_outline(base: Summary, head: Summary) -> dict[str, Any]:
 
 
 def comparison_results(
-    base: RunRecord, head: RunRecord, verdicts: Sequence[Verdict], explanations: Sequence[Mapping[str, Any]]
+    base: Run, head: Run, verdicts: Sequence[Verdict], explanations: Sequence[Mapping[str, Any]]
 ) -> dict[str, Any]:
     sides = _paired(base), _paired(head)
-    packages = differing_packages(*(run["environment"].get("packages", {}) for run in (base, head)))
+    packages = differing_packages(*(run.environment.packages for run in (base, head)))
     return {
         "tally": tally(verdicts),
         "packages": describe_packages(packages),
@@ -44,17 +44,17 @@ def comparison_results(
     }
 
 
-def _peculiar(run: RunRecord) -> str:
+def _peculiar(run: Run) -> str:
     """What its environment and its commit do not say of a side."""
-    assignments = [f"--set {text}" for text in run["request"].get("assignments") or ()]
-    return ", ".join(["with uncommitted changes"] * bool(run["source"].get("dirty")) + assignments)
+    assignments = [f"--set {text}" for text in run.request.assignments or ()]
+    return ", ".join(["with uncommitted changes"] * bool(run.source.dirty) + assignments)
 
 
-def _paired(run: RunRecord) -> _Paired:
+def _paired(run: Run) -> _Paired:
     found: _Paired = {}
-    for entry in run["cases"]:
-        if "pair" in entry and entry["status"] == "ok":
-            found.setdefault((entry["suite"], entry["name"]), {})[entry["pair"]] = entry
+    for entry in run.cases:
+        if entry.pair is not None and entry.status == "ok":
+            found.setdefault((entry.suite, entry.name), {})[entry.pair] = entry
     return found
 
 
@@ -69,6 +69,6 @@ def _pairs(verdict: Verdict, *sides: _Paired) -> list[bytes]:
 def _processes(verdict: Verdict, entries: Mapping[int, CaseRecord]) -> dict[int, Process]:
     found = {}
     for pair, entry in entries.items():
-        if (metric := entry["metrics"].get(verdict.metric or "")) and metric["samples"]:
+        if (metric := entry.metrics.get(verdict.metric or "")) and metric.samples:
             found[pair] = in_unit(entry, str(verdict.metric), verdict.unit)
     return found

@@ -10,7 +10,7 @@ from nightbench.base.errors import BadInput, Failure
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.access import complete_run, fetch_records
-from nightbench.model.run import FAILED_STATUSES, CaseRecord, case_key
+from nightbench.model.run import CaseRecord
 from nightbench.model.series import CaseHistory, RunInfo
 from nightbench.report.page.packing import packed, thinned
 from nightbench.stores.items import safe_key
@@ -32,7 +32,7 @@ def plain(text: str) -> str:
 def newest_details(histories: Sequence[CaseHistory], runtime: Runtime) -> dict[CaseHistory, dict[str, Any]]:
     by_run: dict[RunInfo, list[CaseHistory]] = {}
     for history in histories:
-        ran = [p.run for p in history.points if p.run.built and p.status in ("ok", *FAILED_STATUSES)]
+        ran = [p.run for p in history.points if p.run.built and p.status in ("ok", "failed", "oom", "timeout")]
         if ran:
             by_run.setdefault(next((run for run in reversed(ran) if run.line is None), ran[-1]), []).append(history)
     newest = sorted(by_run, key=lambda run: -run.time)[:_MOST_RECORDS]
@@ -46,30 +46,30 @@ def newest_details(histories: Sequence[CaseHistory], runtime: Runtime) -> dict[C
         for history in (history for history in by_run[run] if history.key in entries):
             entry = entries[history.key]
             details[history] = {"run": run.id, **_measured(entry, most_samples)}
-            if entry["status"] in FAILED_STATUSES and "log" in entry and logs_left:
-                details[history]["log"] = _end_of_log(folder, safe_key(entry["log"]), runtime)
+            if entry.status.has_failed and entry.log is not None and logs_left:
+                details[history]["log"] = _end_of_log(folder, safe_key(entry.log), runtime)
                 logs_left -= 1
     return details
 
 
 def _entries(folder: Path, runtime: Runtime) -> dict[str, CaseRecord]:
     try:
-        return {case_key(case): case for case in reversed(store.read_run(folder)["cases"])}
+        return {case.key: case for case in reversed(store.read_run(folder).cases)}
     except BadInput as error:
         runtime.console.warn(f"the report lacks the samples and logs of the run {folder.name}: {error}")
         return {}
 
 
 def _measured(entry: CaseRecord, most_samples: int) -> dict[str, Any]:
-    metrics = entry["metrics"] if entry["status"] == "ok" else {}
+    metrics = entry.metrics if entry.status == "ok" else {}
     return {
         "samples": [
-            [name, metric["unit"], len(metric["samples"]), packed(thinned(metric["samples"], most_samples))]
+            [name, metric.unit, len(metric.samples), packed(thinned(metric.samples, most_samples))]
             for name, metric in metrics.items()
         ],
         "gpus": [
             {sensor: packed(thinned(gpu.get(sensor, []), _MOST_READINGS)) for sensor in _SENSORS}
-            for gpu in entry.get("telemetry", {}).get("gpus", [])
+            for gpu in entry.telemetry.get("gpus", [])
         ],
     }
 

@@ -10,7 +10,6 @@ from nightbench.judge.checking import Checker
 from nightbench.judge.incidents import Incident, kind_of
 from nightbench.judge.lines import FUTURE
 from nightbench.judge.silence import DAY
-from nightbench.model.run import FAILED_STATUSES
 from nightbench.model.series import Point, RunInfo, Setting
 from nightbench.report import incidents, triage, verdicts
 from nightbench.report.page.cases import Cases, describe_verdict, lasting_id, setting_names
@@ -69,7 +68,7 @@ def _newest_points(cases: Cases, nights: Mapping[Setting, list[RunInfo]]) -> dic
 def _counts(points: list[Point]) -> dict[str, Any]:
     return {
         "ok": sum(point.status == "ok" for point in points),
-        "failed": sum(point.status in FAILED_STATUSES for point in points),
+        "failed": sum(point.status in ("failed", "oom", "timeout") for point in points),
         "flags": Counter(flag for point in points for flag in point.flags).most_common(),
     }
 
@@ -80,7 +79,7 @@ def describe_incident(incident: Incident, found: Mapping[str, Any], cases: Cases
     culprit = triage.culprit_of(bisection) if bisection else None
     explained = bisection.get("explanation") or {}
     causes = [cause for case in explained.get("cases", []) for cause in case["causes"] if cause["kind"] != "package"]
-    causes += [change.verdict.cause for change in incident.changes if change.verdict.cause]
+    causes += [vars(change.verdict.cause) for change in incident.changes if change.verdict.cause]
     return {
         "id": incident.id,
         "kinds": list(dict.fromkeys(map(kind_of, incident.changes))),
