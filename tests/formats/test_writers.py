@@ -69,7 +69,7 @@ def test_v3_and_custom_json_in_a_folder_read_back_the_same(project):
     run = project.invoke("ingest", "--path", "out.json", "--json").expect(0).json
     project.invoke("upload", "--to", "v3#format=v3", "--to", "gab#format=github-action-benchmark").expect(0)
     [report] = read_results(path := project.root / "v3" / f"{run['id']}.json")
-    assert report.readings[0].metrics == run["cases"][0]["metrics"]
+    assert {name: m.as_json() for name, m in report.readings[0].metrics.items()} == run["cases"][0]["metrics"]
     assert "job_id" not in json.loads(path.read_text())[0]
     found = {
         path.name: [(e["name"], e["value"], e["unit"]) for e in json.loads(path.read_text())]
@@ -114,7 +114,7 @@ def test_llm_perf_goes_to_the_hub_in_one_commit(project, model):
     assert set(hub.files) == {f"{folder}/benchmark{part}.json" for part in ("", "_config", "_report")}
     [report] = read_results(project.write("back.json", hub.files[f"{folder}/benchmark.json"].decode()))
     theirs, ours = report.readings[0].metrics, run["cases"][0]["metrics"]
-    assert theirs["decode latency"]["samples"] == pytest.approx([ms / 1e3 for ms in ours["decode latency"]["samples"]])
-    assert theirs["decode throughput"]["samples"] == pytest.approx(
+    assert theirs["decode latency"].samples == pytest.approx([ms / 1e3 for ms in ours["decode latency"]["samples"]])
+    assert theirs["decode throughput"].samples == pytest.approx(
         [statistics.harmonic_mean(ours["decode throughput"]["samples"])]
     )
