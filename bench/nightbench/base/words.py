@@ -1,0 +1,21 @@
+"""Counts and lists as they are written in messages."""
+
+from collections.abc import Iterable
+
+
+def counted(number: int, noun: str) -> str:
+    """Return "1 case" or "2 cases". `noun` is the singular, and its last word takes the regular English plural."""
+    if number == 1 or noun.endswith("series"):
+        return f"{number} {noun}"
+    if noun.endswith(("s", "x", "ch", "sh")):
+        return f"{number} {noun}es"
+    if noun.endswith("y") and not noun.endswith(("ay", "ey", "oy")):
+        return f"{number} {noun[:-1]}ies"
+    return f"{number} {noun}s"
+
+
+def listed(texts: Iterable[str], most: int, separator: str = ", ") -> str:
+    """Return the first `most` texts and how many were left out: "a, b, c and 4 more"."""
+    every = list(texts)
+    shown = separator.join(every[:most])
+    return f"{shown} and {len(every) - most} more" if len(every) > most else shown
