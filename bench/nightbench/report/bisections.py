@@ -1,33 +1,47 @@
-"""`bisect`'s document, as text."""
+"""What `bisect` has found, as text."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
+from nightbench.model.bisection import Bisection
 from nightbench.report.explanations import explanations_text
 from nightbench.report.verdicts import describe_packages
 
 
-def bisection_lines(found: Mapping[str, Any], subject: str | None, store: Sequence[str]) -> Iterator[str]:
-    """`subject` is that of the first bad commit. `store` has the flags with which a command finds the runs."""
-    for title, step in (("Last good", found["last_good"]), ("First bad", found["first_bad"])):
-        yield f"{title}: {step['side']}" + (
-            f" (torch {step['packages']['torch']})" if "torch" in step["packages"] else ""
-        )
-    if subject:
-        yield f"  {subject}"
-    if untested := found["untested"]:
-        yield f"It may also be one of these, which could not be tested: {', '.join(untested)}"
-    yield f"Packages that differ: {describe_packages(found['packages']) or 'none'}"
-    if guilty := found["culprit"]["packages"]:
-        yield f"It comes with: {describe_packages({name: found['packages'][name] for name in guilty})}"
-    for name, value in found["workaround"].items():
+def describe_culprit(found: Bisection) -> str:
+    """The packages or the commit to blame."""
+    if guilty := found.culprit.packages:
+        return describe_packages({name: found.packages[name] for name in guilty})
+    commit = found.first_bad.commit
+    if commit and commit != found.last_good.commit and not found.packages:
+        earlier = f" or {len(found.untested)} before it" if found.untested else ""
+        return f"the commit {commit[:10]}{earlier}"
+    return describe_packages(found.packages) or "neither a package nor a commit"
+
+
+def describe_bisection(found: Bisection, store_flags: Sequence[str]) -> Iterator[str]:
+    """`store_flags` are those with which a command finds the runs."""
+    for title, step in (("Last good", found.last_good), ("First bad", found.first_bad)):
+        torch = f" (torch {step.packages['torch']})" if "torch" in step.packages else ""
+        yield f"{title}: {step.side}{torch}"
+    if found.subject:
+        yield f"  {found.subject}"
+    if found.untested:
+        yield f"It may also be one of these, which could not be tested: {', '.join(found.untested)}"
+    yield f"Packages that differ: {describe_packages(found.packages) or 'none'}"
+    if found.culprit.packages:
+        yield f"It comes with: {describe_culprit(found)}"
+    for name, value in found.workaround.items():
         yield f"Workaround: {name} = {value!r}"
-    if link := found["commits"]:
-        is_nightly = link["branch"] != "main" and ".dev" in found["first_bad"]["packages"]["torch"]
-        note = " (on the nightly branch: each commit's message names its commit on main)" * is_nightly
-        yield f"PyTorch commits: {link['url']}{note}"
-    if explanation := found["explanation"]:
-        yield explanations_text(explanation["cases"])
-        words = ["explain", "--base", explanation["base"], "--head", explanation["head"], *store, "--out", "DIR"]
+    if link := found.commits:
+        is_nightly = link.branch != "main" and ".dev" in found.first_bad.packages["torch"]
+        note = " (on the nightly branch: each commit's message names its commit on main)" if is_nightly else ""
+        yield f"PyTorch commits: {link.url}{note}"
+    if explanation := found.explanation:
+        yield explanations_text([case.as_json() for case in explanation.cases])
+        words = ["explain", "--base", explanation.base, "--head", explanation.head, *store_flags, "--out", "DIR"]
         yield f"\nFor a report to file: {shlex.join(words)}"
+
+
+def bisection_lines(found: Mapping[str, object], subject: str | None, store: Sequence[str]) -> Iterator[str]:
+    return describe_bisection(Bisection.model_validate({**found, "subject": subject}), store)

@@ -21,7 +21,9 @@ from nightbench.investigate.explaining import document_of, explain_runs, open_ru
 from nightbench.investigate.sides import require_one_torch
 from nightbench.measure.request import Request
 from nightbench.measure.sides import Side, prepare
+from nightbench.measure.source import git
 from nightbench.measure.workbench import Workbench
+from nightbench.model import bisection as model
 from nightbench.model.verdict import Outcome, Verdict, differing_packages
 from nightbench.stats import search
 
@@ -30,6 +32,24 @@ Save = Callable[[dict[str, Any]], None]
 
 class NothingToFind(RunFailure):
     """Measured again, the bad end is no worse than the good one."""
+
+
+def trace_between(
+    good: Path,
+    bad: Path,
+    series: Verdict,
+    runtime: Runtime,
+    progress: model.Progress | None,
+    save: Callable[[model.Progress], None],
+    seconds: float,
+) -> model.Bisection:
+    """Traces a series between two stored runs. The result's `finished` is false if `seconds` were too few."""
+    state = progress.as_json() if progress else None
+    document = bisect_runs(good, bad, series, runtime, state, lambda s: save(model.Progress.model_validate(s)), seconds)
+    found = model.Bisection.model_validate(document)
+    if (commit := found.first_bad.commit) and commit != found.last_good.commit:
+        found.subject = git(runtime, "log", "-1", "--format=%s", commit)
+    return found
 
 
 def bisect_runs(
