@@ -10,9 +10,9 @@ import pytest
 
 from nightbench.machine import family, load
 from nightbench.machine.cpu_claims import CpuClaim
-from nightbench.machine.driver import Gpu, Process, Usage
 from nightbench.machine.load import LoadWatch
 from nightbench.machine.other_processes import Company
+from nightbench.model.driver import Gpu, Process, Usage
 from support.project import REPOSITORY, wait_until
 
 GB, HOSTS_PID, OTHER = 10**9, 2**22 + 5, os.getppid()

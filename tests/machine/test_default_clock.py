@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from nightbench.machine.default_clock import default_clock
-from nightbench.machine.driver import LOCKED_CLOCK, Gpu, Limits
+from nightbench.model.driver import LOCKED_CLOCK, Gpu, Limits
 from support.histories import as_run
 
 A100 = "NVIDIA A100-SXM4-80GB"

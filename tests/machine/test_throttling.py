@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from nightbench.machine.driver import POWER_CAP, Sensors
 from nightbench.machine.throttling import Moment, judge
+from nightbench.model.driver import POWER_CAP, Sensors
 
 CAP, HOT = (POWER_CAP,), ("software thermal slowdown",)
 

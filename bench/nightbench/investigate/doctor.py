@@ -17,7 +17,6 @@ from nightbench.envs.preview import preview_environment
 from nightbench.envs.pythons import find_python
 from nightbench.guard.command import Command
 from nightbench.guard.runtime import Runtime
-from nightbench.machine.driver import POWER_CAP, Gpu
 from nightbench.machine.drivers import driver
 from nightbench.machine.leftovers import leftover_entries
 from nightbench.machine.other_processes import Company
@@ -26,6 +25,7 @@ from nightbench.measure.fitness import check_machine_fits
 from nightbench.measure.plan import Plan, locate_models, make_plan, surroundings
 from nightbench.measure.request import Request
 from nightbench.measure.upload import checked_destinations
+from nightbench.model.driver import POWER_CAP, Gpu
 
 # A CPU torch takes 1 GB. A CUDA one takes 7, and as much again in the download cache.
 _CACHE_BYTES = {False: 3e9, True: 15e9}

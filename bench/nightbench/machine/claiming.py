@@ -7,11 +7,11 @@ from typing import Any
 
 from nightbench.guard.runtime import Runtime
 from nightbench.machine import locks
-from nightbench.machine.driver import Gpu
 from nightbench.machine.leftovers import finish_leftovers
 from nightbench.machine.other_processes import SETTLE_SECONDS, Company, busy_text
 from nightbench.machine.selection import Selection
 from nightbench.machine.waiting import Patience
+from nightbench.model.driver import Gpu
 
 
 @contextmanager

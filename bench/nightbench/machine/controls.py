@@ -7,9 +7,9 @@ from typing import Any
 from nightbench.base.errors import GpuFailure
 from nightbench.guard.journal import boot_id
 from nightbench.guard.undo import RunCommand
-from nightbench.machine.driver import LOCKED_CLOCK, NotAvailable
 from nightbench.machine.drivers import driver
 from nightbench.machine.locks import note_standing_tuning
+from nightbench.model.driver import LOCKED_CLOCK, NotAvailable
 
 STANDING_NOTE = "tuning note"
 

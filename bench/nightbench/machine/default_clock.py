@@ -6,8 +6,8 @@ import socket
 from collections.abc import Callable, Iterable, Iterator
 
 from nightbench.base.errors import GpuFailure
-from nightbench.machine.driver import LOCKED_CLOCK, Gpu, Limits
 from nightbench.machine.drivers import driver
+from nightbench.model.driver import LOCKED_CLOCK, Gpu, Limits
 from nightbench.model.run import Run
 
 # The stored runs, newest first. They are read only when they are needed.

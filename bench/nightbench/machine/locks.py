@@ -19,8 +19,8 @@ from nightbench.guard.journal import boot_id
 
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
-    from nightbench.machine.driver import Gpu
     from nightbench.machine.waiting import Patience
+    from nightbench.model.driver import Gpu
 
 # A chain holds the GPUs that it has tuned, and its later tasks must not wait for that.
 _held_here: set[Path] = set()

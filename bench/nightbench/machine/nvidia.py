@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nightbench.base.errors import GpuFailure
-from nightbench.guard.undo import RunCommand
 from nightbench.machine import nvml
-from nightbench.machine.driver import (
+from nightbench.model.driver import (
     APP_CLOCKS,
     LOCKED_CLOCK,
     PERSISTENCE,
@@ -108,7 +107,7 @@ class Nvidia:
         except nvml.NvmlError as error:
             raise (NotAvailable if error.code in nvml.NOT_AVAILABLE else GpuFailure)(str(error)) from error
 
-    def change(self, uuid: str, setting: str, value: Any, run: RunCommand) -> None:
+    def change(self, uuid: str, setting: str, value: Any, run: Callable[[Sequence[str]], tuple[int, str]]) -> None:
         nvml_call, smi_arguments = _ways_to_set(uuid, setting, value)
         try:
             nvml.call(uuid, *nvml_call)

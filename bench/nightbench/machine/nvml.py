@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from nightbench.machine.driver import Gpu, Inventory
+from nightbench.model.driver import Gpu, Inventory
 
 # Not supported, function not found, deprecated.
 NOT_AVAILABLE = (3, 13, 26)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from nightbench.base.files import human_size
 from nightbench.machine import family
-from nightbench.machine.driver import Gpu, Usage
 from nightbench.machine.drivers import driver
 from nightbench.machine.waiting import POLL_SECONDS, Patience
+from nightbench.model.driver import Gpu, Usage
 
 IDLE_PERCENT = 10
 # Utilisation is an average over up to a second, and freeing memory takes time. Both outlast the previous case.

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nightbench.machine import throttling
-from nightbench.machine.driver import APP_CLOCKS, LOCKED_CLOCK
 from nightbench.machine.drivers import driver
 from nightbench.machine.other_processes import Company, Sign
+from nightbench.model.driver import APP_CLOCKS, LOCKED_CLOCK
 
 _ABOVE_THE_LOCK = 1.02
 _MOST_STORED = 512

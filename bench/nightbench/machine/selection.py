@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from nightbench.base.console import Console
 from nightbench.base.errors import BadInput, GpuFailure
-from nightbench.machine.driver import Gpu
 from nightbench.machine.drivers import driver
+from nightbench.model.driver import Gpu
 from nightbench.specs.settings import Settings
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"

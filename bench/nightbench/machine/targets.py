@@ -6,8 +6,8 @@ from typing import Any
 
 from nightbench.base.errors import GpuFailure
 from nightbench.machine.default_clock import EarlierRuns, default_clock, nearest_step, top_steps
-from nightbench.machine.driver import APP_CLOCKS, LOCKED_CLOCK, POWER_LIMIT, Gpu, Limits, NotAvailable
 from nightbench.machine.drivers import driver
+from nightbench.model.driver import APP_CLOCKS, LOCKED_CLOCK, POWER_LIMIT, Gpu, Limits, NotAvailable
 from nightbench.specs.settings import Clocks
 
 

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nightbench.machine.driver import POWER_CAP, Sensors
 from nightbench.machine.other_processes import IDLE_PERCENT
+from nightbench.model.driver import POWER_CAP, Sensors
 
 # A case's number is a median, which a few slow moments do not move.
 _SLOW_SHARE = 0.2

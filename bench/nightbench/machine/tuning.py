@@ -13,10 +13,10 @@ from nightbench.machine import locks
 from nightbench.machine.claiming import exclusive
 from nightbench.machine.controls import STANDING_NOTE
 from nightbench.machine.default_clock import EarlierRuns
-from nightbench.machine.driver import APP_CLOCKS, LOCKED_CLOCK, PERSISTENCE, Gpu, NotAvailable, Refused
 from nightbench.machine.drivers import driver
 from nightbench.machine.selection import Selection
 from nightbench.machine.targets import Targets, choose_targets, describe
+from nightbench.model.driver import APP_CLOCKS, LOCKED_CLOCK, PERSISTENCE, Gpu, NotAvailable, Refused
 from nightbench.specs.settings import Clocks
 
 UNTUNED = "untuned"

@@ -11,7 +11,6 @@ from nightbench.envs.verify import check_torch
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.claiming import exclusive
 from nightbench.machine.cpu_claims import CpuClaim
-from nightbench.machine.driver import Gpu
 from nightbench.machine.drivers import driver
 from nightbench.machine.load import LoadWatch
 from nightbench.machine.other_processes import Company
@@ -21,6 +20,7 @@ from nightbench.machine.tuning import Tuning
 from nightbench.machine.waiting import Patience
 from nightbench.machine.watch import MachineWatch
 from nightbench.measure.cards import cards_of
+from nightbench.model.driver import Gpu
 from nightbench.workloads.base import Case
 from nightbench.workloads.placeholders import UsersWorkload
 

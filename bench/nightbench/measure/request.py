@@ -11,8 +11,8 @@ from nightbench.base.errors import BadInput
 from nightbench.base.masking import MASK
 from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.history.store import read_run
-from nightbench.machine.driver import APP_CLOCKS, LOCKED_CLOCK, POWER_LIMIT
 from nightbench.machine.drivers import driver
+from nightbench.model.driver import APP_CLOCKS, LOCKED_CLOCK, POWER_LIMIT
 from nightbench.model.run import Run
 
 DEFAULT_ENV = "pinned"

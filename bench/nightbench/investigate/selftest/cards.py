@@ -8,13 +8,13 @@ from typing import Any
 
 from nightbench.investigate.selftest.trials import Failed, Skipped, Trials
 from nightbench.machine import family, throttling
-from nightbench.machine.driver import APP_CLOCKS, PERSISTENCE, POWER_LIMIT, Gpu, NotAvailable
 from nightbench.machine.drivers import driver
 from nightbench.machine.other_processes import IDLE_PERCENT, Company, Sign
 from nightbench.machine.sampling import GpuSampler
 from nightbench.machine.targets import describe
 from nightbench.machine.tuning import tuned
 from nightbench.measure.clock_history import earlier_runs
+from nightbench.model.driver import APP_CLOCKS, PERSISTENCE, POWER_LIMIT, Gpu, NotAvailable
 
 _LOAD_SECONDS = 3
 _FAR_ABOVE = 1.3

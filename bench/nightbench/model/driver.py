@@ -1,0 +1,104 @@
+"""All that nightbench asks of a GPU's driver. A reading that a card lacks is None, never zero."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from nightbench.base.errors import GpuFailure
+
+# The settings. Clocks are in MHz, application clocks are [memory, SM], and the power limit is in milliwatts.
+PERSISTENCE, POWER_LIMIT = "persistence mode", "power limit"
+APP_CLOCKS, LOCKED_CLOCK = "application clocks", "locked clock"
+# The one slowdown that a healthy card shows.
+POWER_CAP = "power cap"
+
+
+class Refused(GpuFailure):
+    """The change was turned down, so nothing changed."""
+
+
+class NotAvailable(Refused):
+    """This card or driver has no such setting."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str  # as the runtime knows the card
+    name: str
+    memory_bytes: int | None
+    capability: tuple[int, int] | None = None  # NVIDIA's compute capability
+
+    def __str__(self) -> str:
+        return f"GPU {self.index} ({self.name})"
+
+
+@dataclass(frozen=True)
+class Inventory:
+    gpus: list[Gpu] = field(default_factory=list)
+    driver: str | None = None
+    cuda_major: int | None = None
+    why_none: str = "NVML shows no GPU"
+
+
+@dataclass(frozen=True)
+class Limits:
+    steps: dict[int, list[int]]  # the SM clocks that go with each memory clock
+    boost_mhz: int | None
+    default_mhz: int | None
+    milliwatts: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class Sensors:
+    sm_mhz: int | None = None
+    memory_mhz: int | None = None
+    temperature_c: int | None = None
+    power_w: float | None = None
+    reasons: int | None = None  # the driver's own bits, which are only stored
+    slowdowns: tuple[str, ...] = ()
+    braked: bool = False  # the hardware skips cycles, whatever the clock reads
+    idle: bool = False
+    lost: bool = False
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int  # may repeat, and may belong to another pid namespace
+    memory_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Usage:
+    processes: list[Process]  # those that compute
+    percent: int | None
+    memory_bytes: int | None
+    idle_bytes: int  # the most of `memory_bytes` that an unused card shows
+    desktop_bytes: int
+
+
+class Driver(Protocol):
+    def inventory(self) -> Inventory: ...
+
+    def variables(self, names: Sequence[str]) -> dict[str, str]:
+        """What shows a process only these cards, each named by its UUID or its index."""
+
+    def is_partitioned(self, uuid: str) -> bool: ...
+
+    def card_of(self, partition: str) -> str | None: ...
+
+    def limits(self, uuid: str) -> Limits: ...
+
+    def sensors(self, uuid: str) -> Sensors: ...
+
+    def usage(self, uuid: str) -> Usage:
+        """Of a card or a partition."""
+
+    def errors(self) -> dict[str, str]:
+        """Why readings were None so far, by the driver's call."""
+
+    def read(self, uuid: str, setting: str) -> Any:
+        """Raises NotAvailable. The locked clock is never read."""
+
+    def change(self, uuid: str, setting: str, value: Any, run: Callable[[Sequence[str]], tuple[int, str]]) -> None:
+        """Raises Refused if nothing changed. A locked clock of None unlocks. `run` is for sudo."""
