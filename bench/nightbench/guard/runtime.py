@@ -1,9 +1,10 @@
 """What every step of a task is handed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from nightbench.base.console import Console
 from nightbench.guard.client import Guard
+from nightbench.model.driver import Driver
 from nightbench.specs.settings import Settings
 
 
@@ -12,6 +13,7 @@ class Runtime:
     settings: Settings
     console: Console
     guard: Guard
+    driver: Driver = field(default_factory=Driver)
 
     def with_settings(self, **changes: object) -> "Runtime":
-        return Runtime(self.settings.model_copy(update=changes), self.console, self.guard)
+        return replace(self, settings=self.settings.model_copy(update=changes))

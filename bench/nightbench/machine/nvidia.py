@@ -11,6 +11,7 @@ from nightbench.model.driver import (
     PERSISTENCE,
     POWER_CAP,
     POWER_LIMIT,
+    Driver,
     Inventory,
     Limits,
     NotAvailable,
@@ -38,7 +39,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
 }
 
 
-class Nvidia:
+class Nvidia(Driver):
     def inventory(self) -> Inventory:
         return nvml.inventory()
 

@@ -3,15 +3,13 @@
 from functools import cache
 from typing import Any
 
-import pynvml
-
 from nightbench.model.driver import Gpu, Inventory
 
 # Not supported, function not found, deprecated.
 NOT_AVAILABLE = (3, 13, 26)
 NO_PERMISSION, GPU_IS_LOST = 4, 15
 _FUNCTION_NOT_FOUND, _LIBRARY_NOT_FOUND = 13, 12
-SM, MEMORY, GRAPHICS = pynvml.NVML_CLOCK_SM, pynvml.NVML_CLOCK_MEM, pynvml.NVML_CLOCK_GRAPHICS
+SM, MEMORY, GRAPHICS = 1, 2, 0
 unanswered: dict[str, str] = {}  # the last error of each query that gave None
 
 
@@ -22,6 +20,8 @@ class NvmlError(Exception):
 
 
 def _invoke(function: str, *arguments: Any, **options: Any) -> Any:
+    import pynvml  # every task has a driver, and most never ask it
+
     try:
         if not hasattr(pynvml, function):
             raise NvmlError(_FUNCTION_NOT_FOUND, "Function Not Found")
@@ -57,6 +57,8 @@ def ask(uuid: str, function: str, *arguments: Any, **options: Any) -> Any:
 
 def memory_used(uuid: str) -> tuple[int | None, bool]:
     """Bytes in use, and whether they leave out what the driver reserves for itself."""
+    import pynvml
+
     if info := ask(uuid, "GetMemoryInfo", version=pynvml.nvmlMemory_v2):
         return info.used, True
     info = ask(uuid, "GetMemoryInfo")

@@ -14,8 +14,8 @@ from nightbench.model.run import RunStatus, Status
 
 def store_unbuilt(
     plan: Plan, failure: EnvironmentFailure, destinations: Sequence[Destination], beside: str | None = None
-) -> None:
-    """`beside` is the run of a swap's first variant, where only the second did not build."""
+) -> list[str]:
+    """Returns the ids. `beside` is the run of a swap's first variant, where only the second did not build."""
     runtime, name = plan.runtime, plan.spec.name if plan.spec else "python"
     variants = [SWAPPED] if beside else [BASE, SWAPPED] if plan.spec and plan.spec.swap_install else [None]
     error, folders = f"the environment did not build: {failure}", []
@@ -32,3 +32,4 @@ def store_unbuilt(
         upload_runs(folders, [to for to in destinations if to.options.format == "native"], runtime)
     except Failure as lesser:
         runtime.console.warn(str(lesser))
+    return [folder.name for folder in folders]

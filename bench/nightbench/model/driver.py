@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from nightbench.base.errors import GpuFailure
 
@@ -77,28 +77,40 @@ class Usage:
     desktop_bytes: int
 
 
-class Driver(Protocol):
-    def inventory(self) -> Inventory: ...
+class Driver:
+    """A machine without GPUs. A vendor's driver overrides what it can answer."""
+
+    def inventory(self) -> Inventory:
+        return Inventory()
 
     def variables(self, names: Sequence[str]) -> dict[str, str]:
         """What shows a process only these cards, each named by its UUID or its index."""
+        return {}
 
-    def is_partitioned(self, uuid: str) -> bool: ...
+    def is_partitioned(self, uuid: str) -> bool:
+        return False
 
-    def card_of(self, partition: str) -> str | None: ...
+    def card_of(self, partition: str) -> str | None:
+        return None
 
-    def limits(self, uuid: str) -> Limits: ...
+    def limits(self, uuid: str) -> Limits:
+        return Limits({}, None, None, None)
 
-    def sensors(self, uuid: str) -> Sensors: ...
+    def sensors(self, uuid: str) -> Sensors:
+        return Sensors()
 
     def usage(self, uuid: str) -> Usage:
         """Of a card or a partition."""
+        return Usage([], None, None, 0, 0)
 
     def errors(self) -> dict[str, str]:
         """Why readings were None so far, by the driver's call."""
+        return {}
 
     def read(self, uuid: str, setting: str) -> Any:
-        """Raises NotAvailable. The locked clock is never read."""
+        """The locked clock is never read."""
+        raise NotAvailable("the driver has no such setting")
 
     def change(self, uuid: str, setting: str, value: Any, run: Callable[[Sequence[str]], tuple[int, str]]) -> None:
         """Raises Refused if nothing changed. A locked clock of None unlocks. `run` is for sudo."""
+        raise NotAvailable("the driver has no such setting")

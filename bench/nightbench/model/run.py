@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from nightbench.model.conditions import setting_apart
 from nightbench.model.verdict import Verdict
 
 FORMAT = 1
@@ -163,6 +164,7 @@ class RequestRecord(Record):
     machine: str | None = None
     cwd: str | None = None
     flags: dict[str, object] = {}
+    conditions: dict[str, object] = {}  # from flags, variables or pyproject.toml; see `Conditions.stored`
     definitions: dict[str, str] = {}  # by suite, a digest of how its cases run
     commit: str | None = None
     repeats: str | None = None  # the run that this side of a comparison measured again
@@ -289,6 +291,11 @@ class Run(Record):
     @property
     def is_ingested(self) -> bool:
         return not self.request.model_fields_set
+
+    @property
+    def conditions_label(self) -> str:
+        """As in `cpus=0-3`: the conditions that set this run apart, beyond its hardware and packages. Usually empty."""
+        return " ".join(f"{name}={value}" for name, value in setting_apart(self.request.conditions).items())
 
     @property
     def accelerator(self) -> str | None:

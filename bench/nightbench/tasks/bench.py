@@ -79,7 +79,7 @@ def bench(options: Bench, call: Call) -> object:
         sides, runs = prepare(plan, runtime.settings), Runs(runtime, resuming=resuming)
     except EnvironmentFailure as failure:
         if not resuming:
-            store_unbuilt(plan, failure, destinations)
+            call.chain.measured += store_unbuilt(plan, failure, destinations)
         raise
     try:
         verdicts = with_mutes(measure(sides, runs), runtime.settings.mute)
@@ -90,7 +90,7 @@ def bench(options: Bench, call: Call) -> object:
         if verdicts:
             show_verdicts(verdicts, runtime.console)
         if sides[0].failed_swap:
-            store_unbuilt(plan, sides[0].failed_swap, destinations, beside=runs.folders[0].name)
+            call.chain.measured += store_unbuilt(plan, sides[0].failed_swap, destinations, beside=runs.folders[0].name)
         upload_runs(runs.folders, destinations, runtime)
         if sides[0].failed_swap:
             raise sides[0].failed_swap
@@ -105,6 +105,8 @@ def _show(runs: Runs, call: Call) -> object:
     from nightbench.report.table import show_runs
 
     call.chain.made = runs.folders
+    if not runs.resuming:
+        call.chain.measured += [folder.name for folder in runs.folders]
     with signals.deferred(), suppress(BadInput):
         if records := runs.records():
             show_runs(records, runs.folders, call.runtime.console)

@@ -13,6 +13,8 @@ from nightbench.base.errors import EnvironmentFailure, Failure, Interrupted, NoR
 from nightbench.base.masking import declare_secrets_in
 from nightbench.guard.client import Guard
 from nightbench.guard.runtime import Runtime
+from nightbench.machine.nvidia import Nvidia
+from nightbench.model.driver import Driver
 from nightbench.specs.settings import Settings, load_settings
 from nightbench.tasks.catalogue import Task
 from nightbench.tasks.guardian import UNDO_TABLE
@@ -43,6 +45,8 @@ class Chain:
     keeps_stdout_free: bool = False  # for the document of a task with --json
     made: list[Path] | None = None  # the runs of the last task that makes any; none before the first
     defaults: dict[str, object] = field(default_factory=dict)  # settings that a task has passed on to later ones
+    measured: list[str] = field(default_factory=list)  # the ids of the runs that `bench` has newly measured
+    driver: Driver = field(default_factory=Nvidia)
     _guard: Guard | None = None
 
     def __post_init__(self) -> None:
@@ -68,7 +72,8 @@ class Chain:
             settings = self.settings_for(options)
             with self._guarded(options, settings) as guard:
                 self._warn_of_ended_processes(guard, console)
-                document = self._call(task, options, Call(Runtime(settings, console, guard), self, is_followed))
+                runtime = Runtime(settings, console, guard, self.driver)
+                document = self._call(task, options, Call(runtime, self, is_followed))
         except (Failure, Interrupted) as ending:
             document = ending.result
             if options.makes_runs and not ending.result:
