@@ -1,5 +1,7 @@
+import gc
 import getpass
 import os
+import runpy
 import shutil
 import signal
 import tempfile
@@ -9,8 +11,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from support.forking import ForkServer
 from support.github import GitHub
-from support.gpus import A100, build_simulator
+from support.gpus import A100, HERE, build_simulator
 from support.in_process import InProcess
 from support.models import LAYOUTS, save_model
 from support.project import Project
@@ -21,6 +24,10 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Tests run side by side, where threads that spin only take the other's core. Each new compile cache would also spend
 # ten seconds on proving that the compiler knows this CPU.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+# The tests start thousands of Python processes. Without bytecode, each would compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(HERE / "site"), os.environ.get("PYTHONPATH"))))
+runpy.run_path(str(HERE / "site/sitecustomize.py"))
 # Under nohup or `&` these are ignored, and every child would inherit that.
 for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) == signal.SIG_IGN:
@@ -30,11 +37,21 @@ settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """The quick subset starts no real nox or invoke."""
-    for item in items:
-        if "project" in item.fixturenames and not item.get_closest_marker("in_process"):
-            item.add_marker(pytest.mark.slow)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):  # under xdist the long tests go first, so that no core idles at the end
+        items.sort(key=_expected_length, reverse=True)
+    for item in filter(_starts_real_processes, items):
+        item.add_marker(pytest.mark.slow)
+    gc.freeze()  # no collection needs to look through torch's modules again
+
+
+def _starts_real_processes(item):
+    return "project" in item.fixturenames and not item.get_closest_marker("in_process")
+
+
+def _expected_length(item):
+    compiles = "shared_headers" in item.fixturenames
+    return compiles, bool(item.get_closest_marker("slow")), _starts_real_processes(item)
 
 
 @pytest.fixture(scope="session")
@@ -42,9 +59,17 @@ def simulator(tmp_path_factory):
     return build_simulator(tmp_path_factory.mktemp("nvml"))
 
 
+@pytest.fixture(scope="session")
+def _fork_server(tmp_path_factory, simulator):
+    server = ForkServer(Project(tmp_path_factory.mktemp("forks"), simulator).env)
+    yield server
+    server.close()
+
+
 @pytest.fixture
-def project(request, tmp_path, simulator):
-    project = (InProcess if request.node.get_closest_marker("in_process") else Project)(tmp_path, simulator)
+def project(request, tmp_path, simulator, _fork_server):
+    kind = InProcess if request.node.get_closest_marker("in_process") else Project
+    project = kind(tmp_path, simulator, _fork_server)
     yield project
     project.end_processes()
     shutil.rmtree(project.cache, ignore_errors=True)

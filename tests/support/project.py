@@ -14,6 +14,7 @@ import psutil
 import tomli_w
 
 import nightbench
+from nightbench.base.launch import module_command
 from support.gpus import HERE, Gpus
 
 REPOSITORY = Path(__file__).parents[2]
@@ -25,10 +26,12 @@ _NOT_INHERITED += ("SUBSET", "MACHINE", "BENCHMARK_TOP_N", "WORKFLOW_", "RUNNER_
 
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        spent = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.003)
-    return result
+        time.sleep(0.003 + 4 * (time.thread_time() - spent))  # a dear condition must not take a core from the others
 
 
 class Result:
@@ -48,8 +51,9 @@ class Result:
 
 
 class Project:
-    def __init__(self, folder, simulator):
-        self.folder, self.simulator = folder, simulator
+    def __init__(self, folder, simulator, fork_server=None):
+        self.folder, self.simulator, self._fork_server = folder, simulator, fork_server
+        self._older_pids = set(psutil.pids())
         self.root, self.tmp, self.bin = folder / "my project", folder / "tmp", folder / "bin"
         self.cache, self.state, self.results = folder / "cache", folder / "state", self.root / "benchmark-results"
         for path in (self.root, self.tmp, self.bin):
@@ -106,7 +110,10 @@ class Project:
 
     def start(self, tool, *arguments, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.root} | options
-        argv = [*options.pop("wrapper", ()), sys.executable, "-P", "-m", tool, *map(str, arguments)]
+        python = [sys.executable, "-P", "-m", tool]
+        if tool == "nightbench":
+            python = module_command(sys.executable, "nightbench.cli.program")
+        argv = [*options.pop("wrapper", ()), *python, *map(str, arguments)]
         return subprocess.Popen(argv, env=self.env, text=True, start_new_session=True, **options)
 
     @staticmethod
@@ -114,8 +121,24 @@ class Project:
         stdout, stderr = process.communicate(timeout=seconds)
         return Result(process.returncode, stdout or "", stderr or "")
 
+    def _uses_this_checkout(self):
+        tasks = self.root / "tasks.py"
+        return tasks.is_file() and str(REPOSITORY / "bench") in tasks.read_text()
+
+    def _run(self, tool, arguments, options):
+        if self._fork_server and options.keys() <= {"cwd"} and (tool == "nightbench" or self._uses_this_checkout()):
+            forked = self._fork_server.run(tool, list(map(str, arguments)), self.env, options.get("cwd", self.root))
+            if forked:
+                return Result(*forked)
+        return self.finish(self.start(tool, *arguments, **options))
+
     def invoke(self, *arguments, **options):
-        return self.finish(self.start("invoke", *arguments, **options))
+        """To its end. Where it can, this forks the fork server; `start` gives a wholly new process."""
+        return self._run("invoke", arguments, options)
+
+    def nightbench(self, *arguments, **options):
+        """The `nightbench` command, which reads no tasks.py."""
+        return self._run("nightbench", arguments, options)
 
     def nox(self, *arguments):
         return self.finish(self.start("nox", *arguments))
@@ -133,8 +156,9 @@ class Project:
     def processes(self, in_command=""):
         """All that this project started and that are still alive."""
         found = []
-        for process in psutil.process_iter():
+        for pid in sorted(set(psutil.pids()) - self._older_pids):
             with suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
                 is_ours = process.environ().get("NVML_SIMULATOR") == str(self.gpus.folder)
                 if is_ours and in_command in " ".join(process.cmdline()):
                     found.append(process)
