@@ -11,7 +11,7 @@ import pytest
 
 from nightbench.base.errors import EnvironmentFailure
 from nightbench.envs.installer import InstallerError
-from nightbench.investigate.bisection import faults
+from nightbench.investigate.bisection import trials as faults
 from nightbench.stats.search import smallest_set
 from support.channels import CHANNEL, write_spec
 from support.project import commit_all

@@ -8,8 +8,7 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history.access import open_history
 from nightbench.history.digest import digest
 from nightbench.history.histories import histories_from
-from nightbench.investigate.resuming import request_again
-from nightbench.investigate.sides import require_one_torch
+from nightbench.investigate.sides import request_again, require_one_torch
 from nightbench.judge.judging import Judge, NoiseOf
 from nightbench.measure.measure import measure
 from nightbench.measure.request import Request

@@ -2,10 +2,14 @@
 
 import difflib
 import json
+import os
+import re
 import shlex
 import socket
+import urllib.request
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 
 from nightbench.base import files
@@ -16,13 +20,12 @@ from nightbench.envs.environment import Inventory
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import complete_run
 from nightbench.history.evidence import Evidence
-from nightbench.investigate.commits import commit_range
 from nightbench.investigate.explaining import entries_of, witness
 from nightbench.investigate.reproducer import reproducer
 from nightbench.judge.causes.cases import Explanation
 from nightbench.measure.request import Stored
 from nightbench.model.run import CaseRecord, Run
-from nightbench.report.upstream import Filing, page
+from nightbench.report.explanations import Filing, page
 
 PAGE, SCRIPT, DIFFERENCE = "report.md", "reproduce.py", "generated-code.diff"
 _SIDES = ("base", "head")
@@ -144,3 +147,28 @@ def _interpreters(run: Run, runtime: Runtime) -> Iterator[str]:
         yield str(Path(asked.cwd or "", Path(python).expanduser())) if "/" in python else python
     for found in runtime.settings.cache_dir.glob(f"*/*/venv/lib/*/site-packages/torch-{version}.dist-info"):
         yield str(found.parents[3])
+
+
+_REPOSITORY = "pytorch/pytorch"
+_API_VARIABLE = "NIGHTBENCH_GITHUB_API"
+# A nightly is one commit on the `nightly` branch: the tree of a commit on main, which its message names.
+_NIGHTLY_MESSAGE = re.compile(r"nightly release \(([0-9a-f]{40})\)")
+
+
+def _on_main(commit: str) -> str | None:
+    api = os.environ.get(_API_VARIABLE) or "https://api.github.com"
+    try:
+        with urllib.request.urlopen(f"{api}/repos/{_REPOSITORY}/git/commits/{commit}", timeout=10) as response:
+            found = _NIGHTLY_MESSAGE.search(json.load(response)["message"])
+    except (OSError, HTTPException, ValueError, LookupError, TypeError):
+        return None
+    return found[1] if found else None
+
+
+def commit_range(good: str | None, bad: str | None) -> dict[str, str] | None:
+    if not (good and bad and re.fullmatch(r"[0-9a-f]{80}", good + bad)):
+        return None
+    first = _on_main(good)
+    last = first and _on_main(bad)
+    branch, ends = ("main", (first, last)) if last else ("nightly", (good, bad))
+    return {"branch": branch, "url": f"https://github.com/{_REPOSITORY}/compare/{ends[0]}...{ends[1]}"}

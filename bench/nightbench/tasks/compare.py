@@ -3,12 +3,58 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput, RunFailure, carrying
-from nightbench.tasks.notifying import Notifying
-from nightbench.tasks.options import Value
+from nightbench.tasks.options import Options, Repeated, Value
 from nightbench.tasks.shared import FailOn, Format, Measuring, Metrics, MinChange
+
+if TYPE_CHECKING:
+    from nightbench.model.run import Run
+    from nightbench.model.verdict import Verdict
+
+
+class Notifying(Options):
+    notify: Repeated = Repeated("`github` keeps one comment on the pull request. An Apprise URL gets only bad news.")
+
+    def check_targets(self) -> None:
+        from nightbench.notify import open_target
+
+        for word in self.notify:
+            if open_target(word).name == "GitHub":
+                from nightbench.notify.github import pull_request_number
+
+                pull_request_number()
+
+    def send(self, verdicts: Sequence[Verdict], head: Run) -> None:
+        from nightbench.base import files
+        from nightbench.base.errors import UploadFailure
+        from nightbench.judge.checked import ALERTS
+        from nightbench.notify import open_target
+        from nightbench.notify.github import GitHub
+        from nightbench.notify.message import Message
+        from nightbench.report.verdicts import describe_change, in_order, tally, title, verdicts_markdown
+
+        bad = [verdict for verdict in in_order(verdicts) if verdict.verdict in ALERTS and not verdict.muted]
+        # Jobs that compare other suites or environments on one pull request each keep their own comment.
+        asked, suites = head.request, sorted({case.suite for case in head.cases})
+        topic = files.short_digest([head.environment.name, suites, asked.assignments, asked.only])
+        problems = []
+        for target in map(open_target, self.notify):
+            try:
+                if isinstance(target, GitHub):
+                    target.comment(verdicts_markdown(verdicts), topic)
+                elif bad:
+                    text = "\n".join(
+                        f"{title(v)}, {describe_change(v) if v.head is not None else v.reason}" for v in bad
+                    )
+                    target.open(Message(topic, f"nightbench compare: {tally(verdicts)}", text), None)
+            except UploadFailure as failure:
+                problems.append(str(failure))
+        if problems:
+            raise UploadFailure("\n".join(problems))
+
 
 if TYPE_CHECKING:
     from nightbench.investigate.comparing import Comparison
@@ -105,7 +151,7 @@ def comparison_of(options: TwoSides, call: Call) -> Comparison | dict[str, list[
 
 def _resumed(options: Compare, call: Call) -> Comparison | dict[str, list[str]]:
     from nightbench.investigate.comparing import compare_further
-    from nightbench.investigate.resuming import as_judged_before, request_again, sides_of
+    from nightbench.investigate.sides import as_judged_before, request_again, sides_of
 
     folders = sides_of(call.runs_named(str(options.resume))[-1], call.runtime)
     runtime = as_judged_before(folders[1], call.runtime)

@@ -11,7 +11,7 @@ from nightbench.envs import mixing
 from nightbench.envs.environment import Environment
 from nightbench.envs.lock import lock_text
 from nightbench.guard.runtime import Runtime
-from nightbench.investigate.bisection import faults
+from nightbench.investigate.bisection import trials as faults
 from nightbench.investigate.bisection.progress import Marked, Progress
 from nightbench.investigate.bisection.trials import Tracer
 from nightbench.measure.placement import place

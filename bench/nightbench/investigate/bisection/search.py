@@ -11,13 +11,13 @@ from nightbench.base.errors import EnvironmentFailure, RunFailure
 from nightbench.guard.runtime import Runtime
 from nightbench.history.store import RECORD
 from nightbench.history.upgrade import upgrade
-from nightbench.investigate.bisection import faults
+from nightbench.investigate.bisection import trials as faults
 from nightbench.investigate.bisection.candidates import Candidates, between_runs
 from nightbench.investigate.bisection.culprit import CulpritSearch
 from nightbench.investigate.bisection.progress import Marked, Progress
 from nightbench.investigate.bisection.trials import Clock, OutOfTime, Tracer, choose_target
-from nightbench.investigate.commits import commit_range
 from nightbench.investigate.explaining import document_of, explain_runs, open_run
+from nightbench.investigate.filing import commit_range
 from nightbench.investigate.sides import require_one_torch
 from nightbench.measure.request import Request
 from nightbench.measure.sides import Side, prepare

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from nightbench.judge.causes.cause import Lead, counted, differing
-from nightbench.judge.causes.parts import Ledger, Part
+from nightbench.judge.causes.parts import Lead, Ledger, Part, counted, differing
 
 _MOST_NAMED = 3
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from nightbench.judge.causes.cause import Lead, differing
-from nightbench.judge.causes.parts import Ledger
+from nightbench.judge.causes.parts import Lead, Ledger, differing
 
 # Inductor writes the number of threads into its code.
 _OF_THREADS = ("threads", "usable_cores")
