@@ -1,6 +1,7 @@
 """`bisect` on commits and on a loopback index of tiny wheels. The cases report a cost, so no clock is read."""
 
 import json
+import math
 import random
 import shlex
 import sys
@@ -8,11 +9,14 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from nightbench.base.errors import EnvironmentFailure
 from nightbench.envs.installer import InstallerError
-from nightbench.investigate.bisection import trials as faults
-from nightbench.stats.search import smallest_set
+from nightbench.investigate.bisection.culprit import smallest_set
+from nightbench.investigate.bisection.trials import raise_for_machine
+from nightbench.model.bisection import Mark, Progress
 from support.channels import CHANNEL, write_spec
 from support.project import commit_all
 from support.wheels import TINY_TORCH, add_wheel, day, nightly
@@ -49,6 +53,20 @@ def test_the_smallest_set_is_found_among_any_changes():
         changes = [f"p{number}" for number in range(chance.randint(1, 25))]
         guilty = set(chance.sample(changes, chance.randint(1, min(3, len(changes)))))
         assert set(smallest_set(changes, guilty.issubset)) == guilty
+
+
+@given(st.integers(2, 40), st.data())
+def test_bisection_brackets_the_first_bad_whatever_is_skipped(count, data):
+    names, progress = list(map(str, range(count))), Progress()
+    first_bad, broken = data.draw(st.integers(1, count - 1)), data.draw(st.sets(st.sampled_from(names), max_size=3))
+    while name := progress.next_candidate(names):
+        measured = Mark.BAD if int(name) >= first_bad else Mark.GOOD
+        progress.marks[name] = Mark.SKIPPED if name in broken else measured
+    good, between, bad = progress.bounds(names)
+    assert int(good.side) < first_bad <= int(bad.side)
+    assert between == names[int(good.side) + 1 : int(bad.side)]
+    assert set(between) <= broken
+    assert len(progress.marks) <= math.ceil(math.log2(count - 1)) + len(broken)
 
 
 @pytest.mark.slow
@@ -137,4 +155,4 @@ def test_between_two_stored_runs_the_guilty_package_is_named(project, index, nig
 def test_only_a_builds_own_fault_lets_it_be_skipped(tmp_path, said, stops):
     failure = InstallerError("install torch", SimpleNamespace(output=said, last_lines=lambda count: said))
     with pytest.raises(EnvironmentFailure) if stops else nullcontext():
-        faults.raise_unless_candidates(failure, "a day", SimpleNamespace(cache_dir=tmp_path, results=tmp_path))
+        raise_for_machine(failure, "a day", SimpleNamespace(cache_dir=tmp_path, results=tmp_path))

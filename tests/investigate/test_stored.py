@@ -1,7 +1,11 @@
 """`compare` on two stored runs: what converts, what is no measurement, and what cannot be compared."""
 
+import json
+import math
+
 import pytest
 
+from nightbench.base.console import Console
 from support.histories import case, store_nights, store_run
 
 pytestmark = pytest.mark.in_process
@@ -43,6 +47,32 @@ def test_units_are_converted(project):
 def test_values_that_say_nothing_make_no_verdict(project, base, head, code, word, reason):
     [verdict] = compare(project, [base], [head], "--json").expect(code).json["verdicts"]
     assert (verdict["verdict"], reason in verdict["reason"]) == (word, True)
+
+
+@pytest.mark.parametrize(
+    ("base", "head", "word"),
+    [
+        (timed(1e-308), timed(1e308), "missing"),
+        (timed(1e308), timed(1e-308), "inconclusive"),
+        (timed(1e-308), timed(1e99), "regressed"),
+        (timed(1e99), timed(1e-308), "improved"),
+        (timed(1e-308, "cycles"), timed(1e99), "inconclusive"),
+        (timed(1e307, "h"), timed(1, "ns"), "inconclusive"),
+        (timed(-1e308, "nats"), timed(1e308, "nats"), "inconclusive"),
+        (timed(0, "breaks"), timed(3, "breaks"), "regressed"),
+        (timed(1), case("a", [1.7e308] * 2), "missing"),
+        (timed(1), timed(math.nan), "missing"),
+    ],
+)
+def test_extreme_values_give_no_infinite_figure(project, monkeypatch, base, head, word):
+    documents = []  # as the tasks return them, before the console would hide an infinity
+    monkeypatch.setattr(Console, "document", lambda _, document, *indent: documents.append(document))
+    names = [store_run(project.results, night, [entry, case("b", 1)]) for night, entry in enumerate((base, head))]
+    for task in ("compare", "explain"):
+        project.invoke(task, "--base", names[0], "--head", names[1], "--json", "--fail-on=none").expect(0)
+    compared, explained = json.loads(json.dumps(documents, allow_nan=False))
+    for found in (compared["verdicts"], explained["cases"]):
+        assert [entry["verdict"] for entry in found if entry["case"] == "a"] == [word]
 
 
 def test_what_a_failed_process_wrote_is_no_improvement(project):

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from nightbench.judge.causes.cases import Witness, explain_case
-from nightbench.model.verdict import Verdict
+from nightbench.model.evidence import Evidence
+from nightbench.model.verdict import Outcome, Verdict
 from support.histories import as_run
 
 
@@ -33,9 +34,10 @@ def compiled(ms, *rows, config=None, **facts):
 def explain(base, head, ratio=None, word="regressed", paired=True, packages=None, **keys):
     before, after = (1e3 * sum(row["seconds"] for row in one["operators"] + one["functions"]) for one in (base, head))
     keys = {"unit": "ms", "better": "lower", "base": before, "head": after, "packages": packages or {}} | keys
-    verdict = Verdict("s", "s", "c", "time", word, "as measured", ratio or after / before, **keys)
+    verdict = Verdict("s", "s", "c", "time", Outcome(word), "as measured", ratio or after / before, **keys)
     runs = [{"group": group, "machine": {"cpu": "Xeon"}} for group in ("a", "a" if paired else "b")]
-    return explain_case(verdict, Witness(as_run(**runs[0]), [base]), Witness(as_run(**runs[1]), [head]))
+    sides = zip(runs, (base, head), strict=True)
+    return explain_case(verdict, *(Witness(as_run(**run), [Evidence.model_validate(one)]) for run, one in sides))
 
 
 MM, GELU, FORWARD = op("mm", 6), op("gelu", 3), function("forward", 1)

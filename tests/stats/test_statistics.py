@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nightbench.stats import paired, search
+from nightbench.stats import paired
 from nightbench.stats.finding import ERROR_RATE, error_shares
 from nightbench.stats.unpaired import judge_runs, t_quantile
 
@@ -82,15 +82,3 @@ def test_stored_runs_allow_for_the_noise_between_processes():
     assert verdicts(1).count("inconclusive") >= 190
     assert verdicts(1.5).count("regressed") >= 195
     assert [t_quantile(0.05, n) for n in (1, 2, 5, 30)] == pytest.approx([12.706, 4.303, 2.571, 2.042], abs=1e-3)
-
-
-@given(st.integers(2, 40), st.data())
-def test_bisection_brackets_the_first_bad_whatever_is_skipped(count, data):
-    names, marks = list(map(str, range(count))), {}
-    first_bad, broken = data.draw(st.integers(1, count - 1)), data.draw(st.sets(st.sampled_from(names), max_size=3))
-    while name := search.next_candidate(names, marks):
-        marks[name] = "skipped" if name in broken else "bad" if int(name) >= first_bad else "good"
-    good, bad = search.bounds(names, marks)
-    assert good < first_bad <= bad
-    assert set(names[good + 1 : bad]) <= broken
-    assert len(marks) <= math.ceil(math.log2(count - 1)) + len(broken)

@@ -9,9 +9,8 @@ from typing import Any
 
 from nightbench.base import files
 from nightbench.base.masking import mask_document
+from nightbench.model.evidence import PROFILE
 from nightbench.model.run import CaseRecord
-
-Evidence = dict[str, Any]
 
 FORMAT = 1
 FILE = "evidence.json.gz"
@@ -30,7 +29,7 @@ def variables(folder: Path) -> dict[str, str]:
 
 def may_have_broken_the_case(folder: Path) -> bool:
     """Whether the process began a profile that it did not finish. The profiler can crash, or spend the timeout."""
-    return "the profile" in (files.read_json_object(folder / _RAW) or {}).get("lacks", ())
+    return PROFILE in (files.read_json_object(folder / _RAW) or {}).get("lacks", ())
 
 
 def keep(folder: Path) -> None:
@@ -50,7 +49,7 @@ def _packed(value: object) -> bytes:
     return gzip.compress(json.dumps(value, separators=(",", ":")).encode(), compresslevel=6, mtime=0)
 
 
-def _fitted(evidence: Evidence) -> bytes | None:
+def _fitted(evidence: dict[str, Any]) -> bytes | None:
     packed = _packed(evidence)
     for keys in _DISPENSABLE:
         while len(packed) > MOST_BYTES and (filled := [key for key in keys if evidence.get(key)]):
@@ -66,7 +65,7 @@ def place_of(case: CaseRecord) -> str | None:
     return (Path(case.log).parent / FILE).as_posix() if case.log else None
 
 
-def read(path: Path) -> Evidence | None:
+def read(path: Path) -> dict[str, Any] | None:
     """None where it is missing, damaged or of another format."""
     with suppress(EOFError, zlib.error):
         evidence = files.read_json_object(path, lambda packed: json.loads(gzip.decompress(packed)))

@@ -8,7 +8,8 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history.access import open_history
 from nightbench.history.digest import digest
 from nightbench.history.histories import histories_from
-from nightbench.investigate.sides import request_again, require_one_torch
+from nightbench.history.store import read_run
+from nightbench.investigate.sides import require_one_torch
 from nightbench.judge.judging import Judge, NoiseOf
 from nightbench.measure.measure import measure
 from nightbench.measure.request import Request
@@ -28,34 +29,27 @@ class Comparison:
     base: Run
     head: Run
     verdicts: list[Verdict]
-    folders: Sequence[Path] = ()  # of the base and the head
+    folders: Sequence[Path]  # of the base and the head
 
 
-def _measured(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) -> Comparison:
+def compare_sides(
+    sides: Sequence[Side], purpose: str, is_clear: IsClear | None, adding_to: Sequence[Path] = ()
+) -> Comparison:
+    runs = Runs(sides[1].plan.runtime, purpose, adding_pairs=adding_to)
     verdicts = measure(sides, runs, is_clear)
     return Comparison(runs.opened[0].record, runs.opened[1].record, verdicts, runs.folders)
 
 
-def compare_sides(sides: Sequence[Side], purpose: str, is_clear: IsClear | None = None) -> Comparison:
-    return _measured(sides, Runs(sides[1].plan.runtime, purpose), is_clear)
-
-
-def compare_requests(base: Request, head: Request, runtime: Runtime, is_clear: IsClear | None = None) -> Comparison:
+def compare_requests(
+    base: Request, head: Request, runtime: Runtime, is_clear: IsClear | None = None, adding_to: Sequence[Path] = ()
+) -> Comparison:
+    """`adding_to` are the two runs of a stored comparison that gets more pairs."""
     workbench = Workbench(runtime, head)
     plans = [workbench.plan(request) for request in (base, head)]
     sides = [prepare(plan, runtime.settings)[0] for plan in plans]
     if base.as_asked() == head.as_asked() and base.commit != head.commit and not (base.repeats or head.repeats):
         require_one_torch(*sides)
-    return compare_sides(sides, "compare", is_clear)
-
-
-def compare_further(folders: Sequence[Path], runtime: Runtime) -> Comparison:
-    """Adds pairs to the two runs of a stored comparison."""
-    base, head = (request_again(folder, runtime) for folder in folders)
-    workbench = Workbench(runtime, head)
-    plans = [workbench.plan(request) for request in (base, head)]
-    sides = [prepare(plan, runtime.settings)[0] for plan in plans]
-    return _measured(sides, Runs(runtime, "compare", adding_pairs=folders))
+    return compare_sides(sides, "compare", is_clear, adding_to)
 
 
 def _noise_in_history(base: Run, head: Run, runtime: Runtime) -> NoiseOf:
@@ -75,7 +69,7 @@ def _noise_in_history(base: Run, head: Run, runtime: Runtime) -> NoiseOf:
     return noise_of
 
 
-def compare_stored(base: Run, head: Run, runtime: Runtime) -> Comparison:
-    settings = runtime.settings
+def compare_stored(folders: Sequence[Path], runtime: Runtime) -> Comparison:
+    settings, (base, head) = runtime.settings, map(read_run, folders)
     judge = Judge(base, head, settings.min_change, _noise_in_history(base, head, runtime), settings.judged_metrics)
-    return Comparison(base, head, judge.verdicts())
+    return Comparison(base, head, judge.verdicts(), folders)

@@ -1,4 +1,4 @@
-"""`explain --out`: gathers a report and its files from two runs. It builds nothing."""
+"""`explain --out`: gathers a report for PyTorch's issue tracker, and its files, from two runs. It builds nothing."""
 
 import difflib
 import json
@@ -19,109 +19,99 @@ from nightbench.envs.build import find_interpreter
 from nightbench.envs.environment import Inventory
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import complete_run
-from nightbench.history.evidence import Evidence
-from nightbench.investigate.explaining import entries_of, witness
+from nightbench.investigate.explaining import good_entries, witness
 from nightbench.investigate.reproducer import reproducer
-from nightbench.judge.causes.cases import Explanation
 from nightbench.measure.request import Stored
+from nightbench.model.bisection import CommitRange
+from nightbench.model.evidence import Evidence
+from nightbench.model.explanation import ExplainedCase
 from nightbench.model.run import CaseRecord, Run
-from nightbench.report.explanations import Filing, page
+from nightbench.report.explanations import findings_page, reproducing_page
 
-PAGE, SCRIPT, DIFFERENCE = "report.md", "reproduce.py", "generated-code.diff"
+_PAGE, _SCRIPT, _DIFFERENCE = "report.md", "reproduce.py", "generated-code.diff"
 _SIDES = ("base", "head")
+# A nightly is one commit on the `nightly` branch: the tree of a commit on main, which its message names.
+_NIGHTLY_MESSAGE = re.compile(r"nightly release \(([0-9a-f]{40})\)")
 
-# The name, what it holds, and the text.
-File = tuple[str, str, str]
 
-
-def write_report(folder: Path, base: Stored, head: Stored, explained: Sequence[Explanation], runtime: Runtime) -> Path:
-    worst, sides = explained[0].verdict, (base, head)
-    evidence = [next(iter(witness(side, worst, runtime).evidence), {}) for side in sides]
-    entry = next(iter(entries_of(head, worst) or entries_of(base, worst)), None)
-    found = [*_locks(sides, runtime), *_traces(evidence), *_difference(*evidence)]
+def write_report(folder: Path, base: Stored, head: Stored, cases: Sequence[ExplainedCase], runtime: Runtime) -> Path:
+    """The files are about the first case."""
+    worst, runs = cases[0], (base.run, head.run)
+    entry = next(iter(good_entries(head.run, worst) or good_entries(base.run, worst)), None)
+    found = list(_files(base, head, worst, runtime))
     if entry and (script := reproducer(head.run, entry, folder, runtime)):
-        found.append((SCRIPT, "times the case without nightbench. Run it once with each torch", script))
-    commits = [side.run.environment.torch_commit for side in sides]
-    filing = Filing(
-        # Masked first, as Markdown's escapes would hide a secret from the mask.
-        base=mask_document(base.run),
-        head=mask_document(head.run),
-        cases=mask_document([explanation.as_json() for explanation in explained]),
-        files={name: about for name, about, _ in found},
-        commits=commit_range(*commits) if commits[0] != commits[1] else None,
-        systems=_systems(base.run, head.run, runtime),
-        commands=list(_commands(base.run, head.run, entry, [name for name, _, _ in found])),
-    )
+        found.append((_SCRIPT, "times the case without nightbench. Run it once with each torch", script))
+    about = {name: holds for name, holds, _ in found}
+    is_same = (base.run.environment, base.run.machine.host) == (head.run.environment, head.run.machine.host)
+    systems = {"base": _collect_env(base.run, runtime)}
+    systems["head"] = "The same as the base." if is_same else _collect_env(head.run, runtime)
+    blocks = [
+        *findings_page(*runs, cases, commit_range(*(run.environment.torch_commit for run in runs))),
+        *reproducing_page(list(_commands(*runs, entry, about)) if entry else [], about, systems),
+    ]
     with failing_as(BadInput, "write the report"):
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_earlier_report(folder, keeping=filing.files)
-        for name, _, text in (*found, (PAGE, "", page(filing))):
+        _remove_earlier_report(folder, keeping=about)
+        for name, _, text in (*found, (_PAGE, "", "\n\n".join(blocks) + "\n")):
             files.write_where_named(folder / name, mask(text))
-    return folder / PAGE
+    return folder / _PAGE
 
 
 def _remove_earlier_report(folder: Path, keeping: Collection[str]) -> None:
     """Its files would pass for this one's. Only those go that its page lists."""
     with suppress(FileNotFoundError):
-        listed = (folder / PAGE).read_text("utf-8", "replace")
-        for name in (SCRIPT, DIFFERENCE, *(f"{side}.{kind}" for side in _SIDES for kind in ("lock", "trace.json"))):
+        listed = (folder / _PAGE).read_text("utf-8", "replace")
+        for name in (_SCRIPT, _DIFFERENCE, *(f"{side}.{kind}" for side in _SIDES for kind in ("lock", "trace.json"))):
             if f"- `{name}`: " in listed and name not in keeping:
                 (folder / name).unlink(missing_ok=True)
 
 
-def _locks(sides: Sequence[Stored], runtime: Runtime) -> Iterator[File]:
-    for name, side in zip(_SIDES, sides, strict=True):
+def _files(base: Stored, head: Stored, case: ExplainedCase, runtime: Runtime) -> Iterator[tuple[str, str, str]]:
+    """The locks, the traces and the difference in generated code: each one's name, what it holds, and its text."""
+    old, new = (next(iter(witness(side, case, runtime).evidence), Evidence()) for side in (base, head))
+    for name, side, evidence in (("base", base, old), ("head", head, new)):
         complete_run(side.folder, runtime, ["lock"])
         with suppress(FileNotFoundError):
             yield f"{name}.lock", f"every package of the {name}", (side.folder / "lock").read_text("utf-8")
+        if evidence.timeline:
+            part = "the start of one call" if "timeline" in evidence.shortened else "one call"
+            yield f"{name}.trace.json", f"{part} on the {name}, for https://ui.perfetto.dev", _trace(evidence)
+    if old.code or new.code:
+        lines = list(difflib.unified_diff(old.code, new.code, *_SIDES, lineterm=""))
+        holds = f"the difference in the code that inductor generated{'' if lines else ', which is none'}"
+        if "code" in old.shortened + new.shortened:
+            holds += " in its start; the rest was too long to keep"
+        yield _DIFFERENCE, holds, "\n".join([*lines, ""])
 
 
-def _traces(sides: Sequence[Evidence]) -> Iterator[File]:
-    for name, evidence in zip(_SIDES, sides, strict=True):
-        if timeline := evidence.get("timeline"):
-            tracks = {track: number for number, track in enumerate(dict.fromkeys(span[1] for span in timeline), 1)}
-            events = [{"ph": "M", "name": "thread_name", "tid": n, "args": {"name": t}} for t, n in tracks.items()]
-            events += [
-                {"ph": "X", "name": title, "tid": tracks[track], "ts": start, "dur": length, "args": {"shapes": shapes}}
-                for title, track, start, length, shapes in timeline
-            ]
-            part = "the start of one call" if "timeline" in evidence.get("shortened", ()) else "one call"
-            text = json.dumps({"traceEvents": [mask_document(event) | {"pid": 1} for event in events]})
-            yield f"{name}.trace.json", f"{part} on the {name}, for https://ui.perfetto.dev", text
+def _trace(evidence: Evidence) -> str:
+    tracks = {track: number for number, track in enumerate(dict.fromkeys(span[1] for span in evidence.timeline), 1)}
+    events = [{"ph": "M", "name": "thread_name", "tid": n, "args": {"name": t}} for t, n in tracks.items()]
+    events += [
+        {"ph": "X", "name": title, "tid": tracks[track], "ts": start, "dur": length, "args": {"shapes": shapes}}
+        for title, track, start, length, shapes in evidence.timeline
+    ]
+    return json.dumps({"traceEvents": [mask_document(event) | {"pid": 1} for event in events]})
 
 
-def _difference(base: Evidence, head: Evidence) -> Iterator[File]:
-    if base.get("code") or head.get("code"):
-        lines = list(difflib.unified_diff(base.get("code", []), head.get("code", []), *_SIDES, lineterm=""))
-        about = "the difference in the code that inductor generated" + ", which is none" * (not lines)
-        is_cut = any("code" in evidence.get("shortened", ()) for evidence in (base, head))
-        yield DIFFERENCE, about + " in its start; the rest was too long to keep" * is_cut, "\n".join([*lines, ""])
-
-
-def _commands(base: Run, head: Run, entry: CaseRecord | None, names: Sequence[str]) -> Iterator[str]:
-    if SCRIPT in names:
+def _commands(base: Run, head: Run, entry: CaseRecord, names: Collection[str]) -> Iterator[str]:
+    if _SCRIPT in names:
         for name, run in zip(_SIDES, (base, head), strict=True):
-            yield f"python {SCRIPT}    # {name}: with torch {run.environment.packages.get('torch')}"
-    if entry and not head.is_ingested and {"base.lock", "head.lock"}.issubset(names):
-        cases, asked = head.cases, head.request
-        words = [f"--suite={entry.suite}", *(f"--set={text}" for text in asked.assignments)]
-        words.append(f"--only={(entry if entry.part_of is None else cases[entry.part_of]).title}")
-        commits = [run.source.sha for run in (base, head)]
-        if all(commits) and commits[0] != commits[1]:
-            yield f"# The base ran the benchmark's commit {commits[0]}, and the head {commits[1]}."
-        yield "nightbench compare --base ./base.lock --head ./head.lock " + shlex.join(words)
-
-
-def _systems(base: Run, head: Run, runtime: Runtime) -> list[str]:
-    first = _collect_env(base, runtime)
-    is_same = (base.environment, base.machine.host) == (head.environment, head.machine.host)
-    return [first, "The same as the base." if is_same else _collect_env(head, runtime)]
+            yield f"python {_SCRIPT}    # {name}: with torch {run.environment.packages.get('torch')}"
+    if not head.is_ingested and {"base.lock", "head.lock"}.issubset(names):
+        whole = entry if entry.part_of is None else head.cases[entry.part_of]
+        words = [f"--suite={entry.suite}", *(f"--set={text}" for text in head.request.assignments)]
+        if base.source.sha and head.source.sha and base.source.sha != head.source.sha:
+            yield f"# The base ran the benchmark's commit {base.source.sha}, and the head {head.source.sha}."
+        # Masked first, as the shell's quotes would hide a secret from the mask.
+        flags = shlex.join(map(mask, [*words, f"--only={whole.title}"]))
+        yield f"nightbench compare --base ./base.lock --head ./head.lock {flags}"
 
 
 def _collect_env(run: Run, runtime: Runtime) -> str:
     """From an interpreter that is still there with the run's packages, on the machine that made the run."""
-    environment, why = run.environment, "its environment is no longer here"
-    is_here = run.machine.host == socket.gethostname()
+    environment, is_here = run.environment, run.machine.host == socket.gethostname()
+    why = "its environment is no longer here" if is_here else "another machine made it"
     for python in _interpreters(run, runtime) if is_here else ():
         try:
             interpreter = find_interpreter(python)
@@ -130,14 +120,9 @@ def _collect_env(run: Run, runtime: Runtime) -> str:
                 return str(interpreter.ask(runtime.guard, "system_report", {}, "it failed"))
         except EnvironmentFailure as failure:
             why = str(failure).partition("\n")[0]
-    why = why if is_here else "another machine made it"
     runtime.console.warn(f"the report lacks torch.utils.collect_env for {run.id}: {why}. Add --suite to measure again")
-    recorded = {
-        "torch": environment.torch and environment.torch.as_json(),
-        "Python": environment.python,
-        **run.machine.as_json(),
-    }
-    lines = (f"{name}: {value}" for name, value in recorded.items() if value and name != "host")
+    recorded = {"torch": environment.torch and environment.torch.as_json(), "Python": environment.python}
+    lines = (f"{name}: {value}" for name, value in (recorded | run.machine.without("host").as_json()).items() if value)
     return "\n".join(["collect_env could not be run. The run recorded this:", *lines])
 
 
@@ -149,26 +134,21 @@ def _interpreters(run: Run, runtime: Runtime) -> Iterator[str]:
         yield str(found.parents[3])
 
 
-_REPOSITORY = "pytorch/pytorch"
-_API_VARIABLE = "NIGHTBENCH_GITHUB_API"
-# A nightly is one commit on the `nightly` branch: the tree of a commit on main, which its message names.
-_NIGHTLY_MESSAGE = re.compile(r"nightly release \(([0-9a-f]{40})\)")
+def commit_range(good: str | None, bad: str | None) -> CommitRange | None:
+    """The link to PyTorch's commits between two builds: on main, if GitHub's API says where they lie there."""
+    if not (good and bad and good != bad and re.fullmatch(r"[0-9a-f]{80}", good + bad)):
+        return None
+    branch = "nightly"
+    if (first := _on_main(good)) and (last := _on_main(bad)):
+        branch, good, bad = "main", first, last
+    return CommitRange(branch=branch, url=f"https://github.com/pytorch/pytorch/compare/{good}...{bad}")
 
 
 def _on_main(commit: str) -> str | None:
-    api = os.environ.get(_API_VARIABLE) or "https://api.github.com"
+    api = os.environ.get("NIGHTBENCH_GITHUB_API") or "https://api.github.com"
     try:
-        with urllib.request.urlopen(f"{api}/repos/{_REPOSITORY}/git/commits/{commit}", timeout=10) as response:
+        with urllib.request.urlopen(f"{api}/repos/pytorch/pytorch/git/commits/{commit}", timeout=10) as response:
             found = _NIGHTLY_MESSAGE.search(json.load(response)["message"])
     except (OSError, HTTPException, ValueError, LookupError, TypeError):
         return None
     return found[1] if found else None
-
-
-def commit_range(good: str | None, bad: str | None) -> dict[str, str] | None:
-    if not (good and bad and re.fullmatch(r"[0-9a-f]{80}", good + bad)):
-        return None
-    first = _on_main(good)
-    last = first and _on_main(bad)
-    branch, ends = ("main", (first, last)) if last else ("nightly", (good, bad))
-    return {"branch": branch, "url": f"https://github.com/{_REPOSITORY}/compare/{ends[0]}...{ends[1]}"}

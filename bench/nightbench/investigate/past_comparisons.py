@@ -12,6 +12,7 @@ from nightbench.history.index import Index
 from nightbench.investigate.explaining import explain_runs, open_run
 from nightbench.judge.causes.cases import CHANGED
 from nightbench.judge.judging import Judge
+from nightbench.model.run import RunStatus
 from nightbench.report.page.comparisons import comparison_outline, comparison_results
 from nightbench.report.verdicts import in_order
 
@@ -31,7 +32,7 @@ def find_comparisons(index: Index) -> list[Sides]:
 def _is_head(run: Summary) -> bool:
     """The first release stored the verdicts of a swap, but not those of `compare`."""
     is_second = run["purpose"] == "compare" and run["group"] != run["id"]
-    return run["has_verdicts"] or (is_second and run["status"] in ("ok", "failed"))
+    return run["has_verdicts"] or (is_second and run["status"] in (RunStatus.OK, RunStatus.FAILED))
 
 
 def describe_comparisons(found: list[Sides], cited: Collection[str], runtime: Runtime) -> list[dict[str, Any]]:
@@ -54,5 +55,5 @@ def _results(sides: Sides, runtime: Runtime) -> dict[str, Any]:
     base, head = (open_run(folder, runtime) for folder, _ in sides)
     verdicts = head.run.verdicts or Judge(base.run, head.run, runtime.settings.min_change).verdicts()
     changed = [*dict.fromkeys((v.suite, v.case) for v in in_order(verdicts) if v.verdict in CHANGED)][:_MOST_EXPLAINED]
-    explanations = explain_runs(base, head, [v for v in verdicts if (v.suite, v.case) in changed], runtime)
-    return comparison_results(base.run, head.run, verdicts, [found.as_json() for found in explanations])
+    explanation = explain_runs(base, head, [v for v in verdicts if (v.suite, v.case) in changed], runtime)
+    return comparison_results(base.run, head.run, verdicts, explanation)

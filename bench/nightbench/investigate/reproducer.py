@@ -114,5 +114,6 @@ def _pasted(code: str) -> tuple[str, str]:
         is_future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
         if is_future or (isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"):
             del lines[node.lineno - 1 : node.end_lineno]
-            futures += [ast.unparse(node)] * is_future
+        if is_future:
+            futures.append(ast.unparse(node))
     return "\n".join(futures), "\n".join(lines).strip() + "\n"

@@ -1,17 +1,16 @@
-"""What the words after --base, --head, --good and --bad mean."""
+"""What the words after --base, --head, --good, --bad and --resume mean."""
 
-import dataclasses
 import os
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from nightbench.base.errors import BadInput, EnvironmentFailure
 from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.guard.runtime import Runtime
-from nightbench.history import store
 from nightbench.history.access import complete_run, fetch_records, open_history
-from nightbench.history.store import read_run, run_folders
+from nightbench.history.store import find_run, read_run, run_folders
 from nightbench.measure.plan import requested_suites
 from nightbench.measure.request import Request, stored_request
 from nightbench.measure.sides import Side
@@ -22,12 +21,15 @@ from nightbench.specs.envspec import read_spec_file
 
 
 def run_named(word: str | None, results: Path) -> Path | None:
-    if word and not word.startswith(("date:", "git:")):
+    """None if the word may mean something else."""
+    if not word or word.startswith(("date:", "git:")):
+        return None
+    try:
+        return find_run(word, results)
+    except BadInput:
         if word == "latest" or word[:8].isdecimal():
-            return store.find_run(word, results)
-        with suppress(BadInput):
-            return store.find_run(word, results)
-    return None
+            raise
+        return None
 
 
 def two_sides(base: str | None, head: str | None, shared: Request, runtime: Runtime) -> tuple[Request, Request]:
@@ -35,13 +37,11 @@ def two_sides(base: str | None, head: str | None, shared: Request, runtime: Runt
     if not base:
         if head or not shared.env or not read_spec_file(shared.env, runtime.settings.root)[1].swap:
             raise BadInput("give --base, or else --env alone with a spec that has a [swap]")
-        return dataclasses.replace(shared, label=BASE, variant=BASE), dataclasses.replace(
-            shared, label=SWAPPED, variant=SWAPPED
-        )
+        return replace(shared, label=BASE, variant=BASE), replace(shared, label=SWAPPED, variant=SWAPPED)
     folders = [run_named(word, runtime.settings.results) for word in (base, head)]
     stored = [_repeating(folder, shared, runtime) if folder else None for folder in folders]
     if one := stored[0] or stored[1]:  # the other side must measure the same cases
-        shared = dataclasses.replace(
+        shared = replace(
             shared, suites=one.suites, assignments=one.assignments, only=one.only, shard=one.shard, flags=one.flags
         )
     return stored[0] or parse_side(base, shared, runtime), stored[1] or parse_side(head, shared, runtime)
@@ -52,25 +52,24 @@ def _repeating(folder: Path, given: Request, runtime: Runtime) -> Request:
     assert request.repeats
     had = {case.suite for case in request.repeats.run.cases}
     if not had.issuperset(Path(name).stem for name in given.suites):
-        request = dataclasses.replace(request, assignments=(), only=(), shard=None)  # they were meant for other suites
-    request = request.overridden_by(dataclasses.replace(given, env=None, python=None))
-    return dataclasses.replace(request, suites=requested_suites(request, runtime.settings.root), skip_finished=False)
+        request = replace(request, assignments=(), only=(), shard=None)  # they were meant for other suites
+    request = request.overridden_by(replace(given, env=None, python=None))
+    return replace(request, suites=requested_suites(request, runtime.settings.root), skip_finished=False)
 
 
 def parse_side(word: str | None, shared: Request, runtime: Runtime) -> Request:
-    request = dataclasses.replace(shared, label=word or "the working tree", variant=BASE)
+    request = replace(shared, label=word or "the working tree", variant=BASE)
     if word is None:
         return request
     kind, _, name = word.partition(":")
     if kind == "date":
-        return dataclasses.replace(request, date=name)
+        return replace(request, date=name)
     if kind == "git":
-        return dataclasses.replace(request, commit=resolve_ref(name, runtime))
+        return replace(request, commit=resolve_ref(name, runtime))
     path = Path(word).expanduser()
-    if (os.access(path, os.X_OK) and path.is_file() and path.suffix != ".toml" and path.name != "lock") or (
-        path / "bin/python"
-    ).exists():
-        return dataclasses.replace(request, env=None, python=word)
+    is_program = os.access(path, os.X_OK) and path.is_file() and path.suffix != ".toml" and path.name != "lock"
+    if is_program or (path / "bin/python").exists():
+        return replace(request, env=None, python=word)
     try:
         read_spec_file(word, runtime.settings.root)
     except BadInput:
@@ -78,40 +77,34 @@ def parse_side(word: str | None, shared: Request, runtime: Runtime) -> Request:
             raise BadInput(f"there is no env spec '{word}'. For the commit of that name, write git:{word}") from None
         if is_path(word) or not (word.startswith("python") and shutil.which(word)):
             raise
-        return dataclasses.replace(request, env=None, python=word)
-    return dataclasses.replace(request, env=word, python=None)
+        return replace(request, env=None, python=word)
+    return replace(request, env=word, python=None)
 
 
 def require_one_torch(base: Side, head: Side) -> None:
     versions = [side.environment.inventory.packages.get("torch") for side in (base, head)]
     is_own = any(side.plan.spec and side.plan.spec.torch and side.plan.spec.torch.projects for side in (base, head))
     if versions[0] != versions[1] and not is_own:
-        raise EnvironmentFailure(
-            f"two commits need one torch, and got {versions[0]} and {versions[1]}. Pin it in the spec"
-        )
+        found = f"{versions[0]} and {versions[1]}"
+        raise EnvironmentFailure(f"two commits need one torch, and got {found}. Pin it in the spec")
 
 
-def _candidates(folder: Path, group: str, runtime: Runtime) -> list[Path]:
-    """A head's id begins with a time no earlier than its base's, which names the group."""
+def runs_of_comparison(folder: Path, runtime: Runtime) -> list[Path]:
+    """The base's folder and the head's, given either."""
+    run, group = read_run(folder), dict[Path, Run]()
     if runtime.settings.remote_results:
         with open_history(runtime) as index:
-            fetch_records([place for place, summary in index.runs() if summary["group"] == group], runtime)
-    return [place for place in run_folders(folder.parent) if place.name >= group.partition("-")[0]]
-
-
-def sides_of(folder: Path, runtime: Runtime) -> list[Path]:
-    """The base's folder and the head's, given either."""
-    run = read_run(folder)
-    group: list[tuple[Path, Run]] = []
-    for place in _candidates(folder, run.group, runtime):
+            fetch_records([place for place, summary in index.runs() if summary["group"] == run.group], runtime)
+    began = run.group.partition("-")[0]  # the base's id names the group, and the head's begins with no earlier time
+    for place in run_folders(folder.parent):
         with suppress(BadInput):
-            if len(group) < 2 and (other := read_run(place)).group == run.group:
-                group.append((place, other))
+            if len(group) < 2 and place.name >= began and (other := read_run(place)).group == run.group:
+                group[place] = other
     if len(group) != 2 or (run.purpose or "compare") != "compare" or run.is_ingested:
         raise BadInput(f"the run {run.id} is not one of the two sides of a `compare` or of a swap")
-    if any(other.status is RunStatus.RUNNING for _, other in group):
+    if any(other.status is RunStatus.RUNNING for other in group.values()):
         raise BadInput(f"the run {run.id} is still going on. Wait for it to end")
-    return [place for place, other in sorted(group, key=lambda found: found[1].id != run.group)]
+    return sorted(group, key=lambda place: group[place].id != run.group)
 
 
 def as_judged_before(head: Path, runtime: Runtime) -> Runtime:
@@ -127,15 +120,15 @@ def as_judged_before(head: Path, runtime: Runtime) -> Runtime:
 
 
 def request_again(folder: Path, runtime: Runtime) -> Request:
-    """A side that repeated a stored run has its own suites. Any other ran the head's, and must again."""
-    request = dataclasses.replace(stored_request(folder), skip_finished=False)
+    """For more pairs. A side that repeated a stored run has its own suites; any other ran the head's."""
+    request = replace(stored_request(folder), skip_finished=False)
     assert request.repeats
     run = request.repeats.run
     if run.request.repeats:
         return request
     commit = run.request.commit or commit_to_repeat(run, runtime)
-    request = dataclasses.replace(request, commit=commit, repeats=None)
+    request = replace(request, commit=commit, repeats=None)
     if request.python:
         return request
     complete_run(folder, runtime, ["lock"])
-    return dataclasses.replace(request, env=str(folder / "lock"), date=None)
+    return replace(request, env=str(folder / "lock"), date=None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
+from nightbench.model import units
 from nightbench.model.run import CaseRecord
 from nightbench.model.verdict import Finding
 from nightbench.stats import paired
@@ -18,14 +19,19 @@ class Process(NamedTuple):
     samples: list[float]  # of one metric, in the unit of the verdict
     power: int = 0  # of the call's time that the metric is: 1, -1 for a rate, or 0 for neither
 
-    def without_waiting(self) -> "Process | None":
+    @classmethod
+    def of(cls, entry: CaseRecord, name: str, unit: str) -> Self:
+        metric = entry.metrics[name]
+        scale = units.factor(metric.unit, unit) or 1.0  # units that do not convert make the sides incomparable
+        rate_power = -1 if "time" in entry.metrics and units.is_rate(unit) else 0
+        return cls(entry, [sample * scale for sample in metric.samples], 1 if name == "time" else rate_power)
+
+    def without_waiting(self) -> Self | None:
         """As if other programs had never held its core, where the worker could tell."""
         shares = self.entry.details.get("running_share")
         if not (self.power and shares and len(shares) == len(self.samples) and min(shares) > 0):
             return None
-        return Process(
-            self.entry, [sample * share**self.power for sample, share in zip(self.samples, shares, strict=True)]
-        )
+        return self._replace(samples=[x * share**self.power for x, share in zip(self.samples, shares, strict=True)])
 
     def by_turn(self) -> list[list[float]]:
         """Empty unless the metric has its samples from turns."""
@@ -38,7 +44,7 @@ class Process(NamedTuple):
 @dataclass(frozen=True)
 class Pairs:
     differences: list[float]  # one for each pair of processes, however many turns they took; above zero is worse
-    levels: Sequence[float]  # of the base and the head, from the same values as the differences
+    values: list[list[float]]  # of the base and of the head in each pair, from the same samples as the differences
     seconds: float  # that a pair takes
     error_rate: float
     min_change: float
@@ -52,8 +58,12 @@ class Pairs:
         matches = [_matched_samples(*pair) for pair in both]
         # A neighbour that comes or goes between two turns spoils many matches, so only the middle one is trusted.
         differences = [statistics.median(worsening(*values, better) for values in own) for own in matches]
-        levels = [statistics.median(statistics.median(v[side] for v in own) for own in matches) for side in (0, 1)]
-        return cls(differences, levels, seconds, error_rate, min_change)
+        values = [[statistics.median(match[side] for match in own) for own in matches] for side in (0, 1)]
+        return cls(differences, values, seconds, error_rate, min_change)
+
+    @property
+    def levels(self) -> list[float]:
+        return list(map(statistics.median, self.values))
 
     def finding(self) -> Finding:
         return paired.judge_pairs(self.differences, self.error_rate, self.min_change)
@@ -65,8 +75,10 @@ class Pairs:
 
     def remedy(self) -> str:
         """What would settle an undecided metric."""
-        more = paired.pairs_to_settle(self.differences, self.error_rate, self.min_change)
-        return f"about {_duration(more * self.seconds)} more" if more else "only a quieter machine"
+        if not (more := paired.pairs_to_settle(self.differences, self.error_rate, self.min_change)):
+            return "only a quieter machine"
+        seconds = more * self.seconds
+        return f"about {math.ceil(seconds)} s more" if seconds < 120 else f"about {math.ceil(seconds / 60)} min more"
 
 
 def _matched_samples(base: Process, head: Process) -> list[tuple[float, float]]:
@@ -84,7 +96,3 @@ def _matched_samples(base: Process, head: Process) -> list[tuple[float, float]]:
 def _seconds(*pair: Process) -> float:
     seconds = [process.entry.seconds for process in pair]
     return max(seconds) if pair[0].entry.details.get("stopped") == "turns" else sum(seconds)
-
-
-def _duration(seconds: float) -> str:
-    return f"{math.ceil(seconds)} s" if seconds < 120 else f"{math.ceil(seconds / 60)} min"

@@ -1,6 +1,7 @@
 """What `bisect` has found, and the progress from which it goes on after a stop. docs/bisect.md describes both."""
 
 from enum import StrEnum
+from typing import Self
 
 from pydantic import model_serializer, model_validator
 
@@ -50,6 +51,25 @@ class Progress(Record):
     @model_serializer
     def _as_stored(self) -> dict[str, object]:
         return {"format": FORMAT, "progress": dict(self)}
+
+    def resumed(self) -> Self:
+        """A copy to go on from. What could not be built is tried again, as the cause may have been the machine's."""
+        copy = self.model_copy(deep=True)
+        copy.marks = {name: mark for name, mark in self.marks.items() if self.steps[name].run}
+        return copy
+
+    def bounds(self, names: list[str]) -> tuple[Step, list[str], Step]:
+        """Of the candidates: the last good one, those between, and the first bad one. The two ends count as such."""
+        bad = next((index for index, name in enumerate(names) if self.marks.get(name) is Mark.BAD), len(names) - 1)
+        good = max((index for index in range(bad) if self.marks.get(names[index]) is Mark.GOOD), default=0)
+        return self._step(names[good]), names[good + 1 : bad], self._step(names[bad])
+
+    def _step(self, name: str) -> Step:
+        return self.steps.get(name, Step(reason="not measured yet")).model_copy(update={"side": name})
+
+    def next_candidate(self, names: list[str]) -> str | None:
+        untried = [name for name in self.bounds(names)[1] if name not in self.marks]
+        return untried[len(untried) // 2] if untried else None
 
 
 class CommitRange(Record):

@@ -58,9 +58,20 @@ class Finding:
     high: float = math.inf
 
 
+class CauseKind(StrEnum):
+    OPERATOR = "operator"
+    KERNEL = "kernel"
+    GRAPH_BREAK = "graph-break"
+    RECOMPILE = "recompile"
+    PYTHON = "python"
+    SETTING = "setting"
+    PACKAGE = "package"
+    MACHINE = "machine"
+
+
 @dataclass(frozen=True)
 class Cause:
-    kind: str
+    kind: CauseKind
     name: str
     text: str
     share: float | None = None  # of the difference in time
@@ -106,7 +117,7 @@ class Verdict:
     def matches(self, globs: Sequence[str]) -> bool:
         """By its case, its suite and case, either of those with `/METRIC`, or its whole series."""
         names = [self.series, self.case, self.title, f"{self.case}/{self.metric}", f"{self.title}/{self.metric}"]
-        return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in globs for name in names)
+        return any_matches(names, globs)
 
     def found(self, finding: Finding, has_ratio: bool = True) -> Self:
         sign, ratio = -1 if self.better == "higher" else 1, None
@@ -125,6 +136,11 @@ class Verdict:
 
 # Says of one case's verdicts, its main metric first, whether more pairs are needless.
 IsClear = Callable[[list[Verdict]], bool]
+
+
+def any_matches(names: Sequence[str], globs: Sequence[str]) -> bool:
+    """A name with brackets also matches itself."""
+    return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in globs for name in names)
 
 
 def worsening_of(verdict: Verdict) -> str:

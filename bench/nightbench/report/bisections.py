@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from nightbench.model.bisection import Bisection
-from nightbench.report.explanations import explanations_text
+from nightbench.report.explanations import describe_cases
 from nightbench.report.verdicts import describe_packages
 
 
@@ -38,7 +38,7 @@ def describe_bisection(found: Bisection, store_flags: Sequence[str]) -> Iterator
         note = " (on the nightly branch: each commit's message names its commit on main)" if is_nightly else ""
         yield f"PyTorch commits: {link.url}{note}"
     if explanation := found.explanation:
-        yield explanations_text([case.as_json() for case in explanation.cases])
+        yield from describe_cases(explanation.cases)
         words = ["explain", "--base", explanation.base, "--head", explanation.head, *store_flags, "--out", "DIR"]
         yield f"\nFor a report to file: {shlex.join(words)}"
 

@@ -15,11 +15,11 @@ _LINK = re.compile(r"://|www\.|\bgh-\d|(?<![\w.-])(?=\d*[a-f])[\da-f]{7,40}\b", 
 
 def escape(text: str) -> str:
     """Text that could format, mention or link goes in a code span: on GitHub, a backslash stops no mention."""
-    text = " ".join(text.split())
+    text = " ".join(mask(text).split())
     if not (_MARKUP.search(text) or _LINK.search(text)):
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    padding = " " * ("`" in text)
+    padding = " " if "`" in text else ""
     return f"{fence}{padding}{text}{padding}{fence}"
 
 

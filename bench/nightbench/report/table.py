@@ -1,8 +1,7 @@
 """Runs as the table that ends a benchmark. Variants stand side by side."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from nightbench.base.console import Console
@@ -14,19 +13,17 @@ _MOST_METRICS = 20
 
 
 def _median(case: CaseRecord, name: str) -> str:
-    if not (metric := case.metrics.get(name)):
-        return "-"
-    return f"{figure(metric.median)} {metric.unit}".strip()
+    metric = case.metrics.get(name)
+    return f"{figure(metric.median)} {metric.unit}".strip() if metric else "-"
 
 
-def _spread(case: CaseRecord, name: str) -> str:
-    share = case.metrics[name].spread if name in case.metrics else None
-    return "-" if share is None else f"+-{share:.1%}"
-
-
-def _status(case: CaseRecord) -> str:
-    flags = ", ".join(case.flags)
-    return f"{case.status} ({flags})" if flags else case.status
+def _cells(case: CaseRecord | None, name: str) -> list[str]:
+    """The median, the spread and the status."""
+    if not case:
+        return ["-", "-", "absent"]
+    spread = case.metrics[name].spread if name in case.metrics else None
+    status = f"{case.status} ({', '.join(case.flags)})" if case.flags else case.status
+    return [_median(case, name), "-" if spread is None else f"+-{spread:.1%}", status]
 
 
 def headline(case: CaseRecord) -> str:
@@ -36,32 +33,36 @@ def headline(case: CaseRecord) -> str:
     return _median(case, next(iter(case.metrics)))
 
 
-def _rows(runs: list[Run]) -> Iterator[list[str]]:
-    sides = [_by_title(run) for run in runs]
+def table_of(runs: list[Run], without_suites: Collection[str] = ()) -> tuple[list[str], list[list[str]]]:
+    header, rows = ["case", "metric"], []
+    for run in runs:
+        header += [f"median ({run.variant})" if run.variant else "median", "spread", "status"]
+    sides = [_by_title(run, without_suites) for run in runs]
     for key in dict.fromkeys(key for side in sides for key in side):
         cases = [side.get(key) for side in sides]
         names = list(dict.fromkeys(name for case in cases if case for name in case.metrics)) or ["-"]
         # Only our own workloads have a main metric.
         shows_all = any(case and case.workload in ("command", "ingest") for case in cases)
         for name in names[: _MOST_METRICS if shows_all and len(sides[0]) <= _MOST_METRICS else 1]:
-            cells = ((_median(c, name), _spread(c, name), _status(c)) if c else ("-", "-", "absent") for c in cases)
-            yield [key[0], name, *itertools.chain.from_iterable(cells)]
+            rows.append([key[0], name, *(cell for case in cases for cell in _cells(case, name))])
+    return header, rows
 
 
-def _by_title(run: Run) -> dict[tuple[str, int], CaseRecord]:
+def _by_title(run: Run, without_suites: Collection[str]) -> dict[tuple[str, int], CaseRecord]:
     """A repeated case has a row for each entry. Parts follow the case that reported them."""
     seen: Counter[str] = Counter()
     cases = {}
     for _, case in sorted(enumerate(run.cases), key=lambda pair: pair[1].whole_index(pair[0])):
-        if not case.pair:
+        if not case.pair and case.suite not in without_suites:
             seen[case.title] += 1
             cases[case.title, seen[case.title]] = case
     return cases
 
 
 def _notes(run: Run, folder: Path) -> Iterator[str]:
+    variant = f" [{run.variant}]" if run.variant else ""
     for case in without_repeats(run.cases):
-        title = case.title + (f" [{run.variant}]" if run.variant else "")
+        title = case.title + variant
         if case.error:
             log = f"\n  log: {folder / case.log}" if case.status.has_failed and case.log is not None else ""
             yield f"{title}: {case.status}: {headline(case)}{log}"
@@ -73,8 +74,7 @@ def _notes(run: Run, folder: Path) -> Iterator[str]:
             yield f"{title}: not numbers: {', '.join(f'{name} ({text[:40]!r})' for name, text in unread.items())}"
     for suite, mean in run.speedups.items():
         if mean.cases > 1:
-            label = suite + (f" [{run.variant}]" if run.variant else "")
-            yield f"{label}: the geometric mean of {mean.cases} speedups is {mean.geometric_mean:.3f}x"
+            yield f"{suite}{variant}: the geometric mean of {mean.cases} speedups is {mean.geometric_mean:.3f}x"
 
 
 def run_label(run: Run, also: Iterable[str] = ()) -> str:
@@ -83,19 +83,9 @@ def run_label(run: Run, also: Iterable[str] = ()) -> str:
     return " ".join(filter(None, (run.environment.name, run.variant, shown and f"({shown})")))
 
 
-def table_of(runs: list[Run]) -> tuple[list[str], list[list[str]]]:
-    header = ["case", "metric"]
-    for run in runs:
-        header += [f"median ({run.variant})" if run.variant else "median", "spread", "status"]
-    return header, list(_rows(runs))
-
-
 def show_runs(runs: list[Run], folders: list[Path], console: Console) -> None:
-    sweeps = list(sweep_tables(runs[0])) if len(runs) == 1 else []
-    swept, rest = {suite for suite, _, _ in sweeps}, [run.model_copy() for run in runs]
-    for run in rest:
-        run.cases = [case for case in run.cases if case.suite not in swept] if swept else run.cases
-    for header, rows in (table_of(rest), *(sweep[1:] for sweep in sweeps)):
+    sweeps = dict(_sweep_tables(runs[0])) if len(runs) == 1 else {}
+    for header, rows in (table_of(runs, sweeps), *sweeps.values()):
         if rows:
             console.line()
             console.table(header, rows)
@@ -111,7 +101,7 @@ def show_runs(runs: list[Run], folders: list[Path], console: Console) -> None:
             console.line(f"Finish it with `bench --resume {folder}`")
 
 
-def _cell(case: CaseRecord | None) -> str:
+def _sweep_cell(case: CaseRecord | None) -> str:
     if case is None or case.status is not Status.OK:
         return case.status if case else "-"
     time, speedup = case.metrics["time"], case.metrics.get("speedup")
@@ -120,8 +110,8 @@ def _cell(case: CaseRecord | None) -> str:
     return f"{figure(time.median)} {time.unit}" + (f" ({', '.join(notes)})" if notes else "")
 
 
-def sweep_tables(run: Run) -> Iterator[tuple[str, list[str], list[list[str]]]]:
-    """Each with its suite's name."""
+def _sweep_tables(run: Run) -> Iterator[tuple[str, tuple[list[str], list[list[str]]]]]:
+    """For each suite with a `baseline`: a row for each size, and a column for each implementation."""
     cases = without_repeats(run.cases)
     baselines = {case.suite: found for case in cases if (found := case.details.get("baseline"))}
     for suite, baseline in baselines.items():
@@ -135,7 +125,7 @@ def sweep_tables(run: Run) -> Iterator[tuple[str, list[str], list[list[str]]]]:
         first = ",".join(map(as_text, baseline.values()))
         columns = sorted(dict.fromkeys(column for _, column in grid), key=lambda column: column != first)
         rows = [
-            [suite, *row, *(_cell(grid.get((row, column))) for column in columns)]
+            [suite, *row, *(_sweep_cell(grid.get((row, column))) for column in columns)]
             for row in dict.fromkeys(row for row, _ in grid)
         ]
-        yield suite, ["suite", *swept, *(f"{name} (baseline)" if name == first else name for name in columns)], rows
+        yield suite, (["suite", *swept, *(f"{name} (baseline)" if name == first else name for name in columns)], rows)

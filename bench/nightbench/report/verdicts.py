@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
+from nightbench.base.words import listed
 from nightbench.model.summary import figure
 from nightbench.model.verdict import Doubt, Outcome, Verdict, worsening_of
 from nightbench.report import markdown
@@ -16,9 +17,8 @@ _MOST_QUIET_ROWS, _MOST_PACKAGES, _MOST_CAUSES = 20, 8, 10
 
 
 def describe_packages(packages: Mapping[str, list[str | None]]) -> str:
-    shown = [f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in packages.items()]
-    more = len(shown) - _MOST_PACKAGES
-    return ", ".join(shown[:_MOST_PACKAGES]) + (f", and {more} more" if more > 0 else "")
+    said = (f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in packages.items())
+    return listed(said, _MOST_PACKAGES)
 
 
 def title(verdict: Verdict) -> str:
@@ -31,7 +31,9 @@ def amount(value: float | None, unit: str) -> str:
 
 
 def percent(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{ratio - 1:+.1%}" if ratio < 11 else f"{figure(ratio)}x"
+    if ratio is None:
+        return "-"
+    return f"{ratio - 1:+.1%}" if ratio < 11 else f"{figure(ratio)}x"
 
 
 def _is_loud(verdict: Verdict) -> bool:
@@ -40,11 +42,8 @@ def _is_loud(verdict: Verdict) -> bool:
 
 def in_order(verdicts: Sequence[Verdict]) -> list[Verdict]:
     def rank(verdict: Verdict) -> tuple[bool, bool, int, float]:
-        size = (
-            verdict.severity
-            if verdict.verdict.is_news or (verdict.ratio and verdict.verdict is not Outcome.SAME)
-            else 0
-        )
+        has_size = verdict.verdict.is_news or (verdict.ratio and verdict.verdict is Outcome.INCONCLUSIVE)
+        size = verdict.severity if has_size else 0
         if verdict.verdict is Outcome.INCONCLUSIVE and ((verdict.ratio or 1) > 1) != (verdict.better == "lower"):
             size = -size  # it looks better
         return not _is_loud(verdict), verdict.muted, verdict.verdict.rank, -size
@@ -55,7 +54,8 @@ def in_order(verdicts: Sequence[Verdict]) -> list[Verdict]:
 def tally(verdicts: Sequence[Verdict]) -> str:
     counts = Counter(verdict.verdict for verdict in verdicts)
     muted = Counter(verdict.verdict for verdict in verdicts if verdict.muted and verdict.verdict.is_news)
-    return ", ".join(f"{counts[w]} {w}" + f" ({muted[w]} muted)" * (w in muted) for w in Outcome if w in counts)
+    notes = {word: f" ({count} muted)" for word, count in muted.items()}
+    return ", ".join(f"{counts[word]} {word}{notes.get(word, '')}" for word in Outcome if word in counts)
 
 
 def wrapped(text: str, indent: int = 0, hanging: int = 2) -> str:
@@ -65,7 +65,7 @@ def wrapped(text: str, indent: int = 0, hanging: int = 2) -> str:
 
 
 def _word(verdict: Verdict) -> str:
-    return verdict.verdict + " (muted)" * (verdict.muted and verdict.verdict.is_news)
+    return f"{verdict.verdict} (muted)" if verdict.muted and verdict.verdict.is_news else verdict.verdict
 
 
 def _figures(verdict: Verdict) -> list[str]:
@@ -77,9 +77,9 @@ def _reason(verdict: Verdict) -> str:
     return verdict.reason + "".join(f" [{flag}]" for flag in verdict.flags)
 
 
-def _shown(verdicts: Sequence[Verdict], quiet_rows: int = _MOST_QUIET_ROWS) -> list[Verdict]:
-    ordered = in_order(verdicts)
-    return ordered[: sum(map(_is_loud, ordered)) + quiet_rows]
+def _shown_and_left_out(verdicts: Sequence[Verdict], quiet_rows: int) -> tuple[list[Verdict], list[Verdict]]:
+    ordered, count = in_order(verdicts), sum(map(_is_loud, verdicts)) + quiet_rows
+    return ordered[:count], ordered[count:]
 
 
 def aligned(rows: Sequence[Sequence[str]], name_at: int, indent: int = 0) -> Iterator[str]:
@@ -97,78 +97,72 @@ def aligned(rows: Sequence[Sequence[str]], name_at: int, indent: int = 0) -> Ite
 
 
 def name_of(verdict: Verdict) -> str:
-    return " ".join(f"{title(verdict)}{f': {verdict.metric}' * bool(verdict.metric)}".split())
+    return " ".join((f"{title(verdict)}: {verdict.metric}" if verdict.metric else title(verdict)).split())
 
 
 def verdict_lines(
     verdicts: Sequence[Verdict], with_series: bool = False, quiet_rows: int = _MOST_QUIET_ROWS
 ) -> Iterator[str]:
     """Each reason stands below the last of the rows that share it."""
-    shown = _shown(verdicts, quiet_rows)
+    shown, left_out = _shown_and_left_out(verdicts, quiet_rows)
     rows = [[_word(verdict), name_of(verdict), *_figures(verdict)] for verdict in shown]
     header, *lines = aligned([["verdict", "case: metric", "base", "head", "change", "interval"], *rows], name_at=1)
-    notes = [_reason(v) + f" ({v.where})" * (with_series and bool(v.where)) for v in shown]
+    notes = [f"{_reason(v)} ({v.where})" if with_series and v.where else _reason(v) for v in shown]
     yield header
     for line, note, following in zip(lines, notes, [*notes[1:], None], strict=False):
         yield line
         if note != following:
             yield wrapped(note, 4)
-    if left_out := in_order(verdicts)[len(shown) :]:
+    if left_out:
         yield f"Not shown: {tally(left_out)}. --json has them all."
 
 
 def verdicts_table(verdicts: Sequence[Verdict], with_series: bool, room: int) -> str:
-    shown = _shown(verdicts)
-    rows = [[_word(v), title(v), v.metric or "-", *_figures(v), _reason(v), *[v.where] * with_series] for v in shown]
-    header = ["verdict", "case", "metric", "base", "head", "change", "interval", "reason", *["where"] * with_series]
-    left_out = tally(in_order(verdicts)[len(shown) :])
-    return markdown.table(header, rows, room - 100) + f"\n\nNot shown: {left_out}." * bool(left_out)
+    shown, left_out = _shown_and_left_out(verdicts, _MOST_QUIET_ROWS)
+    rows = [["verdict", "case", "metric", "base", "head", "change", "interval", "reason", "where"]]
+    rows += [[_word(v), title(v), v.metric or "-", *_figures(v), _reason(v), v.where] for v in shown]
+    header, *rows = rows if with_series else [row[:-1] for row in rows]
+    table = markdown.table(header, rows, room - 100)
+    return f"{table}\n\nNot shown: {tally(left_out)}." if left_out else table
 
 
 def causes(verdicts: Sequence[Verdict]) -> list[str]:
     """One line for each of the worst cases whose cause is known."""
     lines: dict[str, str] = {}
     for verdict in verdicts:
-        unchanged = "the generated code is unchanged"
-        text = f"{verdict.cause.text}{f' ({unchanged})' * bool(verdict.same_code)}" if verdict.cause else unchanged
-        if verdict.cause or verdict.same_code:
+        text = "the generated code is unchanged" if verdict.same_code else ""
+        if verdict.cause:
+            text = f"{verdict.cause.text} ({text})" if text else verdict.cause.text
+        if text:
             lines.setdefault(title(verdict), f"{title(verdict)}: {text}")
     return list(lines.values())[:_MOST_CAUSES]
-
-
-def _notes(verdicts: Sequence[Verdict]) -> list[str]:
-    ordered = in_order(verdicts)
-    changes = {(v.since, describe_packages(v.packages)): None for v in ordered if not v.since or v.verdict.is_news}
-    lines = [
-        ". ".join(filter(None, (since and f"Since the run {since}", packages and f"Packages that differ: {packages}")))
-        for since, packages in changes
-    ]
-    return causes(ordered) + list(filter(None, lines))[:_MOST_CAUSES]
 
 
 def describe_change(verdict: Verdict) -> str:
     """As in `slower: time from 10 ms to 12 ms (+20.0%)`."""
     word = worsening_of(verdict) if verdict.verdict is Outcome.REGRESSED else verdict.verdict
-    values = f"from {amount(verdict.base, verdict.unit)} to {amount(verdict.head, verdict.unit)}"
-    return f"{word}: {verdict.metric} {values}" + f" ({percent(verdict.ratio)})" * bool(verdict.ratio)
+    text = f"{word}: {verdict.metric} from {amount(verdict.base, verdict.unit)} to {amount(verdict.head, verdict.unit)}"
+    return f"{text} ({percent(verdict.ratio)})" if verdict.ratio else text
 
 
-def _worst(verdicts: Sequence[Verdict]) -> list[str]:
-    worst = [v for v in in_order(verdicts)[:1] if v.verdict is Outcome.REGRESSED and not v.muted]
-    return [f"The worst is {title(verdict)}, {describe_change(verdict)}" for verdict in worst]
+def _notes(verdicts: Sequence[Verdict]) -> Iterator[str]:
+    """What stands above the table of a comparison."""
+    ordered = in_order(verdicts)
+    if ordered and (worst := ordered[0]).verdict is Outcome.REGRESSED and not worst.muted:
+        yield f"The worst is {title(worst)}, {describe_change(worst)}"
+    yield from causes(ordered)
+    if ordered and ordered[0].packages:
+        yield f"Packages that differ: {describe_packages(ordered[0].packages)}"
 
 
-def verdicts_markdown(verdicts: Sequence[Verdict], with_series: bool = False) -> str:
-    """It fits a comment on GitHub."""
-    notes = "\n".join(
-        f"- {markdown.escape(markdown.shortened(mask(n), 600))}" for n in _worst(verdicts) + _notes(verdicts)
-    )
-    top = "\n\n".join(filter(None, (f"### nightbench: {tally(verdicts) or 'nothing to judge'}", notes)))
-    apart = with_series and len({verdict.where for verdict in verdicts}) > 1
-    return f"{top}\n\n{verdicts_table(verdicts, apart, markdown.LONGEST - markdown.size(top))}\n"
+def verdicts_markdown(verdicts: Sequence[Verdict]) -> str:
+    """Of a comparison. It fits a comment on GitHub."""
+    notes = "\n".join(f"- {markdown.escape(markdown.shortened(mask(note), 600))}" for note in _notes(verdicts))
+    top = f"### nightbench: {tally(verdicts) or 'nothing to judge'}\n\n{notes}".strip()
+    return f"{top}\n\n{verdicts_table(verdicts, False, markdown.LONGEST - markdown.size(top))}\n"
 
 
 def show_verdicts(verdicts: Sequence[Verdict], console: Console) -> None:
-    top = map(wrapped, [tally(verdicts), *_worst(verdicts), *_notes(verdicts)])
+    top = map(wrapped, [tally(verdicts), *_notes(verdicts)])
     console.line("\n".join(["", *top, "", *verdict_lines(verdicts)]))
     console.summarise(verdicts_markdown(verdicts))

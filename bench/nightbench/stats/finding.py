@@ -25,13 +25,8 @@ def from_interval(change: float, low: float, high: float, min_change: float, evi
         return Finding(Outcome.IMPROVED, f"better {evidence}", change, low, high)
     if -margin <= low and high <= margin:
         return Finding(Outcome.SAME, f"within {100 * min_change:g}% {evidence}", change, low, high)
-    return Finding(
-        Outcome.INCONCLUSIVE,
-        f"a change of {100 * min_change:g}% is neither shown nor ruled out {evidence}",
-        change,
-        low,
-        high,
-    )
+    reason = f"a change of {100 * min_change:g}% is neither shown nor ruled out {evidence}"
+    return Finding(Outcome.INCONCLUSIVE, reason, change, low, high)
 
 
 def error_shares(cases: int, metrics: int) -> list[float]:

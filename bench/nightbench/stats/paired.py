@@ -76,13 +76,12 @@ def large_slowdown(differences: Sequence[float], error_rate: float) -> tuple[flo
 
 def judge_pairs(differences: Sequence[float], error_rate: float, min_change: float) -> Finding:
     count, change = len(differences), estimate(differences)
-    evidence = f"in {count} pair{'s' * (count != 1)}"
+    evidence = "in 1 pair" if count == 1 else f"in {count} pairs"
     finding = from_interval(change, *interval(differences, error_rate), min_change, evidence)
     is_open = finding.verdict is Outcome.INCONCLUSIVE and min(differences) >= math.log1p(min_change)
     if is_open and (bounds := large_slowdown(differences, error_rate)):
-        return Finding(
-            Outcome.REGRESSED, f"much worse {evidence}", change, min(bounds[0], change), max(bounds[1], change)
-        )
+        low, high = min(bounds[0], change), max(bounds[1], change)
+        return Finding(Outcome.REGRESSED, f"much worse {evidence}", change, low, high)
     return finding
 
 

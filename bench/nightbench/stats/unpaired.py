@@ -1,5 +1,6 @@
 """Two stored runs. Their samples share a process, so they say little about the noise between processes."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ def _within_t(t: float, freedom: int) -> float:
     return 2 / math.pi * (angle + math.sin(angle) * total) if freedom % 2 else math.sin(angle) * total
 
 
+@functools.cache
 def t_quantile(error_rate: float, freedom: int) -> float:
     low, high = 0.0, 1e6
     for _ in range(50):
@@ -53,11 +55,7 @@ def judge_runs(
         return Finding(Outcome.SAME, "exactly equal", 0.0, 0.0, 0.0)
     freedom = sum(len(side) - 1 for side in medians)
     if freedom >= _ENOUGH_FREEDOM:
-        squares = (
-            worsening(centre, value, better) ** 2
-            for centre, side in zip(centres, medians, strict=True)
-            for value in side
-        )
+        squares = (worsening(centres[side], value, better) ** 2 for side in (0, 1) for value in medians[side])
         noise, evidence = _MEDIAN_ERROR * math.sqrt(sum(squares) / freedom), "given the noise between their processes"
     elif history[1] > 2 * _ENOUGH_FREEDOM:
         # A median of changes is worth about half its number of runs.

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from nightbench.base.errors import BadInput
+from nightbench.base.errors import BadInput, RunFailure, failing_as
 from nightbench.tasks.options import Value
 from nightbench.tasks.shared import Measuring, Metrics, MinChange
 
 if TYPE_CHECKING:
-    from nightbench.guard.runtime import Runtime
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -31,37 +29,35 @@ class Bisect(Measuring, Metrics, MinChange):
 
 
 def bisect(options: Bisect, call: Call) -> object:
-    from nightbench.base.files import read_json_object
-    from nightbench.history.access import fetch_named
-    from nightbench.investigate.bisection.candidates import list_candidates
-    from nightbench.investigate.bisection.progress import Progress, save_state, state_file
-    from nightbench.investigate.bisection.search import Bisection
-    from nightbench.investigate.bisection.trials import Clock
+    from nightbench.base import files
+    from nightbench.base.masking import mask_document
+    from nightbench.history import access, store, upgrade
+    from nightbench.investigate.bisection import candidates, search, trials
+    from nightbench.model.bisection import Progress
+    from nightbench.report.bisections import describe_bisection
 
-    runtime, request = call.runtime, options.request()
+    runtime, request, results = call.runtime, options.request(), call.runtime.settings.results
     good, bad = (str(call.with_latest(word)) for word in (options.good, options.bad))
-    fetch_named([good, bad], runtime)
-    candidates = list_candidates(good, bad, request, runtime)
-    first, *_, last = candidates
-    path = state_file([first, last, request.as_asked(), *options.metric], runtime.settings.results)
-    progress = Progress.of(read_json_object(path))
+    access.fetch_named([good, bad], runtime)
+    between = candidates.list_candidates(good, bad, request, runtime)
+    first, *_, last = names = [candidate.label for candidate in between]
+    path = results / ".bisections" / f"{files.short_digest([first, last, request.as_asked(), *options.metric])}.json"
+    progress = upgrade.read(Progress, path).resumed()
     if options.plan:
-        steps = math.ceil(math.log2(len(candidates) - 1))
-        lines = [f"{name}: {progress.marks[name]}" if name in progress.marks else name for name in candidates]
+        steps = math.ceil(math.log2(len(between) - 1))
+        lines = [f"{name}: {progress.marks[name]}" if name in progress.marks else name for name in names]
         below = ["swap the packages that differ", "set changed defaults back", "explain the difference"]
         return call.show_plan({f"build the two ends, then about {steps} of the others": lines, "then": below})
+
+    def save(now: Progress) -> None:
+        with failing_as(RunFailure, f"write {path}"):
+            store.make_results_folder(results)
+            path.parent.mkdir(exist_ok=True)
+            files.write_json(path, mask_document(now.as_json()))
+
     if progress.target:
         runtime.console.say(f"going on from {path}, with {len(progress.marks)} candidates known")
-    found = Bisection(candidates, progress, functools.partial(save_state, path), Clock(runtime)).run()
-    _show(found, runtime)
+    found = search.Search(between, trials.Tracer(progress, save, runtime, math.inf)).run()
+    runtime.console.line("\n".join(["", *describe_bisection(found, runtime.settings.results_as_flag)]))
     path.unlink()
-    return found
-
-
-def _show(found: dict[str, Any], runtime: Runtime) -> None:
-    from nightbench.measure.source import git
-    from nightbench.report.bisections import bisection_lines
-
-    good, bad = (found[end].get("commit") for end in ("last_good", "first_bad"))
-    subject = git(runtime, "log", "-1", "--format=%s", bad) if bad and bad != good else None
-    runtime.console.line("\n".join(["", *bisection_lines(found, subject, runtime.settings.results_as_flag)]))
+    return found.as_json()

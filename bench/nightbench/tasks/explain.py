@@ -5,11 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nightbench.base.errors import BadInput, RunFailure, carrying
+from nightbench.base.errors import BadInput, RunFailure, carrying, suggest
 from nightbench.tasks.compare import TwoSides, comparison_of
 from nightbench.tasks.options import Commas, Value
 
 if TYPE_CHECKING:
+    from nightbench.model.verdict import Verdict
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -36,27 +37,38 @@ class Explain(TwoSides):
 
 
 def explain(options: Explain, call: Call) -> object:
-    from nightbench.investigate.explaining import chosen, document_of, explain_runs
+    from nightbench.investigate.explaining import explain_runs
+    from nightbench.investigate.filing import write_report
     from nightbench.measure.request import Stored
-    from nightbench.report.explanations import explanations_text
+    from nightbench.model.verdict import any_matches
+    from nightbench.report.explanations import describe_cases
     from nightbench.tasks.exit_codes import raise_for_verdicts
 
     comparison, runtime = comparison_of(options, call), call.runtime
+    planned = {"report": [f"write it to {options.folder}"]} if options.folder else {}
     if isinstance(comparison, dict):
-        return call.show_plan(comparison | ({"report": [f"write it to {options.folder}"]} if options.out else {}))
+        return call.show_plan(comparison | planned)
+    # Stored runs have all their cases, whatever --only says.
+    verdicts = [verdict for verdict in comparison.verdicts if any_matches(_names_of(verdict), options.only or ["*"])]
+    if comparison.verdicts and not verdicts:
+        names = [verdict.case for verdict in comparison.verdicts[:50]]
+        raise BadInput(f"--only '{options.only[0]}' matches no case. {suggest(options.only[0], names)}")
     base, head = map(Stored, comparison.folders, (comparison.base, comparison.head))
-    verdicts = chosen(comparison.verdicts, options.only)
-    explanations = explain_runs(base, head, verdicts, runtime)
-    with carrying(document_of(base, head, explanations)) as document:
-        if not explanations:
+    found = explain_runs(base, head, verdicts, runtime)
+    with carrying(found.as_json()) as document:
+        if not found.cases:
             raise RunFailure("there is nothing to explain: no case ran with a metric that has a direction")
-        runtime.console.line(explanations_text(document["cases"]))
-        if options.folder and options.plan:
-            return call.show_plan({"report": [f"write it to {options.folder}"]})
+        runtime.console.line("\n".join(describe_cases(found.cases)))
+        if planned and options.plan:
+            return call.show_plan(planned)
         if options.folder:
-            from nightbench.investigate.filing import write_report
-
-            document["report"] = str(write_report(options.folder, base, head, explanations, runtime))
+            document["report"] = str(write_report(options.folder, base, head, found.cases, runtime))
             runtime.console.line(f"\nThe report is in {document['report']}")
         raise_for_verdicts(verdicts, runtime.settings.fail_on if options.fail_on else ())
     return document
+
+
+def _names_of(verdict: Verdict) -> list[str]:
+    """A part goes by the name of its whole too."""
+    whole = verdict.case.partition("/")[0]
+    return [verdict.suite, verdict.case, whole, f"{verdict.suite}/{verdict.case}", f"{verdict.suite}/{whole}"]

@@ -1,8 +1,8 @@
 """What lies between a good and a bad end."""
 
-import dataclasses
 import platform
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -23,36 +23,34 @@ from nightbench.measure.source import commit_to_repeat, git, resolve_ref
 from nightbench.model.run import Run
 from nightbench.specs.envspec import load_envspec
 
-# By name, oldest first, with the two ends.
-Candidates = dict[str, Request]
 
-
-def list_candidates(good: str, bad: str, request: Request, runtime: Runtime) -> Candidates:
+def list_candidates(good: str, bad: str, request: Request, runtime: Runtime) -> list[Request]:
+    """Oldest first, with the two ends. Each is known by its label."""
     if good.startswith("git:") and bad.startswith("git:"):
         first, last = (resolve_ref(word.removeprefix("git:"), runtime) for word in (good, bad))
         if not (commits := _commits_after(first, last, runtime)):
             raise BadInput(f"{good} is not an ancestor of {bad}")
-        return {f"git:{c}": _named(f"git:{c}", request, commit=c) for c in (first, *commits)}
+        return [replace(request, label=f"git:{c}", commit=c, variant=BASE) for c in (first, *commits)]
     start, end = map(_day, (good, bad))
     if start and end:
         if start >= end:
             raise BadInput(f"--good must be a day before --bad, and {start} is not before {end}")
         days = (start, *_days_between(start, end, request, runtime), end)
-        return {f"date:{day}": parse_side(f"date:{day}", request, runtime) for day in days}
+        return [parse_side(f"date:{day}", request, runtime) for day in days]
     if not (start or end or good.startswith("git:") or bad.startswith("git:")):
         older, newer = (run_named(word, runtime.settings.results) for word in (good, bad))
         if older and newer:
             return between_runs(older, newer, request, runtime)
         with suppress(BadInput):
             if not (older or newer) and good != bad:
-                return {word: parse_side(word, request, runtime) for word in (good, bad)}
+                return [parse_side(word, request, runtime) for word in (good, bad)]
     raise BadInput(
         "--good and --bad must be two days, or two git:REF, two runs, or two env specs or interpreters. "
         f"They take days such as 2026-12-01, or commits as git:{good.removeprefix('git:')}"
     )
 
 
-def between_runs(good: Path, bad: Path, given: Request, runtime: Runtime) -> Candidates:
+def between_runs(good: Path, bad: Path, given: Request, runtime: Runtime) -> list[Request]:
     """First the project's commits on the good run's packages, then the nightlies on the bad run's commit.
 
     So one thing changes at a time, although both usually moved in one night.
@@ -61,30 +59,24 @@ def between_runs(good: Path, bad: Path, given: Request, runtime: Runtime) -> Can
         raise BadInput(f"the good and the bad end are the same run, {good.name}")
     for folder in (good, bad):
         complete_run(folder, runtime, ["lock"])
-    given = dataclasses.replace(given, env=None, python=None)
-    old, new = (dataclasses.replace(stored_request(f).overridden_by(given), skip_finished=False) for f in (good, bad))
+    given = replace(given, env=None, python=None)
+    old, new = (replace(stored_request(f).overridden_by(given), skip_finished=False) for f in (good, bad))
     assert old.repeats and new.repeats
     before, after = old.repeats.run, new.repeats.run
-    new = dataclasses.replace(new, commit=commit_to_repeat(after, runtime))
-    found = {good.name: old}
-    is_same = before.environment.packages == after.environment.packages
+    new = replace(new, commit=commit_to_repeat(after, runtime))
     first, last = (None if run.source.dirty else run.source.sha for run in (before, after))
     commits = _commits_after(first, last, runtime) if first and last else []
-    as_before = {"python": old.python, "env": None if old.python else str(good / "lock"), "date": None}
-    for commit in commits[:-1] if is_same else commits:
-        found[f"git:{commit}"] = _named(f"git:{commit}", new, commit=commit, repeats=None, **as_before)
+    if before.environment.packages == after.environment.packages:
+        commits = commits[:-1]  # the last is the bad run itself
+    as_before = replace(new, python=old.python, env=None if old.python else str(good / "lock"), date=None)
+    between = [replace(as_before, label=f"git:{commit}", commit=commit, repeats=None) for commit in commits]
     if (start := _torch_day(before)) and (end := _torch_day(after)) and start < end:
         try:
             days = _days_between(start, end, new, runtime)
+            between += [replace(new, label=f"date:{day}", date=str(day), repeats=None) for day in days]
         except BadInput as error:
-            days = []
             runtime.console.warn(f"the nightlies between the two runs are left out: {error}")
-        found |= {f"date:{day}": _named(f"date:{day}", new, date=str(day), repeats=None) for day in days}
-    return found | {bad.name: new}
-
-
-def _named(label: str, request: Request, **changes: object) -> Request:
-    return dataclasses.replace(request, label=label, variant=request.variant or BASE, **changes)  # type: ignore[arg-type]
+    return [old, *between, new]
 
 
 def _day(word: str) -> date | None:

@@ -1,114 +1,123 @@
-"""Below the nightly: which of the packages that changed, and which default of torch's config, is to blame."""
+"""Finds which of the packages that changed between two builds, and which default of torch's config, is to blame."""
 
-import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure
+from nightbench.base.words import listed
 from nightbench.envs import mixing
 from nightbench.envs.environment import Environment
 from nightbench.envs.lock import lock_text
-from nightbench.guard.runtime import Runtime
-from nightbench.investigate.bisection import trials as faults
-from nightbench.investigate.bisection.progress import Marked, Progress
-from nightbench.investigate.bisection.trials import Tracer
+from nightbench.investigate.bisection.trials import Tracer, raise_for_machine
 from nightbench.measure.placement import place
 from nightbench.measure.sides import Side
+from nightbench.model.bisection import Mark, Trial
 from nightbench.model.verdict import differing_packages
-from nightbench.stats.search import smallest_set
 
 _MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
 class CulpritSearch:
+    tracer: Tracer
+    good_end: Side
     last_good: Side
     first_bad: Side
-    tracer: Tracer
-    progress: Progress
-    save: Callable[[], None]
-    runtime: Runtime
 
     def packages(self, is_same_commit: bool) -> list[str]:
         """The smallest set that brings the change to the last good build."""
-        good, bad = self.last_good.environment, self.first_bad.environment
+        good, bad, runtime = self.last_good.environment, self.first_bad.environment, self.tracer.runtime
         names = list(differing_packages(good.inventory.packages, bad.inventory.packages))
         only_they_differ = is_same_commit and _apart_from_packages(good) == _apart_from_packages(bad)
         if not names or (len(names) == 1 and only_they_differ):
             return names
         if why := mixing.why_not_mixable(good, bad):
-            self.runtime.console.warn(f"the packages of the two builds cannot be swapped one by one: {why}")
+            runtime.console.warn(f"the packages of the two builds cannot be swapped one by one: {why}")
             return names
 
-        def mark(chosen: Sequence[str]) -> str:
-            return self._mark("the good build with the bad one's", chosen, lambda: self._mixed(chosen))
+        def mark(chosen: Sequence[str]) -> Mark:
+            def build() -> Side:
+                mixed, plan = mixing.with_packages_of(good, bad, chosen, runtime), self.last_good.plan
+                afterwards.callback(files.remove, mixed.folder)
+                placement = place(mixed, plan.cases, plan.selection, plan.runtime)
+                lock = lock_text(mixed, None, plan.runtime.settings.root)
+                return replace(self.last_good, environment=mixed, placement=placement, lock=lock)
 
-        found = list(smallest_set(names, lambda chosen: mark(chosen) == "bad"))
-        return [] if found == names and not only_they_differ and mark(names) == "good" else found
+            with ExitStack() as afterwards:
+                return self._mark("the good build with the bad one's", chosen, build)
 
-    def workaround(self) -> dict[str, Any]:
+        found = list(smallest_set(names, lambda chosen: mark(chosen) is Mark.BAD))
+        return [] if found == names and not only_they_differ and mark(names) is Mark.GOOD else found
+
+    def workaround(self) -> dict[str, object]:
         """The fewest values of the config that mend the first bad build."""
+        runtime = self.tracer.runtime
         try:
-            old, new = (mixing.config_defaults(s.environment, self.runtime) for s in (self.last_good, self.first_bad))
+            old, new = (mixing.config_defaults(side.environment, runtime) for side in (self.last_good, self.first_bad))
         except EnvironmentFailure as failure:
-            faults.raise_unless_candidates(failure, "torch's config", self.runtime.settings)
-            self.runtime.console.warn(f"no changed default was looked for: {str(failure).splitlines()[0]}")
+            raise_for_machine(failure, "torch's config", runtime.settings)
+            runtime.console.warn(f"no changed default was looked for: {str(failure).splitlines()[0]}")
             return {}
         changed = {key: old[key] for key in new if key in old and old[key] != new[key]}
         # A new feature comes with a new switch that is on.
         added = {key: False for key, value in new.items() if old and key not in old and value is True}
         return self._mending(changed) or self._mending(added)
 
-    def _mending(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        def mark(keys: Sequence[str]) -> str:
-            chosen = {key: values[key] for key in keys}
-            said = [f"{key} = {value!r}" for key, value in chosen.items()]
-            return self._mark("the bad build with", said, lambda: self._preset(chosen))
+    def _mending(self, values: Mapping[str, object]) -> dict[str, object]:
+        def mark(keys: Sequence[str]) -> Mark:
+            def build() -> Side:
+                chosen = {key: values[key] for key in keys}
+                preset = mixing.with_defaults(self.first_bad.environment, chosen, self.tracer.runtime)
+                return replace(self.first_bad, environment=preset)
 
-        if not values or mark(list(values)) == "bad":
+            return self._mark("the bad build with", [f"{key} = {values[key]!r}" for key in keys], build)
+
+        if not values or mark(list(values)) is Mark.BAD:
             return {}
-        keys = smallest_set(list(values), lambda keys: mark(keys) == "good")
-        return {key: values[key] for key in keys} if mark(keys) == "good" else {}
+        keys = smallest_set(list(values), lambda keys: mark(keys) is Mark.GOOD)
+        return {key: values[key] for key in keys} if mark(keys) is Mark.GOOD else {}
 
-    def _mixed(self, names: Sequence[str]) -> Side:
-        side, plan = self.last_good, self.last_good.plan
-        mixed = mixing.with_packages_of(side.environment, self.first_bad.environment, names, self.runtime)
-        placement = place(mixed, plan.cases, plan.selection, plan.runtime)
-        lock = lock_text(mixed, None, plan.runtime.settings.root)
-        return dataclasses.replace(side, environment=mixed, placement=placement, lock=lock)
-
-    def _preset(self, values: Mapping[str, Any]) -> Side:
-        environment = mixing.with_defaults(self.first_bad.environment, values, self.runtime)
-        return dataclasses.replace(self.first_bad, environment=environment)
-
-    def _mark(self, kind: str, changes: Sequence[str], build: Callable[[], Side]) -> str:
-        name = f"{kind} {', '.join(changes[:_MOST_NAMED])}"
+    def _mark(self, kind: str, changes: Sequence[str], build: Callable[[], Side]) -> Mark:
+        name, trials = f"{kind} {listed(changes, _MOST_NAMED)}", self.tracer.progress.trials
         if more := changes[_MOST_NAMED:]:
-            name += f" and {len(more)} more ({files.short_digest(more)[:6]})"
-        if name not in self.progress.trials:
-            outcome = self._try(name, build)
-            self.progress.trials[name] = {"mark": outcome.mark, "reason": outcome.reason}
-            self.save()
-            self.runtime.console.line(f"{name} is {outcome.mark}: {outcome.reason}")
-        return self.progress.trials[name]["mark"]
+            name += f" ({files.short_digest(more)[:6]})"
 
-    def _try(self, name: str, build: Callable[[], Side]) -> Marked:
-        self.tracer.clock.left()
-        try:
+        def build_named() -> Side:
             side = build()
-        except EnvironmentFailure as failure:
-            faults.raise_unless_candidates(failure, name, self.runtime.settings)
-            return Marked("skipped", str(failure).partition("\n")[0])
-        plan = dataclasses.replace(side.plan, request=dataclasses.replace(side.plan.request, label=name))
-        # Packages that do not fit each other fail too, and are not to blame for that.
-        outcome = self.tracer.try_side(dataclasses.replace(side, plan=plan), must_fail_alike=True)
-        if side.environment.folder not in (self.last_good.environment.folder, self.first_bad.environment.folder):
-            files.remove(side.environment.folder)
-        return outcome
+            return replace(side, plan=replace(side.plan, request=replace(side.plan.request, label=name)))
+
+        if name not in trials:
+            # Packages that do not fit each other fail too, and are not to blame for that.
+            mark, step = self.tracer.mark(self.good_end, name, build_named, must_fail_alike=True)
+            trials[name] = Trial(mark=mark, reason=step.reason)
+            self.tracer.note(f"{name} is {mark}: {step.reason}")
+        return trials[name].mark
 
 
 def _apart_from_packages(environment: Environment) -> object:
     spec = environment.spec
     return environment.inventory.python, spec and (spec.file.env, spec.file.activate, spec.file.base)
+
+
+def smallest_set(changes: Sequence[str], suffices: Callable[[Sequence[str]], bool]) -> Sequence[str]:
+    """Delta debugging: a set that suffices, from which no single change can be left out.
+
+    All the changes together are taken to suffice. The same set may be asked about twice.
+    """
+    pieces = 2
+    while len(changes) > 1:
+        cuts = [len(changes) * piece // pieces for piece in range(pieces + 1)]
+        alone = [changes[start:end] for start, end in itertools.pairwise(cuts)]
+        without = [[change for change in changes if change not in piece] for piece in alone] if pieces > 2 else []
+        if found := next(filter(suffices, alone), None):
+            changes, pieces = found, 2
+        elif found := next(filter(suffices, without), None):
+            changes, pieces = found, pieces - 1
+        elif pieces < len(changes):
+            pieces = min(2 * pieces, len(changes))
+        else:
+            break
+    return changes

@@ -1,27 +1,30 @@
-"""Measures one side against the good end, and says which end it is like."""
+"""Measures one side against the good end, and says which end it is like.
 
-import dataclasses
+A fault of this machine stops the bisection instead, since it says nothing about the side.
+"""
+
 import math
 import re
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure, IndexUnreachable, RunFailure
 from nightbench.envs.installer import InstallerError
 from nightbench.guard.runtime import Runtime
-from nightbench.investigate.bisection.progress import Marked
 from nightbench.investigate.comparing import Comparison, compare_sides
+from nightbench.judge.judging import entries_of
 from nightbench.measure.sides import Side
+from nightbench.model.bisection import Mark, Progress, Step
 from nightbench.model.run import CaseRecord, Run, Status, comes_and_goes
-from nightbench.model.verdict import IsClear, Outcome, Verdict
+from nightbench.model.verdict import Outcome, Verdict
 from nightbench.specs.settings import Settings
 
-_SIGNS = {
+_FAULTS = {
     r"No space left on device|Disk quota exceeded|the disk is full": "the disk is full",
     r"File too large": "a file has reached the limit on its size",
     r"Read-only file system": "a file system is read-only",
@@ -34,16 +37,148 @@ _LEAST_FREE_BYTES, _LOG_BYTES = 1 << 20, 4000
 _GO_ON = "That says nothing about the candidate. Mend it, and the same command goes on where it stopped"
 
 
-def _fault_in(text: str, settings: Settings) -> str | None:
-    """A program may hide why it failed, so the disks are asked too."""
-    named = (fault for sign, fault in _SIGNS.items() if re.search(sign, text, re.IGNORECASE))
-    folders = (settings.cache_dir, settings.results, Path(tempfile.gettempdir()))
-    full = (f"the disk is full ({folder})" for folder in folders if files.free_bytes(folder) < _LEAST_FREE_BYTES)
-    return next(named, None) or next(full, None)
+class OutOfTime(Exception):
+    """The step that this cut short is not noted."""
 
 
-def raise_unless_candidates(failure: EnvironmentFailure, name: str, settings: Settings) -> None:
-    """For a candidate that could not be built."""
+@dataclass(frozen=True)
+class Tracer:
+    progress: Progress
+    save: Callable[[Progress], None]
+    runtime: Runtime
+    deadline: float  # on the monotonic clock
+
+    def seconds_left(self) -> float:
+        if (seconds := self.deadline - time.monotonic()) <= 0:
+            raise OutOfTime
+        return seconds
+
+    def give_up_if_hurried(self) -> None:
+        """For a comparison that ended undecided. A later call may have the whole budget for it."""
+        if self.seconds_left() < self.runtime.settings.budget:
+            raise OutOfTime
+
+    def note(self, text: str) -> None:
+        self.save(self.progress.model_copy(deep=True))
+        self.runtime.console.line(text)
+
+    def measure(self, base: Side, head: Side) -> Comparison:
+        """Once there is a target, only its case is measured, until that has its mark."""
+        budget = min(self.runtime.settings.budget, self.seconds_left())
+        sides = [self._narrowed(side, budget) for side in (base, head)]
+        measured = compare_sides(sides, "bisect", self._is_clear if self.progress.target else None)
+        for run in (measured.base, measured.head):
+            _raise_for_failed_cases(run, self.runtime.settings)
+        return measured
+
+    def _narrowed(self, side: Side, budget: float) -> Side:
+        cases = side.plan.cases
+        if traced := next((case for case in cases if case.title == self.progress.only), None):
+            cases = [case for case in cases if case is traced or case.params == traced.workload.baseline_of(traced)]
+        elif self.progress.only:
+            cases = cases[:1]  # a workload may list its cases anew at each commit. The verdict is then `missing`
+        runtime = side.plan.runtime.with_settings(budget=budget)
+        return replace(side, plan=replace(side.plan, cases=cases, runtime=runtime))
+
+    @property
+    def target(self) -> Verdict:
+        assert self.progress.target
+        return self.progress.target
+
+    def _own(self, verdicts: list[Verdict]) -> Verdict | None:
+        return next((verdict for verdict in verdicts if _is_about(verdict, self.target)), None)
+
+    def _is_clear(self, verdicts: list[Verdict]) -> bool:
+        own = self._own(verdicts)
+        if self.target.verdict is not Outcome.REGRESSED or own is None or own.head is None:
+            return True
+        return _nearer_end(own, self.target)[1]
+
+    def mark(self, good: Side, name: str, build: Callable[[], Side], must_fail_alike: bool) -> tuple[Mark, Step]:
+        """Builds a side, and measures it against the good end."""
+        self.seconds_left()
+        try:
+            side = build()
+        except EnvironmentFailure as failure:
+            raise_for_machine(failure, name, self.runtime.settings)
+            return Mark.SKIPPED, Step(reason=str(failure).partition("\n")[0], run=None)
+        measured = self.measure(good, side)
+        if failed := next((case for case in self._processes(measured.base) if case.status.has_failed), None):
+            where = f"fails in {measured.base.id}: {failed.error}"
+            raise RunFailure(f"bisect stops, as the good end worked before and {where}. {_GO_ON}")
+        mark, reason = self._judge(self._own(measured.verdicts), measured.head, must_fail_alike)
+        return mark, step_of(reason, measured.head, measured.base.id)
+
+    def _processes(self, run: Run) -> list[CaseRecord]:
+        return [case for case in run.cases if case.title == self.progress.only and case.part_of is None]
+
+    def _judge(self, own: Verdict | None, run: Run, must_fail_alike: bool) -> tuple[Mark, str]:
+        target, processes = self.target, self._processes(run)
+        works = _works(run, target) and all(case.status is Status.OK for case in processes)
+        if target.verdict is Outcome.REGRESSED:
+            if own and own.head is not None and works:
+                mark, is_sure = _nearer_end(own, target)
+                reason = f"{own.head:.4g} against {own.base:.4g} {own.unit}"
+                if not is_sure:
+                    self.give_up_if_hurried()
+                    reason += "; a guess, as the budget was spent"
+                return mark, reason
+        elif own and ((own.verdict, own.metric) == (target.verdict, target.metric) or not processes):
+            if must_fail_alike and _without_particulars(own.error) != _without_particulars(target.error):
+                return Mark.SKIPPED, f"it fails in another way: {own.reason}"
+            return Mark.BAD, own.reason
+        elif works:
+            return Mark.GOOD, "it works"
+        return Mark.SKIPPED, "the case does not run there"
+
+
+def step_of(reason: str, run: Run, against: str | None = None) -> Step:
+    packages, torch, commit = run.environment.packages, run.environment.torch_commit, run.source.sha
+    return Step(reason=reason, run=run.id, against=against, packages=packages, torch_commit=torch, commit=commit)
+
+
+def choose_target(ends: Comparison, series: Verdict | None) -> Verdict | None:
+    """What to trace: a new failure, else the clearest slowdown."""
+
+    def clarity(verdict: Verdict) -> tuple[bool, float]:
+        is_steady = not comes_and_goes(verdict.metric or "")
+        return is_steady, min(abs(math.log(end)) for end in verdict.interval) if verdict.interval else math.inf
+
+    verdicts = [v for v in ends.verdicts if _works(ends.base, v) and (not series or _is_about(v, series))]
+    broken = [v for v in verdicts if v.verdict in (Outcome.FAILED, Outcome.MISSING)]
+    slower = [v for v in verdicts if v.verdict is Outcome.REGRESSED and _works(ends.head, v)]
+    return broken[0] if broken else max(slower, key=clarity, default=None)
+
+
+def _works(run: Run, verdict: Verdict) -> bool:
+    return {c.status for c in entries_of(run) if (c.suite, c.name) == (verdict.suite, verdict.case)} == {Status.OK}
+
+
+def _is_about(verdict: Verdict, series: Verdict) -> bool:
+    is_metric = verdict.metric == series.metric or None in (verdict.metric, series.metric)
+    return (verdict.suite, verdict.case) == (series.suite, series.case) and is_metric
+
+
+def _without_particulars(error: str | None) -> str:
+    """Paths and numbers differ between two failures of one kind."""
+    return re.sub(r"\S*[/\d]\S*", "", error or "")
+
+
+def _nearer_end(measured: Verdict, target: Verdict) -> tuple[Mark, bool]:
+    """Also says whether the interval rules the other end out."""
+    if not (measured.ratio and target.ratio):
+        assert measured.head is not None and target.base is not None and target.head is not None
+        is_bad = abs(measured.head - target.head) < abs(measured.head - target.base)
+        return Mark.BAD if is_bad else Mark.GOOD, measured.verdict is not Outcome.INCONCLUSIVE
+    # On this scale the good end is 0, and the bad end is 1.
+    ends = [math.log(end, target.ratio) for end in measured.interval or ()]
+    if math.log(measured.ratio, target.ratio) > 0.5:
+        return Mark.BAD, min(ends, default=0) > 0
+    return Mark.GOOD, max(ends, default=1) < 1
+
+
+def raise_for_machine(failure: EnvironmentFailure, name: str, settings: Settings) -> None:
+    """Returns only if the side itself is to blame that it could not be built."""
     if fault := _fault_in(str(failure), settings):
         raise EnvironmentFailure(f"bisect stops at {name}, as {fault}. {_GO_ON}.\n{failure}") from failure
     is_network = isinstance(failure, InstallerError) and (failure.transient or _OF_THE_NETWORK.search(failure.said))
@@ -51,8 +186,8 @@ def raise_unless_candidates(failure: EnvironmentFailure, name: str, settings: Se
         raise failure
 
 
-def raise_for_machine(run: Run, settings: Settings) -> None:
-    """For a run in which a case may have failed."""
+def _raise_for_failed_cases(run: Run, settings: Settings) -> None:
+    """Returns only if the machine is to blame for none of them."""
     for case in (case for case in run.cases if case.status.has_failed):
         said = case.error or ""
         with suppress(OSError), (settings.results / run.id / (case.log or "")).open("rb") as log:
@@ -62,140 +197,9 @@ def raise_for_machine(run: Run, settings: Settings) -> None:
             raise RunFailure(f"bisect stops, as {fault}: {case.title} failed in {run.id}. {_GO_ON}")
 
 
-def good_end_failed(run: Run, error: str | None) -> RunFailure:
-    return RunFailure(f"bisect stops, as the good end worked before and fails in {run.id}: {error}. {_GO_ON}")
-
-
-class OutOfTime(Exception):
-    """The step that this cut short is not noted."""
-
-
-@dataclass(frozen=True)
-class Clock:
-    runtime: Runtime
-    deadline: float = math.inf  # of the whole bisection, on the monotonic clock
-
-    def left(self) -> float:
-        if (seconds := self.deadline - time.monotonic()) <= 0:
-            raise OutOfTime
-        return seconds
-
-    def compare(self, sides: Sequence[Side], is_clear: IsClear | None = None) -> tuple[Comparison, bool]:
-        """Also says whether the deadline left it less than its budget."""
-        usual = self.runtime.settings.budget
-        budget = min(usual, self.left())
-        plans = [dataclasses.replace(s.plan, runtime=s.plan.runtime.with_settings(budget=budget)) for s in sides]
-        hurried = [dataclasses.replace(side, plan=plan) for side, plan in zip(sides, plans, strict=True)]
-        measured = compare_sides(hurried, "bisect", is_clear)
-        for run in (measured.base, measured.head):
-            raise_for_machine(run, self.runtime.settings)
-        return measured, budget < usual
-
-
-def _entries(run: Run, verdict: Verdict) -> list[CaseRecord]:
-    """The case's own, and those of the processes that reported it."""
-    own = [case for case in run.cases if (case.suite, case.name) == (verdict.suite, verdict.case)]
-    return own + [run.cases[case.part_of] for case in own if case.part_of is not None]
-
-
-def _works(run: Run, verdict: Verdict) -> bool:
-    """A failed case is no measurement, whatever it wrote."""
-    return {case.status for case in _entries(run, verdict)} == {"ok"}
-
-
-def choose_target(ends: Comparison, series: Verdict | None) -> tuple[Verdict, str] | None:
-    """What to trace, and the title of the case that measures it: a new failure, else the clearest slowdown."""
-    verdicts = [v for v in ends.verdicts if _works(ends.base, v) and (not series or _is_about(v, series))]
-    broken = [v for v in verdicts if v.verdict in (Outcome.FAILED, Outcome.MISSING)]
-    slower = [v for v in verdicts if v.verdict is Outcome.REGRESSED and _works(ends.head, v)]
-    if not (found := broken or sorted(slower, key=_clarity, reverse=True)):
-        return None
-    return found[0], _entries(ends.base, found[0])[-1].title
-
-
-def _is_about(verdict: Verdict, series: Verdict) -> bool:
-    is_metric = verdict.metric == series.metric or None in (verdict.metric, series.metric)
-    return (verdict.suite, verdict.case) == (series.suite, series.case) and is_metric
-
-
-def _clarity(verdict: Verdict) -> tuple[bool, float]:
-    is_steady = not comes_and_goes(verdict.metric or "")
-    return is_steady, min(abs(math.log(end)) for end in verdict.interval) if verdict.interval else math.inf
-
-
-def narrowed(side: Side, title: str) -> Side:
-    """Only that case is measured, after its baseline if it has one."""
-    if not (traced := next((case for case in side.plan.cases if case.title == title), None)):
-        # A workload may list its cases anew at each commit. The verdict is then `missing`.
-        return dataclasses.replace(side, plan=dataclasses.replace(side.plan, cases=side.plan.cases[:1]))
-    cases = [c for c in side.plan.cases if c is traced or c.params == traced.workload.baseline_of(traced)]
-    return dataclasses.replace(side, plan=dataclasses.replace(side.plan, cases=cases))
-
-
-@dataclass(frozen=True)
-class Tracer:
-    good: Side
-    target: Verdict
-    title: str
-    clock: Clock
-
-    def measure(self, base: Side, head: Side) -> tuple[Comparison, bool]:
-        def is_clear(verdicts: list[Verdict]) -> bool:
-            own = self._own(verdicts)
-            return (
-                self.target.verdict is not Outcome.REGRESSED
-                or own is None
-                or own.head is None
-                or _mark(own, self.target)[1]
-            )
-
-        return self.clock.compare([narrowed(base, self.title), narrowed(head, self.title)], is_clear)
-
-    def try_side(self, side: Side, must_fail_alike: bool = False) -> Marked:
-        measured, was_hurried = self.measure(self.good, side)
-        if failed := next((c for c in self._processes(measured.base) if c.status.has_failed), None):
-            raise good_end_failed(measured.base, failed.error)
-        own = self._own(measured.verdicts)
-        if self.target.verdict is not Outcome.REGRESSED:
-            mark, reason = self._mark_of_failure(own, measured.head, must_fail_alike)
-        elif own is None or own.head is None or not self._is_whole(measured.head):
-            mark, reason = "skipped", "the case does not run there"
-        else:
-            mark, is_sure = _mark(own, self.target)
-            if was_hurried and not is_sure:
-                raise OutOfTime
-            reason = f"{own.head:.4g} against {own.base:.4g} {own.unit}"
-            reason += "" if is_sure else "; a guess, as the budget was spent"
-        return Marked(mark, reason, measured.head, measured.base.id)
-
-    def _processes(self, run: Run) -> list[CaseRecord]:
-        return [case for case in run.cases if case.title == self.title and case.part_of is None]
-
-    def _is_whole(self, run: Run) -> bool:
-        return _works(run, self.target) and all(case.status is Status.OK for case in self._processes(run))
-
-    def _own(self, verdicts: list[Verdict]) -> Verdict | None:
-        return next((verdict for verdict in verdicts if _is_about(verdict, self.target)), None)
-
-    def _mark_of_failure(self, own: Verdict | None, run: Run, must_fail_alike: bool) -> tuple[str, str]:
-        is_alike = own and (own.verdict, own.metric) == (self.target.verdict, self.target.metric)
-        if own and (is_alike or not self._processes(run)):
-            if must_fail_alike and _gist(own.error) != _gist(self.target.error):
-                return "skipped", f"it fails in another way: {own.reason}"
-            return "bad", own.reason
-        return ("good", "it works") if self._is_whole(run) else ("skipped", "the case does not run there")
-
-
-def _gist(error: str | None) -> str:
-    return re.sub(r"\S*[/\d]\S*", "", error or "")
-
-
-def _mark(measured: Verdict, target: Verdict) -> tuple[str, bool]:
-    """Nearer to which end, and whether the interval rules the other out."""
-    if not (measured.ratio and target.ratio):
-        assert measured.head is not None and target.base is not None and target.head is not None
-        is_bad = abs(measured.head - target.head) < abs(measured.head - target.base)
-        return "bad" if is_bad else "good", measured.verdict is not Outcome.INCONCLUSIVE
-    share = math.log(measured.ratio) / math.log(target.ratio)
-    ends = sorted(math.log(end) / math.log(target.ratio) for end in measured.interval or ())
-    return ("bad", bool(ends) and ends[0] > 0) if share > 0.5 else ("good", bool(ends) and ends[1] < 1)
+def _fault_in(text: str, settings: Settings) -> str | None:
+    """A program may hide why it failed, so the disks are asked too."""
+    named = (fault for sign, fault in _FAULTS.items() if re.search(sign, text, re.IGNORECASE))
+    folders = (settings.cache_dir, settings.results, Path(tempfile.gettempdir()))
+    full = (f"the disk is full ({folder})" for folder in folders if files.free_bytes(folder) < _LEAST_FREE_BYTES)
+    return next(named, None) or next(full, None)

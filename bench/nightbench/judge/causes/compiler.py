@@ -1,88 +1,126 @@
-"""Causes in what torch.compile did. Each moves work between generated code and operators, and claims both."""
+"""Causes in what torch.compile did, and in the settings of the process.
+
+A change in compiling moves work between generated code and operators, so its cause claims both.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
-from nightbench.judge.causes.parts import Lead, Ledger, Part, counted, differing
+from nightbench.base.words import counted
+from nightbench.judge.causes.parts import MOST_NAMED, Change, Lead, Ledger, Part, differing
+from nightbench.model.evidence import PartKind
+from nightbench.model.verdict import CauseKind
 
-_MOST_NAMED = 3
+
+def _seconds_of_compiling(ledger: Ledger, function: str | None) -> float:
+    """Claims all that follows from compiling the function. Dynamo's checks run in that function's own frame."""
+
+    def follows(part: Part) -> bool:
+        return part.kind not in (PartKind.OPERATOR, PartKind.PYTHON) or bool(part.change) or part.name == function
+
+    return ledger.extra(*ledger.claim(follows))
 
 
-def _follows_from_compiling(part: Part) -> bool:
-    return part.kind in ("generated", "wrapper", "compiling") or part.change is not None
+def graph_breaks(ledger: Ledger) -> Iterator[Lead]:
+    before, after = ledger.faster.compiler.graph_breaks, ledger.slower.compiler.graph_breaks
+    if len(after) <= len(before):
+        return
+    # An edit moves a break's line, and a release rewords its reason, so it is known by its line of source.
+    known, added = Counter((old.file, old.source) for old in before), []
+    for new in after:
+        known[new.file, new.source] -= 1
+        if known[new.file, new.source] < 0:
+            added.append(new)
+    first, *others = added
+    place = f"{first.file}:{first.line}" if first.file else ""
+    at = f" at {place}" if place else ""
+    text = f"a new graph break{at}" if ledger.is_slowdown else f"the graph break{at} is gone"
+    text += f" ({first.reason}), and {len(others)} more" if others else f" ({first.reason})"
+    seconds = _seconds_of_compiling(ledger, first.function)
+    yield Lead(CauseKind.GRAPH_BREAK, place or first.reason, text, seconds, is_fact=True)
 
 
 def recompiles(ledger: Ledger) -> Iterator[Lead]:
     """Compiling in the timed calls, or so often before them that dynamo gave up."""
-    faster, slower = (ledger.base, ledger.head)[:: ledger.sign]
-    before, after = ledger.compiler("recompiles", [])[:: ledger.sign]
-    known = {(entry["file"], entry["name"]): entry["failed_guards"] for entry in before}
-    more = [entry for entry in after if entry["failed_guards"] > known.get((entry["file"], entry["name"]), 0)]
-    goes_on = slower.get("compiles_in_calls") and not faster.get("compiles_in_calls")
-    if not (goes_on or more):
+    known = {(old.file, old.name): old.failed_guards for old in ledger.faster.compiler.recompiles}
+    more = [new for new in ledger.slower.compiler.recompiles if new.failed_guards > known.get((new.file, new.name), 0)]
+    goes_on = ledger.slower.compiles_in_calls and not ledger.faster.compiles_in_calls
+    graphs = f", {ledger.head.compiler.graphs} graphs instead of {ledger.base.compiler.graphs}"
+    text = f"{'is' if ledger.is_slowdown else 'is no longer'} recompiled{' while it is timed' if goes_on else graphs}"
+    if more:
+        name, text = more[0].name, f"{more[0].name} at {more[0].file}:{more[0].line} {text} ({more[0].reason})"
+    elif goes_on:
+        name, text = "torch.compile", f"the compiled code {text}"
+    else:
         return
-    name = more[0]["name"] if more else "torch.compile"
-    subject = f"{name} at {more[0]['file']}:{more[0]['line']}" if more else "the compiled code"
-    graphs = "{1} graphs instead of {0}".format(*ledger.compiler("graphs"))
-    text = f"{subject} {'is' if ledger.sign > 0 else 'is no longer'} recompiled"
-    text += (" while it is timed" if goes_on else f", {graphs}") + (f" ({more[0]['reason']})" if more else "")
-    claimed = ledger.claim(lambda part: _follows_from_compiling(part) or part.name == name)
-    yield Lead("recompile", name, text, ledger.seconds_of(claimed), is_fact=True)
-
-
-def _unmatched(breaks: list[dict[str, Any]], others: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """An edit moves a break's line, and a release rewords its reason, so it is known by its line of source."""
-
-    def identity(entry: dict[str, Any]) -> tuple[str, str]:
-        return entry["file"], entry["source"]
-
-    known = Counter(map(identity, others))
-    for entry in breaks:
-        known[identity(entry)] -= 1
-        if known[identity(entry)] < 0:
-            yield entry
-
-
-def graph_breaks(ledger: Ledger) -> Iterator[Lead]:
-    before, after = ledger.compiler("graph_breaks", [])[:: ledger.sign]
-    if len(after) <= len(before):
-        return
-    first, *others = _unmatched(after, before)
-    place = f"{first['file']}:{first['line']}" if first["file"] else ""
-    at = f" at {place}" if place else ""
-    text = f"a new graph break{at}" if ledger.sign > 0 else f"the graph break{at} is gone"
-    text += f" ({first['reason']})" + (f", and {len(others)} more" if others else "")
-    # Dynamo's checks before each graph run in the frame of the function that breaks.
-    claimed = ledger.claim(lambda part: _follows_from_compiling(part) or part.name == first["function"])
-    yield Lead("graph-break", place or first["reason"], text, ledger.seconds_of(claimed), is_fact=True)
+    yield Lead(CauseKind.RECOMPILE, name, text, _seconds_of_compiling(ledger, name), is_fact=True)
 
 
 def cuda_graphs(ledger: Ledger) -> Iterator[Lead]:
-    before, after = ledger.compiler("cuda_graphs", False)
-    if after - before == -ledger.sign:
-        claimed = ledger.claim(lambda part: part.kind != "operator" or part.change)
-        text = f"CUDA graphs are {'now' if after else 'no longer'} used"
-        yield Lead("setting", "CUDA graphs", text, ledger.seconds_of(claimed), is_fact=True)
+    if ledger.faster.compiler.cuda_graphs and not ledger.slower.compiler.cuda_graphs:
+        claimed = ledger.claim(lambda part: part.kind is not PartKind.OPERATOR or part.change)
+        text = f"CUDA graphs are {'no longer' if ledger.is_slowdown else 'now'} used"
+        yield Lead(CauseKind.SETTING, "CUDA graphs", text, ledger.extra(*claimed), is_fact=True)
 
 
 def generated_code(ledger: Ledger) -> Iterator[Lead]:
-    old, new = ledger.compiler("digest", None)
-    if old == new or any(part.kind == "generated" and part not in ledger.open for part in ledger.parts):
+    old, new = ledger.base.compiler, ledger.head.compiler
+    if old.digest == new.digest or any(p.kind is PartKind.GENERATED and p not in ledger.open for p in ledger.parts):
         return  # an earlier cause has brought the change about
-    claimed = ledger.claim(lambda part: part.kind in ("generated", "wrapper") or part.change)
-    operators = [part for part in claimed if part.change in ("new", "count") and ledger.extra(part) > 0]
-    outside = [part.name for part in operators[:_MOST_NAMED] if ledger.sign > 0 and "::" in part.name]
-    if old and new:
-        counts = [(noun, *ledger.compiler(f"{noun}s")) for noun in ("kernel", "loop", "buffer")]
-        moved = [f"{counted(now, noun)} instead of {then}" for noun, then, now in counts if now != then]
-        is_split = any(now > then for _, then, now in counts)
-        text = "the generated code changed" + " and fuses less" * is_split + "".join(f", {said}" for said in moved)
+    claimed = ledger.claim(lambda part: part.kind in (PartKind.GENERATED, PartKind.WRAPPER) or part.change)
+    if old.digest and new.digest:
+        counts = [(noun, getattr(old, f"{noun}s"), getattr(new, f"{noun}s")) for noun in ("kernel", "loop", "buffer")]
+        text = "the generated code changed"
+        if any(now > then for _, then, now in counts):
+            text += " and fuses less"
+        text += "".join(f", {counted(now, noun)} instead of {then}" for noun, then, now in counts if now != then)
     else:
-        text = "the code is now compiled into fused kernels" if new else "no fused kernel is generated any more"
-    if outside:
-        text += f"; more time goes to {', '.join(outside)}"
-    config = differing(ledger.base.get("config", {}), ledger.head.get("config", {}))
-    if 0 < len(config) <= _MOST_NAMED:
-        text += f" ({', '.join(f'{key} is {now!r} instead of {then!r}' for key, (then, now) in config.items())})"
-    yield Lead("kernel", "generated code", text, ledger.seconds_of(claimed), is_fact=True)
+        text = "the code is now compiled into fused kernels" if new.digest else "no fused kernel is generated any more"
+    grown = [part.name for part in claimed if part.change in (Change.NEW, Change.COUNT) and ledger.extra(part) > 0]
+    if ledger.is_slowdown and (operators := [name for name in grown[:MOST_NAMED] if "::" in name]):
+        text += f"; more time goes to {', '.join(operators)}"
+    if 0 < len(config := _changed_config(ledger)) <= MOST_NAMED:
+        text += f" ({', '.join(config.values())})"
+    yield Lead(CauseKind.KERNEL, "generated code", text, ledger.extra(*claimed), is_fact=True)
+
+
+def _changed_config(ledger: Ledger) -> dict[str, str]:
+    changed = differing(ledger.base.config, ledger.head.config)
+    return {key: f"{key} is {now!r} instead of {then!r}" for key, (then, now) in changed.items()}
+
+
+def compiler_config(ledger: Ledger) -> Iterator[Lead]:
+    """Only trying each value shows which of them matters, and that is `bisect`'s work."""
+    if (changed := _changed_config(ledger)) and (ledger.base.compiler.graphs or ledger.head.compiler.graphs):
+        name, text = next(iter(changed.items()))
+        if len(changed) > 1:
+            text = f"{len(changed)} values of inductor's and dynamo's config differ; for one, {text}"
+        yield Lead(CauseKind.SETTING, name, text, 0.0, is_fact=True)
+
+
+def process_settings(ledger: Ledger) -> Iterator[Lead]:
+    """One cause for all that differ, since a variable shows again in the setting that it sets."""
+    base, head = ledger.base, ledger.head
+    changed = differing(base.settings, head.settings)
+    may_be_torch = not changed and base.libraries != head.libraries  # another torch is as likely as a variable
+    if base.variables is not None and head.variables is not None:
+        unset = dict.fromkeys([*base.variables, *head.variables], "unset")
+        changed |= differing(unset | base.variables, unset | head.variables)
+    if not changed:
+        return
+    name = next(iter(changed))
+    text = ", and ".join([f"{key} is {now} instead of {then}" for key, (then, now) in changed.items()][:MOST_NAMED])
+    if name == "threads":
+        text = f"the number of {text}"
+
+    def follows(part: Part) -> bool:
+        if part.change and (name == "mkldnn.enabled" or name.startswith("cudnn.")):  # these choose other operators
+            return True
+        if part.kind is PartKind.OPERATOR:
+            return part.change in (None, Change.KERNELS)
+        # Inductor writes the number of threads into its code.
+        return ledger.is_same_code(part) or (part.kind is PartKind.GENERATED and name in ("threads", "usable_cores"))
+
+    if not may_be_torch:
+        ledger.claim(follows)
+    yield Lead(CauseKind.SETTING, name, text, 0.0 if may_be_torch else None, is_fact=True)

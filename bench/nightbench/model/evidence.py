@@ -1,0 +1,75 @@
+"""What one call of a case ran, and under which settings. worker/evidence.py records it, and may leave any part out."""
+
+from enum import StrEnum
+
+from pydantic import Field
+
+from nightbench.model.run import Record
+
+PROFILE = "the profile"  # its key in `Evidence.lacks`
+
+
+class PartKind(StrEnum):
+    OPERATOR = "operator"
+    PYTHON = "python"
+    GENERATED = "generated"  # inductor's code
+    WRAPPER = "wrapper"  # what torch.compile runs around that code
+    COMPILING = "compiling"
+
+
+class Row(Record):
+    """An operator on one kind of input, or the time that a function spent outside any operator. All is per call."""
+
+    kind: PartKind = PartKind.OPERATOR
+    name: str
+    seconds: float
+    count: float = 0
+    within: str = ""  # the operator that called it
+    dtypes: str = ""
+    shapes: str = ""
+    strides: str = ""
+    kernels: list[str] = []
+    file: str = ""
+    line: int = 0
+    samples: int = 0  # of the stack
+    inside: str = ""  # the library's function that it had called
+
+
+class CompilerEvent(Record):
+    """A graph break, or the recompiling of a function."""
+
+    reason: str
+    file: str
+    line: int
+    source: str = ""  # the line that breaks
+    function: str | None = None  # that breaks
+    name: str = ""  # of the function that is recompiled
+    failed_guards: int = 0
+
+
+class Compiler(Record):
+    graphs: int = 0
+    graph_breaks: list[CompilerEvent] = []
+    recompiles: list[CompilerEvent] = []
+    cuda_graphs: bool = False
+    digest: str | None = None  # of the generated code, as are the rest
+    kernels: int = 0
+    loops: int = 0
+    buffers: int = 0
+    inputs: dict[str, str] = {}
+
+
+class Evidence(Record):
+    operators: list[Row] | None = None  # none without a profile
+    functions: list[Row] = []
+    timeline: list[tuple[str, str, float, float, str]] = []  # each span's name, track, start, length and shapes
+    yardstick: float = 1.0  # the seconds of a fixed piece of Python, which tell a slow machine from slow code
+    compiler: Compiler = Field(default_factory=Compiler)
+    compiles_in_calls: bool = False
+    code: list[str] = []
+    settings: dict[str, object] = {}
+    variables: dict[str, str] | None = None
+    libraries: dict[str, str] = {}
+    config: dict[str, object] = {}  # of inductor and dynamo
+    lacks: dict[str, str] = {}  # what could not be recorded, and why
+    shortened: list[str] = []  # the fields that were cut short
