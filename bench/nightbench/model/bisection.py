@@ -28,7 +28,7 @@ class Step(Record):
     """A candidate, as it was measured."""
 
     side: str = ""
-    reason: str
+    reason: str = "not measured yet"
     run: str | None = None  # none if it could not be built
     against: str | None = None  # the run of the good end that was measured beside it
     packages: dict[str, str] = {}
@@ -65,7 +65,7 @@ class Progress(Record):
         return self._step(names[good]), names[good + 1 : bad], self._step(names[bad])
 
     def _step(self, name: str) -> Step:
-        return self.steps.get(name, Step(reason="not measured yet")).model_copy(update={"side": name})
+        return self.steps.get(name, Step()).model_copy(update={"side": name})
 
     def next_candidate(self, names: list[str]) -> str | None:
         untried = [name for name in self.bounds(names)[1] if name not in self.marks]
@@ -81,7 +81,7 @@ class CommitRange(Record):
 
 class Culprit(Record):
     packages: list[str]
-    setting: str | None  # the names in the workaround, with commas between
+    setting: str | None = None  # the names in the workaround, with commas between
 
 
 class Bisection(Record):
@@ -90,10 +90,10 @@ class Bisection(Record):
     untested: list[str]  # the candidates between those two
     packages: dict[str, list[str | None]]  # those that differ between them
     commits: CommitRange | None
-    traced: Verdict | None
-    steps: list[Trial]
-    trials: list[Trial]
-    finished: bool
+    traced: Verdict | None = None
+    steps: list[Trial] = []
+    trials: list[Trial] = []
+    finished: bool = True
     culprit: Culprit
     workaround: dict[str, object]  # values of torch's config that mend the first bad build
     explanation: Explanation | None
