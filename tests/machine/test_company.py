@@ -8,9 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from nightbench.machine import family, load
-from nightbench.machine.cpu_claims import CpuClaim
-from nightbench.machine.load import LoadWatch
+from nightbench.machine import load, other_processes
+from nightbench.machine.load import CpuClaim, LoadWatch
 from nightbench.machine.other_processes import Company
 from nightbench.model.driver import Gpu, Process, Usage
 from support.project import REPOSITORY, wait_until
@@ -74,22 +73,22 @@ def test_our_own_server_is_no_company_however_busy():
 
 
 def test_under_the_hosts_pids_a_process_of_ours_shows_by_the_device_that_it_has_open(monkeypatch, tmp_path):
-    monkeypatch.setattr(family, "_GPU_DEVICES", (str(tmp_path / "nvidia"),))
+    monkeypatch.setattr(other_processes, "_GPU_DEVICES", (str(tmp_path / "nvidia"),))
     with child("device = open(sys.argv[1], 'w')", tmp_path / "nvidia0"):
         assert company_with([(HOSTS_PID, GB)], GB, 99).between_cases() is None
     assert company_with([(HOSTS_PID, GB)], GB, 99).between_cases().computes
 
 
 def test_the_cpu_time_of_our_processes_counts_as_ours_while_they_live_and_after():
-    before = family.cpu_seconds()
+    before = other_processes.cpu_seconds()
     with child("import time; any(time.process_time() > 0.2 for _ in iter(int, 1))"):
-        assert family.cpu_seconds() - before >= 0.15
-    assert family.cpu_seconds() - before >= 0.15
+        assert other_processes.cpu_seconds() - before >= 0.15
+    assert other_processes.cpu_seconds() - before >= 0.15
 
 
 @pytest.mark.slow
 def test_a_run_on_the_same_cpus_is_noticed_also_if_it_came_and_went(tmp_path):
-    claiming = "from nightbench.machine.cpu_claims import *; CpuClaim(os.open(sys.argv[1], os.O_RDWR))"
+    claiming = "from nightbench.machine.load import *; CpuClaim(os.open(sys.argv[1], os.O_RDWR))"
     with (tmp_path / "cpus").open("w+b") as file:
         claim = CpuClaim(file.fileno())
         earlier = LoadWatch(True, claim)

@@ -8,7 +8,7 @@ import pytest
 from nightbench.base.errors import UnfitMachine
 from nightbench.machine import nvml
 from nightbench.machine.selection import Selection
-from nightbench.measure.fitness import check_machine_fits
+from nightbench.measure.plan import check_machine_fits
 from nightbench.model.driver import Gpu, Inventory
 from nightbench.specs.envspec import load_envspec
 from support import stand_in_torch

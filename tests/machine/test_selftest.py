@@ -7,8 +7,8 @@ import types
 import pytest
 import torch
 
-from nightbench.investigate.selftest import workloads
-from nightbench.investigate.selftest.trials import Failed
+from nightbench.investigate.selftest import checks
+from nightbench.investigate.selftest.checks import Failed
 from nightbench.worker import timer_check, timers, timing
 from support import stand_in_torch
 from support.gpus import A100, HABITS
@@ -84,16 +84,16 @@ def cuda(monkeypatch):
 
 
 def test_the_gpu_timers_pass_in_virtual_time_and_fail_once_they_time_the_host(cuda, monkeypatch):
-    assert workloads.judge_timer(timer_check.run("cuda")["readings"]).startswith("8 readings")
+    assert checks.judge_timer(timer_check.run("cuda")["readings"]).startswith("8 readings")
     monkeypatch.setattr(timers, "LONGEST_LAUNCH_SECONDS", 0)
     with pytest.raises(Failed, match=r"a kernel with a slow launch of 8\.8 us"):
-        workloads.judge_timer(timer_check.run("cuda")["readings"])
+        checks.judge_timer(timer_check.run("cuda")["readings"])
 
 
 def test_a_wall_timer_that_does_not_wait_for_the_gpu_fails(cuda, monkeypatch):
     monkeypatch.setattr(timing, "now", lambda device: cuda.host)
     with pytest.raises(Failed, match="by the wall clock"):
-        workloads.judge_timer(timer_check.run("cuda")["readings"])
+        checks.judge_timer(timer_check.run("cuda")["readings"])
 
 
 @pytest.mark.slow
@@ -103,7 +103,7 @@ def test_a_cpu_timer_that_is_a_quarter_off_fails(monkeypatch):
     monkeypatch.setattr(timer_check, "_SAMPLING_SECONDS", 0.02)
     monkeypatch.setattr("gc.freeze", lambda: None)
     with pytest.raises(Failed, match="a loop"):
-        workloads.judge_timer(timer_check.run("cpu")["readings"])
+        checks.judge_timer(timer_check.run("cpu")["readings"])
 
 
 def on_a_gpu(cases=(), kernels=()):
@@ -128,21 +128,21 @@ def generating(share, joules):
 @pytest.mark.parametrize(
     ("check", "trials", "passes", "words"),
     [
-        (workloads.llama, on_a_gpu([decoding(1.0)]), True, "41 dB"),
-        (workloads.llama, on_a_gpu([decoding(3.0)]), False, "3 CUDA graphs per token"),
-        (workloads.llama, on_a_gpu([{"flags": {"no-cuda-graphs": "one was skipped"}}]), False, "skipped"),
+        (checks.llama, on_a_gpu([decoding(1.0)]), True, "41 dB"),
+        (checks.llama, on_a_gpu([decoding(3.0)]), False, "3 CUDA graphs per token"),
+        (checks.llama, on_a_gpu([{"flags": {"no-cuda-graphs": "one was skipped"}}]), False, "skipped"),
         (
-            workloads.micro,
+            checks.micro,
             on_a_gpu([{"metrics": {"time": {"unit": "", "better": None, "samples": [t]}}} for t in (0.02, 0.021)]),
             True,
             "5.0%",
         ),
-        (workloads.llm_perf, on_a_gpu([generating(0.97, 2.5)]), True, "2.5 J"),
-        (workloads.llm_perf, on_a_gpu([generating(0.97, 0)]), False, "did not rise"),
-        (workloads.llm_perf, on_a_gpu([generating(0.4, 2.5)]), False, "40% of the wall time"),
-        (workloads.quantized_kernels, on_a_gpu(kernels=[("a", "too few", "no"), ("b", None, None)]), True, "(a)"),
-        (workloads.quantized_kernels, on_a_gpu(kernels=[("a", None, "no")]), False, "would not be skipped"),
-        (workloads.quantized_kernels, on_a_gpu(kernels=[("a", "too few", None)]), False, "a works"),
+        (checks.llm_perf, on_a_gpu([generating(0.97, 2.5)]), True, "2.5 J"),
+        (checks.llm_perf, on_a_gpu([generating(0.97, 0)]), False, "did not rise"),
+        (checks.llm_perf, on_a_gpu([generating(0.4, 2.5)]), False, "40% of the wall time"),
+        (checks.quantized_kernels, on_a_gpu(kernels=[("a", "too few", "no"), ("b", None, None)]), True, "(a)"),
+        (checks.quantized_kernels, on_a_gpu(kernels=[("a", None, "no")]), False, "would not be skipped"),
+        (checks.quantized_kernels, on_a_gpu(kernels=[("a", "too few", None)]), False, "a works"),
     ],
 )
 def test_what_a_gpu_reports_passes_or_fails_its_check(check, trials, passes, words):

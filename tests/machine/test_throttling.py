@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from nightbench.machine.throttling import Moment, judge
+from nightbench.machine.watch import Moment, judge
 from nightbench.model.driver import POWER_CAP, Sensors
 
 CAP, HOT = (POWER_CAP,), ("software thermal slowdown",)

@@ -21,8 +21,7 @@ from nightbench.machine.drivers import driver
 from nightbench.machine.leftovers import leftover_entries
 from nightbench.machine.other_processes import Company
 from nightbench.machine.selection import Selection, select_gpus
-from nightbench.measure.fitness import check_machine_fits
-from nightbench.measure.plan import Plan, locate_models, make_plan, surroundings
+from nightbench.measure.plan import Plan, check_machine_fits, locate_models, make_plan, surroundings
 from nightbench.measure.request import Request
 from nightbench.measure.upload import checked_destinations
 from nightbench.model.driver import POWER_CAP, Gpu

@@ -1,15 +1,35 @@
 """Finishes the journals of owners that died together with their guardians."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from nightbench.base.console import Console
-from nightbench.base.errors import CleanupIncomplete
+from nightbench.base.errors import CleanupIncomplete, GpuFailure
 from nightbench.guard.client import Guard
-from nightbench.guard.journal import Entry, dead_journals
-from nightbench.guard.undo import Outcome
-from nightbench.machine.locks import GpuLock
+from nightbench.guard.journal import Entry, boot_id, dead_journals
+from nightbench.guard.undo import Outcome, RunCommand
+from nightbench.machine.drivers import driver
+from nightbench.machine.locks import GpuLock, note_standing_tuning
+from nightbench.model.driver import LOCKED_CLOCK, NotAvailable
+
+STANDING_NOTE = "tuning note"
+
+
+def restore(entry: dict[str, Any], run: RunCommand) -> None:
+    uuid, setting, previous = entry["uuid"], entry["setting"], entry["previous"]
+    if entry["boot_id"] != boot_id():
+        return  # a reboot has reset the card, and what is set now is someone else's
+    if setting == STANDING_NOTE:
+        note_standing_tuning(Path(entry["lock_dir"]), uuid, previous)
+    elif setting == LOCKED_CLOCK:
+        with suppress(NotAvailable):  # then it cannot have been locked either
+            driver.change(uuid, setting, previous, run)
+    elif driver.read(uuid, setting) != previous:
+        driver.change(uuid, setting, previous, run)
+        if (now := driver.read(uuid, setting)) != previous:
+            raise GpuFailure(f"it is still {now}, not {previous}")
 
 
 def leftover_entries(state_dir: Path) -> Iterator[Entry]:

@@ -1,16 +1,59 @@
 """What else the CPUs did while a case ran."""
 
+import fcntl
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from nightbench.base.cpus import usable_cpus
-from nightbench.machine import family
-from nightbench.machine.cpu_claims import CpuClaim
+from nightbench.base.errors import GpuFailure
+from nightbench.guard.journal import boot_id
+from nightbench.guard.runtime import Runtime
+from nightbench.machine.locks import open_shared
+from nightbench.machine.other_processes import cpu_seconds
+
+
+class CpuClaim:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._cpus = descriptor, usable_cpus()
+        for cpu, count in zip(self._cpus, self.arrivals(), strict=True):
+            fcntl.lockf(descriptor, fcntl.LOCK_SH, 1, cpu)
+            os.pwrite(descriptor, bytes([(count + 1) % 256]), cpu)
+
+    def arrivals(self) -> list[int]:
+        """Changes whenever another run begins to measure on one of our CPUs."""
+        counts = os.pread(self._descriptor, self._cpus[-1] + 1, 0).ljust(self._cpus[-1] + 1, b"\0")
+        return [counts[cpu] for cpu in self._cpus]
+
+    def is_shared(self) -> bool:
+        for cpu in self._cpus:
+            try:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, cpu)
+            except (BlockingIOError, PermissionError):
+                return True
+            fcntl.lockf(self._descriptor, fcntl.LOCK_SH, 1, cpu)
+        return False
+
+
+@contextmanager
+def claiming_cpus(runtime: Runtime) -> Iterator[CpuClaim | None]:
+    claim = None
+    with ExitStack() as stack:
+        # The cells of `submit` were asked to run side by side, and are judged by the load alone.
+        if "SUBMITIT_EXECUTOR" not in os.environ:
+            try:
+                descriptor = open_shared(runtime.settings.lock_dir / f"cpus-{boot_id()}.lock")
+                stack.callback(os.close, descriptor)
+                claim = CpuClaim(descriptor)
+            except (OSError, GpuFailure) as error:
+                runtime.console.warn(f"another run on these CPUs may go unnoticed: {error}")
+        yield claim
+
 
 # The kernel counts in ticks of 10 ms, which say little about a shorter case.
 _SHORTEST_JUDGED_SECONDS = 0.5
@@ -36,7 +79,7 @@ class LoadWatch:
         self._arrivals = claim and claim.arrivals()
         self._began_shared = bool(claim and claim.is_shared())
         self._load_before = os.getloadavg()[0]
-        self._ours = None if in_container else family.cpu_seconds()
+        self._ours = None if in_container else cpu_seconds()
         self._start = time.monotonic()
         self._busy, self._stolen = _busy_and_stolen_seconds(self._cpus)
 
@@ -47,7 +90,7 @@ class LoadWatch:
         steal_percent = 100 * (stolen - self._stolen) / (seconds * len(self._cpus))
         others = None
         if self._ours is not None and seconds >= _SHORTEST_JUDGED_SECONDS:
-            ours = family.cpu_seconds() - self._ours
+            ours = cpu_seconds() - self._ours
             others = round(max(0.0, busy - self._busy - ours) / seconds, 2)
         reasons = []
         if self._claim and (self._began_shared or self._claim.arrivals() != self._arrivals):

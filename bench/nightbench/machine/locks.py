@@ -19,7 +19,7 @@ from nightbench.guard.journal import boot_id
 
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
-    from nightbench.machine.waiting import Patience
+    from nightbench.machine.other_processes import Patience
     from nightbench.model.driver import Gpu
 
 # A chain holds the GPUs that it has tuned, and its later tasks must not wait for that.

@@ -1,13 +1,80 @@
 """Tells whether others are on a GPU. Containers hide processes, but not memory or load."""
 
+import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
+
+from nightbench.base.errors import GpuFailure
 from nightbench.base.files import human_size
-from nightbench.machine import family
+from nightbench.guard.runtime import Runtime
 from nightbench.machine.drivers import driver
-from nightbench.machine.waiting import POLL_SECONDS, Patience
 from nightbench.model.driver import Gpu, Usage
+
+POLL_SECONDS = 0.1
+
+
+class Patience:
+    def __init__(self, runtime: Runtime) -> None:
+        self._console, self._seconds = runtime.console, runtime.settings.gpu_wait
+        self._start = time.monotonic()
+        self._announced: set[str] = set()
+
+    def wait(self, obstacle: str, grace_seconds: float = 0) -> None:
+        """Pauses for a moment, or gives up. Within `grace_seconds` it does so in silence, and never gives up."""
+        waited = time.monotonic() - self._start
+        if waited >= max(self._seconds, grace_seconds):
+            raise GpuFailure(
+                f"{obstacle}; gave up after {self._seconds:g} s. Raise --gpu-wait, or choose another with --gpus"
+            )
+        if waited >= grace_seconds and obstacle not in self._announced:
+            self._console.say(f"waiting up to {self._seconds - waited:.0f} s: {obstacle}")
+            self._announced.add(obstacle)
+        time.sleep(POLL_SECONDS)
+
+
+_GPU_DEVICES = ("/dev/nvidia", "/dev/dxg")
+
+
+def is_ours(pid: int) -> bool | None:
+    """None for a number that says nothing here: a sandbox lists every process as 1, a container by the host's ids."""
+    if pid <= 1:
+        return None
+    try:
+        return os.getpid() in (pid, *(parent.pid for parent in psutil.Process(pid).parents()))
+    except psutil.Error:
+        return None
+
+
+def may_be_on_a_gpu(in_container: bool) -> bool:
+    """For when the driver's process ids do not tell. Of a container we see only the client that a guardian started."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            if in_container and process.ppid() != os.getpid():
+                return True
+            if any(map(_is_gpu_device, Path(f"/proc/{process.pid}/fd").iterdir())):
+                return True
+    return False
+
+
+def _is_gpu_device(descriptor: Path) -> bool:
+    with suppress(OSError):
+        return os.readlink(descriptor).startswith(_GPU_DEVICES)
+    return False
+
+
+def cpu_seconds() -> float:
+    """A process that has ended counts in its parent's figure."""
+    total, this = 0.0, psutil.Process()
+    for process in (this, *this.children(recursive=True)):
+        with suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
+
 
 IDLE_PERCENT = 10
 # Utilisation is an average over up to a second, and freeing memory takes time. Both outlast the previous case.
@@ -33,13 +100,13 @@ class Company:
 
     def _is_ours(self, pid: int) -> bool | None:
         if pid not in self._ownership:
-            ours = family.is_ours(pid)
+            ours = is_ours(pid)
             # What runs in our container is no descendant of ours.
             self._ownership[pid] = None if self._in_container and not ours else ours
         return self._ownership[pid]
 
     def _unknown_may_be_ours(self) -> bool:
-        return family.may_be_on_a_gpu(self._in_container)
+        return may_be_on_a_gpu(self._in_container)
 
     def has_ours(self) -> bool:
         return any(self._is_ours(process.pid) for process in self.usage().processes)

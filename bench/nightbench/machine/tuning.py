@@ -10,12 +10,10 @@ from nightbench.base.errors import GpuFailure, failing_as
 from nightbench.guard.journal import Entry, boot_id
 from nightbench.guard.runtime import Runtime
 from nightbench.machine import locks
-from nightbench.machine.claiming import exclusive
-from nightbench.machine.controls import STANDING_NOTE
-from nightbench.machine.default_clock import EarlierRuns
+from nightbench.machine.default_clock import EarlierRuns, Targets, choose_targets, describe
 from nightbench.machine.drivers import driver
-from nightbench.machine.selection import Selection
-from nightbench.machine.targets import Targets, choose_targets, describe
+from nightbench.machine.leftovers import STANDING_NOTE
+from nightbench.machine.selection import Selection, exclusive
 from nightbench.model.driver import APP_CLOCKS, LOCKED_CLOCK, PERSISTENCE, Gpu, NotAvailable, Refused
 from nightbench.specs.settings import Clocks
 

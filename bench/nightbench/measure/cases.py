@@ -3,6 +3,9 @@
 import dataclasses
 import fnmatch
 import math
+import os
+import shutil
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +14,10 @@ from pathlib import Path
 from nightbench.base import files
 from nightbench.base.errors import BadInput, CheckpointFailure
 from nightbench.base.files import slug
+from nightbench.base.masking import mask_file
 from nightbench.history import evidence
 from nightbench.history.store import OpenRun, timestamp
 from nightbench.machine.watch import clock_of
-from nightbench.measure.out_folder import tidy
 from nightbench.measure.sides import Side
 from nightbench.model.run import CaseRecord, Reading, Status
 from nightbench.report.table import headline
@@ -174,3 +177,32 @@ def _finite(measurement: Measurement) -> Measurement:
         if not metric.samples or not all(map(math.isfinite, metric.samples)):
             return Measurement(Status.FAILED, f"the metric '{name}' is empty or not a finite number")
     return measurement
+
+
+def tidy(out: Path) -> None:
+    """Output files are uploaded with the run, so they are masked like its logs."""
+    if out.is_symlink() or not out.is_dir():
+        return
+    for folder, _, names in os.walk(out):
+        for path in (Path(folder, name) for name in names):
+            about = path.lstat()
+            if stat.S_ISREG(about.st_mode) and os.access(path, os.R_OK):
+                if about.st_nlink > 1:
+                    _replace_by_copy(path)
+                mask_file(path)
+    if not any(out.iterdir()):
+        out.rmdir()
+
+
+def _replace_by_copy(path: Path) -> None:
+    """A hard link shares its bytes with a file that may be the user's."""
+    path.parent.chmod(path.parent.stat().st_mode | stat.S_IWUSR)
+    copy = files.partial_name(path)
+    try:
+        shutil.copyfile(path, copy)
+        copy.replace(path)
+    except OSError:
+        path.unlink()  # unmasked, it must not be uploaded
+        raise
+    finally:
+        copy.unlink(missing_ok=True)

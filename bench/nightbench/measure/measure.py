@@ -1,20 +1,27 @@
 """Measures prepared sides under one clock lock, and stores each as a run."""
 
 import dataclasses
+import itertools
+import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 
-from nightbench.base.errors import RunFailure, failing_as
+from nightbench.base.errors import BadInput, Failure, RunFailure, failing_as
+from nightbench.guard.runtime import Runtime
+from nightbench.history import store
+from nightbench.history.access import fetch_newest
 from nightbench.history.store import OpenRun
-from nightbench.machine.cpu_claims import claiming_cpus
+from nightbench.machine.default_clock import EarlierRuns
+from nightbench.machine.drivers import driver
+from nightbench.machine.load import claiming_cpus
 from nightbench.machine.selection import Selection
 from nightbench.machine.tuning import tuned
 from nightbench.measure.cases import CaseRunner
-from nightbench.measure.clock_history import earlier_runs, usual_clocks
-from nightbench.measure.finished import skip_finished
+from nightbench.measure.resume import skip_finished
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side
-from nightbench.model.run import GpuRecord
+from nightbench.model.run import GpuRecord, Run, Status
 from nightbench.model.verdict import IsClear, Verdict
 
 
@@ -96,3 +103,49 @@ def _runner(run: OpenRun, side: Side) -> CaseRunner:
         usual = usual_clocks(run.record, placement.tuning.policy, earlier_runs(side.plan.runtime))
         placement = dataclasses.replace(placement, usual_clocks=usual)
     return CaseRunner(run, dataclasses.replace(side, placement=placement))
+
+
+_FETCHED, _MOST_READ = 3, 200
+_USUAL_OF, _FEWEST_FOR_USUAL = 9, 2
+
+
+def earlier_runs(runtime: Runtime) -> EarlierRuns:
+    """Of a remote history, only the newest runs on this machine's models are fetched. A plan fetches none."""
+
+    @cache
+    def fetch() -> None:
+        models = {gpu.name for gpu in driver.inventory().gpus}
+        try:
+            fetch_newest(_FETCHED, lambda run: any(model in run["hardware"] for model in models), runtime)
+        except Failure as failure:
+            runtime.console.warn(f"the history cannot be read, so the clocks of its runs are unknown: {failure}")
+
+    def runs() -> Iterator[Run]:
+        if runtime.guard.journal and not runtime.settings.offline:
+            fetch()
+        for folder in reversed(store.run_folders(runtime.settings.results)):
+            with suppress(BadInput):
+                yield store.read_run(folder)
+
+    return runs
+
+
+def _models(run: Run) -> list[str]:
+    return [gpu.name for gpu in run.machine.gpus or ()]
+
+
+def usual_clocks(run: Run, policy: str, earlier: EarlierRuns) -> dict[str, float]:
+    """By the case's title: the SM clock at which it ran lately on such cards, where no clock holds them."""
+    titles = {case.key: case.title for case in run.cases}
+    clocks: dict[str, list[float]] = {title: [] for title in titles.values()}
+    for other in itertools.islice(earlier(), _MOST_READ):
+        is_alike = _models(other) == _models(run) and other.machine.clock_policy == policy
+        for case in other.cases if is_alike else ():
+            clock = case.clock_mhz
+            if clock and case.status is Status.OK and not case.pair and (title := titles.get(case.key)):
+                clocks[title].append(clock)
+        if all(len(seen) >= _USUAL_OF for seen in clocks.values()):
+            break
+    return {
+        title: statistics.median(seen[:_USUAL_OF]) for title, seen in clocks.items() if len(seen) >= _FEWEST_FOR_USUAL
+    }

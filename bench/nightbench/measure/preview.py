@@ -11,12 +11,11 @@ from nightbench.envs.swap import check_swap_fits
 from nightbench.formats.destination import Destination
 from nightbench.guard.runtime import Runtime
 from nightbench.history.store import read_run
+from nightbench.machine.default_clock import describe
 from nightbench.machine.locks import standing_tuning
-from nightbench.machine.targets import describe
 from nightbench.machine.tuning import plan_tuning
-from nightbench.measure.clock_history import earlier_runs
-from nightbench.measure.fitness import check_machine_fits, may_have_gpu
-from nightbench.measure.plan import Plan, locate_models, surroundings
+from nightbench.measure.measure import earlier_runs
+from nightbench.measure.plan import Plan, check_machine_fits, locate_models, may_have_gpu, surroundings
 from nightbench.specs.documents import as_text
 
 

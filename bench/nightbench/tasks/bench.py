@@ -51,9 +51,8 @@ def bench(options: Bench, call: Call) -> object:
     from nightbench.measure.measure import measure
     from nightbench.measure.preview import preview_chain
     from nightbench.measure.resume import resumed_request
-    from nightbench.measure.runs import Runs
+    from nightbench.measure.runs import Runs, store_unbuilt
     from nightbench.measure.sides import prepare
-    from nightbench.measure.unbuilt import store_unbuilt
     from nightbench.measure.upload import checked_destinations, history_destinations, upload_runs
     from nightbench.measure.workbench import Workbench
     from nightbench.model.verdict import with_mutes

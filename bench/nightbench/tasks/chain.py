@@ -13,7 +13,7 @@ from nightbench.base.errors import EnvironmentFailure, Failure, Interrupted, NoR
 from nightbench.base.masking import declare_secrets_in
 from nightbench.guard.client import Guard
 from nightbench.guard.runtime import Runtime
-from nightbench.machine.nvidia import Nvidia
+from nightbench.machine.nvml import Nvidia
 from nightbench.model.driver import Driver
 from nightbench.specs.settings import Settings, load_settings
 from nightbench.tasks.catalogue import Task

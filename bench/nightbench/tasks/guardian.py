@@ -23,7 +23,7 @@ def _cancel_jobs(data: dict[str, Any], run: RunCommand) -> None:
 
 
 def _restore_gpu(data: dict[str, Any], run: RunCommand) -> None:
-    from nightbench.machine.controls import restore
+    from nightbench.machine.leftovers import restore
 
     restore(data, run)
 

@@ -33,7 +33,7 @@ class Selftest(Device, Installer, Tuning, Results):
 def selftest(options: Selftest, call: Call) -> object:
     from nightbench.investigate.selftest.running import RESULTS, SelfTest, all_checks
     from nightbench.machine.selection import select_gpus
-    from nightbench.measure.fitness import check_machine_fits
+    from nightbench.measure.plan import check_machine_fits
     from nightbench.measure.request import Request
 
     # Only the flag may change a GPU: a project's `tune` setting is meant for its nightly runs.

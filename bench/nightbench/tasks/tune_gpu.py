@@ -19,10 +19,10 @@ class TuneGpu(Tuning):
 
 
 def tune_gpu(options: TuneGpu, call: Call) -> object:
+    from nightbench.machine.default_clock import describe
     from nightbench.machine.selection import select_gpus
-    from nightbench.machine.targets import describe
     from nightbench.machine.tuning import plan_tuning, tune_and_hold
-    from nightbench.measure.clock_history import earlier_runs
+    from nightbench.measure.measure import earlier_runs
     from nightbench.tasks.chain import guard_apart
 
     runtime, earlier = call.runtime, earlier_runs(call.runtime)

@@ -15,10 +15,9 @@ from nightbench.envs.recipe import Needs
 from nightbench.envs.swap import BASE
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
-from nightbench.investigate.selftest import cards, workloads
-from nightbench.investigate.selftest.trials import Failed, Skipped, Trials, device_of
-from nightbench.machine.claiming import exclusive
-from nightbench.machine.selection import Selection
+from nightbench.investigate.selftest import checks
+from nightbench.investigate.selftest.checks import Failed, Skipped, Trials, device_of
+from nightbench.machine.selection import Selection, exclusive
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.measure import on_the_machine
 from nightbench.measure.request import Request
@@ -39,15 +38,15 @@ class Check:
 
 def all_checks(tune: bool) -> list[Check]:
     return [
-        Check("driver", 20, cards.readings),
-        Check("flags", 20, cards.flags),
-        Check("clock lock", 20, partial(cards.clock_lock, is_asked=tune)),
-        Check("timer", 25, workloads.timer),
-        Check("quantized kernels", 15, workloads.quantized_kernels),
-        Check("llama", 80, workloads.llama),
-        Check("micro", 80, workloads.micro),
-        Check("llm-perf", 45, workloads.llm_perf),
-        Check("dynamo", 95, workloads.dynamo),
+        Check("driver", 20, checks.readings),
+        Check("flags", 20, checks.flags),
+        Check("clock lock", 20, partial(checks.clock_lock, is_asked=tune)),
+        Check("timer", 25, checks.timer),
+        Check("quantized kernels", 15, checks.quantized_kernels),
+        Check("llama", 80, checks.llama),
+        Check("micro", 80, checks.micro),
+        Check("llm-perf", 45, checks.llm_perf),
+        Check("dynamo", 95, checks.dynamo),
     ]
 
 
@@ -58,7 +57,7 @@ class SelfTest:
     subject: dict[str, Any] = field(default_factory=dict)  # the machine and the torch that were checked
     folder: Path | None = None
 
-    def run(self, request: Request, checks: list[Check]) -> None:
+    def run(self, request: Request, chosen: list[Check]) -> None:
         side = self._prepared(request)
         results = self.runtime.settings.results
         # One folder down, where no history finds it.
@@ -71,7 +70,7 @@ class SelfTest:
                 self.folder, trials = run.folder, Trials(CaseRunner(run, placed[0]), taken)
                 self.subject = _subject(run.record.machine, side, taken)
                 trials.deadline = time.monotonic()
-                for check in checks:
+                for check in chosen:
                     self._make(check, trials)
                 run.finish(self.runtime.console.warnings)
 
@@ -80,7 +79,7 @@ class SelfTest:
         scratch = self.runtime.guard.scratch_folder(FOLDER)
         runtime = self.runtime.with_settings(tune="off", evidence=False, checkpoint_dir=scratch / "checkpoints")
         packages = [] if request.python else Workbench(runtime).plan(request).needs.packages
-        ours = dataclasses.replace(request, suites=workloads.write_suites(scratch), variant=BASE)
+        ours = dataclasses.replace(request, suites=checks.write_suites(scratch), variant=BASE)
         plan = dataclasses.replace(Workbench(runtime).plan(ours), needs=Needs(packages, [], None))
         [side] = prepare(plan, runtime.settings)
         installed, device = side.environment.inventory.packages, device_of(side.placement)
