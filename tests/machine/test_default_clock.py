@@ -4,8 +4,9 @@ import socket
 
 import pytest
 
-from nightbench.machine.default_clock import default_clock
-from nightbench.model.driver import LOCKED_CLOCK, Gpu, Limits
+from nightbench.machine.default_clock import choose_tuning
+from nightbench.model.conditions import Clocks
+from nightbench.model.driver import LOCKED_CLOCK, Driver, Gpu, Limits
 from support.histories import as_run
 
 A100 = "NVIDIA A100-SXM4-80GB"
@@ -13,7 +14,9 @@ A100 = "NVIDIA A100-SXM4-80GB"
 
 def chosen(name, reported=None, runs=(), boost=1410):
     limits = Limits({1215: list(range(210, boost + 1, 15))}, boost, reported, None)
-    return default_clock(Gpu(0, "GPU-here", name, None), limits, lambda: runs)[0]
+    driver = Driver()
+    driver.limits = lambda uuid: limits
+    return choose_tuning(Gpu(0, "GPU-here", name, None), Clocks(), driver, lambda: runs).sm_mhz
 
 
 def run(name, clock, flags=(), host="elsewhere", **card):

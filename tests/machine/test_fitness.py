@@ -6,7 +6,6 @@ import types
 import pytest
 
 from nightbench.base.errors import UnfitMachine
-from nightbench.machine import nvml
 from nightbench.machine.selection import Selection
 from nightbench.measure.plan import check_machine_fits
 from nightbench.model.driver import Gpu, Inventory
@@ -32,12 +31,12 @@ CHANNEL = "--index-url https://download.pytorch.org/whl"
 )
 def test_a_build_that_the_driver_or_card_cannot_run_is_refused(tmp_path, monkeypatch, torch, cuda, capability, words):
     gpu = Gpu(0, "GPU-0", "Any", None, capability)
-    monkeypatch.setattr(nvml, "inventory", lambda: Inventory([gpu], "500.1", cuda))
+    driver = types.SimpleNamespace(inventory=lambda: Inventory([gpu], "500.1", cuda))
     monkeypatch.setattr("nightbench.envs.pipconfig._config_files", lambda _: [])
     monkeypatch.setattr("os.environ", {})
     (tmp_path / "spec.toml").write_text(f'torch = "{torch}"')
-    runtime = types.SimpleNamespace(settings=types.SimpleNamespace(device="auto", tune="auto"))
-    arguments = load_envspec(str(tmp_path / "spec.toml"), tmp_path), Selection.of([gpu]), runtime
+    runtime = types.SimpleNamespace(settings=types.SimpleNamespace(device="auto", tune="auto"), driver=driver)
+    arguments = load_envspec(str(tmp_path / "spec.toml"), tmp_path), Selection([gpu]), runtime
     if words:
         with pytest.raises(UnfitMachine, match=words):
             check_machine_fits(*arguments)

@@ -7,22 +7,23 @@ import sys
 
 import pytest
 
-from support.gpus import A100, H100, NOT_SUPPORTED, UNKNOWN_ERROR, uuid
+from support.gpus import A100, H100, NOT_SUPPORTED, ON_THE_CARD, UNKNOWN_ERROR, uuid
 from support.project import wait_until
 from support.scenario import Scenario
 
 # Plays the GPU's part: writes readings, waits for a few samples, and takes them back.
-ACT = """
-    import json, os, pathlib, sys, time
-    gpu = pathlib.Path(os.environ["NVML_SIMULATOR"], "0")
+ACT = (
+    ON_THE_CARD
+    + """
     readings = json.loads(sys.argv[1])
     print("visible:", os.environ.get("CUDA_VISIBLE_DEVICES"))
     for name, value in readings.items():
-        (gpu / name).write_text(str(os.getpid() if value == "mine" else value))
-    time.sleep(2 if readings else 0)
+        (card / name).write_text(str(os.getpid() if value == "mine" else value))
+    wait_for_samples(4 if readings else 0)
     for name in readings.keys() - {"lost"}:
-        (gpu / name).unlink()
+        (card / name).unlink()
 """
+)
 
 
 def act(project, *flags, readings="{}", code=0):
@@ -40,8 +41,7 @@ def test_tune_gpu_with_no_gpu_says_one_line(project):
     project.invoke("reset-gpu").expect(0, "Nothing to undo")
 
 
-@pytest.mark.parametrize("undo", ["reset-gpu", "cleanup"])
-def test_tuning_lasts_through_a_chain_until_it_is_reset(project, gpus, undo):
+def test_tuning_lasts_through_a_chain_until_it_is_reset(project, gpus):
     gpus.set(1, persistence=1, app_clock=1200, power_limit=350_000)
     before = gpus.settings()
     project.invoke("tune-gpu", "--clock", "1280", "--app-clocks", "1215,1410", "--power-limit", "300").expect(
@@ -54,9 +54,13 @@ def test_tuning_lasts_through_a_chain_until_it_is_reset(project, gpus, undo):
     assert "were not applied" in act(project, "--clock", "1000")["warnings"][0]
     project.bench("--suite", "act", "--clock", "1000", "--tune", "require").expect(4, "reset-gpu")
     assert gpus.settings() == tuned
-    project.invoke(undo).expect(0)
-    assert gpus.settings() == before
-    assert not project.leftovers()
+    project.invoke("reset-gpu").expect(0)
+    assert (gpus.settings(), project.leftovers()) == (before, [])
+    for clocks in (["--app-clocks", "1215,1410", "--power-limit", "300"], ["--clock", "900"]):
+        project.invoke("tune-gpu", *clocks).expect(0)
+    assert gpus.settings() == tuned
+    project.invoke("cleanup").expect(0)
+    assert (gpus.settings(), project.leftovers()) == (before, [])
     assert act(project)["machine"]["clock_policy"] == "locked clock 1095 MHz"
 
 
@@ -242,7 +246,9 @@ def test_a_cpu_run_records_the_load_and_flags_a_busy_machine(project):
     spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
     try:
         [case] = (
-            project.bench(*project.script_suite("nap", "import time; time.sleep(1)"), "--json").expect(0).json["cases"]
+            project.bench(*project.script_suite("nap", "import time; time.sleep(0.6)"), "--json")
+            .expect(0)
+            .json["cases"]
         )
     finally:
         for spinner in spinners:

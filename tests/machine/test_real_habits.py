@@ -1,20 +1,22 @@
 """Whole runs on a simulated card that sinks, lags and caps as real ones do."""
 
+import json
 import sys
 
-from support.gpus import A100, HABITS, NOT_SUPPORTED, T4
+from support.gpus import A100, HABITS, NOT_SUPPORTED, ON_THE_CARD, T4
 
-WORK = """
-    import json, os, pathlib, sys, time
-    card = pathlib.Path(os.environ["NVML_SIMULATOR"], "0")
+WORK = (
+    ON_THE_CARD
+    + """
     (card / "processes").write_text("1 0 1 -1")
     (card / "memory").write_text("2000000000")
     (card / "utilisation").write_text("99")
-    time.sleep(1.3)
+    wait_for_samples(4)
     for name in ("utilisation", "memory", "processes"):
         (card / name).write_text("0")
     pathlib.Path(sys.argv[1], "result.json").write_text(json.dumps({"latency_ms": float(os.environ.get("COST", 10))}))
 """
+)
 
 
 def night(project, *flags):
@@ -32,9 +34,12 @@ def test_a_healthy_card_in_a_sandbox_has_no_flag_and_a_silent_fall_has_one(proje
 
 def test_a_card_that_lives_at_its_cap_is_judged_against_its_usual_clock(project):
     project.gpus.add(T4 | HABITS | {"capped_clock": 960})
-    assert [night(project, "--tune", "off")["cases"][0]["flags"] for _ in range(5)] == [{}] * 5
+    first = night(project, "--tune", "off")
+    for day in range(1, 5):
+        dated = {"id": f"2020010{day}-copy", "started": f"2020-01-0{day}T00:00:00.000+00:00"}
+        project.write(f"benchmark-results/{dated['id']}/run.json", json.dumps(first | dated))
     project.env["COST"] = "13"
-    night(project, "--tune", "off")
+    assert [run["cases"][0]["flags"] for run in (first, night(project, "--tune", "off"))] == [{}, {}]
     project.invoke("check", "--where", "metric=latency*").expect(9, "regressed")
     project.gpus.set(0, capped_clock=780)
     assert "the 960 that is usual" in night(project, "--tune", "off")["cases"][0]["flags"]["throttled"]

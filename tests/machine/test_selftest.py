@@ -1,6 +1,7 @@
 """`selftest`: on the CPU, on the simulator under a stand-in torch, and its timer check in virtual time."""
 
 import json
+import os
 import sys
 import types
 
@@ -8,11 +9,12 @@ import pytest
 import torch
 
 from nightbench.investigate.selftest import checks
-from nightbench.investigate.selftest.checks import Failed
+from nightbench.investigate.selftest.running import Failed
 from nightbench.worker import timer_check, timers, timing
 from support import stand_in_torch
 from support.gpus import A100, HABITS
 from support.histories import as_case
+from support.project import REPOSITORY
 from support.virtual_cuda import VirtualCuda
 
 # transformers is hidden, as its two checks take a minute. The workloads' own tests run them.
@@ -23,8 +25,20 @@ metadata.distributions = lambda **options: (each for each in every(**options) if
 """
 
 
-def selftest(project, *flags, code):
-    result = project.invoke("selftest", "--python", sys.executable, "--json", *flags).expect(code)
+SHORTENED = """
+    import os
+    from nightbench.investigate.selftest import checks
+    checks._LOAD_SECONDS = 1.25
+    checks.CHECKS[:] = [check for check in checks.CHECKS if check.name in os.environ["CHECKS"].split(",")]
+    import nightbench.__main__
+"""
+
+
+def selftest(project, *flags, code, only=None):
+    words = ["selftest", "--python", sys.executable, "--json", *flags]
+    if only:
+        project.env["CHECKS"] = only
+    result = (project.finish(project.start("shortened", *words)) if only else project.invoke(*words)).expect(code)
     return {check["name"]: (check["status"], check["detail"]) for check in result.json["checks"]}
 
 
@@ -32,27 +46,29 @@ def selftest(project, *flags, code):
 @pytest.mark.in_process
 def test_without_a_gpu_it_checks_the_timer_and_the_workloads_and_says_why_not_the_rest(project):
     project.env["PYTHONPATH"] = str(project.write("site/sitecustomize.py", WITHOUT_TRANSFORMERS).parent)
-    checks = selftest(project, code=0)
-    assert [name for name, (status, _) in checks.items() if status == "ok"] == ["timer", "llama", "micro"]
-    assert "needs an NVIDIA GPU" in checks["flags"][1] and "lacks transformers" in checks["dynamo"][1]
+    found = selftest(project, code=0)
+    assert [name for name, (status, _) in found.items() if status == "ok"] == ["timer", "llama", "micro"]
+    assert "needs an NVIDIA GPU" in found["flags"][1] and "lacks transformers" in found["dynamo"][1]
     [saved] = project.results.glob("selftest/*/selftest.json")
-    assert len(json.loads(saved.read_text())["checks"]) == len(checks)
+    assert len(json.loads(saved.read_text())["checks"]) == len(found)
     assert not project.runs() and not project.leftovers()
 
 
 def test_on_the_simulator_it_reads_the_driver_and_changes_a_setting_only_when_asked(project):
-    """The stand-in cannot run a workload, so those checks fail."""
+    """The stand-in cannot run a workload, so that check fails."""
     project.gpus.add(A100 | HABITS | {"capped_clock": 1200})
     project.gpus.fail(0, "GetPowerUsage", 3)
     stand_in_torch.install(project, "cu130", "Simulated A100")
     project.env["NIGHTBENCH_TUNE"], before = "require", project.gpus.settings()
-    checks = selftest(project, code=4)
-    assert checks["driver"][0] == checks["flags"][0] == "ok"
-    assert "210 MHz when idle, 1200 under load" in checks["driver"][1] and "GetPowerUsage" in checks["driver"][1]
-    assert (checks["clock lock"][0], checks["llama"][0], project.gpus.get(0, "changes")) == ("skipped", "failed", 0)
-    checks = selftest(project, "--tune", "require", code=4)
-    assert checks["clock lock"] == ("ok", "set locked clock 1095 MHz, read 1095 MHz under load, and restored")
-    status, detail = selftest(project, "--tune", "require", "--clock", "1410", code=4)["clock lock"]
+    project.write("../stand-in/shortened.py", SHORTENED)
+    project.env["PYTHONPATH"] += f"{os.pathsep}{REPOSITORY / 'bench'}"
+    found = selftest(project, code=4, only="driver,flags,clock lock,llama")
+    assert found["driver"][0] == found["flags"][0] == "ok"
+    assert "210 MHz when idle, 1200 under load" in found["driver"][1] and "GetPowerUsage" in found["driver"][1]
+    assert (found["clock lock"][0], found["llama"][0], project.gpus.get(0, "changes")) == ("skipped", "failed", 0)
+    found = selftest(project, "--tune", "require", code=0, only="clock lock")
+    assert found["clock lock"] == ("ok", "set locked clock 1095 MHz, read 1095 MHz under load, and restored")
+    status, detail = selftest(project, "--tune", "require", "--clock", "1410", code=4, only="clock lock")["clock lock"]
     assert status == "failed" and "at 1200 MHz instead of the 1410" in detail
     assert project.gpus.settings() == before
 
@@ -83,17 +99,23 @@ def cuda(monkeypatch):
     return cuda
 
 
+def check_timer(device):
+    return checks.timer(
+        types.SimpleNamespace(device=device, readings={}, job=lambda _, device: timer_check.run(device))
+    )
+
+
 def test_the_gpu_timers_pass_in_virtual_time_and_fail_once_they_time_the_host(cuda, monkeypatch):
-    assert checks.judge_timer(timer_check.run("cuda")["readings"]).startswith("8 readings")
+    assert check_timer("cuda").startswith("8 readings")
     monkeypatch.setattr(timers, "LONGEST_LAUNCH_SECONDS", 0)
     with pytest.raises(Failed, match=r"a kernel with a slow launch of 8\.8 us"):
-        checks.judge_timer(timer_check.run("cuda")["readings"])
+        check_timer("cuda")
 
 
 def test_a_wall_timer_that_does_not_wait_for_the_gpu_fails(cuda, monkeypatch):
     monkeypatch.setattr(timing, "now", lambda device: cuda.host)
     with pytest.raises(Failed, match="by the wall clock"):
-        checks.judge_timer(timer_check.run("cuda")["readings"])
+        check_timer("cuda")
 
 
 @pytest.mark.slow
@@ -103,7 +125,7 @@ def test_a_cpu_timer_that_is_a_quarter_off_fails(monkeypatch):
     monkeypatch.setattr(timer_check, "_SAMPLING_SECONDS", 0.02)
     monkeypatch.setattr("gc.freeze", lambda: None)
     with pytest.raises(Failed, match="a loop"):
-        checks.judge_timer(timer_check.run("cpu")["readings"])
+        check_timer("cpu")
 
 
 def on_a_gpu(cases=(), kernels=()):

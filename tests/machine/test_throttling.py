@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from nightbench.machine.watch import Moment, judge
+from nightbench.machine.watch import Moment, judge_speed
 from nightbench.model.driver import POWER_CAP, Sensors
 
 CAP, HOT = (POWER_CAP,), ("software thermal slowdown",)
@@ -40,7 +40,7 @@ def samples(*stretches):
     ids="silent-fall after-autotuning cap-at-full-clock hot-set-up capped-set-up idle blip command turns".split(),  # noqa: SIM905
 )
 def test_a_locked_card_is_judged_by_its_clock_while_the_case_is_timed(stretches, timed, words):
-    throttled = judge(samples(*stretches), timed, 1275, None).throttled
+    throttled = judge_speed(samples(*stretches), timed, 1275, None)[1]
     assert words in throttled if words else throttled is None
 
 
@@ -57,17 +57,17 @@ def test_a_locked_card_is_judged_by_its_clock_while_the_case_is_timed(stretches,
 )
 def test_an_unlocked_card_is_judged_against_its_own_clock(stretches, usual, words):
     moments = samples(*stretches)
-    throttled = judge(moments, [[moments[-1].at - 4.8, moments[-1].at]], None, usual).throttled
+    throttled = judge_speed(moments, [[moments[-1].at - 4.8, moments[-1].at]], None, usual)[1]
     assert words in throttled if words else throttled is None
 
 
 def test_a_brake_counts_whatever_the_clock_reads():
     braked = Sensors(sm_mhz=1275, slowdowns=("power brake",), braked=True)
-    assert judge([Moment(at, braked, 99) for at in range(5)], [], 1275, None).throttled.startswith("power brake")
+    assert judge_speed([Moment(at, braked, 99) for at in range(5)], [], 1275, None)[1].startswith("power brake")
 
 
 def test_a_card_that_wanders_about_its_usual_clock_is_seldom_flagged():
     noise = random.Random(0)
     nights = [samples(*((0.25, round(noise.gauss(950, 50)), CAP) for _ in range(20))) for _ in range(200)]
-    assert sum(bool(judge(night, [[0, 5]], None, 950).throttled) for night in nights) <= 2
-    assert all(judge(night, [[0, 5]], None, 1100).throttled for night in nights)
+    assert sum(bool(judge_speed(night, [[0, 5]], None, 950)[1]) for night in nights) <= 2
+    assert all(judge_speed(night, [[0, 5]], None, 1100)[1] for night in nights)

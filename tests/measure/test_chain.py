@@ -26,7 +26,7 @@ FATES = """
 
 def test_a_crashing_or_hanging_case_costs_that_case_only(project):
     suite = project.script_suite(
-        "fates", FATES, ["{fate}"], timeout=6, matrix={"fate": ["crash", "hang", "fail", "fine"]}
+        "fates", FATES, ["{fate}"], timeout=2, matrix={"fate": ["crash", "hang", "fail", "fine"]}
     )
     result = project.bench(*suite, "--upload", "copy").expect(6, "3 of 4 cases failed", "SIGSEGV", "it went wrong")
     [run] = project.runs()
@@ -38,16 +38,19 @@ def test_a_crashing_or_hanging_case_costs_that_case_only(project):
     assert not project.leftovers()
 
 
-@pytest.mark.parametrize(
-    ("number", "timeout", "status"), [(signal.SIGSEGV, 300, "failed"), (signal.SIGSTOP, 30, "timeout")]
-)
-def test_a_worker_that_dies_or_hangs_costs_its_case_only(project, model, number, timeout, status):
-    sets = ["model=tiny", "compile=false", "max_new_tokens=4", "seed=[1, 2]", f"timeout={timeout}"]
-    process = project.start("invoke", "bench", "--python", sys.executable, *(f"--set={text}" for text in sets))
-
-    wait_until(lambda: project.processes("/llama-"))[0].send_signal(number)
-    project.finish(process).expect(6)
-    assert [case["status"] for case in project.runs()[0]["cases"]] == [status, "ok"]
+def test_a_worker_that_dies_or_hangs_costs_its_case_only(project):
+    project.write("suites/work.py", "def setup(params, device):\n    return int")
+    suite = {"workload": "function", "entry": "work.py:setup", "params": {"max_seconds": 0.1}}
+    for name, timeout in (("dies", 300), ("hangs", 3), ("works", 300)):
+        project.write(f"suites/{name}.toml", suite | {"timeout": timeout})
+    process = project.start(
+        "invoke", "bench", "--python", sys.executable, "--suite=dies", "--suite=hangs", "--suite=works"
+    )
+    [first] = wait_until(lambda: project.processes("/function-"))
+    first.send_signal(signal.SIGSEGV)
+    wait_until(lambda: set(project.processes("/function-")) - {first}).pop().send_signal(signal.SIGSTOP)
+    project.finish(process).expect(6, "SIGSEGV")
+    assert [case["status"] for case in project.runs()[0]["cases"]] == ["failed", "timeout", "ok"]
 
 
 def test_parameters_are_arguments_and_never_reach_a_shell(project):

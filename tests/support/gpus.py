@@ -12,6 +12,19 @@ T4 = {"max_clock": 1590, "default_clock": 585, "app_clock": 585, "capability": 7
 # Add these to a model to make it as moody as a real card.
 HABITS = {"sinks_when_idle": 1, "boosts": 1, "lag_ms": 400, "energy_step_ms": 100, "unloads": 1}
 NOT_SUPPORTED, UNKNOWN_ERROR = 3, 999
+# The start of a script that plays the first card's part.
+ON_THE_CARD = """
+    import json, os, pathlib, sys, time
+    card = pathlib.Path(os.environ["NVML_SIMULATOR"], "0")
+
+    def wait_for_samples(count):
+        def taken():
+            return int((card / "samples").read_text()) if (card / "samples").exists() else 0
+
+        wanted = taken() + count
+        while taken() < wanted:
+            time.sleep(0.01)
+"""
 
 
 def uuid(index):

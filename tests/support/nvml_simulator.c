@@ -15,6 +15,7 @@
  *   N/capped_clock           the highest clock under load; the power cap's bit says so, unless N/cap_is_silent
  *   N/energy_step_ms         the energy counter follows N/power, in steps this far apart
  *   N/unloads                without persistence mode, the lock is gone by the time the next process starts NVML
+ *   N/samples                how often the temperature was read, which is once in each of a case's samples
  *   no_app_clocks            every call about application clocks is deprecated
  *   no_permission            setters fail, unless the stand-in sudo has set NVML_SIMULATOR_ROOT
  *   setter_microseconds      how long a setter takes
@@ -177,7 +178,14 @@ int nvmlDeviceGetUtilizationRates(Device device, unsigned *out) {
     return OK;
 }
 
-int nvmlDeviceGetTemperature(Device device, unsigned sensor, unsigned *out) { (void)sensor; QUERY; *out = get(GPU, "temperature"); return OK; }
+int nvmlDeviceGetTemperature(Device device, unsigned sensor, unsigned *out) {
+    (void)sensor;
+    put(GPU, "samples", get(GPU, "samples") + 1);
+    QUERY;
+    *out = get(GPU, "temperature");
+    return OK;
+}
+
 int nvmlDeviceGetMaxClockInfo(Device device, unsigned kind, unsigned *out) { QUERY; *out = kind == MEMORY_CLOCK ? 1215 : get(GPU, "max_clock"); return OK; }
 int nvmlDeviceGetApplicationsClock(Device device, unsigned kind, unsigned *out) { QUERY; *out = kind == MEMORY_CLOCK ? 1215 : get(GPU, "app_clock"); return OK; }
 int nvmlDeviceGetDefaultApplicationsClock(Device device, unsigned kind, unsigned *out) { QUERY; *out = kind == MEMORY_CLOCK ? 1215 : get(GPU, "default_clock"); return OK; }

@@ -1,7 +1,7 @@
-"""Finishes the journals of owners that died together with their guardians."""
+"""Restores GPU settings from the journal, and finishes the journals of tasks that died with their guardians."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,13 @@ from nightbench.base.errors import CleanupIncomplete, GpuFailure
 from nightbench.guard.client import Guard
 from nightbench.guard.journal import Entry, boot_id, dead_journals
 from nightbench.guard.undo import Outcome, RunCommand
-from nightbench.machine.drivers import driver
 from nightbench.machine.locks import GpuLock, note_standing_tuning
-from nightbench.model.driver import LOCKED_CLOCK, NotAvailable
+from nightbench.model.driver import LOCKED_CLOCK, Driver, NotAvailable
 
 STANDING_NOTE = "tuning note"
 
 
-def restore(entry: dict[str, Any], run: RunCommand) -> None:
+def restore(driver: Driver, entry: dict[str, Any], run: RunCommand) -> None:
     uuid, setting, previous = entry["uuid"], entry["setting"], entry["previous"]
     if entry["boot_id"] != boot_id():
         return  # a reboot has reset the card, and what is set now is someone else's
@@ -38,37 +37,21 @@ def leftover_entries(state_dir: Path) -> Iterator[Entry]:
 
 
 def finish_leftovers(
-    guard: Guard,
-    state_dir: Path,
-    *,
-    standing: bool = False,
-    wanted: Callable[[Entry], bool] = lambda _: True,
+    guard: Guard, state_dir: Path, wanted: Callable[[Entry], bool] = lambda _: True, standing: bool = False
 ) -> Outcome:
-    """`standing` includes what `tune-gpu` set."""
+    """`standing` includes what `tune-gpu` set. The settings of a GPU must not move under a run that is using it."""
     outcome = Outcome()
     for journal in dead_journals(state_dir):
-        entries = [entry for entry in (journal.entries() if standing else journal.due()) if wanted(entry)]
-        with ExitStack() as locks:
-            busy = _lock_gpus(entries, locks)
+        entries = list(filter(wanted, journal.entries() if standing else journal.due()))
+        cards = {entry.data["uuid"]: Path(entry.data["lock_dir"]) for entry in entries if entry.kind == "gpu"}
+        with ExitStack() as held:
+            locks = {uuid: held.enter_context(closing(GpuLock(folder, uuid))) for uuid, folder in cards.items()}
+            holders = {uuid: lock.holder for uuid, lock in locks.items() if lock.holder}
             for entry in entries:
-                if entry.data.get("uuid") in busy:
-                    outcome.postponed.append(
-                        f"{guard.table.describe(entry)}: {busy[entry.data['uuid']]} is using the GPU"
-                    )
-            outcome.extend(guard.undo([entry for entry in entries if entry.data.get("uuid") not in busy]))
+                if holder := holders.get(entry.data.get("uuid", "")):
+                    outcome.postponed.append(f"{guard.table.describe(entry)}: {holder} is using the GPU")
+            outcome.extend(guard.undo([entry for entry in entries if entry.data.get("uuid") not in holders]))
     return outcome
-
-
-def _lock_gpus(entries: list[Entry], locks: ExitStack) -> dict[str, str]:
-    """Returns who holds each GPU that a live run is using. Its settings must not move under that run."""
-    busy = {}
-    wanted = {(entry.data["uuid"], entry.data["lock_dir"]) for entry in entries if entry.kind == "gpu"}
-    for uuid, lock_dir in sorted(wanted):
-        lock = GpuLock(Path(lock_dir), uuid)
-        locks.callback(lock.release)
-        if not lock.try_acquire():
-            busy[uuid] = lock.holder()
-    return busy
 
 
 def finish_earlier_cleanups(guard: Guard, state_dir: Path, console: Console) -> None:

@@ -1,12 +1,10 @@
-"""What else the CPUs did while a case ran."""
+"""What else the CPUs did while a case ran: other programs, the hypervisor, and other runs of nightbench."""
 
 import fcntl
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -15,10 +13,19 @@ from nightbench.base.errors import GpuFailure
 from nightbench.guard.journal import boot_id
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.locks import open_shared
-from nightbench.machine.other_processes import cpu_seconds
+
+# The kernel counts in ticks of 10 ms, which say little about a shorter case.
+_SHORTEST_JUDGED_SECONDS = 0.5
+_BUSY_CORES, _BUSY_SHARE, _BUSY_STEAL_PERCENT = 0.5, 0.1, 5.0
 
 
 class CpuClaim:
+    """Lets runs that measure on the same CPUs notice each other, however little load they make.
+
+    A file that all users share has a byte for each CPU. A run holds a shared lock on those of its CPUs, and raises each
+    by one as it starts. So a case learns of a run that is there, and also of one that came and went.
+    """
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._cpus = descriptor, usable_cpus()
         for cpu, count in zip(self._cpus, self.arrivals(), strict=True):
@@ -40,30 +47,32 @@ class CpuClaim:
         return False
 
 
-@contextmanager
-def claiming_cpus(runtime: Runtime) -> Iterator[CpuClaim | None]:
-    claim = None
-    with ExitStack() as stack:
-        # The cells of `submit` were asked to run side by side, and are judged by the load alone.
-        if "SUBMITIT_EXECUTOR" not in os.environ:
-            try:
-                descriptor = open_shared(runtime.settings.lock_dir / f"cpus-{boot_id()}.lock")
-                stack.callback(os.close, descriptor)
-                claim = CpuClaim(descriptor)
-            except (OSError, GpuFailure) as error:
-                runtime.console.warn(f"another run on these CPUs may go unnoticed: {error}")
-        yield claim
-
-
-# The kernel counts in ticks of 10 ms, which say little about a shorter case.
-_SHORTEST_JUDGED_SECONDS = 0.5
-_BUSY_CORES, _BUSY_SHARE, _BUSY_STEAL_PERCENT = 0.5, 0.1, 5.0
+def claim_cpus(runtime: Runtime, held: ExitStack) -> CpuClaim | None:
+    # The cells of `submit` were asked to run side by side, and are judged by the load alone.
+    if "SUBMITIT_EXECUTOR" not in os.environ:
+        try:
+            descriptor = open_shared(runtime.settings.lock_dir / f"cpus-{boot_id()}.lock")
+            held.callback(os.close, descriptor)
+            return CpuClaim(descriptor)
+        except (OSError, GpuFailure) as error:
+            runtime.console.warn(f"another run on these CPUs may go unnoticed: {error}")
+    return None
 
 
 def _busy_and_stolen_seconds(cpus: list[int]) -> tuple[float, float]:
     every = psutil.cpu_times(percpu=True)
     times = [every[cpu] for cpu in cpus] if max(cpus) < len(every) else every
     return sum(t.user + t.nice + t.system for t in times), sum(getattr(t, "steal", 0.0) for t in times)
+
+
+def our_cpu_seconds() -> float:
+    """Of this process and all below it. One that has ended counts in its parent's figure."""
+    total, this = 0.0, psutil.Process()
+    for process in (this, *this.children(recursive=True)):
+        with suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
 
 
 def _governor(cpu: int) -> str | None:
@@ -79,18 +88,18 @@ class LoadWatch:
         self._arrivals = claim and claim.arrivals()
         self._began_shared = bool(claim and claim.is_shared())
         self._load_before = os.getloadavg()[0]
-        self._ours = None if in_container else cpu_seconds()
+        self._ours = None if in_container else our_cpu_seconds()
         self._start = time.monotonic()
         self._busy, self._stolen = _busy_and_stolen_seconds(self._cpus)
 
-    def finish(self) -> tuple[dict[str, Any], dict[str, str]]:
-        """Returns the telemetry and the flags."""
+    def finish(self) -> tuple[dict[str, object], str]:
+        """Returns the telemetry and why the CPUs count as busy, if they do."""
         seconds = time.monotonic() - self._start
         busy, stolen = _busy_and_stolen_seconds(self._cpus)
         steal_percent = 100 * (stolen - self._stolen) / (seconds * len(self._cpus))
         others = None
         if self._ours is not None and seconds >= _SHORTEST_JUDGED_SECONDS:
-            ours = cpu_seconds() - self._ours
+            ours = our_cpu_seconds() - self._ours
             others = round(max(0.0, busy - self._busy - ours) / seconds, 2)
         reasons = []
         if self._claim and (self._began_shared or self._claim.arrivals() != self._arrivals):
@@ -99,11 +108,11 @@ class LoadWatch:
             reasons.append(f"other processes used {others:.1f} of {len(self._cpus)} cores")
         if seconds >= _SHORTEST_JUDGED_SECONDS and steal_percent >= _BUSY_STEAL_PERCENT:
             reasons.append(f"the hypervisor took {steal_percent:.0f}% of the CPU time")
-        telemetry = {
+        telemetry: dict[str, object] = {
             "governor": _governor(self._cpus[0]),
             "load_before": self._load_before,
             "load_after": os.getloadavg()[0],
             "steal_percent": round(steal_percent, 2),
             "cores_used_by_others": others,
         }
-        return telemetry, {"busy": ", and ".join(reasons)} if reasons else {}
+        return telemetry, ", and ".join(reasons)

@@ -6,21 +6,16 @@ import json
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from nightbench.base import files
 from nightbench.base.errors import GpuFailure, failing_as
 from nightbench.guard.journal import boot_id
-
-if TYPE_CHECKING:
-    from nightbench.guard.runtime import Runtime
-    from nightbench.machine.other_processes import Patience
-    from nightbench.model.driver import Gpu
+from nightbench.model.driver import Tuning
 
 # A chain holds the GPUs that it has tuned, and its later tasks must not wait for that.
 _held_here: set[Path] = set()
@@ -57,43 +52,42 @@ def open_shared(path: Path) -> int:
     return descriptor
 
 
-def _overwrite(descriptor: int, content: dict[str, Any] | None) -> None:
+def _overwrite(descriptor: int, content: object) -> None:
     os.ftruncate(descriptor, 0)
     if content:
         os.pwrite(descriptor, json.dumps(content).encode(), 0)
 
 
 class GpuLock:
+    """Takes the lock if it is free. Else `holder` says who has it."""
+
     def __init__(self, lock_dir: Path, uuid: str) -> None:
-        self._path, self._is_owner = lock_dir / f"{uuid}.lock", False
+        self._path = lock_dir / f"{uuid}.lock"
         with failing_as(GpuFailure, "open the GPU's lock"):
             self.descriptor = open_shared(self._path)
-
-    def try_acquire(self) -> bool:
-        if self._path in _held_here:
-            return True
-        if not files.try_lock(self.descriptor):
+        self._is_owner = files.try_lock(self.descriptor)
+        self.holder = None
+        if self._is_owner:
+            _held_here.add(self._path)
+            with suppress(OSError):
+                _overwrite(self.descriptor, {"user": user_name(), "pid": os.getpid(), "since": time.strftime("%F %T")})
+        elif self._path not in _held_here:
+            note = files.read_json_object(self._path)
+            if not note:
+                self.holder = "another run"
             # A step of a chain may itself start nightbench, and the chain is waiting for that step.
-            holder = (files.read_json_object(self._path) or {}).get("pid")
-            return any(parent.pid == holder != 1 for parent in psutil.Process().parents())
-        self._is_owner = True
-        _held_here.add(self._path)
-        with suppress(OSError):
-            _overwrite(self.descriptor, {"user": user_name(), "pid": os.getpid(), "since": time.strftime("%F %T")})
-        return True
-
-    def holder(self) -> str:
-        note = files.read_json_object(self._path)
-        return f"{note.get('user')} (pid {note.get('pid')}, since {note.get('since')})" if note else "another run"
-
-    def obstacle(self, gpu: "Gpu") -> str:
-        return f"{gpu} is in use by {self.holder()}"
+            elif not any(parent.pid == note.get("pid") != 1 for parent in psutil.Process().parents()):
+                self.holder = f"{note.get('user')} (pid {note.get('pid')}, since {note.get('since')})"
 
     def release(self) -> None:
         if self._is_owner:
             _held_here.remove(self._path)
+            self._is_owner = False
         # Closing alone would not do: the guardian has the same file open.
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        self.release()
         os.close(self.descriptor)
 
 
@@ -101,28 +95,15 @@ def is_held_here(lock_dir: Path, uuid: str) -> bool:
     return lock_dir / f"{uuid}.lock" in _held_here
 
 
-@contextmanager
-def holding(gpus: Sequence["Gpu"], runtime: "Runtime", patience: "Patience") -> Iterator[None]:
-    with ExitStack() as held:
-        # Always in one order, so that two runs cannot each wait for the other.
-        for gpu in sorted(gpus, key=lambda gpu: gpu.uuid):
-            lock = GpuLock(runtime.settings.lock_dir, gpu.uuid)
-            held.callback(lock.release)
-            while not lock.try_acquire():
-                patience.wait(lock.obstacle(gpu))
-            runtime.guard.hold(lock.descriptor)
-        yield
-
-
-def standing_tuning(lock_dir: Path, uuid: str) -> dict[str, Any] | None:
+def standing_tuning(lock_dir: Path, uuid: str) -> Tuning | None:
     """What `tune-gpu` set on this GPU since the machine started, for whichever user."""
-    note = files.read_json_object(lock_dir / f"{uuid}.tuned")
-    return note if note and note.get("boot_id") == boot_id() and isinstance(note.get("settings"), dict) else None
+    note = files.read_json_object(lock_dir / f"{uuid}.tuned") or {}
+    if note.get("boot_id") != boot_id() or not isinstance(note.get("settings"), dict):
+        return None
+    return Tuning(**{name: note[name] for name in vars(Tuning()) if name in note})
 
 
-def note_standing_tuning(lock_dir: Path, uuid: str, note: dict[str, Any] | None) -> None:
-    descriptor = open_shared(lock_dir / f"{uuid}.tuned")
-    try:
-        _overwrite(descriptor, note)
-    finally:
-        os.close(descriptor)
+def note_standing_tuning(lock_dir: Path, uuid: str, fields: Mapping[str, object] | None) -> None:
+    """`fields` are those of a `Tuning`, as the journal holds them."""
+    with open(open_shared(lock_dir / f"{uuid}.tuned")) as file:
+        _overwrite(file.fileno(), fields and {**fields, "boot_id": boot_id()})

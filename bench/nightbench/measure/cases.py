@@ -17,7 +17,6 @@ from nightbench.base.files import slug
 from nightbench.base.masking import mask_file
 from nightbench.history import evidence
 from nightbench.history.store import OpenRun, timestamp
-from nightbench.machine.watch import clock_of
 from nightbench.measure.sides import Side
 from nightbench.model.run import CaseRecord, Reading, Status
 from nightbench.report.table import headline
@@ -88,12 +87,11 @@ class CaseRunner:
             record.threads = threads
         if pair and "compile time" in measurement.metrics and self._fresh_caches(device) == [_INDUCTOR]:
             measurement.metrics["compile time (cached)"] = measurement.metrics.pop("compile time")
-        telemetry, flags = context.watch.finish(measurement.details)
-        if clock := clock_of(telemetry):
-            record.clock_mhz = clock
-        record.status, record.error, record.flags = measurement.status, measurement.error, flags | measurement.flags
+        record.status, record.error, record.details = measurement.status, measurement.error, measurement.details
+        telemetry = context.watch.finish(record)
+        record.flags |= measurement.flags
         parts = [_part_record(record, index, reading) for reading in measurement.parts]
-        record.metrics, record.details, record.telemetry = measurement.metrics, measurement.details, telemetry
+        record.metrics, record.telemetry = measurement.metrics, telemetry
         record.seconds = round(time.monotonic() - start, 3)
         for entry in (record, *parts):
             _apply_metric_options(entry, case.suite)
@@ -129,7 +127,7 @@ class CaseRunner:
         (folder / "out").mkdir(parents=True)
         (folder / "log.txt").touch()
         interpreter = self.side.environment.interpreter.with_variables(
-            case.workload.variables(case) | self.side.placement.variables(device, case) | variables
+            case.workload.variables(case) | self.side.placement.variables(case, device) | variables
         )
         return CaseContext(
             runtime=self.side.plan.runtime,
@@ -147,11 +145,15 @@ class CaseRunner:
 
 def _measure(case: Case, context: CaseContext) -> Measurement:
     try:
-        return _finite(case.workload.measure(case, context))
+        measurement = case.workload.measure(case, context)
     except (BadInput, CheckpointFailure) as failure:
         return Measurement(Status.FAILED, str(failure))
     finally:
-        tidy(context.out)
+        _tidy(context.out)
+    for name, metric in measurement.metrics.items():
+        if not metric.samples or not all(map(math.isfinite, metric.samples)):
+            return Measurement(Status.FAILED, f"the metric '{name}' is empty or not a finite number")
+    return measurement
 
 
 def _part_record(whole: CaseRecord, index: int, reading: Reading) -> CaseRecord:
@@ -172,15 +174,8 @@ def _apply_metric_options(record: CaseRecord, suite: Suite) -> None:
                     setattr(metric, key, None if (key, value) == ("better", "none") else value)
 
 
-def _finite(measurement: Measurement) -> Measurement:
-    for name, metric in measurement.metrics.items():
-        if not metric.samples or not all(map(math.isfinite, metric.samples)):
-            return Measurement(Status.FAILED, f"the metric '{name}' is empty or not a finite number")
-    return measurement
-
-
-def tidy(out: Path) -> None:
-    """Output files are uploaded with the run, so they are masked like its logs."""
+def _tidy(out: Path) -> None:
+    """Output files are uploaded with the run, so they are masked like its logs. Nothing outside `out` changes."""
     if out.is_symlink() or not out.is_dir():
         return
     for folder, _, names in os.walk(out):

@@ -1,52 +1,48 @@
 """Measures prepared sides under one clock lock, and stores each as a run."""
 
-import dataclasses
 import itertools
-import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from statistics import median
 
-from nightbench.base.errors import BadInput, Failure, RunFailure, failing_as
+from nightbench.base.errors import BadInput, Failure
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.access import fetch_newest
 from nightbench.history.store import OpenRun
 from nightbench.machine.default_clock import EarlierRuns
-from nightbench.machine.drivers import driver
-from nightbench.machine.load import claiming_cpus
+from nightbench.machine.load import claim_cpus
 from nightbench.machine.selection import Selection
 from nightbench.machine.tuning import tuned
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.resume import skip_finished
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side
-from nightbench.model.run import GpuRecord, Run, Status
+from nightbench.model.run import Run, Status
 from nightbench.model.verdict import IsClear, Verdict
+
+_FETCHED, _MOST_READ = 3, 200
+_USUAL_OF, _FEWEST_FOR_USUAL = 9, 2
 
 
 def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) -> list[Verdict]:
     """Two sides are also compared, until `is_clear` says so of each case."""
-    runtime = sides[-1].plan.runtime
-    verdicts = []
+    runtime, verdicts = sides[-1].plan.runtime, []
     with runs.of(sides):
         # After the slow downloads, and before the upload: the GPUs are held for as short a time as can be.
         runtime.console.step(f"Pairs of {sides[0].label} and {sides[1].label}" if runs.purpose else "Machine")
-        with (
-            failing_as(RunFailure, f"store the results in {runtime.settings.results}"),
-            on_the_machine(sides) as placed,
-        ):
-            runners = [_runner(run, side) for run, side in zip(runs.opened, placed, strict=True)]
-            runs.note_tuning(placed[0].placement.tuning)
+        with on_the_machine(sides) as placed:
+            runs.note_cards(placed)
+            runners = list(map(_runner, runs.opened, placed))
             if sides[0].plan.request.skip_finished:
                 skip_finished(runs.opened, sides)
             for runner in () if runs.purpose else runners:
                 runner.run_unfinished()
             if len(runners) == 2:
-                from nightbench.measure.pairs import compare_in_pairs  # NumPy is slow to import
+                from nightbench.measure.pairs import Pairing  # NumPy is slow to import
 
-                verdicts = compare_in_pairs(runners, runtime, is_clear, after_first_pass=not runs.purpose)
-                runs.opened[1].record.verdicts = verdicts
+                verdicts = runs.opened[1].record.verdicts = Pairing(runners, runtime, is_clear).compare()
             for run in runs.opened:
                 run.finish(runtime.console.warnings)
     return verdicts
@@ -56,19 +52,13 @@ def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) 
 def on_the_machine(sides: Sequence[Side]) -> Iterator[list[Side]]:
     """Takes and tunes the cards. Yields the sides, each placed on those that it got."""
     runtime, wanted = sides[-1].plan.runtime, _on_the_same_cards(sides)
-    used = [selection for selection in wanted if selection.gpus]
-    whole = used[0] if used and all(selection == used[0] for selection in used) else Selection.union(wanted)
+    whole = next((selection for selection in wanted if selection.spares), Selection.union(wanted))
     uses_cpus = any(side.placement.device_for(case) == "cpu" for side in sides for case in side.plan.runnable)
-    with (
-        tuned(whole, runtime, earlier_runs(runtime)) as (taken, tuning),
-        claiming_cpus(runtime) if uses_cpus else nullcontext() as claim,
-    ):
-        placements = (
-            dataclasses.replace(side.placement, selection=selection.within(taken.gpus), tuning=tuning, cpu_claim=claim)
-            for side, selection in zip(sides, wanted, strict=True)
-        )
+    with tuned(whole, runtime, earlier_runs(runtime)) as (taken, tunings), ExitStack() as held:
+        claim = claim_cpus(runtime, held) if uses_cpus else None
         yield [
-            dataclasses.replace(side, placement=placement) for side, placement in zip(sides, placements, strict=True)
+            side.placed(selection=selection.within(taken.gpus), tunings=tunings, cpu_claim=claim)
+            for side, selection in zip(sides, wanted, strict=True)
         ]
 
 
@@ -91,30 +81,12 @@ def _may_move(side: Side, head: Selection) -> bool:
     return was_free and bool(own.gpus) and [gpu.name for gpu in own.gpus] == [gpu.name for gpu in head.gpus]
 
 
-def _runner(run: OpenRun, side: Side) -> CaseRunner:
-    """The run's record learns which cards it got."""
-    placement, machine = side.placement, run.record.machine
-    was_any_free = bool(side.plan.selection.spares)
-    machine.gpus = [
-        GpuRecord(**vars(gpu), was_any_free=was_any_free, clock_is_default=gpu.uuid in placement.tuning.by_default)
-        for gpu in placement.selection.gpus
-    ]
-    if placement.selection.gpus and not placement.tuning.holds_a_clock:
-        usual = usual_clocks(run.record, placement.tuning.policy, earlier_runs(side.plan.runtime))
-        placement = dataclasses.replace(placement, usual_clocks=usual)
-    return CaseRunner(run, dataclasses.replace(side, placement=placement))
-
-
-_FETCHED, _MOST_READ = 3, 200
-_USUAL_OF, _FEWEST_FOR_USUAL = 9, 2
-
-
 def earlier_runs(runtime: Runtime) -> EarlierRuns:
     """Of a remote history, only the newest runs on this machine's models are fetched. A plan fetches none."""
 
     @cache
     def fetch() -> None:
-        models = {gpu.name for gpu in driver.inventory().gpus}
+        models = {gpu.name for gpu in runtime.driver.inventory().gpus}
         try:
             fetch_newest(_FETCHED, lambda run: any(model in run["hardware"] for model in models), runtime)
         except Failure as failure:
@@ -130,22 +102,20 @@ def earlier_runs(runtime: Runtime) -> EarlierRuns:
     return runs
 
 
-def _models(run: Run) -> list[str]:
-    return [gpu.name for gpu in run.machine.gpus or ()]
+def _runner(run: OpenRun, side: Side) -> CaseRunner:
+    if side.placement.selection.gpus and not any(tuning.sm_mhz for tuning in side.placement.tunings.values()):
+        side = side.placed(usual_clocks=_usual_clocks(run.record, earlier_runs(side.plan.runtime)))
+    return CaseRunner(run, side)
 
 
-def usual_clocks(run: Run, policy: str, earlier: EarlierRuns) -> dict[str, float]:
+def _usual_clocks(run: Run, earlier: EarlierRuns) -> dict[str, float]:
     """By the case's title: the SM clock at which it ran lately on such cards, where no clock holds them."""
     titles = {case.key: case.title for case in run.cases}
     clocks: dict[str, list[float]] = {title: [] for title in titles.values()}
     for other in itertools.islice(earlier(), _MOST_READ):
-        is_alike = _models(other) == _models(run) and other.machine.clock_policy == policy
-        for case in other.cases if is_alike else ():
-            clock = case.clock_mhz
-            if clock and case.status is Status.OK and not case.pair and (title := titles.get(case.key)):
-                clocks[title].append(clock)
+        for case in other.cases if other.hardware() == run.hardware() else ():
+            if case.clock_mhz and case.status is Status.OK and not case.pair and (title := titles.get(case.key)):
+                clocks[title].append(case.clock_mhz)
         if all(len(seen) >= _USUAL_OF for seen in clocks.values()):
             break
-    return {
-        title: statistics.median(seen[:_USUAL_OF]) for title, seen in clocks.items() if len(seen) >= _FEWEST_FOR_USUAL
-    }
+    return {title: median(seen[:_USUAL_OF]) for title, seen in clocks.items() if len(seen) >= _FEWEST_FOR_USUAL}

@@ -16,9 +16,15 @@ from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.model.verdict import IsClear, Outcome, Verdict
 from nightbench.workloads.base import Case
 
+MOST_PAIRS = 100
+_USUAL_PAIRS = 20  # enough for a verdict on a noisy machine
+_PROGRESS_SECONDS = 10
+
 
 @dataclass(eq=False)
 class SharedCase:
+    """A case that both sides have."""
+
     runners: Sequence[CaseRunner]
     places: Sequence[int]  # of its first entry in each side's run
     seconds: float = 0.0  # of its last pair
@@ -35,9 +41,6 @@ class SharedCase:
 
     def statuses(self) -> set[Status]:
         return {r.run.record.cases[place].status for r, place in zip(self.runners, self.places, strict=True)}
-
-    def is_unfinished(self) -> bool:
-        return any(status.is_unfinished for status in self.statuses())
 
     def measure_pair(self, number: int, aim: Aim) -> None:
         start, order = time.monotonic(), self._next_order()
@@ -75,11 +78,6 @@ def _failure(results: list[list[CaseRecord]]) -> str | None:
     return next(((entry.error or entry.status).partition("\n")[0][:200] for entry in failed), None)
 
 
-MOST_PAIRS = 100
-_USUAL_PAIRS = 20  # enough for a verdict on a noisy machine
-_PROGRESS_SECONDS = 10
-
-
 def is_settled(metrics: list[Judged], all_matter: bool) -> bool:
     """The main metric must be decided. Another holds the case open only while it may have changed."""
     return not any(
@@ -111,14 +109,18 @@ class Pairing:
         self._start = self._last_line = time.monotonic()
         self._said_apart: set[str] = set()
 
-    def first_round(self) -> None:
-        """Every case gets one pair, whatever the budget. One that a side lacks runs once."""
-        for index, case in enumerate(self._cases):
-            if case.is_unfinished():
-                self.runtime.console.say(f"[{index + 1}/{len(self._cases)}] {case.case().title}")
-                self._pair(case, 0)
-        for runner in self.runners:
-            runner.run_unfinished()
+    def compare(self) -> list[Verdict]:
+        if self._records[1].purpose:
+            # Every case gets one pair, whatever the budget. One that a side lacks runs once.
+            for index, case in enumerate(self._cases):
+                if any(status.is_unfinished for status in case.statuses()):
+                    self.runtime.console.say(f"[{index + 1}/{len(self._cases)}] {case.case().title}")
+                    self._pair(case, 0)
+            for runner in self.runners:
+                runner.run_unfinished()
+        else:  # a swap's first pass ran one side after the other, on cold caches, so it counts as no pair
+            self.runtime.console.step("Comparison")
+        return self._go_on()
 
     def _pair(self, case: SharedCase, number: int) -> None:
         settings = self.runtime.settings
@@ -129,7 +131,7 @@ class Pairing:
                 self._said_apart.add(text)
                 self.runtime.console.say(text)
 
-    def go_on(self) -> list[Verdict]:
+    def _go_on(self) -> list[Verdict]:
         settings, (base, head) = self.runtime.settings, self._records
         judge = Judge(base, head, settings.min_change, metrics=settings.judged_metrics)
         judge.require_metrics()
@@ -155,7 +157,7 @@ class Pairing:
         entries = list(map(_by_title_of_whole, self._records))
 
         def is_open(case: SharedCase) -> bool:
-            base, head = (side[self._first_entry(case).title] for side in entries)
+            base, head = (side[self._records[0].cases[case.places[0]].title] for side in entries)
             has_pairs = any(entry.pair is not None for entry in base)
             return case.statuses() == {Status.OK} and not (
                 has_pairs and all(map(self._is_clear, judge.entries(base, head)))
@@ -165,9 +167,6 @@ class Pairing:
         # A case that is measured against a baseline needs that baseline measured again too.
         baselines = [case.case().workload.baseline_of(case.case()) for case in still]
         return [case for case in self._cases if case in still or case.case().params in baselines]
-
-    def _first_entry(self, case: SharedCase) -> CaseRecord:
-        return self._records[0].cases[case.places[0]]
 
     def _is_clear(self, metrics: list[Judged]) -> bool:
         if self.is_clear and any(judged.pairs for judged in metrics):
@@ -191,15 +190,3 @@ class Pairing:
         if (head.purpose or "compare") == "compare":
             command = shlex.join(["compare", "--resume", head.id, *self.runtime.settings.results_as_flag])
             (console.warn if warnings else console.say)(f"add pairs with `{command}`")
-
-
-def compare_in_pairs(
-    runners: Sequence[CaseRunner], runtime: Runtime, is_clear: IsClear | None, after_first_pass: bool
-) -> list[Verdict]:
-    """A first pass ran one side after the other, on cold caches, so it counts as no pair."""
-    pairing = Pairing(runners, runtime, is_clear)
-    if after_first_pass:
-        runtime.console.step("Comparison")
-    else:
-        pairing.first_round()
-    return pairing.go_on()

@@ -6,11 +6,11 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 
 from nightbench.base.errors import BadInput, GpuFailure, RunFailure, UnfitMachine, nearest
 from nightbench.base.files import nearest_existing, short_digest
+from nightbench.base.masking import MASK
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source, locate
 from nightbench.envs.build import Surroundings
@@ -18,15 +18,22 @@ from nightbench.envs.family import check_date_applies
 from nightbench.envs.nightlies import parse_day
 from nightbench.envs.pipconfig import PipConfig
 from nightbench.envs.recipe import Needs
+from nightbench.envs.swap import check_swap_fits
 from nightbench.guard.runtime import Runtime
-from nightbench.machine.drivers import driver
 from nightbench.machine.selection import Selection
 from nightbench.measure.placement import choose_gpus
 from nightbench.measure.request import DEFAULT_ENV, Request
+from nightbench.model.driver import Inventory
 from nightbench.specs.documents import is_path
 from nightbench.specs.envspec import EnvSpec, load_envspec, read_spec_file
 from nightbench.workloads.base import Case
 from nightbench.workloads.suite import load_cases
+
+_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+_FIRST_CAPABILITY = {13: (7, 5)}
+# The torch releases whose builds on PyPI are for each CUDA, the newest first.
+_ON_PYPI = {13: range(11, 100), 12: range(1, 11)}
+_OTHER_SOURCES = ("--index-url", "--extra-index-url", "--find-links", "--no-index")
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,10 @@ class Plan:
         return self.spec.name if self.spec else str(self.python)
 
     @property
+    def workloads(self) -> set[str]:
+        return {case.suite.file.workload for case in self.cases}
+
+    @property
     def definitions(self) -> dict[str, str]:
         """By suite: a digest of what its file and the env spec say of how a case runs, beyond its parameters."""
         spec = self.spec and self.spec.file.model_dump(include={"env", "activate", "container"})
@@ -57,7 +68,8 @@ def load_request(request: Request, root: Path) -> tuple[EnvSpec | None, list[Cas
     """All that can be checked without a look at the machine."""
     if request.env and request.python:
         raise BadInput("give --env, which builds an environment, or --python, which uses one as it is; not both")
-    request.require_no_secret_was_lost()
+    if any(MASK in assignment for assignment in request.assignments):
+        raise BadInput("a --set of that run held a secret, which was not stored. Give its --set flags again")
     spec = None if request.python else load_envspec(request.env or DEFAULT_ENV, root)
     check_date_applies(spec, parse_day(request.date) if request.date else None)
     cases = load_cases(requested_suites(request, root), request.assignments, request.only, root, request.shard)
@@ -69,11 +81,15 @@ def make_plan(request: Request, runtime: Runtime) -> Plan:
     spec, cases = load_request(request, runtime.settings.root)
     for case in cases:
         case.workload.check_case(case, has_checkout=bool(case.suite.checkout or (spec and spec.checkout)))
-    _warn_of_near_misses(cases, runtime)
+    for case in {case.suite.name: case for case in cases if case.workload.parameter_names() is None}.values():
+        for text in _near_misses(case):
+            runtime.console.warn(text)
     _check_results_folder(runtime.settings.results)
-    selection = choose_gpus(cases, runtime, spec)
-    runnable = [case for case in cases if may_have_gpu(selection, runtime) or not case.workload.needs_gpu(case)]
-    needs = _needs(runnable, parse_day(request.date) if request.date else None)
+    selection = choose_gpus(cases, spec, runtime)
+    runnable = [case for case in cases if _may_have_gpu(selection, runtime) or not case.workload.needs_gpu(case)]
+    packages = {name for case in runnable for name in (*case.suite.file.packages, *case.workload.packages(case))}
+    checkouts = {case.suite.name: case.suite.checkout for case in runnable if case.suite.checkout}
+    needs = Needs(sorted(packages), list(checkouts.values()), parse_day(request.date) if request.date else None)
     python = request.python and absolute_if_found(request.python)
     return Plan(request, runtime, python, spec, cases, runnable, needs, selection)
 
@@ -81,12 +97,6 @@ def make_plan(request: Request, runtime: Runtime) -> Plan:
 def absolute_if_found(name: str) -> str:
     """A name that is no path, such as `pinned` or `python3`, stays as it is."""
     return os.path.abspath(name) if is_path(name) and os.path.exists(name) else name
-
-
-def _needs(cases: list[Case], day: date | None) -> Needs:
-    packages = {name for case in cases for name in (*case.suite.file.packages, *case.workload.packages(case))}
-    suites = {case.suite.name: case.suite for case in cases}
-    return Needs(sorted(packages), [suite.checkout for suite in suites.values() if suite.checkout], day)
 
 
 def requested_suites(request: Request, root: Path) -> list[str]:
@@ -99,14 +109,8 @@ def suites_of(names: list[str], root: Path) -> list[str]:
     return [str(root / name) if is_path(name) and (root / name).is_file() else name for name in names]
 
 
-def _warn_of_near_misses(cases: list[Case], runtime: Runtime) -> None:
-    """The user's own workloads take any parameter, so a typo cannot be refused."""
-    for case in {case.suite.name: case for case in cases if case.workload.parameter_names() is None}.values():
-        for text in _near_misses(case):
-            runtime.console.warn(text)
-
-
 def _near_misses(case: Case) -> Iterator[str]:
+    """The user's own workloads take any parameter, so a typo cannot be refused."""
     name, file = case.suite.name, case.suite.file
     own = [*file.params, *file.matrix]
     unused = [key for key in case.workload.reserved_parameters if key not in case.params]
@@ -146,22 +150,22 @@ def surroundings(plan: Plan, sources: dict[ModelRef, Source]) -> Surroundings:
     models = [folder for source in sources.values() for folder in (source.folder, source.pth.parent)]
     folders = {runtime.settings.results, *models, *(case.suite.folder for case in plan.cases)}
     folders.update(folder for case in plan.runnable for folder in case.workload.folders(case, runtime.settings))
-    return Surroundings(plan.selection.reachable, sorted(folders))
+    return Surroundings([*plan.selection.names, *(gpu.uuid for gpu in plan.selection.spares)], sorted(folders))
 
 
-_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
-_FIRST_CAPABILITY = {13: (7, 5)}
-# The torch releases whose builds on PyPI are for each CUDA, the newest first.
-_ON_PYPI = {13: range(11, 100), 12: range(1, 11)}
-_OTHER_SOURCES = ("--index-url", "--extra-index-url", "--find-links", "--no-index")
-
-
-def may_have_gpu(selection: Selection, runtime: Runtime) -> bool:
+def _may_have_gpu(selection: Selection, runtime: Runtime) -> bool:
     """NVML does not see an AMD card, which torch also calls `cuda`."""
     return bool(selection.gpus) or (runtime.settings.device != "cpu" and os.path.exists("/dev/kfd"))
 
 
+def check_plan_fits(plan: Plan) -> None:
+    check_machine_fits(plan.spec, plan.selection, plan.runtime)
+    if not _may_have_gpu(plan.selection, plan.runtime):
+        check_swap_fits(plan.spec, plan.workloads, plan.selection.why_none)
+
+
 def check_machine_fits(spec: EnvSpec | None, selection: Selection, runtime: Runtime) -> None:
+    """Refuses what this machine cannot run, before gigabytes are downloaded."""
     settings = runtime.settings
     if spec and spec.torch and settings.device != "cpu":
         if channel := re.search(r"/(cu(\d\d)\d+)/?$", spec.torch.index_url or ""):
@@ -169,10 +173,11 @@ def check_machine_fits(spec: EnvSpec | None, selection: Selection, runtime: Runt
                 raise UnfitMachine(
                     f"{spec.name} needs an NVIDIA GPU, and {selection.why_none}. Use a CPU spec, or `--device cpu`"
                 )
-            _require_cuda(int(channel[2]), f"the {channel[1]} channel", selection)
+            _require_cuda(int(channel[2]), f"the {channel[1]} channel", selection, runtime.driver.inventory())
         elif selection.gpus and (major := _cuda_on_pypi(spec)):
-            _require_cuda(major, f"PyPI's build of {spec.torch.named()['torch']}, made for CUDA {major},", selection)
-    if settings.device.startswith("cuda") and not may_have_gpu(selection, runtime):
+            build = f"PyPI's build of {spec.torch.named()['torch']}, made for CUDA {major},"
+            _require_cuda(major, build, selection, runtime.driver.inventory())
+    if settings.device.startswith("cuda") and not _may_have_gpu(selection, runtime):
         raise GpuFailure(f"--device {settings.device}: {selection.why_none}")
     if not selection.gpus and settings.tune == "require":
         raise GpuFailure(f"--tune require, but there is no GPU to tune: {selection.why_none}")
@@ -196,8 +201,7 @@ def _cuda_on_pypi(spec: EnvSpec) -> int | None:
     return None
 
 
-def _require_cuda(major: int, build: str, selection: Selection) -> None:
-    inventory = driver.inventory()
+def _require_cuda(major: int, build: str, selection: Selection, inventory: Inventory) -> None:
     if inventory.cuda_major is not None and inventory.cuda_major < major:
         needed = f"driver {_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else f"a CUDA {major} driver"
         raise UnfitMachine(

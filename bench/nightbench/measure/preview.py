@@ -7,15 +7,12 @@ from nightbench.base.errors import GpuFailure, UnfitMachine
 from nightbench.checkpoints.prepare import describe_conversion, describe_fetch
 from nightbench.envs.build import find_interpreter
 from nightbench.envs.preview import preview_environment
-from nightbench.envs.swap import check_swap_fits
 from nightbench.formats.destination import Destination
 from nightbench.guard.runtime import Runtime
 from nightbench.history.store import read_run
-from nightbench.machine.default_clock import describe
-from nightbench.machine.locks import standing_tuning
-from nightbench.machine.tuning import plan_tuning
+from nightbench.machine.tuning import describe_plan, plan_tuning, standing_tunings
 from nightbench.measure.measure import earlier_runs
-from nightbench.measure.plan import Plan, check_machine_fits, locate_models, may_have_gpu, surroundings
+from nightbench.measure.plan import Plan, check_plan_fits, locate_models, surroundings
 from nightbench.specs.documents import as_text
 
 
@@ -24,9 +21,7 @@ def preview_chain(
 ) -> dict[str, list[str]]:
     runtime, resumed = plan.runtime, read_run(resuming) if resuming else None
     try:
-        check_machine_fits(plan.spec, plan.selection, runtime)
-        no_gpu = None if may_have_gpu(plan.selection, runtime) else plan.selection.why_none
-        check_swap_fits(plan.spec, {case.suite.file.workload for case in plan.cases}, no_gpu)
+        check_plan_fits(plan)
     except UnfitMachine as unfit:
         runtime.console.warn(f"this machine would not run it: {unfit}")
     sources = locate_models(plan)
@@ -58,14 +53,12 @@ def _tuning(plan: Plan, runtime: Runtime) -> Iterator[str]:
         yield "tune nothing: --tune off"
         return
     try:
-        targets = plan_tuning(plan.selection, runtime, earlier_runs(runtime))
+        tunings = plan_tuning(plan.selection, runtime, earlier_runs(runtime))
     except GpuFailure as failure:
         if runtime.settings.tune == "require":
             raise
         yield f"go on untuned: {failure}"
         return
-    for gpu, target in targets.items():
-        if note := standing_tuning(runtime.settings.lock_dir, gpu.uuid):
-            yield f"leave {gpu} as tune-gpu set it: {describe(note['settings'])}"
-        else:
-            yield "; ".join([f"set {gpu} to persistence mode, {describe(target.settings)}", *target.reasons])
+    standing = standing_tunings(plan.selection, runtime)
+    yield from (f"leave {gpu} as tune-gpu set it: {note}" for gpu, note in standing.items())
+    yield from describe_plan({gpu: tuning for gpu, tuning in tunings.items() if gpu not in standing})

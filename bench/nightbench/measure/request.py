@@ -3,22 +3,21 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from nightbench.base.errors import BadInput
-from nightbench.base.masking import MASK
 from nightbench.envs.swap import BASE, SWAPPED
+from nightbench.guard.runtime import Runtime
 from nightbench.history.store import read_run
-from nightbench.machine.drivers import driver
+from nightbench.model.conditions import Conditions, given_again
 from nightbench.model.driver import APP_CLOCKS, LOCKED_CLOCK, POWER_LIMIT
 from nightbench.model.run import Run
+from nightbench.specs.settings import Settings, load_settings
 
 DEFAULT_ENV = "pinned"
-# A run stores these fields of its request, and these of its settings, which bear on the numbers.
-_ASKED = ("env", "python", "suites", "assignments", "only", "date", "skip_finished", "shard", "machine")
-REMEMBERED_FLAGS = ("device", "installer", "tune", "gpus", "clock", "app_clocks", "power_limit")
+_USED_GPUS = "used gpus"  # among the flags of a stored run: the value for --gpus, if nothing else chooses
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,8 @@ class Stored:
 
 @dataclass(frozen=True)
 class Request:
+    """A run stores the fields above `KW_ONLY` as they were asked for."""
+
     env: str | None = None
     python: str | None = None
     suites: Sequence[str] = ()
@@ -39,6 +40,7 @@ class Request:
     shard: str | None = None
     machine: str | None = None
 
+    _: KW_ONLY
     label: str = ""  # of one side among several
     commit: str | None = None  # none for the working tree
     variant: str | None = None  # of a spec that has a swap; none for both
@@ -57,47 +59,41 @@ class Request:
             changes = {"env": None, "python": None, "date": None} | changes
         return dataclasses.replace(self, **changes)
 
-    def require_no_secret_was_lost(self) -> None:
-        if any(MASK in assignment for assignment in self.assignments):
-            raise BadInput("a --set of that run held a secret, which was not stored. Give its --set flags again")
+    def settings(self, runtime: Runtime) -> Settings:
+        """The task's settings, with this request's own project and conditions."""
+        flags = {**self.flags, **runtime.settings.flags}
+        # The variable is how a scheduler says which cards are ours today.
+        is_chosen = "gpus" in flags or "CUDA_VISIBLE_DEVICES" in os.environ or ":" in str(flags.get("device"))
+        used = str(flags.get(_USED_GPUS)).split(",")
+        if not is_chosen and {gpu.uuid for gpu in runtime.driver.inventory().gpus}.issuperset(used):
+            flags["gpus"] = flags[_USED_GPUS]
+        own, names = load_settings(flags), ("root", "flags", "clocks", *Conditions.model_fields)
+        return runtime.settings.model_copy(update={name: getattr(own, name) for name in names})
+
+
+_ASKED = [each.name for each in dataclasses.fields(Request) if not each.kw_only]
 
 
 def stored_request(folder: Path) -> Request:
-    """Asks for the same again: the run's lock or interpreter, its code, suites, model revisions, GPUs and clocks."""
+    """Asks for the same again: the run's lock or interpreter, its code, suites, model revisions and conditions."""
     run = read_run(folder)
-    asked = run.request
+    asked, environment = run.request, run.environment
     if run.is_ingested:
-        raise BadInput(
-            f"{folder.name} was read from another tool's output: there is nothing to resume or to measure again"
-        )
-    environment = run.environment
+        raise BadInput(f"{run.id} was read from another tool's output: there is nothing to resume or to measure again")
     if not environment.python:
-        raise BadInput(
-            f"the environment of the run {folder.name} did not build, so it measured nothing. Run `bench` anew"
-        )
+        raise BadInput(f"the environment of the run {run.id} did not build, so it measured nothing. Run `bench` anew")
     models = [case.details["checkpoint"] for case in run.cases if "checkpoint" in case.details]
     revisions = {model["model"]: model["revision"] for model in models} | environment.checkpoints
+    used = ",".join(gpu.uuid for gpu in run.machine.gpus)
     return Request(
         **{name: getattr(asked, name) for name in _ASKED},
         label=folder.name,
         variant=SWAPPED if environment.swapped or run.variant == SWAPPED else BASE,
         cwd=Path(asked.cwd) if asked.cwd else None,
-        flags=_same_gpus(run) | _same_clocks(run),
+        flags=given_again(asked.conditions) | asked.flags | _same_clocks(run) | {_USED_GPUS: used},
         revisions={model: commit for model, commit in revisions.items() if commit},
         repeats=Stored(folder, run),
     )
-
-
-def _same_gpus(run: Run) -> dict[str, object]:
-    flags = dict(run.request.flags)
-    used = [gpu.uuid for gpu in run.machine.gpus]
-    # The variable is how a scheduler says which cards are ours today.
-    may_choose = (
-        "gpus" not in flags and "CUDA_VISIBLE_DEVICES" not in os.environ and ":" not in str(flags.get("device"))
-    )
-    if used and may_choose and {gpu.uuid for gpu in driver.inventory().gpus}.issuperset(used):
-        flags["gpus"] = ",".join(used)
-    return flags
 
 
 def _same_clocks(run: Run) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""`--resume`: the cases that did not finish are run into the same record, if nothing else has changed."""
+"""`--resume` and `--skip-finished`: what was measured before counts only while all that it depends on is unchanged."""
 
 import dataclasses
 import os
@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from nightbench.base.errors import BadInput, EnvironmentFailure, GpuFailure
+from nightbench.base.errors import BadInput, EnvironmentFailure
 from nightbench.base.masking import mask_document
 from nightbench.history.access import runs_alike
 from nightbench.history.store import OpenRun
@@ -16,9 +15,12 @@ from nightbench.measure.plan import absolute_if_found
 from nightbench.measure.request import Request, stored_request
 from nightbench.measure.sides import Side
 from nightbench.measure.source import MOST_SEEN, files_under, is_code, runs_own_code, untracked
-from nightbench.model.run import CaseRecord, Run, RunStatus, Status
+from nightbench.model.conditions import setting_apart
+from nightbench.model.run import CaseRecord, Run, RunStatus, Status, without_repeats
 
-PROJECT_COMMIT = "the project's commit"
+_PROJECT_COMMIT = "the project's commit"
+_MOST_RUNS_READ = 100
+_WRITTEN_AFTER_A_RUN = (".html", ".md", ".log")
 
 
 def resumed_request(folder: Path, given: Request) -> Request:
@@ -38,13 +40,14 @@ def resumed_request(folder: Path, given: Request) -> Request:
 
 
 def continued(earlier: Run, now: Run) -> Run:
+    """The earlier record, opened again for more cases or more pairs."""
     now = Run.model_validate(mask_document(now.as_json()))
     if differences := list(_differences(earlier, now)):
         raise EnvironmentFailure(
             f"cannot resume {earlier.id}, as the environment differs: {'; '.join(differences[:8])}. "
             "Put that back (`--env <run>/lock` rebuilds the packages), or start a new run"
         )
-    cases = [c for c in earlier.cases if c.part_of is None and c.pair is None], now.cases
+    cases = [c for c in without_repeats(earlier.cases) if c.part_of is None], now.cases
     before, after = ([(c.key, c.workload, c.workload_version) for c in side] for side in cases)
     if before != after:
         changed = next(
@@ -57,23 +60,24 @@ def continued(earlier: Run, now: Run) -> Run:
 
 
 def _differences(earlier: Run, now: Run) -> Iterator[str]:
-    before, after = circumstances(earlier), circumstances(now)
+    before, after = _circumstances(earlier), _circumstances(now)
     for key in sorted(before.keys() | after.keys()):
         if before.get(key) != after.get(key):
-            yield f"{key} was {before.get(key) or 'absent'} and is {after.get(key) or 'absent'}"
-    then, today = earlier.source, now.source
+            then, today = ("absent" if value in (None, "") else value for value in (before.get(key), after.get(key)))
+            yield f"{key} was {then} and is {today}"
     if runs_own_code(earlier):
-        if then.changes and today.changes not in (None, then.changes):
+        if earlier.source.changes and now.source.changes not in (None, earlier.source.changes):
             yield "the project has other uncommitted changes"
-        for name, fingerprint in (then.untracked or {}).items():
-            if (today.untracked or {}).get(name, fingerprint) != fingerprint:
+        for name, fingerprint in (earlier.source.untracked or {}).items():
+            if (now.source.untracked or {}).get(name, fingerprint) != fingerprint:
                 yield f"{name} has changed"
 
 
-def circumstances(run: Run) -> dict[str, Any]:
-    environment, machine = run.environment, run.machine
+def _circumstances(run: Run) -> dict[str, object]:
+    environment, machine, source = run.environment, run.machine, run.source
     return {
         **environment.packages,
+        **{f"the setting {name}": value for name, value in setting_apart(run.request.conditions).items()},
         **environment.checkpoints,
         **{checkout.repo: checkout.commit for checkout in environment.checkouts},
         "the environment's name": environment.name,
@@ -84,18 +88,8 @@ def circumstances(run: Run) -> dict[str, Any]:
         "the CPU": machine.cpu,
         "the GPU": ", ".join(gpu.name for gpu in machine.gpus),
         "the driver": machine.driver,
-        PROJECT_COMMIT: run.source.sha and run.source.sha + " with changes" * run.source.dirty,
+        _PROJECT_COMMIT: f"{source.sha} with changes" if source.sha and source.dirty else source.sha,
     }
-
-
-def check_clock_policy(run: Run, policy: str) -> None:
-    earlier = run.machine.clock_policy
-    if policy != earlier and any(not case.status.is_unfinished for case in run.cases):
-        raise GpuFailure(f"cannot resume {run.id}: its clocks were '{earlier}', and are now '{policy}'")
-
-
-_MOST_RUNS_READ = 100
-_WRITTEN_AFTER_A_RUN = (".html", ".md", ".log")
 
 
 def skip_finished(runs: Sequence[OpenRun], sides: Sequence[Side]) -> None:
@@ -124,18 +118,17 @@ def _finished(now: Run, side: Side) -> dict[tuple[object, ...], str]:
     loose = list(islice(_loose_files(side, own_code), MOST_SEEN))
     if len(loose) == MOST_SEEN:
         return {}
-    changed = [(is_code(path), path.lstat().st_ctime, path.stat().st_ctime) for path in loose if path.exists()]
-    newest = {
-        kind: max((max(times) for code, *times in changed if code == kind), default=0.0) for kind in (True, False)
-    }
+    changed = {path: max(path.lstat().st_ctime, path.stat().st_ctime) for path in loose if path.exists()}
+    code_changed = max((when for path, when in changed.items() if is_code(path)), default=0.0)
+    any_changed = max(changed.values(), default=0.0)
 
     def has_seen_them(run: Run) -> bool:
         """A benchmark may write data files itself, but not its code."""
         started, ended = (datetime.fromisoformat(str(text)).timestamp() for text in (run.started, run.finished))
         is_here = run.machine.host == now.machine.host
-        return not changed or (is_here and newest[True] <= started and newest[False] <= ended)
+        return not changed or (is_here and code_changed <= started and any_changed <= ended)
 
-    environment = _environment_key(now, own_code)
+    premises = _premises(now, own_code)
     found: dict[tuple[object, ...], str] = {}
     runnable = {case.title for case in side.plan.runnable}
     revisions = {
@@ -145,12 +138,7 @@ def _finished(now: Run, side: Side) -> dict[tuple[object, ...], str]:
     }
     wanted = {str(key[0]) for key in revisions}
     for run in islice(runs_alike(now, wanted, own_code, side.plan.runtime), _MOST_RUNS_READ):
-        if (
-            not run.is_ingested
-            and run.finished
-            and _environment_key(run, own_code) == environment
-            and has_seen_them(run)
-        ):
+        if run.finished and not run.is_ingested and _premises(run, own_code) == premises and has_seen_them(run):
             for case in run.cases:
                 key, revision = _key(case, run), case.details.get("checkpoint", {}).get("revision")
                 is_alike = key in revisions and revisions[key] in (None, revision)
@@ -174,14 +162,9 @@ def _loose_files(side: Side, own_code: bool) -> Iterator[Path]:
         yield from (path for path in untracked(runtime, with_ignored=True) if path.suffix not in _WRITTEN_AFTER_A_RUN)
 
 
-def _environment_key(run: Run, own_code: bool) -> dict[str, Any]:
-    environment = run.environment
-    key = circumstances(run) | {"variant": run.variant, "clocks": run.machine.clock_policy}
-    key |= {
-        "as probed": environment.torch,
-        "origins": environment.origins,
-        "cpus": run.machine.cpu_count,
-    }
-    if own_code:
-        return key | {"untracked": run.source.untracked}
-    return key | {PROJECT_COMMIT: None}
+def _premises(run: Run, own_code: bool) -> tuple[object, ...]:
+    """Equal for runs of which one may stand for the other. The project counts only where its own code runs."""
+    environment, machine = run.environment, run.machine
+    project = {"untracked": run.source.untracked} if own_code else {_PROJECT_COMMIT: None}
+    beyond_resuming = run.variant, machine.clock_policy, machine.cpu_count, environment.torch, environment.origins
+    return _circumstances(run) | project, beyond_resuming

@@ -1,4 +1,4 @@
-"""The run records of one chain: new, or reopened by `--resume`."""
+"""The run records of one chain: new, reopened by `--resume`, or of an environment that did not build."""
 
 import dataclasses
 import shutil
@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nightbench.base import files, signals
-from nightbench.base.errors import EnvironmentFailure, Failure, RunFailure, failing_as
+from nightbench.base.errors import EnvironmentFailure, Failure, GpuFailure, RunFailure, failing_as
 from nightbench.envs.environment import setup_log
 from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.formats.destination import Destination
@@ -15,27 +15,26 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.ci_job import describe_ci
 from nightbench.history.store import OpenRun
-from nightbench.machine.drivers import driver
 from nightbench.machine.host import describe_machine
 from nightbench.machine.selection import Selection
-from nightbench.machine.tuning import UNTUNED, Tuning
-from nightbench.measure import resume
+from nightbench.machine.tuning import clock_policy
 from nightbench.measure.cases import pending_record
 from nightbench.measure.plan import Plan
-from nightbench.measure.request import REMEMBERED_FLAGS
+from nightbench.measure.resume import continued
 from nightbench.measure.sides import Side
 from nightbench.measure.source import describe_source
 from nightbench.measure.upload import upload_runs
+from nightbench.model.conditions import Conditions
+from nightbench.model.driver import Tuning
 from nightbench.model.run import (
     FORMAT,
+    CheckoutRecord,
     EnvironmentRecord,
     JudgedBy,
-    MachineRecord,
     RequestRecord,
     Run,
     RunStatus,
     Status,
-    without_repeats,
 )
 
 
@@ -61,9 +60,9 @@ class Runs:
             with failing_as(RunFailure, f"store results in {self.runtime.settings.results}"):
                 for side, name in zip(sides, ("base", "head"), strict=False):
                     self._begin(side, name if self.purpose else side.environment.variant)
-            # Said now, as a cancelled job may leave no time for it later.
-            self.runtime.console.step_output("runs", list(map(str, self.folders)))
-            yield
+                # Said now, as a cancelled job may leave no time for it later.
+                self.runtime.console.step_output("runs", list(map(str, self.folders)))
+                yield
         except BaseException as ending:
             with signals.deferred():
                 for run in (run for run in self.opened if run.record.status is RunStatus.RUNNING):
@@ -74,20 +73,14 @@ class Runs:
             raise
 
     def _begin(self, side: Side, variant: str | None) -> None:
-        record = new_record(side.plan, side.environment.name, variant)
-        if self.opened:
-            record.group = self.opened[0].record.id
-        record.environment = _describe_environment(side)
-        record.machine = _describe_machine(side.placement.selection)
+        record = _new_record(side.plan, _describe_environment(side), side.placement.selection, variant)
+        record.group = self.opened[0].record.id if self.opened else record.id
         if self.purpose:
             record.purpose = self.purpose
         settings = self.runtime.settings
         record.request.judged = JudgedBy(min_change=settings.min_change, metrics=settings.judged_metrics)
-        if self.adding_pairs:
-            folder = self.adding_pairs[len(self.opened)]
-            self._open(folder, _with_more_pairs(store.read_run(folder), record))
-        elif self.resuming:
-            self._open(self.resuming, resume.continued(store.read_run(self.resuming), record))
+        if folder := self.adding_pairs[len(self.opened)] if self.adding_pairs else self.resuming:
+            self._open(folder, continued(store.read_run(folder), record))
         else:
             self._create(record, side)
 
@@ -108,45 +101,47 @@ class Runs:
         self.runtime.guard.record("run", folder=str(folder))
         self.opened.append(OpenRun(folder, record))
 
-    def note_tuning(self, tuning: Tuning) -> None:
-        for run in self.opened:
-            resume.check_clock_policy(run.record, tuning.policy)
-            run.record.machine.clock_policy = tuning.policy
-            for gpu in run.record.machine.gpus:
-                gpu.tuning = tuning.settings.get(gpu.uuid, {})
+    def note_cards(self, sides: Sequence[Side]) -> None:
+        """Each run's record learns which cards it got, and how they are tuned."""
+        for run, side in zip(self.opened, sides, strict=True):
+            record, placement = run.record, side.placement
+            before, policy = record.machine.clock_policy, clock_policy(placement.tunings)
+            if policy != before and any(not case.status.is_unfinished for case in record.cases):
+                raise GpuFailure(f"cannot resume {record.id}: its clocks were '{before}', and are now '{policy}'")
+            tunings = {gpu.uuid: tuning for gpu, tuning in placement.tunings.items()}
+            record.machine.gpus = describe_machine(placement.selection.gpus, placement.driver).gpus
+            record.machine.clock_policy = policy
+            for card in record.machine.gpus:
+                tuning = tunings.get(card.uuid, Tuning())
+                card.tuning, card.clock_is_default = tuning.settings, tuning.clock_is_default
+                card.was_any_free = bool(side.plan.selection.spares)
             run.add_warnings(self.runtime.console.warnings)
             run.save()
 
 
-def _with_more_pairs(earlier: Run, now: Run) -> Run:
-    """As for `--resume`, nothing may have changed since the first entry of each case."""
-    firsts = [entry.without("pair") for entry in without_repeats(earlier.cases)]
-    record = resume.continued(earlier.model_copy(update={"cases": firsts}), now)
-    record.cases = earlier.cases
-    return record
-
-
-def new_record(plan: Plan, name: str, variant: str | None) -> Run:
-    """All that is known before the environment is built."""
+def _new_record(plan: Plan, environment: EnvironmentRecord, selection: Selection, variant: str | None) -> Run:
     request, runtime = plan.request, plan.runtime
-    flags = {name: value for name, value in runtime.settings.flags.items() if name in REMEMBERED_FLAGS}
-    day = plan.needs.day and str(plan.needs.day)
+    asked = RequestRecord(
+        **dataclasses.replace(request, date=str(plan.needs.day) if plan.needs.day else None).as_asked(),
+        cwd=str(request.cwd),
+        flags={name: value for name, value in runtime.settings.flags.items() if name in Conditions.model_fields},
+        conditions=runtime.settings.stored(),
+        definitions=plan.definitions,
+        commit=request.commit,
+        repeats=request.repeats.run.id if request.repeats else None,
+    )
     return Run(
         format=FORMAT,
-        id=(run_id := store.new_id("-".join(filter(None, (name, variant))))),
-        group=run_id,
+        id=store.new_id(f"{environment.name}-{variant}" if variant else environment.name),
+        group="",
         variant=variant,
         status=RunStatus.RUNNING,
         error=None,
         started=store.timestamp(),
         finished=None,
-        request=RequestRecord.model_validate(
-            request.as_asked()
-            | {"date": day, "cwd": str(request.cwd), "flags": flags, "definitions": plan.definitions}
-            | {"commit": request.commit, "repeats": request.repeats and request.repeats.run.id}
-        ),
-        environment=EnvironmentRecord(name=name, python=None, packages={}, torch=None),
-        machine=_describe_machine(plan.selection),
+        request=asked,
+        environment=environment,
+        machine=describe_machine(selection.gpus, runtime.driver),
         source=describe_source(runtime),
         ci=describe_ci(),
         warnings=list(runtime.console.warnings),
@@ -156,42 +151,37 @@ def new_record(plan: Plan, name: str, variant: str | None) -> Run:
 
 def _describe_environment(side: Side) -> EnvironmentRecord:
     environment = side.environment
-    container = environment.interpreter.container
-    return EnvironmentRecord.model_validate(
-        {
-            "name": environment.name,
-            "python": environment.inventory.python,
-            "prefix": environment.inventory.prefix,
-            "packages": environment.inventory.packages,
-            "origins": environment.inventory.origins,
-            "torch": side.placement.torch and {k: v for k, v in side.placement.torch.items() if k != "file"},
-            "from": environment.spec.file.base if environment.spec else None,
-            "image_id": container.image_id if container else None,
-            "swapped": environment.swapped,
-            "checkouts": [{"repo": c.spec.repo, "ref": c.spec.ref, "commit": c.commit} for c in environment.checkouts],
-            "checkpoints": {ref.model: source.commit for ref, source in side.sources.items()},
-        }
+    inventory, container = environment.inventory, environment.interpreter.container
+    return EnvironmentRecord(
+        name=environment.name,
+        python=inventory.python,
+        prefix=inventory.prefix,
+        packages=inventory.packages,
+        origins=inventory.origins,
+        torch=side.placement.torch,
+        base=environment.spec.file.base if environment.spec else None,
+        image_id=container.image_id if container else None,
+        swapped=environment.swapped,
+        checkouts=[CheckoutRecord(repo=c.spec.repo, ref=c.spec.ref, commit=c.commit) for c in environment.checkouts],
+        checkpoints={ref.model: source.commit for ref, source in side.sources.items()},
     )
-
-
-def _describe_machine(selection: Selection) -> MachineRecord:
-    gpus = selection.gpus
-    version = driver.inventory().driver if gpus else None
-    cards = {"gpus": [dataclasses.asdict(gpu) for gpu in gpus], "driver": version, "clock_policy": UNTUNED}
-    return MachineRecord.model_validate(describe_machine() | cards)
 
 
 def store_unbuilt(
     plan: Plan, failure: EnvironmentFailure, destinations: Sequence[Destination], beside: str | None = None
 ) -> list[str]:
-    """Returns the ids. `beside` is the run of a swap's first variant, where only the second did not build."""
+    """Stores a night that does not build as failed runs, so that it is not mistaken for a quiet one. Returns their ids.
+
+    `beside` is the run of a swap's first variant, where only the second did not build.
+    """
     runtime, name = plan.runtime, plan.spec.name if plan.spec else "python"
-    variants = [SWAPPED] if beside else [BASE, SWAPPED] if plan.spec and plan.spec.swap_install else [None]
+    variants = [BASE, SWAPPED] if plan.spec and plan.spec.swap_install else [None]
+    environment = EnvironmentRecord(name=name, python=None, packages={}, torch=None)
     error, folders = f"the environment did not build: {failure}", []
     try:
         with failing_as(RunFailure, f"store results in {runtime.settings.results}"):
-            for variant in variants:
-                record = new_record(plan, name, variant)
+            for variant in [SWAPPED] if beside else variants:
+                record = _new_record(plan, environment, plan.selection, variant)
                 beside = record.group = beside or record.id
                 record.status, record.error, record.finished = RunStatus.FAILED, error, store.timestamp()
                 for case in record.cases:

@@ -1,7 +1,7 @@
 """A side is one request made ready: its environment built and proven, and its checkpoints in place."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from nightbench.machine.leftovers import finish_earlier_cleanups
 from nightbench.machine.selection import Selection, exclusive
 from nightbench.measure.checkpoints import prepare_checkpoints
 from nightbench.measure.placement import Placement, place
-from nightbench.measure.plan import Plan, check_machine_fits, locate_models, may_have_gpu, surroundings
+from nightbench.measure.plan import Plan, check_plan_fits, locate_models, surroundings
 from nightbench.measure.workbench import on_own_code
 from nightbench.specs.settings import Settings
 from nightbench.workloads.base import Case
@@ -39,6 +39,9 @@ class Side:
     def label(self) -> str:
         return self.plan.request.label
 
+    def placed(self, **changes: Any) -> "Side":
+        return dataclasses.replace(self, placement=dataclasses.replace(self.placement, **changes))
+
 
 def prepare(plan: Plan, project: Settings) -> list[Side]:
     """One side, or the two variants of a swap. `project` has the settings of the user's working tree."""
@@ -46,15 +49,13 @@ def prepare(plan: Plan, project: Settings) -> list[Side]:
     finish_earlier_cleanups(runtime.guard, runtime.settings.state_dir, runtime.console)
     if request.label:
         runtime.console.step(f"Side {request.label}")
-    check_machine_fits(plan.spec, plan.selection, runtime)
-    workloads = {case.suite.file.workload for case in plan.cases}
-    check_swap_fits(plan.spec, workloads, None if may_have_gpu(plan.selection, runtime) else plan.selection.why_none)
+    check_plan_fits(plan)
     sources = locate_models(plan)
     around = surroundings(plan, sources)
     environment = _environment(plan, around)
     placement = place(environment, plan.cases, plan.selection, runtime)
-    if placement.torch and placement.torch["device"] == "cpu":
-        check_swap_fits(plan.spec, workloads, f"torch {placement.torch['version']} runs on the CPU")
+    if placement.torch and placement.device == "cpu":
+        check_swap_fits(plan.spec, plan.workloads, f"torch {placement.torch.version} runs on the CPU")
     plan = dataclasses.replace(plan, cases=_fitted(plan.cases, placement), runnable=_fitted(plan.runnable, placement))
     sides = _variants(Side(plan, environment, placement, sources), around)
     if commit := request.commit:
@@ -63,12 +64,13 @@ def prepare(plan: Plan, project: Settings) -> list[Side]:
     prepare_checkpoints(sources, sides[0].environment, runtime)
     for case in plan.runnable:
         case.workload.prepare(case, runtime)
-    return [dataclasses.replace(s, plan=with_listed_cases(s.plan, s.environment, s.placement, sources)) for s in sides]
+    return list(map(_with_listed_cases, sides))
 
 
 def _fitted(cases: list[Case], placement: Placement) -> list[Case]:
     """Cases that get the same name are one case."""
-    fitted = (case.workload.fit(case, placement.device_for(case), placement.torch or {}) for case in cases)
+    torch = placement.torch.as_json() if placement.torch else {}
+    fitted = (case.workload.fit(case, placement.device_for(case), torch) for case in cases)
     return list({(case.suite.name, case.name): case for case in fitted}.values())
 
 
@@ -105,63 +107,52 @@ def _swapped(base: Side, around: Surroundings) -> Side:
     plan, runtime, placement = base.plan, base.plan.runtime, base.placement
     runtime.console.step("Swap")
     swapped = swapped_environment(base.environment, plan.needs, around, runtime)
-    device = placement.torch["device"] if placement.torch else None
     with exclusive(placement.selection, runtime) as taken:
-        prove_swap(swapped, device, taken.variables(), runtime)
+        prove_swap(swapped, placement.device if placement.torch else None, taken.variables(runtime.driver), runtime)
     if "torch" in swapped.swapped:
         placement = place(swapped, plan.cases, placement.selection, runtime)
     return dataclasses.replace(base, environment=swapped, placement=placement)
 
 
-def with_listed_cases(
-    plan: Plan, environment: Environment, placement: Placement, sources: Mapping[ModelRef, Source]
-) -> Plan:
+def _with_listed_cases(side: Side) -> Side:
+    """Asks the environment which benchmarks a pytest-benchmark or asv suite holds, and makes them the plan's cases."""
+    plan = side.plan
     if not any(map(is_unlisted, plan.cases)):
-        return plan
-    cases: list[Case] = []
-    for case in plan.cases:
-        cases += _listed(case, plan, environment, placement, sources) if is_unlisted(case) else [case]
+        return side
+    cases = [listed for case in plan.cases for listed in (_listed(case, side) if is_unlisted(case) else [case])]
     cases = choose_listed(cases, plan.request.only, plan.request.shard)
     could_run = {case.title for case in plan.runnable}
     runnable = [case for case in cases if isinstance(case, ListedCase) or case.title in could_run]
-    return dataclasses.replace(plan, cases=cases, runnable=runnable)
+    return dataclasses.replace(side, plan=dataclasses.replace(plan, cases=cases, runnable=runnable))
 
 
-def _listed(
-    cell: Case, plan: Plan, environment: Environment, placement: Placement, sources: Mapping[ModelRef, Source]
-) -> Iterator[ListedCase]:
-    harness, runtime, device = cell.workload, plan.runtime, placement.device_for(cell)
+def _listed(cell: Case, side: Side) -> Iterator[Case]:
+    harness, runtime, environment, placement = cell.workload, side.plan.runtime, side.environment, side.placement
     assert isinstance(harness, Harness)
-    root, scratch = runtime.settings.root, runtime.guard.scratch_folder("listing")
-    places = Places(
-        environment.interpreter.python, scratch, device, root, environment.checkout_for(cell.suite.checkout), sources
-    )
+    root, scratch, device = runtime.settings.root, runtime.guard.scratch_folder("listing"), placement.device_for(cell)
+    checkout = environment.checkout_for(cell.suite.checkout)
+    places = Places(environment.interpreter.python, scratch, device, root, checkout, side.sources)
     fill = harness.filler_at(cell, places, cell.params)
     whole = ListedCase(**vars(cell), imports=_own_code([harness.cwd(cell, fill), root], environment), scratch=scratch)
     arguments, failure = harness.arguments(whole, fill), "cannot list the benchmarks"
-    try:
-        # Importing them may touch the GPU, and what it finds there may decide their parameters.
-        with exclusive(placement.selection if device == "cuda" else Selection(), runtime) as taken:
-            on_taken = dataclasses.replace(placement, selection=placement.selection.within(taken.gpus))
-            variables = filled_variables(cell, fill) | on_taken.variables(device, cell)
-            interpreter = environment.interpreter.with_variables(variables)
+    # Importing them may touch the GPU, and what it finds there may decide their parameters.
+    with exclusive(placement.selection if device == "cuda" else Selection(), runtime) as taken:
+        placed = side.placed(selection=placement.selection.within(taken.gpus)).placement
+        variables = filled_variables(cell, fill) | placed.variables(cell, device)
+        interpreter = environment.interpreter.with_variables(variables)
+        try:
             entries = interpreter.ask(runtime.guard, harness.job, arguments, failure, _Unlisted, cell.timeout)
-    except _Unlisted as error:
-        entries = [{"name": "", "error": str(error)}]
+        except _Unlisted as error:
+            entries = [{"name": "", "error": str(error)}]
     for entry in entries:
-        if entry.get("is_mistake") and not plan.request.commit:  # another commit may just lack the files
+        if entry.get("is_mistake") and not side.plan.request.commit:  # another commit may just lack the files
             raise BadInput(f"{cell.suite.path}: {entry['error']}")
-        yield _case(whole, entry)
+        name = "/".join(filter(None, (cell.name if cell.name != cell.suite.name else "", entry["name"]))) or cell.name
+        yield dataclasses.replace(whole, name=name, params=whole.params | {"benchmark": entry["name"]}, entry=entry)
 
 
 class _Unlisted(RunFailure):
     """Code that does not import is a failed case, not a fault of the environment."""
-
-
-def _case(whole: ListedCase, entry: dict[str, Any]) -> ListedCase:
-    cell = whole.name if whole.name != whole.suite.name else ""
-    name = "/".join(filter(None, (cell, entry["name"]))) or whole.name
-    return dataclasses.replace(whole, name=name, params=whole.params | {"benchmark": entry["name"]}, entry=entry)
 
 
 def _own_code(folders: list[Path], environment: Environment) -> tuple[Path, ...]:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from nightbench.base import files
 from nightbench.base.errors import BadInput
@@ -70,13 +69,14 @@ def files_under(paths: Iterable[Path], runtime: Runtime) -> Iterator[Path]:
 def untracked(runtime: Runtime, with_ignored: bool) -> Iterator[Path]:
     """Outside git, that is every file of the project."""
     root = runtime.settings.root
-    listed = git(runtime, "ls-files", "-z", "--others", "--directory", *["--exclude-standard"] * (not with_ignored))
+    ignoring = [] if with_ignored else ["--exclude-standard"]
+    listed = git(runtime, "ls-files", "-z", "--others", "--directory", *ignoring)
     if listed is None or listed == "./\0":
         return files_under(root.iterdir(), runtime)
     return files_under((root / name for name in listed.split("\0") if name), runtime)
 
 
-def untracked_code(runtime: Runtime) -> dict[str, str | None] | None:
+def _untracked_code(runtime: Runtime) -> dict[str, str | None] | None:
     """Fingerprints by path, of ignored code too unless there is too much of it. None where even the rest is."""
     root = runtime.settings.root
     for with_ignored in (True, False):
@@ -94,22 +94,22 @@ def describe_source(runtime: Runtime) -> SourceRecord:
     branch, sha = (
         None if (name := heads.get(f"branch.{key}", "(")).startswith("(") else name for key in ("head", "oid")
     )
-    remote = status and git(runtime, "config", "--get", "remote.origin.url")
+    remote = git(runtime, "config", "--get", "remote.origin.url") if status else None
     dirty = any(not line.startswith("#") for line in status)
-    return SourceRecord.model_validate(
-        {
-            "repo": _repository_name(remote or "") or os.environ.get("GITHUB_REPOSITORY") or runtime.settings.root.name,
-            "branch": branch or os.environ.get("GITHUB_HEAD_REF") or os.environ.get("GITHUB_REF_NAME"),
-            "sha": sha or os.environ.get("GITHUB_SHA"),
-            "dirty": dirty,
-            **(_place_in_history(branch, runtime) if sha else {}),
-            "changes": files.short_digest(git(runtime, "diff", "--binary", "--no-ext-diff", "HEAD")) if dirty else None,
-            "untracked": untracked_code(runtime),
-        }
+    source = SourceRecord(
+        repo=_repository_name(remote or "") or os.environ.get("GITHUB_REPOSITORY") or runtime.settings.root.name,
+        branch=branch or os.environ.get("GITHUB_HEAD_REF") or os.environ.get("GITHUB_REF_NAME"),
+        sha=sha or os.environ.get("GITHUB_SHA"),
+        dirty=dirty,
+        changes=files.short_digest(git(runtime, "diff", "--binary", "--no-ext-diff", "HEAD")) if dirty else None,
+        untracked=_untracked_code(runtime),
     )
+    if sha:
+        _place_in_history(source, branch, runtime)
+    return source
 
 
-def _place_in_history(branch: str | None, runtime: Runtime) -> dict[str, Any]:
+def _place_in_history(source: SourceRecord, branch: str | None, runtime: Runtime) -> None:
     is_shallow = git(runtime, "rev-parse", "--is-shallow-repository") == "true"
     default = runtime.settings.default_branch or _default_branch(is_shallow, runtime)
     on_default = True if branch and branch == default else None
@@ -120,8 +120,8 @@ def _place_in_history(branch: str | None, runtime: Runtime) -> dict[str, Any]:
             on_default = True
         elif not is_shallow and git(runtime, "for-each-ref", *refs):
             on_default = False
-    first_commit = None if is_shallow else git(runtime, "rev-list", "--first-parent", "--max-parents=0", "HEAD")
-    return {"repo_id": first_commit, "default_branch": default, "on_default_branch": on_default}
+    source.repo_id = None if is_shallow else git(runtime, "rev-list", "--first-parent", "--max-parents=0", "HEAD")
+    source.default_branch, source.on_default_branch = default, on_default
 
 
 def _default_branch(is_shallow: bool, runtime: Runtime) -> str | None:
@@ -153,7 +153,8 @@ def commit_to_repeat(run: Run, runtime: Runtime) -> str | None:
     then, now = run.source, describe_source(runtime)
     if not runs_own_code(run) and (then.dirty or not then.sha):
         return None
-    _require_untracked_code(run, runtime)
+    if runs_own_code(run):
+        _require_untracked_code(run, runtime)
     if not then.sha:
         runtime.console.warn(
             f"the run {run.id} has no commit, so today's files are measured in its place. "
@@ -168,8 +169,6 @@ def commit_to_repeat(run: Run, runtime: Runtime) -> str | None:
 
 
 def _require_untracked_code(run: Run, runtime: Runtime) -> None:
-    if not runs_own_code(run):
-        return
     for name, then in sorted((run.source.untracked or {}).items()):
         if (now := fingerprint(runtime.settings.root / name)) is None:
             runtime.console.warn(f"the run {run.id} had {name}, which git did not track, and which is gone")

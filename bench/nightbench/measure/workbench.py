@@ -1,4 +1,7 @@
-"""Puts a request's files in place, so that it can be planned: its commit, its suites and its lock."""
+"""Puts a request's files in place, so that it can be planned: its commit, its suites and its lock.
+
+Another commit is checked out in a temporary folder. The user's repository and working tree are only read.
+"""
 
 import dataclasses
 import os
@@ -20,11 +23,9 @@ from nightbench.measure.source import commit_to_repeat, git
 from nightbench.specs.checkout import Checkout
 from nightbench.specs.documents import is_path
 from nightbench.specs.envspec import EnvSpec, load_envspec, read_spec_file
-from nightbench.specs.settings import Settings, load_settings
+from nightbench.specs.settings import Settings
 from nightbench.workloads.base import Suite
 from nightbench.workloads.suite import load_suite
-
-_OF_A_SIDE = ("root", "device", "installer", "tune", "gpus", "clocks", "flags")
 
 
 class Workbench:
@@ -37,8 +38,7 @@ class Workbench:
         with chdir(self._start_of(request)):
             runtime = self._runtime
             if request.flags or request.cwd:
-                own = load_settings({**request.flags, **runtime.settings.flags})
-                runtime = runtime.with_settings(**{name: getattr(own, name) for name in _OF_A_SIDE})
+                runtime = dataclasses.replace(runtime, settings=request.settings(runtime))
             if request.repeats:
                 request = dataclasses.replace(request, commit=commit_to_repeat(request.repeats.run, runtime))
             here, root = runtime.settings.root, self._root(request.commit, runtime)
@@ -47,7 +47,7 @@ class Workbench:
                 placed = self._in_its_environment(placed, request.repeats)
             if root != here and not placed.python:
                 placed = dataclasses.replace(placed, env=str(read_spec_file(placed.env or DEFAULT_ENV, here)[0]))
-                lend_spec_files(load_envspec(str(placed.env), here), here, root)
+                _lend_spec_files(load_envspec(str(placed.env), here), here, root)
             plan = make_plan(placed, runtime.with_settings(root=root))
             # The run stores what was asked for, not the temporary places.
             names = request.suites or (requested_suites(self._head, here) if self._head else ())
@@ -64,7 +64,7 @@ class Workbench:
         if commit is None or runtime.guard.journal is None:  # a task that only plans checks nothing out
             return runtime.settings.root
         if commit not in self._roots:
-            self._roots[commit] = project_at(commit, runtime)
+            self._roots[commit] = _project_at(commit, runtime)
         return self._roots[commit]
 
     def _suites(self, request: Request, root: Path, runtime: Runtime) -> list[str]:
@@ -78,8 +78,7 @@ class Workbench:
                 suite, home = load_suite(there, source), source
             except BadInput:
                 suite, home = load_suite(name, here), here  # not committed yet
-            # The working tree is the user's, and is never written to.
-            paths.append(str(suite.path if root == here else lend_suite(suite, home, root)))
+            paths.append(str(suite.path if root == here else _lend_suite(suite, home, root)))
         return paths
 
     def _in_its_environment(self, request: Request, stored: Stored) -> Request:
@@ -98,7 +97,7 @@ class Workbench:
         return dataclasses.replace(request, env=str(stored.folder / "lock"), python=None, date=None)
 
 
-def project_at(commit: str, runtime: Runtime) -> Path:
+def _project_at(commit: str, runtime: Runtime) -> Path:
     """Returns the project's root there."""
     top, prefix = git(runtime, "rev-parse", "--show-toplevel"), git(runtime, "rev-parse", "--show-prefix")
     assert top is not None and prefix is not None
@@ -114,39 +113,34 @@ def project_at(commit: str, runtime: Runtime) -> Path:
     return folder / prefix
 
 
-def lend_suite(suite: Suite, source: Path, root: Path) -> Path:
+def _lend_suite(suite: Suite, source: Path, root: Path) -> Path:
     """Puts the suite of the project at `source` into the one at `root`, with those of its files that are missing."""
     if root == source or not suite.path.is_relative_to(source):
         return suite.path
     content = suite.file.model_dump()
-    named = [
-        content.get("entry", "").rpartition(":")[0],
-        *content.get("run", []),
-        *map(str, content["params"].values()),
-    ]
-    beside = (
-        [] if suite.folder == source else [path for path in suite.folder.rglob("*") if "__pycache__" not in path.parts]
-    )
+    named = [content.get("entry", "").rpartition(":")[0], *content.get("run", []), *content["params"].values()]
+    paths = [suite.path, *((suite.folder / word).resolve() for word in map(str, named) if 0 < len(word) < 200)]
+    if suite.folder != source:
+        paths += [path for path in suite.folder.rglob("*") if "__pycache__" not in path.parts]
     target = root / suite.path.relative_to(source)
     with failing_as(EnvironmentFailure, f"copy the suite {suite.name}"):
         files.remove(target)
-        for path in (suite.path, *beside, *((suite.folder / name).resolve() for name in named if 0 < len(name) < 200)):
-            if (
-                path.is_file()
-                and path.is_relative_to(source)
-                and not (copy := root / path.relative_to(source)).exists()
-            ):
+        for path in paths:
+            copy = root / os.path.relpath(path, source)
+            if path.is_file() and path.is_relative_to(source) and not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, copy)
     return target
 
 
-def lend_spec_files(spec: EnvSpec, source: Path, root: Path) -> None:
+def _lend_spec_files(spec: EnvSpec, source: Path, root: Path) -> None:
     """A venv, a wheel or a site's own script is seldom committed. Both sides use the working tree's."""
     kind, name = spec.base
     paths = [archive for entry in spec.entries for archive in entry.archives]
-    paths += [spec.activate_script(source)] * bool(spec.file.activate)
-    paths += [source / name] * (kind in ("venv", "conda"))
+    if spec.file.activate:
+        paths.append(spec.activate_script(source))
+    if kind in ("venv", "conda"):
+        paths.append(source / name)
     with failing_as(EnvironmentFailure, f"link the files of {spec.name}"):
         for path in (path for path in paths if path.exists() and path.is_relative_to(source)):
             link = Path(os.path.normpath(root / path.relative_to(source)))
@@ -156,7 +150,7 @@ def lend_spec_files(spec: EnvSpec, source: Path, root: Path) -> None:
 
 
 def on_own_code(environment: Environment, commit: str, root: Path, settings: Settings) -> Environment:
-    """A commit that imported the working tree's code would be called the same as any other."""
+    """The environment, with PYTHONPATH moved to the commit's `root`. It must not import the working tree's code."""
     here = settings.root
     for name, source in environment.inventory.source_folders.items():
         folder = source.resolve()

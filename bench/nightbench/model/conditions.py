@@ -11,7 +11,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 # A record shows what these did, as its hardware, clocks and packages. Runs are compared by that, not by the setting.
-_SHOWN_BY_THE_RECORD = frozenset({"device", "gpus", "tune", "clock", "app_clocks", "power_limit", "installer"})
+_OF_THE_CARDS = frozenset({"gpus", "clock", "app_clocks", "power_limit"})
+_SHOWN_BY_THE_RECORD = _OF_THE_CARDS | {"device", "tune", "installer"}
 
 
 def comma_list(value: object) -> object:
@@ -61,3 +62,12 @@ class Conditions(Clocks):
 def setting_apart(conditions: Mapping[str, object]) -> dict[str, object]:
     """Those of a run's conditions that must be equal in another run, for their numbers to be compared."""
     return {name: conditions[name] for name in sorted(conditions) if name not in _SHOWN_BY_THE_RECORD}
+
+
+def given_again(conditions: Mapping[str, object]) -> dict[str, object]:
+    """The flags that repeat a run's conditions, whatever today's variables and pyproject.toml say.
+
+    Its cards and clocks are left out. They are taken from what it really got.
+    """
+    defaults = setting_apart(Conditions().model_dump(mode="json"))
+    return defaults | {name: value for name, value in conditions.items() if name not in _OF_THE_CARDS}

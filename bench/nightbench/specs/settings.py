@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from nightbench.base.errors import BadInput
 from nightbench.base.files import short_digest
+from nightbench.model.conditions import Clocks, Conditions, comma_list
 from nightbench.specs.documents import Model, read_toml, validate
 
 OFFICIAL_TORCH_INDEX = "https://download.pytorch.org/whl"
@@ -31,25 +32,6 @@ def _scaled(units: Mapping[str, float], example: str) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
-def _comma_list(value: object) -> object:
-    if isinstance(value, str | int):
-        return [part.strip() for part in str(value).split(",")]
-    return [str(item) for item in value] if isinstance(value, list) else value
-
-
-def _clock_pair(value: object) -> object:
-    pair = _comma_list(value)
-    if not isinstance(pair, list) or len(pair) != 2:
-        raise ValueError(f"expected MEM,SM in MHz, such as 1215,1410, not {value!r}")
-    return pair
-
-
-def _device(value: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", value):
-        raise ValueError(f"expected auto, cpu, cuda or cuda:N, not {value!r}")
-    return value
-
-
 Seconds = Annotated[
     float,
     Field(ge=0),
@@ -58,19 +40,12 @@ Seconds = Annotated[
 Bytes = Annotated[float, Field(ge=0), _scaled({"": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}, "50GB")]
 Words = Annotated[list[str], BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)]
 _FailOn = Literal["regressed", "improved", "inconclusive", "failed", "missing", "none"]
-_Verdicts = Annotated[list[_FailOn], BeforeValidator(_comma_list)]
+_Verdicts = Annotated[list[_FailOn], BeforeValidator(comma_list)]
 _Share = Annotated[float, Field(gt=0, lt=1), _scaled({"": 1, "%": 0.01}, "2% or 0.02")]
-_Device = Annotated[str, AfterValidator(_device)]
 
 
-class Clocks(Model):
+class _PerGpu(Clocks, Model):
     model_config = ConfigDict(strict=False)
-
-    clock: PositiveInt | None = Field(default=None, description="The SM clock to lock, in MHz.")
-    app_clocks: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_clock_pair)] = Field(
-        default=None, description="The application clocks, as MEM,SM in MHz."
-    )
-    power_limit: PositiveInt | None = Field(default=None, description="In watts.")
 
 
 class Machine(Model):
@@ -89,7 +64,7 @@ def _machine_list(value: object) -> object:
     return [{"name": item} if isinstance(item, str) else item for item in value] if isinstance(value, list) else value
 
 
-class _Keys(Model):
+class _Keys(Conditions, Model):
     """The settings whose value is used as it was given. A task's flag of the same name sets one."""
 
     model_config = ConfigDict(strict=False)
@@ -98,17 +73,9 @@ class _Keys(Model):
         default=[], description="Destinations for each run. In the variable, put spaces between them."
     )
     notify: Words = Field(default=[], description="Whom `triage` tells: `github`, or URLs that Apprise takes.")
-    installer: Literal["uv", "pip"] = Field(default="uv", description="What installs the packages.")
     offline: bool = Field(
         default=False, description="Use the downloaded checkpoint, and the environment last built from the spec."
     )
-    device: _Device = Field(
-        default="auto", description="`cpu`, `cuda` or `cuda:N`. `auto` is CUDA if there is a GPU for torch."
-    )
-    gpus: Annotated[list[str], BeforeValidator(_comma_list)] = Field(
-        default=[], description="By index or UUID, or `all`."
-    )
-    tune: Literal["auto", "require", "off"] = Field(default="auto", description="Whether to lock the GPUs' clocks.")
     gpu_wait: Seconds = Field(
         default=3600, description="How long to wait for a GPU that is in use, in seconds or as `2h`."
     )
@@ -138,13 +105,13 @@ class _Keys(Model):
     )
 
 
-class Layer(_Keys, Clocks):
+class Layer(_Keys):
     """One source of settings. Only what it sets counts."""
 
     results: str = Field(
         default="benchmark-results", description="Where runs are stored: a folder, `s3://...` or `git:BRANCH`."
     )
-    gpu: dict[str, Clocks] = Field(default={}, description="Clock settings for the GPU models whose name fits a glob.")
+    gpu: dict[str, _PerGpu] = Field(default={}, description="Clock settings for the GPU models whose name fits a glob.")
     cache_dir: Path | None = Field(
         default=None, description="For environments and downloads. Usually ~/.cache/nightbench."
     )
@@ -186,29 +153,21 @@ def project_root() -> Path:
     return next((f for f in (here, *here.parents) if any((f / name).exists() for name in _ROOT_MARKERS)), here)
 
 
-def _layers(flags: Mapping[str, object], root: Path) -> list[tuple[Layer, Path]]:
-    """Each source, strongest first, with the folder at which its relative paths start."""
-    here = Path.cwd()
-    layers = [(validate(Layer, {name: value}, f"--{name.replace('_', '-')}"), here) for name, value in flags.items()]
-    for name in Layer.model_fields:
-        variable = f"NIGHTBENCH_{name.upper()}"
-        if value := os.environ.get(variable):
-            layers.append((validate(Layer, {name: value}, variable), here))
-    if (pyproject := root / "pyproject.toml").is_file():
-        table = read_toml(pyproject).get("tool", {}).get("nightbench", {})
-        layers.append((validate(Layer, table, f"{pyproject} [tool.nightbench]"), root))
-    return layers
+def _layers(flags: Mapping[str, object], root: Path) -> list[Layer]:
+    """The flags, the variables and pyproject.toml."""
+    variables = {name: value for name in Layer.model_fields if (value := os.environ.get(f"NIGHTBENCH_{name.upper()}"))}
+    # One by one first, so that a mistake is reported under its own flag or variable.
+    for name, flag in flags.items():
+        validate(Layer, {name: flag}, f"--{name.replace('_', '-')}")
+    for name, value in variables.items():
+        validate(Layer, {name: value}, f"NIGHTBENCH_{name.upper()}")
+    pyproject = root / "pyproject.toml"
+    table = read_toml(pyproject).get("tool", {}).get("nightbench", {}) if pyproject.is_file() else {}
+    return [validate(Layer, source, f"{pyproject} [tool.nightbench]") for source in (flags, variables, table)]
 
 
-def _clock_rules(layers: list[Layer], flags: Mapping[str, object]) -> list[tuple[str, Clocks]]:
-    from_flags = {name: flags[name] for name in Clocks.model_fields if flags.get(name)}
-    from_variables = {
-        name: value for name in Clocks.model_fields if (value := os.environ.get(f"NIGHTBENCH_{name.upper()}"))
-    }
-    rules = [("*", Clocks.model_validate(given)) for given in (from_flags, from_variables)]
-    for layer in layers:
-        rules += [*layer.gpu.items(), ("*", layer)]
-    return rules
+def _is_url(place: str) -> bool:
+    return "://" in place or place.startswith("git:")
 
 
 def _mirror_name(url: str, root: Path) -> str:
@@ -224,15 +183,12 @@ def load_settings(flags: Mapping[str, object]) -> Settings:
     root, flags = project_root(), {name: value for name, value in flags.items() if name in Layer.model_fields}
     layers = _layers(flags, root)
     values: dict[str, Any] = {}
-    for layer, base in reversed(layers):
-        for name in layer.model_fields_set - {"gpu", *Clocks.model_fields}:
+    for layer, base in zip(reversed(layers), (root, Path.cwd(), Path.cwd()), strict=True):
+        for name in layer.model_fields_set - {"gpu"}:
             value = getattr(layer, name)
             if name == "upload":
-                value = [
-                    url if "://" in url or url.startswith("git:") else os.path.join(base, os.path.expanduser(url))
-                    for url in value
-                ]
-            if name == "results" and "://" not in value and not value.startswith("git:"):
+                value = [url if _is_url(url) else os.path.join(base, os.path.expanduser(url)) for url in value]
+            if name == "results" and not _is_url(value):
                 value = Path(value)
             values[name] = base / value.expanduser() if isinstance(value, Path) else value
     # GPU locks must be found by every user, so their default is not under a home folder or TMPDIR.
@@ -247,6 +203,6 @@ def load_settings(flags: Mapping[str, object]) -> Settings:
         flags=flags,
         lock_dir=lock_dir,
         checkpoint_dir=checkpoints.expanduser().absolute(),
-        clocks=_clock_rules([layer for layer, _ in layers], flags),
+        clocks=[rule for layer in layers for rule in (*layer.gpu.items(), ("*", layer))],
         **values,
     )

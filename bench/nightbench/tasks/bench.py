@@ -70,7 +70,7 @@ def bench(options: Bench, call: Call) -> object:
     destinations = checked_destinations(runtime.settings.upload, options.given(), runtime)
     destinations += history_destinations(runtime)
     for destination in destinations:
-        destination.check_workloads({case.suite.file.workload for case in plan.cases})
+        destination.check_workloads(plan.workloads)
     if options.plan:
         return call.show_plan(preview_chain(plan, resuming, destinations))
 

@@ -13,26 +13,25 @@ from nightbench.base.errors import EnvironmentFailure, Failure, Interrupted, NoR
 from nightbench.base.masking import declare_secrets_in
 from nightbench.guard.client import Guard
 from nightbench.guard.runtime import Runtime
-from nightbench.machine.nvml import Nvidia
 from nightbench.model.driver import Driver
 from nightbench.specs.settings import Settings, load_settings
+from nightbench.tasks import guardian
 from nightbench.tasks.catalogue import Task
-from nightbench.tasks.guardian import UNDO_TABLE
 from nightbench.tasks.options import Options
 
 
-def _new_guard(state_dir: Path | None) -> Guard:
+def _new_guard(state_dir: Path | None, driver: Driver | None) -> Guard:
     with failing_as(EnvironmentFailure, f"write the undo journal in {state_dir}"):
-        return Guard(state_dir, UNDO_TABLE)
+        return Guard(state_dir, guardian.undo_table(driver))
 
 
 @contextmanager
-def guard_apart(state_dir: Path | None) -> Iterator[Guard]:
+def guard_apart(state_dir: Path | None, driver: Driver | None = None) -> Iterator[Guard]:
     """A guard that is not the chain's, and is closed after the block."""
     guard = None
     try:
         with signals.deferred():
-            guard = _new_guard(state_dir)
+            guard = _new_guard(state_dir, driver)
         yield guard
     finally:
         if guard:
@@ -46,11 +45,11 @@ class Chain:
     made: list[Path] | None = None  # the runs of the last task that makes any; none before the first
     defaults: dict[str, object] = field(default_factory=dict)  # settings that a task has passed on to later ones
     measured: list[str] = field(default_factory=list)  # the ids of the runs that `bench` has newly measured
-    driver: Driver = field(default_factory=Nvidia)
     _guard: Guard | None = None
 
     def __post_init__(self) -> None:
         declare_secrets_in(os.environ)
+        self.driver = guardian.open_driver()
 
     def settings_for(self, options: Options) -> Settings:
         """A task's --results is passed on, so that later tasks find the run that it stores."""
@@ -62,7 +61,7 @@ class Chain:
 
     def guard(self, settings: Settings) -> Guard:
         with signals.deferred():
-            self._guard = self._guard or _new_guard(settings.state_dir)
+            self._guard = self._guard or _new_guard(settings.state_dir, self.driver)
         return self._guard
 
     def perform(self, task: Task[...], options: Options, is_followed: bool) -> Any:
@@ -71,7 +70,9 @@ class Chain:
         try:
             settings = self.settings_for(options)
             with self._guarded(options, settings) as guard:
-                self._warn_of_ended_processes(guard, console)
+                for process in guard.beside:
+                    if process.ended:
+                        console.warn(f"{process.command.argv[0]}, started beside the chain, {process.ended.ending}")
                 runtime = Runtime(settings, console, guard, self.driver)
                 document = self._call(task, options, Call(runtime, self, is_followed))
         except (Failure, Interrupted) as ending:
@@ -109,11 +110,6 @@ class Chain:
         finally:
             with signals.deferred():
                 guard.end_task()
-
-    def _warn_of_ended_processes(self, guard: Guard, console: Console) -> None:
-        for process in guard.beside:
-            if process.ended:
-                console.warn(f"{process.command.argv[0]}, started beside the chain, {process.ended.ending}")
 
     def close(self) -> None:
         """Raises CleanupIncomplete, which outranks whatever else has gone wrong."""

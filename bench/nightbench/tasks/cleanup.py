@@ -36,7 +36,7 @@ def undo_leftovers(options: Options, call: Call, wanted: Callable[[Entry], bool]
         assert guard.journal
         # First what an earlier `tune-gpu` of this chain has set, as it is the newest.
         outcome = guard.undo([entry for entry in guard.journal.entries() if entry.kind == "gpu" and wanted(entry)])
-        outcome.extend(finish_leftovers(guard, state_dir, standing=True, wanted=wanted))
+        outcome.extend(finish_leftovers(guard, state_dir, wanted, standing=True))
         for step in outcome.undone:
             console.line(f"done: {step}")
         left = outcome.failed + outcome.postponed

@@ -30,7 +30,7 @@ class Doctor(Envs, Device, Gpus, Uploads, Results):
 
 def doctor(options: Doctor, call: Call) -> object:
     from nightbench.ci.cells import chosen_envs
-    from nightbench.investigate import doctor as examining
+    from nightbench.investigate.doctor import Health, examine
     from nightbench.measure.request import Request
 
     runtime, findings = call.runtime, []
@@ -39,14 +39,14 @@ def doctor(options: Doctor, call: Call) -> object:
     is_set = _ATTEMPTS in os.environ
     os.environ.setdefault(_ATTEMPTS, "2")  # a quick answer matters more here than in an upload
     try:
-        for finding in examining.Doctor(runtime).findings(requests):
+        for finding in examine(requests, runtime):
             findings.append(finding)
             runtime.console.line(f"{finding.status:8} {finding.topic}: {finding.text}")
     finally:
         if not is_set:
             del os.environ[_ATTEMPTS]
     document = {"findings": list(map(vars, findings))}
-    if problems := [finding for finding in findings if finding.status == "problem"]:
+    if problems := [finding for finding in findings if finding.status is Health.PROBLEM]:
         failure = Failure(f"these would stop a run: {', '.join(problem.topic for problem in problems)}")
         failure.exit_code, failure.result = problems[0].exit_code, document
         raise failure

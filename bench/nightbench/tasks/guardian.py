@@ -3,11 +3,15 @@
 Every task waits for a guardian to start, so an owner is imported only when its step is due.
 """
 
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nightbench.guard import guardian, undo
 from nightbench.guard.undo import RunCommand, Step, UndoTable
+
+if TYPE_CHECKING:
+    from nightbench.model.driver import Driver
 
 
 def _remove_container(data: dict[str, Any], run: RunCommand) -> None:
@@ -22,10 +26,17 @@ def _cancel_jobs(data: dict[str, Any], run: RunCommand) -> None:
     cancel_jobs(data, run)
 
 
-def _restore_gpu(data: dict[str, Any], run: RunCommand) -> None:
+def open_driver() -> "Driver":
+    """The one place that chooses the GPU driver, for a chain and for its guardian. NVIDIA's is the only one so far."""
+    from nightbench.machine.nvml import Nvidia
+
+    return Nvidia()
+
+
+def _restore_gpu(driver: "Driver | None", data: dict[str, Any], run: RunCommand) -> None:
     from nightbench.machine.leftovers import restore
 
-    restore(data, run)
+    restore(driver or open_driver(), data, run)
 
 
 def _close_run(data: dict[str, Any], _: RunCommand) -> None:
@@ -34,21 +45,20 @@ def _close_run(data: dict[str, Any], _: RunCommand) -> None:
     close_abandoned(Path(data["folder"]))
 
 
-# A workload must be gone before its clocks change, and deleting temporary files makes room for the run record on a
-# full disk.
-UNDO_TABLE = UndoTable(
-    {
+def undo_table(driver: "Driver | None" = None) -> UndoTable:
+    # A workload must be gone before its clocks change, and deleting temporary files makes room for the run record on a
+    # full disk.
+    steps = {
         "processes": Step("end leftover processes", undo.end_processes),
         "container": Step("remove container {name}", _remove_container),
         "slurm": Step("cancel the Slurm jobs named {name}", _cancel_jobs),
         "command": Step("run `{text}`", undo.run_command),
-        "gpu": Step("restore {setting} of {uuid}", _restore_gpu),
+        "gpu": Step("restore {setting} of {uuid}", partial(_restore_gpu, driver)),
         "path": Step("remove {path}", undo.remove_path),
         "run": Step("close the record of {folder}", _close_run),
-    },
-    guardian_module=__name__,
-)
+    }
+    return UndoTable(steps, guardian_module=__name__)
 
 
 def main() -> None:
-    guardian.keep_watch(UNDO_TABLE)
+    guardian.keep_watch(undo_table())

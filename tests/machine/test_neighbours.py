@@ -1,4 +1,4 @@
-"""Who counts as another on a card, and on the CPUs."""
+"""Who counts as a neighbour on a card, and on the CPUs."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 
 from nightbench.machine import load, other_processes
 from nightbench.machine.load import CpuClaim, LoadWatch
-from nightbench.machine.other_processes import Company
+from nightbench.machine.other_processes import Neighbours
 from nightbench.model.driver import Gpu, Process, Usage
 from support.project import REPOSITORY, wait_until
 
@@ -27,9 +27,8 @@ def child(script, *arguments):
 
 
 def company_with(processes, used=0, percent=0, desktop=0):
-    company = Company(Gpu(0, "GPU-0", "Any", None))
-    company.usage = lambda: Usage([Process(*process) for process in processes], percent, used, 256 << 20, desktop)
-    return company
+    usage = Usage([Process(*process) for process in processes], percent, used, 256 << 20, desktop)
+    return Neighbours(Gpu(0, "GPU-0", "Any", None), SimpleNamespace(usage=lambda uuid: usage))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +68,7 @@ def test_between_cases_only_work_is_waited_for(usage, computes):
 def test_our_own_server_is_no_company_however_busy():
     with child("pass") as server:
         assert company_with([(server.pid, 5 * GB)], 5 * GB, 99).between_cases() is None
-        assert "no visible process" in company_with([(server.pid, GB)], 5 * GB).between_cases().text
+        assert "no visible process" in company_with([(server.pid, GB)], 5 * GB).between_cases().evidence
 
 
 def test_under_the_hosts_pids_a_process_of_ours_shows_by_the_device_that_it_has_open(monkeypatch, tmp_path):
@@ -80,10 +79,10 @@ def test_under_the_hosts_pids_a_process_of_ours_shows_by_the_device_that_it_has_
 
 
 def test_the_cpu_time_of_our_processes_counts_as_ours_while_they_live_and_after():
-    before = other_processes.cpu_seconds()
+    before = load.our_cpu_seconds()
     with child("import time; any(time.process_time() > 0.2 for _ in iter(int, 1))"):
-        assert other_processes.cpu_seconds() - before >= 0.15
-    assert other_processes.cpu_seconds() - before >= 0.15
+        assert load.our_cpu_seconds() - before >= 0.15
+    assert load.our_cpu_seconds() - before >= 0.15
 
 
 @pytest.mark.slow
@@ -95,7 +94,7 @@ def test_a_run_on_the_same_cpus_is_noticed_also_if_it_came_and_went(tmp_path):
         with child(claiming, file.name):
             during = LoadWatch(True, claim)
         later = LoadWatch(True, claim)
-        flagged = ["another run" in watch.finish()[1].get("busy", "") for watch in (earlier, during, later)]
+        flagged = ["another run" in watch.finish()[1] for watch in (earlier, during, later)]
     assert flagged == [True, True, False]
 
 
@@ -105,7 +104,7 @@ def test_a_busy_case_gives_every_reason(monkeypatch):
     readings = iter([(0, 0), (150, 20)])
     monkeypatch.setattr(load, "_busy_and_stolen_seconds", lambda cpus: next(readings))
     shared = SimpleNamespace(arrivals=lambda: [1, 1], is_shared=lambda: True)
-    assert LoadWatch(False, shared).finish()[1]["busy"].split(", and ") == [
+    assert LoadWatch(False, shared).finish()[1].split(", and ") == [
         "another run of nightbench measured on these CPUs at the same time",
         "other processes used 1.5 of 2 cores",
         "the hypervisor took 10% of the CPU time",
