@@ -1,10 +1,8 @@
 """`bisect` on commits and on a loopback index of tiny wheels. The cases report a cost, so no clock is read."""
 
-import json
 import math
 import random
 import shlex
-import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -16,17 +14,20 @@ from nightbench.base.errors import EnvironmentFailure
 from nightbench.envs.installer import InstallerError
 from nightbench.investigate.bisection.culprit import smallest_set
 from nightbench.investigate.bisection.trials import raise_for_machine
-from nightbench.model.bisection import Mark, Progress
+from nightbench.model.bisection import Bisection, Mark, Progress
 from support.channels import CHANNEL, write_spec
 from support.project import commit_all
+from support.quick_sides import bare_python
 from support.wheels import TINY_TORCH, add_wheel, day, nightly
 
+pytestmark = pytest.mark.usefixtures("few_pairs")
+
 REPORT = """
-    import json, sys
+    import sys
     sys.path.insert(0, "..")
     {before}
-    json.dump({{"benchmarks": [{{"name": "a", "real_time": COST, "time_unit": "ms"}}], "context": {{}}}},
-              open(sys.argv[1] + "/out.json", "w"))
+    with open(sys.argv[1] + "/out.json", "w") as out:
+        out.write('{{"benchmarks": [{{"name": "a", "real_time": %s, "time_unit": "ms"}}], "context": {{}}}}' % COST)
     {after}
 """
 
@@ -44,7 +45,7 @@ def commits_of(project, *sources):
         project.write("lib.py", f"import os, sys\nend = lambda: None\n{source}")
         commits.append(commit_all(project.root))
     ends = [f"--good=git:{commits[0]}", "--bad=git:HEAD"]
-    return commits, ["bisect", "--python", sys.executable, *ends, *suite, "--json"]
+    return commits, ["bisect", "--python", bare_python(project), *ends, *suite, "--json"]
 
 
 def test_the_smallest_set_is_found_among_any_changes():
@@ -53,6 +54,17 @@ def test_the_smallest_set_is_found_among_any_changes():
         changes = [f"p{number}" for number in range(chance.randint(1, 25))]
         guilty = set(chance.sample(changes, chance.randint(1, min(3, len(changes)))))
         assert set(smallest_set(changes, guilty.issubset)) == guilty
+
+
+def test_stored_progress_goes_on_and_tries_again_what_did_not_build():
+    built = {"reason": "it works", "run": "r", "against": None, "packages": {}, "torch_commit": None, "commit": "c"}
+    marks = {"a": "good", "e": "bad", "c": "skipped", "d": "skipped", "b": "good"}
+    steps = dict.fromkeys(marks, built) | {"c": built | {"run": None}}
+    trials = {"with x": {"mark": "bad", "reason": "3 against 1 ms"}}
+    stored = {"format": 1, "progress": {"target": None, "only": "s", "marks": marks, "steps": steps, "trials": trials}}
+    progress = Progress.model_validate(stored)
+    assert progress.as_json() == stored
+    assert [each.next_candidate(list("abcde")) for each in (progress, progress.resumed())] == [None, "c"]
 
 
 @given(st.integers(2, 40), st.data())
@@ -140,7 +152,7 @@ def test_between_two_stored_runs_the_guilty_package_is_named(project, index, nig
     assert (sorted(found["packages"]), found["finished"]) == (["filelock", "torch", "triton"], True)
     assert found["culprit"] == {"packages": ["triton"], "setting": None}
     assert found["explanation"]["cases"][0]["ratio"] == pytest.approx(3)
-    assert "Infinity" not in json.dumps(found)
+    assert Bisection.model_validate(found).as_json() == found
 
 
 @pytest.mark.parametrize(

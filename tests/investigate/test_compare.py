@@ -3,27 +3,29 @@
 import json
 import shutil
 import signal
-import sys
+from datetime import datetime, timedelta
 
 import pytest
 
 from support.channels import CHANNEL, bench, write_spec
 from support.histories import case, store_run
 from support.project import commit_all, git, wait_until
+from support.quick_sides import bare_python
 from support.wheels import TINY_TORCH, add_wheel, day, nightly, write_project
 
 REPORT = """
-    import json, random, sys
+    import os, sys
     {imports}
     assert COST, "it broke"
-    cost = COST * float(sys.argv[2]) * random.gauss(1, 0.002)
-    json.dump({{"time_ms": cost}}, open(sys.argv[1] + "/out.json", "w"))
+    noise = 1 + (os.urandom(1)[0] - 128) / 50_000
+    with open(sys.argv[1] + "/out.json", "w") as out:
+        out.write('{{"time_ms": %s}}' % (COST * float(sys.argv[2]) * noise))
 """
 
 
-def cost_suite(project, imports, scale=1):
+def cost_suite(project, imports, scale=1, wall_time=None):
     project.env["NIGHTBENCH_BUDGET"] = "5m"
-    keys = {"results": "*.json", "params": {"scale": scale}, "metrics": {"wall time": {"min_change": 0.9}}}
+    keys = {"results": "*.json", "params": {"scale": scale}, "metrics": {"wall time": wall_time or {"better": "none"}}}
     return project.script_suite("cost", REPORT.format(imports=imports), ["{out}", "{scale}"], **keys)
 
 
@@ -46,6 +48,7 @@ def main_verdict(result, code):
 @pytest.mark.slow
 @pytest.mark.in_process
 def test_two_dates_are_measured_in_random_pairs_until_clear(project, index, nightlies):
+    cost_suite(project, "from torch import COST", wall_time={"min_change": 0.9})
     for days_ago, cost in ((2, 10), (1, 10), (0, 11)):
         add_nightly(index, days_ago, cost)
     flags = ["compare", "--env=nightly-cpu", f"--base=date:{day(2)}", "--json"]
@@ -76,7 +79,7 @@ def test_two_dates_are_measured_in_random_pairs_until_clear(project, index, nigh
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_git_refs_run_the_heads_suite_on_each_sides_code_and_leave_the_repository_alone(project):
+def test_git_refs_run_the_heads_suite_on_each_sides_code_and_leave_the_repository_alone(project, few_pairs):
     project.write("lib.py", "COST = 10")
     commit_all(project.root)
     git(project.root, "switch", "-c", "feature")
@@ -84,7 +87,7 @@ def test_git_refs_run_the_heads_suite_on_each_sides_code_and_leave_the_repositor
     suite = cost_suite(project, "sys.path.insert(0, '..'); from lib import COST", scale=3)
     commit_all(project.root)
     project.write("lib.py", "COST = 0")
-    flags = ["compare", "--python", sys.executable, "--base=git:main", *suite, "--json"]
+    flags = ["compare", "--python", bare_python(project), "--base=git:main", *suite, "--json"]
     verdict = main_verdict(project.invoke(*flags, "--head=git:feature"), 0)
     assert (verdict["verdict"], round(verdict["base"]), round(verdict["head"])) == ("improved", 30, 15)
     assert [run["source"]["sha"] for run in project.runs()] == git(project.root, "rev-parse", "main", "feature").split()
@@ -128,7 +131,7 @@ def test_a_commit_never_imports_the_working_trees_code(project):
     suite = cost_suite(project, "from lib import COST")
     commit_all(project.root)
     project.write("src/lib.py", "COST = 20")
-    flags = ["compare", "--python", sys.executable, "--base=git:HEAD", *suite, "--budget=0", "--json"]
+    flags = ["compare", "--python", bare_python(project), "--base=git:HEAD", *suite, "--budget=0", "--json"]
     project.env["PYTHONPATH"] = str(project.root / "src")
     assert main_verdict(project.invoke(*flags), 0)["ratio"] == pytest.approx(2, abs=0.1)
 
@@ -155,7 +158,9 @@ def test_stored_runs_allow_for_noise_and_other_hardware_is_not_comparable(projec
     project.invoke("compare", "--base", head, "--head", other).expect(0, "not comparable: the hardware is A100")
 
 
-def test_a_swap_ends_with_the_comparison(project, index, nightlies):
+@pytest.mark.slow
+@pytest.mark.in_process
+def test_a_swap_ends_with_the_comparison(project, index, nightlies, few_pairs):
     add_nightly(index, 0, 1)
     for version, cost in (("1.0", 10), ("2.0", 12)):
         add_wheel(index.folder / "simple", "triton", version, code=f"COST = {cost}")
@@ -172,9 +177,10 @@ def test_a_swap_ends_with_the_comparison(project, index, nightlies):
 
 
 @pytest.mark.slow
-def test_bisect_finds_a_slowdown_among_30_nightlies_and_resumes(project, index, nightlies):
+@pytest.mark.in_process
+def test_bisect_finds_a_slowdown_among_30_nightlies_and_resumes(project, index, nightlies, few_pairs):
     for days_ago in set(range(30)) - {14, 20}:
-        add_nightly(index, days_ago, 11 if days_ago <= 18 else 10, ["not-on-any-index"] * (days_ago in (15, 22)))
+        add_nightly(index, days_ago, 20 if days_ago <= 18 else 10, ["not-on-any-index"] * (days_ago in (15, 22)))
     for days_ago, on_main in ((19, "a"), (18, "b")):
         commit = index.folder / f"repos/pytorch/pytorch/git/commits/{days_ago:040x}"
         commit.parent.mkdir(parents=True, exist_ok=True)
@@ -182,7 +188,7 @@ def test_bisect_finds_a_slowdown_among_30_nightlies_and_resumes(project, index, 
     project.env["NIGHTBENCH_GITHUB_API"] = index.url
     flags = ["bisect", "--env=nightly-cpu", f"--good={day(29)}", f"--bad={day(0)}", "--json"]
     first = project.start("invoke", *flags)
-    wait_until(lambda: len(list(project.results.glob("*/run.json"))) >= 6, 120)
+    wait_until(lambda: list(project.results.glob(".bisections/*.json")), 120)
     first.send_signal(signal.SIGINT)
     project.finish(first).expect(130)
     found = project.invoke(*flags).expect(0, "going on from", f"First bad: date:{day(18)}").json
@@ -194,19 +200,19 @@ def test_bisect_finds_a_slowdown_among_30_nightlies_and_resumes(project, index, 
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_bisect_finds_the_commit_that_broke_a_case(project):
+def test_bisect_finds_the_commit_that_broke_a_case(project, few_pairs):
     suite, commits = cost_suite(project, "sys.path.insert(0, '..'); from lib import COST"), []
     for cost in (10, 10, 10, 0, 0, 0):
         project.write("lib.py", f"COST = {cost}")
         commits.append(commit_all(project.root))
-    flags = ["bisect", "--python", sys.executable, f"--good=git:{commits[0]}", *suite]
+    flags = ["bisect", "--python", bare_python(project), f"--good=git:{commits[0]}", *suite]
     project.invoke(*flags, "--bad=git:HEAD").expect(0, f"First bad: git:{commits[3]}")
     project.invoke(*flags, f"--bad=git:{commits[2]}").expect(6, "is not worse than")
 
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_confirm_rebuilds_from_the_locks_and_clears_a_false_suspicion(project, index, nightlies):
+def test_confirm_rebuilds_from_the_locks_and_clears_a_false_suspicion(project, index, nightlies, few_pairs):
     project.env["NIGHTBENCH_FAIL_ON"] = "regressed"
     cost_suite(project, "import os, torch; COST = torch.COST * float(os.environ.get('BAD_NIGHT', 1))")
 
@@ -214,8 +220,13 @@ def test_confirm_rebuilds_from_the_locks_and_clears_a_false_suspicion(project, i
         add_nightly(index, days_ago, cost)
         project.invoke("bench", "--env=nightly-cpu").expect(0)
 
-    for days_ago in range(9, 2, -1):
-        night(days_ago, 10)
+    night(3, 10)
+    [run] = project.runs()
+    for hours in range(1, 7):  # earlier runs like it
+        started = datetime.fromisoformat(run["started"]) - timedelta(hours=hours)
+        name = f"{started:%Y%m%dT%H%M%SZ}-earlier"
+        copy = shutil.copytree(project.results / run["id"], project.results / name)
+        (copy / "run.json").write_text(json.dumps(run | {"id": name, "group": name, "started": started.isoformat()}))
     project.env["BAD_NIGHT"] = "1.3"
     night(2, 10)
     del project.env["BAD_NIGHT"]

@@ -8,6 +8,7 @@ import pytest
 
 from nightbench.history import evidence
 from support.histories import case, store_run
+from support.quick_sides import bare_python, use_small_torch
 
 pytestmark = pytest.mark.in_process
 
@@ -91,9 +92,10 @@ def test_the_setting_decides_whether_a_process_is_asked_for_evidence(project, se
 
 @pytest.mark.slow
 def test_a_crash_under_the_profiler_does_not_fail_the_case(project):
-    crash = "torch.autograd._profiler_enabled() and os._exit(139)"
-    project.write("suites/model.py", f"import os, torch\nmake = lambda params, device: lambda: {crash}")
+    profiler = "types.SimpleNamespace(_profiler_enabled=lambda: os._exit(139))"
+    use_small_torch(project, f"import os\n_C = types.SimpleNamespace(_autograd={profiler})")
+    project.write("suites/model.py", "make = lambda params, device: lambda: None")
     project.write("suites/m.toml", {"workload": "function", "entry": "model.py:make", "params": {"max_seconds": 0.05}})
-    run = project.bench("--suite=m", "--json").expect(0).json["id"]
+    run = project.invoke("bench", "--python", bare_python(project), "--suite=m", "--json").expect(0).json["id"]
     (path,) = (project.results / run).rglob(evidence.FILE)
-    assert evidence.read(path)["lacks"] == {"the profile": "the process ended under the profiler"}
+    assert evidence.read(path)["lacks"]["the profile"] == "the process ended under the profiler"

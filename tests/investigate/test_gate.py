@@ -2,12 +2,12 @@
 
 import os
 import shlex
-import sys
 
 import pytest
 
 from nightbench.measure import pairs
 from support.project import commit_all
+from support.quick_sides import bare_python
 
 REPORT = """
     read time memory < ../costs
@@ -25,7 +25,7 @@ def change(project, before, after, **keys):
     project.write("costs", f"{before}\n")
     commit_all(project.root)
     project.write("costs", f"{after}\n")
-    return ["compare", "--python", sys.executable, "--base=git:HEAD", "--suite=cost", "--json"]
+    return ["compare", "--python", bare_python(project), "--base=git:HEAD", "--suite=cost", "--json"]
 
 
 def words(result):
@@ -74,7 +74,7 @@ def test_an_undecided_slowdown_is_loud_and_resuming_settles_it(project, monkeypa
 
 @pytest.mark.slow
 @in_process
-def test_the_suggested_command_resumes_it_and_keeps_its_comment(project, github, monkeypatch):
+def test_the_suggested_command_resumes_it_and_keeps_its_comment(project, github, monkeypatch, few_pairs):
     project.env["GITHUB_EVENT_PATH"] = str(project.write("../event.json", '{"pull_request": {"number": 7}}'))
     flags = [*change(project, "10 1", "11 1"), "--metric=time*", "--only=cost", "--results=../other runs"]
     with monkeypatch.context() as patch:

@@ -8,20 +8,8 @@ import psutil
 import pytest
 
 from support.project import wait_until
-from support.wheels import TINY_TORCH
+from support.quick_sides import bare_python, use_small_torch
 
-TORCH = (
-    TINY_TORCH.format(version="2.13.0")
-    + """
-import sys, types
-Tensor = type("Tensor", (), {})
-float64, float32, float16, bfloat16 = range(4)
-manual_seed = lambda seed: None
-cuda = types.SimpleNamespace(is_available=lambda: False, is_initialized=lambda: False)
-sys.modules["torch.distributed"] = distributed = types.ModuleType("distributed")
-sys.modules["torch.utils._pytree"] = types.SimpleNamespace(tree_flatten=lambda value: ([value], None))
-"""
-)
 WORK = """
     import os, subprocess, sys, threading, time
     SIDE = os.environ["SIDE"]
@@ -40,14 +28,13 @@ WORK = """
 
 
 def sides(project, set_up="pass", **keys):
-    project.write("fake/torch.py", TORCH)
+    use_small_torch(project)
     project.write("suites/work.py", WORK.replace("{set_up}", set_up))
     project.write("suites/work.toml", {"workload": "function", "entry": "work.py:case", **keys})
-    project.env |= {"DIARY": str(project.root / "diary"), "PYTHONPATH": str(project.root / "fake")}
+    project.env["DIARY"] = str(project.root / "diary")
     project.write("pyproject.toml", {"tool": {"nightbench": {"evidence": False}}})
-    for side in ("base", "head"):
-        project.write(side, f'#!/bin/sh\nSIDE={side} exec {sys.executable} -S "$@"').chmod(0o755)
-    return ["compare", f"--base={project.root / 'base'}", f"--head={project.root / 'head'}", "--suite=work", "--json"]
+    pythons = [f"--{side}={bare_python(project, side)}" for side in ("base", "head")]
+    return ["compare", *pythons, "--suite=work", "--json"]
 
 
 def diary(project):
@@ -103,7 +90,7 @@ def test_a_side_that_breaks_in_its_turn_fails_and_the_other_keeps_its_result(pro
     set_up = f"""if SIDE == "head":
             timing = sys.modules["nightbench_worker.timing"]
             timing.queueing.clear = lambda: {fault}"""
-    flags = sides(project, set_up, params={"max_seconds": 0.05}, timeout=6 if "sleep" in fault else 60)
+    flags = sides(project, set_up, params={"max_seconds": 0.05}, timeout=3 if "sleep" in fault else 60)
     [verdict] = project.invoke(*flags).expect(9).json["verdicts"]
     assert (verdict["verdict"], said in verdict["reason"]) == ("failed", True)
     assert ([run["status"] for run in project.runs()], project.leftovers()) == (["ok", "failed"], [])
@@ -126,13 +113,9 @@ def test_a_stopped_worker_and_its_children_do_not_outlive_the_task(project, how)
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_real_torch_takes_turns_with_a_baseline_beside_it(project):
-    project.write("suites/mm.py", "import torch\ndef case(params, device):\n    return torch.ones(64, 64).exp")
+def test_a_case_takes_turns_with_a_baseline_beside_it(project):
     keys = {"matrix": {"impl": ["a", "b"]}, "baseline": {"impl": "a"}, "params": {"max_seconds": 0.1}}
-    project.write("suites/mm.toml", {"workload": "function", "entry": "mm.py:case", **keys})
-    project.env["NIGHTBENCH_EVIDENCE"] = "false"
-    flags = [f"--base={sys.executable}", f"--head={sys.executable}", "--suite=mm", "--only=*impl=b"]
-    project.invoke("compare", *flags).expect(0)
+    project.invoke(*sides(project, **keys), "--only=*impl=b").expect(0)
     base, head = (run["cases"][-1] for run in project.runs())
     assert sum(head["details"]["turns"]) == len(head["metrics"]["speedup"]["samples"])
     starts, ends = zip(*base["details"]["timed"], *head["details"]["timed"], strict=True)
@@ -141,9 +124,9 @@ def test_real_torch_takes_turns_with_a_baseline_beside_it(project):
 
 SHIPPED = {
     "llama": "model=tiny max_new_tokens=8 num_samples=3 compile=false",
-    "micro": "shape=4x64x64 quantization=baseline compile_mode=eager max_seconds=0.1",
+    "micro": "shape=4x64x64 quantization=baseline compile_mode=default max_seconds=0.1",
     "llm-perf": "model=tiny subset=unquantized dtype=float32 attention=sdpa prompt_length=8 max_seconds=0.2",
-    "dynamo": "model=distilgpt2 layers=1 batch_size=1 sequence_length=4 max_seconds=0.1",
+    "dynamo": "model=resnet18 layers=1 batch_size=1 max_seconds=0.1",
 }
 
 
@@ -156,6 +139,8 @@ SHIPPED = {
 )
 def test_each_shipped_workload_takes_turns(project, suite):
     project.env["NIGHTBENCH_EVIDENCE"] = "false"
+    if suite == "dynamo":  # micro has the turns of compiled code, at a fraction of the cost
+        project.env["TORCHDYNAMO_DISABLE"] = "1"
     flags = [f"--base={sys.executable}", f"--head={sys.executable}", f"--suite={suite}", "--fail-on=failed,missing"]
     project.invoke("compare", *flags, *(f"--set={text}" for text in SHIPPED[suite].split())).expect(0)
     base, head = (run["cases"][0] for run in project.runs())

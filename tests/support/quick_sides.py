@@ -1,0 +1,28 @@
+"""Interpreters that start in a few milliseconds, for tests that measure many pairs."""
+
+import sys
+
+from support.wheels import TINY_TORCH
+
+# Enough of torch for the `function` workload.
+_TORCH = """
+import sys, types
+Tensor = type("Tensor", (), {})
+float64, float32, float16, bfloat16 = range(4)
+manual_seed = lambda seed: None
+cuda = types.SimpleNamespace(is_available=lambda: False, is_initialized=lambda: False)
+sys.modules["torch.distributed"] = distributed = types.ModuleType("distributed")
+sys.modules["torch.utils._pytree"] = types.SimpleNamespace(tree_flatten=lambda value: ([value], None))
+"""
+
+
+def bare_python(project, name="bare"):
+    """A Python without packages, in whose processes SIDE is `name`."""
+    path = project.write(f"../{name}", f'#!/bin/sh\nSIDE={name} exec {sys.executable} -S "$@"').resolve()
+    path.chmod(0o755)
+    return path
+
+
+def use_small_torch(project, more_code=""):
+    project.write("fake/torch.py", TINY_TORCH.format(version="2.13.0") + _TORCH + more_code)
+    project.env["PYTHONPATH"] = str(project.root / "fake")
