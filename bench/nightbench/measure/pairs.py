@@ -25,20 +25,20 @@ from nightbench.workloads.context import CaseContext, RunJob
 # Measures one side's case. Its worker is started through the function that it is given, if any.
 Attempt = Callable[[RunJob | None], list[CaseRecord]]
 
+MOST_PAIRS = 100
+_USUAL_PAIRS = 20  # enough for a verdict on a noisy machine
+_PROGRESS_SECONDS = 10
 _FEWEST_ROUNDS, _FEWEST_FOR_PRECISION = 2, 10
 _LEAST_SHARE = 0.35  # of the start-up's time, for the turns
 _PRECISION = 0.2  # a pair's standard error, as a share of the change that is to be seen
 
 
-@dataclass(frozen=True)
-class Aim:
-    min_change: float
-    seconds: float  # that a pair may take, if the budget is to pay for enough of them
-
-
 @dataclass
 class Turns:
-    aim: Aim
+    """One pair of workers, both alive, that measure in short turns so that the machine's noise meets them alike."""
+
+    min_change: float
+    affordable: float  # the seconds that a pair may take, if the budget is to pay for enough of them
     were_together: bool = False  # one side was set up while the other held its memory
     why_not: str | None = "it does not use nightbench's timer"
     _jobs: list[tuple[CaseContext, Job]] = field(default_factory=list)
@@ -61,9 +61,13 @@ class Turns:
         return [first(run_first), of_second or second(None)]
 
     def _run_both(self) -> None:
-        ticker = Ticker(self._sample_machine)
+        ticker, players = Ticker(self._sample_machine), []
         with ExitStack() as stack:
-            players = [self._start(context, job, ticker, stack) for context, job in self._jobs]
+            for context, job in self._jobs:
+                pipes = stack.enter_context(pipes_in(job.folder))
+                command = context.interpreter.command([*job.argv(context.python), str(job.folder)], {}, context.out)
+                child = stack.enter_context(context.runtime.guard.child(command, context.log))
+                players.append(Player(child, pipes, context.timeout, ticker))
             self._conduct(*players)
             endings = [player.child.finished() for player in players]
         for (context, job), ending in zip(self._jobs, endings, strict=True):
@@ -72,13 +76,6 @@ class Turns:
     def _sample_machine(self) -> None:
         for context, _ in self._jobs:
             context.watch.sample()
-
-    @staticmethod
-    def _start(context: CaseContext, job: Job, ticker: Ticker, stack: ExitStack) -> Player:
-        pipes = stack.enter_context(pipes_in(job.folder))
-        command = context.interpreter.command([*job.argv(context.python), str(job.folder)], {}, context.out)
-        child = stack.enter_context(context.runtime.guard.child(command, context.log))
-        return Player(child, pipes, context.timeout, ticker)
 
     def _conduct(self, first: Player, second: Player) -> None:
         """Both import torch at once. From then on only one runs at a time."""
@@ -98,7 +95,7 @@ class Turns:
 
     def _take_turns(self, players: Sequence[Player], start_up_seconds: float) -> None:
         """Turns that last longer than a start-up teach less than a new pair, which also draws new luck."""
-        seconds = min(start_up_seconds, max(self.aim.seconds - start_up_seconds, _LEAST_SHARE * start_up_seconds))
+        seconds = min(start_up_seconds, max(self.affordable - start_up_seconds, _LEAST_SHARE * start_up_seconds))
         deadline, chance = time.monotonic() + seconds, random.SystemRandom()
         differences: list[float] = []
         while all(player.tell("go") for player in chance.sample(players, 2)):
@@ -110,13 +107,8 @@ class Turns:
 
     def _is_precise(self, differences: list[float]) -> bool:
         """Both sides count alike here, or stopping early would favour one."""
-        wanted = _PRECISION * max(self.aim.min_change, abs(statistics.median(differences)))
+        wanted = _PRECISION * max(self.min_change, abs(statistics.median(differences)))
         return len(differences) >= _FEWEST_FOR_PRECISION and standard_error(differences) <= wanted
-
-
-MOST_PAIRS = 100
-_USUAL_PAIRS = 20  # enough for a verdict on a noisy machine
-_PROGRESS_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -140,13 +132,11 @@ class SharedCase:
     def statuses(self) -> set[Status]:
         return {r.run.record.cases[place].status for r, place in zip(self.runners, self.places, strict=True)}
 
-    def measure_pair(self, number: int, aim: Aim) -> None:
+    def measure_pair(self, number: int, turns: Turns) -> None:
         start, order = time.monotonic(), self._next_order()
         places = [len(runner.run.record.cases) for runner in self.runners] if number else self.places
         attempts = [partial(self.runners[side].attempt, places[side], self.case(side), number) for side in order]
-        turns, together = Turns(aim), None
-        if not self.why_apart:
-            together = turns.measure(*attempts)
+        together = None if self.why_apart else turns.measure(*attempts)
         if together and not self._is_suspect(together, turns):
             results, self._has_taken_turns = together, True
             self.why_apart = None if _failure(together) else turns.why_not
@@ -204,7 +194,7 @@ class Pairing:
         places = [(on_base[case.title], place) for place, case in enumerate(head) if case.title in on_base]
         self._cases = [SharedCase(self.runners, both) for both in places]
         self._records = [runner.run.record for runner in self.runners]
-        self._start = self._last_line = time.monotonic()
+        self._start = time.monotonic()
         self._said_apart: set[str] = set()
 
     def compare(self) -> list[Verdict]:
@@ -222,7 +212,7 @@ class Pairing:
 
     def _pair(self, case: SharedCase, number: int) -> None:
         settings = self.runtime.settings
-        case.measure_pair(number, Aim(settings.min_change, settings.budget / len(self._cases) / _USUAL_PAIRS))
+        case.measure_pair(number, Turns(settings.min_change, settings.budget / len(self._cases) / _USUAL_PAIRS))
         if case.why_apart and case.statuses() == {Status.OK}:
             text = f"{case.case().suite.name}: the sides run one after the other, not in turns,\n  as {case.why_apart}"
             if text not in self._said_apart:
@@ -235,6 +225,7 @@ class Pairing:
         judge.require_metrics()
         first = 1 + max((entry.pair or 0 for run in self._records for entry in run.cases), default=0)
         waiting, limit = self._still_open(self._cases, judge), f"{MOST_PAIRS} pairs are the limit"
+        last_line = self._start
         for number in range(first, first + MOST_PAIRS - 1):
             if not any(map(self._can_afford, waiting)):
                 limit = "the budget is spent"
@@ -242,7 +233,10 @@ class Pairing:
             for case in filter(self._can_afford, waiting):
                 self._pair(case, number)
             waiting = self._still_open(waiting, judge)
-            self._progress(number, len(waiting))
+            if time.monotonic() - last_line >= _PROGRESS_SECONDS:
+                last_line = time.monotonic()
+                progress = f"pair {number + 1} after {last_line - self._start:.0f} s; open cases: {len(waiting)}"
+                self.runtime.console.say(progress)
         verdicts = judge.verdicts()
         if waiting:
             self._say_what_is_open(f"{limit}, with {len(waiting)} of {len(self._cases)} cases not yet clear", verdicts)
@@ -270,13 +264,6 @@ class Pairing:
         if self.is_clear and any(judged.pairs for judged in metrics):
             return self.is_clear([judged.verdict for judged in metrics])
         return is_settled(metrics, all_matter=bool(self.runtime.settings.judged_metrics))
-
-    def _progress(self, number: int, open_cases: int) -> None:
-        if time.monotonic() - self._last_line >= _PROGRESS_SECONDS:
-            self._last_line = time.monotonic()
-            self.runtime.console.say(
-                f"pair {number + 1} after {self._last_line - self._start:.0f} s; open cases: {open_cases}"
-            )
 
     def _say_what_is_open(self, text: str, verdicts: list[Verdict]) -> None:
         console, head = self.runtime.console, self._records[1]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,18 +20,13 @@ from nightbench.tasks.catalogue import Task
 from nightbench.tasks.options import Options
 
 
-def _new_guard(state_dir: Path | None, driver: Driver | None) -> Guard:
-    with failing_as(EnvironmentFailure, f"write the undo journal in {state_dir}"):
-        return Guard(state_dir, guardian.undo_table(driver))
-
-
 @contextmanager
 def guard_apart(state_dir: Path | None, driver: Driver | None = None) -> Iterator[Guard]:
-    """A guard that is not the chain's, and is closed after the block."""
+    """A new guard, which cleans up after the block. CleanupIncomplete outranks whatever else has gone wrong."""
     guard = None
     try:
-        with signals.deferred():
-            guard = _new_guard(state_dir, driver)
+        with signals.deferred(), failing_as(EnvironmentFailure, f"write the undo journal in {state_dir}"):
+            guard = Guard(state_dir, guardian.undo_table(driver))
         yield guard
     finally:
         if guard:
@@ -49,7 +44,7 @@ class Chain:
 
     def __post_init__(self) -> None:
         declare_secrets_in(os.environ)
-        self.driver = guardian.open_driver()
+        self.driver, self._held = guardian.open_driver(), ExitStack()
 
     def settings_for(self, options: Options) -> Settings:
         """A task's --results is passed on, so that later tasks find the run that it stores."""
@@ -61,7 +56,7 @@ class Chain:
 
     def guard(self, settings: Settings) -> Guard:
         with signals.deferred():
-            self._guard = self._guard or _new_guard(settings.state_dir, self.driver)
+            self._guard = self._guard or self._held.enter_context(guard_apart(settings.state_dir, self.driver))
         return self._guard
 
     def perform(self, task: Task[...], options: Options, is_followed: bool) -> Any:
@@ -112,11 +107,9 @@ class Chain:
                 guard.end_task()
 
     def close(self) -> None:
-        """Raises CleanupIncomplete, which outranks whatever else has gone wrong."""
         with signals.deferred():
-            guard, self._guard = self._guard, None
-            if guard:
-                guard.close().raise_if_incomplete()
+            self._guard = None
+            self._held.close()
 
 
 @dataclass(frozen=True)
