@@ -5,52 +5,34 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.base.errors import BadInput, suggest
-from nightbench.formats.readers import (
-    action,
-    asv,
-    bencher,
-    flat,
-    google,
-    hyperfine,
-    liger,
-    llama_bench,
-    nvbench,
-    optimum,
-    plain_csv,
-    pyperf,
-    pytest_benchmark,
-    torchbench,
-    tritonbench,
-    v3,
-    vllm,
-)
+from nightbench.formats.readers import asv, dashboards, flat, harnesses, inference, plain_csv, pytorch
 from nightbench.formats.readers.documents import looks_like_json, parse_json, read_limited
 from nightbench.formats.readers.report import Malformed, Report
 from nightbench.formats.readers.tables import Table, column_key, parse_table
 
 # Each returns None for what is not its format. The first that answers wins, and the plain forms come last.
 _JSON_READERS: tuple[Callable[[Any], list[Report] | None], ...] = (
-    action.read_history,
-    torchbench.read_metrics,
+    dashboards.read_action_history,
+    pytorch.read_torchbench,
     asv.read,
-    hyperfine.read,
-    vllm.read_serve,
-    vllm.read_latency,
-    vllm.read_throughput,
-    llama_bench.read,
-    bencher.read,
-    optimum.read,
-    pytest_benchmark.read,
-    pyperf.read,
-    nvbench.read,
-    google.read,
-    v3.read,
+    harnesses.read_hyperfine,
+    inference.read_vllm_serve,
+    inference.read_vllm_latency,
+    inference.read_vllm_throughput,
+    inference.read_llama_bench,
+    dashboards.read_bencher,
+    inference.read_optimum,
+    harnesses.read_pytest_benchmark,
+    harnesses.read_pyperf,
+    harnesses.read_nvbench,
+    harnesses.read_google,
+    dashboards.read_v3,
 )
 _TABLE_READERS: tuple[Callable[[Table], list[Report] | None], ...] = (
-    torchbench.read_dynamo,
-    llama_bench.read_table,
-    liger.read,
-    tritonbench.read,
+    pytorch.read_dynamo,
+    inference.read_llama_bench_table,
+    pytorch.read_liger,
+    pytorch.read_tritonbench,
 )
 
 
@@ -94,7 +76,7 @@ def _read_json(document: Any, keys: list[str]) -> list[Report] | None:
     for reader in _JSON_READERS:
         if (reports := reader(document)) is not None:
             return reports
-    return action.read_custom(document, keys) or flat.read(document, keys)
+    return dashboards.read_action_json(document, keys) or flat.read(document, keys)
 
 
 def _read_table(table: Table, keys: list[str]) -> list[Report] | None:
