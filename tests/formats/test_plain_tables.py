@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightbench.base.errors import BadInput
-from nightbench.formats.readers import plain_csv, tables
+from nightbench.formats.readers import plain, tables
 from support.readings import readings, reports, samples, summary
 
 
@@ -223,7 +223,7 @@ def test_a_header_with_no_rows_is_named_as_such(text):
 
 @pytest.mark.parametrize(
     ("module", "limit", "what"),
-    [(tables, "MOST_VALUES", "cells"), (plain_csv, "MOST_CASES", "cases"), (plain_csv, "MOST_METRICS", "series")],
+    [(tables, "MOST_VALUES", "cells"), (plain, "MOST_CASES", "cases"), (plain, "MOST_METRICS", "series")],
 )
 def test_a_table_past_a_limit_is_refused_with_it(monkeypatch, module, limit, what):
     monkeypatch.setattr(module, limit, 2)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.base.errors import BadInput, suggest
-from nightbench.formats.readers import asv, dashboards, flat, harnesses, inference, plain_csv, pytorch
+from nightbench.formats.readers import asv, dashboards, flat, harnesses, inference, plain, pytorch
 from nightbench.formats.readers.documents import looks_like_json, parse_json, read_limited
 from nightbench.formats.readers.report import Malformed, Report
 from nightbench.formats.readers.tables import Table, column_key, parse_table
@@ -86,4 +86,4 @@ def _read_table(table: Table, keys: list[str]) -> list[Report] | None:
     for reader in _TABLE_READERS:
         if (reports := reader(table)) is not None:
             return reports
-    return plain_csv.read(table, keys)
+    return plain.read(table, keys)

@@ -4,8 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from nightbench.formats.readers import plain_csv
-from nightbench.formats.readers.outcomes import has_failed, is_outcome
+from nightbench.formats.readers import plain
 from nightbench.formats.readers.report import (
     MOST_CASES,
     MOST_METRICS,
@@ -18,6 +17,7 @@ from nightbench.formats.readers.report import (
     number,
     split_unit,
 )
+from nightbench.formats.readers.rows import has_failed, is_outcome
 from nightbench.formats.readers.tables import Table, column_key
 from nightbench.formats.readers.units import direction_of, unit_in
 from nightbench.model.run import Reading
@@ -114,7 +114,7 @@ def _read_table(columns: dict[str, list[Any]], keys: Sequence[str]) -> list[Repo
         for title, values in columns.items()
     }
     lines = range(1, len(next(iter(columns.values()))) + 1)
-    reports = plain_csv.read(Table({column_key(title): title for title in columns}, cells, lines, "."), keys)
+    reports = plain.read(Table({column_key(title): title for title in columns}, cells, lines, "."), keys)
     for report in reports or ():
         report.suite = "json"
     return reports

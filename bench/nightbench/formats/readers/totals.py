@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from nightbench.formats.readers.columns import REMARKS, REPEATS
 from nightbench.formats.readers.numerals import is_number, parse
-from nightbench.formats.readers.outcomes import is_true
+from nightbench.formats.readers.rows import is_true
 from nightbench.formats.readers.tables import Table
 
 _Summary = Callable[[list[float]], float]

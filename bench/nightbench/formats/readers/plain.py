@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from nightbench.formats.readers.columns import METRIC, NAMES, SIZES
 from nightbench.formats.readers.numerals import parse
-from nightbench.formats.readers.outcomes import has_failed, is_outcome, on_success
 from nightbench.formats.readers.report import (
     MOST_CASES,
     MOST_METRICS,
@@ -19,6 +18,7 @@ from nightbench.formats.readers.report import (
     setting_text,
 )
 from nightbench.formats.readers.roles import roles_of
+from nightbench.formats.readers.rows import has_failed, is_outcome, on_success
 from nightbench.formats.readers.tables import INDEX, Row, Table
 from nightbench.formats.readers.totals import without_totals
 from nightbench.formats.readers.unit_column import UNIT, with_units_in_cells
