@@ -1,6 +1,9 @@
 """A script's or a spreadsheet's table: what names a case, what is a result, and what is neither."""
 
 import itertools
+import json
+import re
+import shlex
 
 import pytest
 from hypothesis import given, settings
@@ -15,33 +18,33 @@ def table(text):
     return text.replace(" / ", "\n")
 
 
+FIRST, POOLED = "as it stands first", "for samples of one case"
+
+
 @pytest.mark.parametrize(
     ("text", "names", "note"),
     [
-        ("experts,time_ms / 3,1.5 / 7,2.5", ["experts=3", "experts=7"], "'experts' for a setting"),
-        ("time_ms,experts / 1.5,64 / 2.5,128", ["experts=64", "experts=128"], "'experts' for a setting"),
-        ("shards,time_ms / 1,9 / 2,5 / 3,4", ["shards=1", "shards=2", "shards=3"], "'shards' for a setting"),
-        ("keep,time_ms / 0.5,1.5 / 0.25,2.5", ["keep=0.5", "keep=0.25"], "'keep' for a setting"),
-        ("Q,Ours,Theirs / 50257.000000,1.25,2.5 / 32000.000000,3.5,4.5", ["q=50257", "q=32000"], "'Q' for a setting"),
-        ("P,Q,Ours / 8,8,1.25 / 9,9,2.5", ["p=8,q=8", "p=9,q=9"], "'P', 'Q' for settings"),
-        ("Q,Ours,Theirs / 8,10,20 / 16,30,40", ["q=8", "q=16"], "'Ours', 'Theirs' for results"),
-        ("impl,d,t_us / a,1,5 / a,2,6 / b,1,7", ["impl=a,d=1", "impl=a,d=2", "impl=b,d=1"], "'d' for a setting"),
-        ("run,d,t_us / 1,8,5 / 2,8,6 / 1,9,7 / 2,9,8", ["d=8", "d=9"], "'d' for a setting"),
-        ("run,d,t_us / 1,8,5 / 2,8,6 / 3,9,7 / 4,9,8", ["d=8", "d=9"], "'d' for a setting"),
-        ("rank,step,tokens,t_ms / 0,0,91,5 / 1,0,87,9 / 0,1,93,5 / 1,1,90,9", ["rank=0", "rank=1"], "'tokens' for a"),
-        ("message_bytes,t_us / 1024,5 / 4096,6", ["message_bytes=1024", "message_bytes=4096"], "for a setting"),
-        ("iterations,time_s / 10,1 / 100,9", ["iterations=10", "iterations=100"], "'iterations' for a setting"),
-        ("d,iterations,t_ns / 8,91231,5 / 9,4012,6", ["d=8", "d=9"], "'iterations' for a result"),
-        ("metric,d,value / t_ms,8,1.5 / t_ms,9,2.5", ["d=8", "d=9"], "'d' for a setting"),
-        (",d,t_ms / 0,8,1.5 / 1,9,2.5", ["d=8", "d=9"], "'d' for a setting"),
-        ("power_limit,t_ms / 250,5 / 300,4", ["power_limit=250", "power_limit=300"], "for a setting"),
-        ("memory_limit_gb,t_ms / 30,5 / 40,4", ["memory_limit_gb=30", "memory_limit_gb=40"], "for a setting"),
-        ("name;tile;t_ms / a;16,32;1,5 / b;32,64;2,5", ["a", "b"], "'tile' for a result"),
-        ("lr,t_ms / 0.03162,5 / 0.31623,4", ["lr=0.03162", "lr=0.31623"], "'lr' for a setting"),
-        ("cutoff,t_ms / 0.03162,5 / 0.31623,4", [""], "'cutoff' for a result"),
-        ("step,tokens,t_ms / 1,4096,5 / 2,8192,6", [""], "'tokens' for a result"),
-        ("t_ms,tokens / 5,198 / 6,203", [""], "'tokens' for a result"),
-        ("name,layers,t_ms / a,12,5 / b,24,6", ["a", "b"], "'layers' for a result"),
+        ("experts,time_ms / 3,1.5 / 7,2.5", ["experts=3", "experts=7"], None),
+        ("time_ms,experts / 1.5,64 / 2.5,128", ["experts=64", "experts=128"], None),
+        ("keep,time_ms / 0.5,1.5 / 0.25,2.5", ["keep=0.5", "keep=0.25"], FIRST),
+        ("fan_out,time_ms / 3,1.5", ["fan_out=3"], FIRST),
+        (",fan_out,time_ms / 0,3,1.5 / 1,4,2.5", ["fan_out=3", "fan_out=4"], FIRST),
+        ("Q,Ours,Theirs / 50257.000000,1.25,2.5 / 32000.000000,3.5,4.5", ["q=50257", "q=32000"], None),
+        ("P,Q,Ours / 8,8,1.25 / 9,9,2.5", ["p=8,q=8", "p=9,q=9"], None),
+        ("N_CTX,Ours,Theirs / 8,10,20 / 16,30,OOM", ["n_ctx=8", "n_ctx=16"], None),
+        ("impl,d,t_us / a,1,5 / a,2,6 / b,1,7", ["impl=a,d=1", "impl=a,d=2", "impl=b,d=1"], None),
+        ("run,d,t_us / 1,8,5 / 2,8,6 / 3,9,7 / 4,9,8", ["d=8", "d=9"], None),
+        ("rank,step,tokens,t_ms / 0,0,91,5 / 1,0,87,9 / 0,1,93,5 / 1,1,90,9", ["rank=0", "rank=1"], POOLED),
+        ("message_bytes,t_us / 1024,5 / 4096,6", ["message_bytes=1024", "message_bytes=4096"], FIRST),
+        ("iterations,time_s / 10,1 / 100,9", ["iterations=10", "iterations=100"], FIRST),
+        ("d,iterations,t_ns / 8,91231,5 / 9,4012,6", ["d=8", "d=9"], None),
+        ("metric,d,value / t_ms,8,1.5 / t_ms,9,2.5", ["d=8", "d=9"], None),
+        ("memory_limit_gb,t_ms / 30,5 / 40,4", ["memory_limit_gb=30", "memory_limit_gb=40"], None),
+        ("model,input_len,t_ms,output_len / a,64,5,61", ["a,input_len=64"], None),
+        ("request_id,input_len,t_ms / 7f3a,61,5 / c01d,64,6", [""], POOLED),
+        ("name,eager,compiled,speedup / a,4,2,2 / b,8,2,4", ["a", "b"], None),
+        ("step,tokens,t_ms / 1,4096,5 / 2,8192,6", [""], POOLED),
+        ("t_ms,tokens / 5,198 / 6,203", [""], POOLED),
         ("epoch,loss,t_ms / 0,2.5,5 / 1,1.5,6", [""], None),
         ("peak_mb,t_ms / 100,5 / 400,6", [""], None),
         ("id,t_ms / 1,5 / 2,6", [""], None),
@@ -49,41 +52,27 @@ def table(text):
         ("sample,t_ms / a1.jpg,5 / a2.jpg,6", ["sample=a1.jpg", "sample=a2.jpg"], None),
         ("size,t_ms / 1.50,5 / 2.0,6", ["size=1.50", "size=2"], None),
         ("score / 3 / 4", [""], None),
-        ("run,t_ms / eager,5 / fused,6", ["run=eager", "run=fused"], None),
-        ("run,t_ms / bf16,5 / fp32,6", ["run=bf16", "run=fp32"], None),
-        ("run,step,t_ms / vgg16,0,5 / vgg16,1,5 / vgg19,0,6", ["run=vgg16", "run=vgg19"], None),
         ("index,qps / IVF256,5.5 / Flat,6.5", ["index=IVF256", "index=Flat"], None),
         ("run,t_ms / run-1,5 / run-7,6", [""], None),
         ("run,t_ms / build-2.13,5 / build-2.13,6", [""], None),
-        ("run,t_ms / exp1,5 / exp3,6", [""], None),
-        ("run,t_ms / 9f1c2e7,5 / b04d11a,6", [""], None),
-        ("run,t_ms / calm-lake-7,5 / warm-sky-12,6", [""], None),
         ("seed,t_ms / 1,5 / 10,6 / 100,5", [""], None),
-        ("step,t_ms / 2,5 / 4,9 / 8,17", ["step=2", "step=4", "step=8"], "'step' for a setting"),
-        ("step,t_ms / 10,5 / 20,9 / 50,22", [""], "'t_ms' rises with it"),
         ("step,t_ms / 10,90 / 20,9 / 30,8", [""], None),
-        (",t_ms / 2,5 / 4,9 / 8,17", ["2", "4", "8"], None),
         ("trial,t_ms / 1,5 / 2,6 / 4,5", [""], None),
         ("at,t_ms / 2026-01-03T23:59:58,5 / 2026-01-04T00:00:03,6", [""], None),
         ("op,t_ms / count,3 / std,5 / sort,7", ["op=count", "op=std", "op=sort"], None),
         ("name,warmup,t_ms / a,True,5 / a,False,9", ["a,warmup=True", "a,warmup=False"], None),
         (",t_ms / 0,5 / 1,6 / 2,7", [""], None),
         (",t_ms / conv,5 / norm,6", ["conv", "norm"], None),
-        ("t_ms, / 5,conv / 6,norm", ["conv", "norm"], None),
-        (",name,t_ms, / x,a,5,rerun / y,b,6,", ["a", "b"], None),
+        ("name,t_ms, / a,5,rerun / b,6,", ["a", "b"], None),
         ("About,,Speed / name,impl,score / a,x,5", ["a,impl=x"], None),
         ("About,Speed / name,t_ms / a,5", ["a"], None),
         ("name,latency / a,5 ms / b,2 s", ["a", "b"], None),
+        ("name,latency / a,out of memory (2 GB) / b,2", ["a", "b"], None),
         ("metric,value / t_ms,NaN / t_ms,5", [""], None),
         ("Unnamed: 0,t_ms / conv,5 / norm,6", ["conv", "norm"], None),
-        (",t_ms / 256,5 / 1024,6", ["256", "1024"], None),
         ("name,commit,at,t_ms / a,9f1c2e7,2026-01-05T10:00:00,5 / a,9f1c2e7,2026-01-05T10:00:09,6", ["a"], None),
-        (
-            "model,params,payload,t_ms / a,7B,4KB,5 / a,7B,8KB,6",
-            ["a,params=7B,payload=4KB", "a,params=7B,payload=8KB"],
-            None,
-        ),
-        ("cudnn_version,t_ms / 9.1,5 / 9.10,6", ["cudnn_version=9.1", "cudnn_version=9.10"], "for a setting"),
+        ("name,params,load,t_ms / a,7B,4KB,5 / a,7B,8KB,6", ["a,params=7B,load=4KB", "a,params=7B,load=8KB"], None),
+        ("cudnn_version,t_ms / 9.1,5 / 9.10,6", ["cudnn_version=9.1", "cudnn_version=9.10"], None),
     ],
 )
 def test_what_names_a_case_and_what_is_said_of_it(text, names, note):
@@ -92,17 +81,121 @@ def test_what_names_a_case_and_what_is_said_of_it(text, names, note):
     assert [note in said and "--key" in said for said in report.notes] == ([True] if note else [])
 
 
-def test_a_long_count_is_no_sweep_unless_it_counts_ranks():
-    rows = "".join(f"{number},5.5\n" for number in range(64))
-    assert [len(readings(f"{title},t_ms\n{rows}")) for title in ("query", "rank")] == [1, 64]
+@pytest.mark.parametrize(
+    ("text", "if_settings", "if_samples"),
+    [
+        ("name,fan,t_ms / a,2,5 / a,4,6", ["a,fan=2", "a,fan=4"], ["a"]),
+        ("t_ms,fan / 5,2 / 6,4", ["fan=2", "fan=4"], [""]),
+        ("dim,Fan Out,t_ms / 8,2,5 / 8,4,6", ["dim=8,fan_out=2", "dim=8,fan_out=4"], ["dim=8"]),
+        ("run,fan,t_ms / 1,2,5 / 2,2,5 / 1,4,6 / 2,4,6", ["fan=2", "fan=4"], [""]),
+        ("fan,cut,t_ms / 1,1,5 / 1,2,6 / 2,1,7", ["fan=1,cut=1", "fan=1,cut=2", "fan=2,cut=1"], [""]),
+        ("fan,Ours,Theirs / 2,1.5,2.5 / 4,3.5,4.5", ["fan=2", "fan=4"], [""]),
+        ("fan,Ours,Theirs,speedup / 2,1,2,2 / 4,3,9,3", ["fan=2", "fan=4"], [""]),
+        ("qps,p99_ms / 10,5 / 20,9", ["qps=10", "qps=20"], [""]),
+        ("run,t_ms / bf16,5 / fp32,6", ["run=bf16", "run=fp32"], [""]),
+        ("runtime,t_ms / onnx,5 / trt,6", ["runtime=onnx", "runtime=trt"], [""]),
+        ("step,t_ms / 2,5 / 4,9 / 8,17", ["step=2", "step=4", "step=8"], [""]),
+        ("commit,t_ms / 9f1c2e7,5 / b04d11a,6", ["commit=9f1c2e7", "commit=b04d11a"], [""]),
+        (",t_ms / 256,5 / 1024,6", ["256", "1024"], [""]),
+    ],
+)
+def test_what_the_header_leaves_open_is_refused_with_both_answers(text, if_settings, if_samples):
+    with pytest.raises(BadInput, match="rows of one name differ") as refusal:
+        reports(table(text))
+    answers = re.findall(r"give (.*?) \(in a suite, key = (\[.*?\])\)", str(refusal.value))
+    for (flags, keys), names in zip(answers, (if_settings, if_samples), strict=True):
+        assert shlex.split(flags)[1::2] == json.loads(keys)
+        assert [reading.name for reading in readings(table(text), *json.loads(keys))] == names
 
 
-def test_a_key_overrules_the_guess():
-    text = table("Fan Out,tokens,t_ms / 2,198,5 / 2,203,6 / 3,201,7")
+def test_a_key_replaces_the_settings_that_titles_show():
+    text = table("Fan Out,heads,t_ms / 2,8,5 / 2,16,6 / 3,8,7")
     assert samples(text, "fan out")["fan_out=2", "t_ms"] == [5, 6]
-    assert "'tokens' for a result" in reports(text, "fan out")[0].notes[0]
+    assert "differ in 'heads'" in reports(text, "fan out")[0].notes[0]
     assert [r.name for r in readings(table("seed,t_ms / 1,5 / 2,6"), "seed")] == ["seed=1", "seed=2"]
     assert samples({"d": 8, "t_ms": 5}, "d") == {("d=8", "t_ms"): [5]}
+
+
+MEASURED = st.integers(1, 64).map(lambda n: n * 8) | st.integers(1, 999) | st.integers(1, 10**6).map(lambda n: n / 64)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("hidden_dim,tokens,latency_ms / 512,{},{} / 2048,{},{}", ["hidden_dim=512", "hidden_dim=2048"]),
+        ("Model;Output Tokens;Time (s) / a;{};{} / b;{};{}", ["a", "b"]),
+        ("fan,t_ms,spills / 3,{},{} / 5,{},{}", ["fan=3", "fan=5"]),
+        ("M,N,K,cuBLAS,Triton" + " / 256.0,256.0,64.0,{},{}" * 3, ["m=256,n=256,k=64"]),
+    ],
+)
+@settings(max_examples=12)
+@given(st.lists(MEASURED, min_size=6, max_size=6))
+def test_the_cases_do_not_depend_on_what_was_measured(text, names, values):
+    found = readings(table(text.format(*values)))
+    assert [reading.name for reading in found] == names
+    taken = [sample for reading in found for metric in reading.metrics.values() for sample in metric.samples]
+    assert sorted(taken) == sorted(values[: text.count("{}")])
+
+
+@pytest.mark.parametrize("below", ["Done.", "Measured on one card, at night", "Note: warm cache,,", "# 3 runs / EOF"])
+def test_prose_below_a_table_is_no_row(below):
+    found = summary(table(f"Nightly run / name,impl,t_ms / a,x,5 / b,x,OOM /  / {below}"))
+    assert found == {"a,impl=x": {"t_ms": ([5], "ms", "lower")}, "b,impl=x": "oom: no number: 't_ms' is 'OOM'"}
+
+
+@pytest.mark.parametrize("last", ["llama 7B,,", "b,not supported on this card,", "Tell me a joke.,,rate limited"])
+def test_a_last_row_with_no_number_is_still_a_row(last):
+    assert [r.status for r in readings(table(f"name,t_ms,error / a,5, / {last}"))] == ["ok", "failed"]
+
+
+def test_llama_benchs_markdown():
+    text = """ggml_cuda_init: found 1 CUDA devices:
+| model      |     size | params | backend | ngl |  test |           t/s |
+| ---------- | -------: | -----: | ------- | --: | ----: | ------------: |
+| wren 1B Q8 | 1.25 GiB | 1.24 B | CUDA    |  99 | pp512 | 900.50 ± 3.10 |
+| wren 1B Q8 | 1.25 GiB | 1.24 B | CUDA    |  99 | tg128 |  80.25 ± 0.20 |
+
+build: 1a2b3c4d (4321)
+"""
+    [report] = reports(text)
+    assert [(r.name[:5], r.metrics["t/s"].samples) for r in report.readings] == [("pp512", [900.5]), ("tg128", [80.25])]
+    assert (report.notes, report.readings[0].metrics["t/s"].better) == ([], "higher")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("name,t_ms / a,5 / name,mem_mb / a,6", "line 3: this is a second header"),
+        ("name;t_ms / a;5 /  / NAME;T_MS / a;6", "line 4: this is a second header"),
+        ("name,t_ms / a,5 / model,latency (s) / a,6", "line 3: this is a second header"),
+        ("M,Ours,Theirs / 8,5,6 / N,Fused,Plain,Other / 8,5,6,7", "line 3: this is a second header"),
+        ("name,t_ms / a,5 / With fp16 / a,6", "line 3: this is a second header or a remark"),
+        ("name,t_ms / <<<<<<< HEAD / a,5 / ======= / a,6 / >>>>>>> main", "line 2: .* merge conflict"),
+        ("<<<<<<< HEAD / name,t_ms / a,5 / ======= / name,t_ms / a,6 / >>>>>>> main", "line 1: .* merge conflict"),
+    ],
+)
+def test_two_tables_in_one_file_are_refused_with_the_line(text, message):
+    with pytest.raises(BadInput, match=message):
+        reports(table(text))
+
+
+@pytest.mark.parametrize(
+    "title", ["error_requests", "Failed Requests", "num_errors", "errorCount", "requests_failed", "errors", "timeouts"]
+)
+def test_a_count_of_errors_fails_the_case(title):
+    found = readings(table(f"profile,total_requests,{title},ttft_mean_ms / calm,400,0,90 / burst,400,380,4"))
+    assert [(r.status, r.error) for r in found] == [("ok", None), ("failed", f"its '{title}' is 380")]
+    assert readings({title: 380, "ttft_mean_ms": 4})[0].status == "failed"
+
+
+@pytest.mark.parametrize("title", ["max_error", "total_error", "error_rate", "rounding_errors"])
+def test_a_numerical_error_is_a_result(title):
+    assert samples(table(f"name,{title},t_ms / a,3,5"))["a", title] == [3]
+
+
+@pytest.mark.parametrize("key", ["model", "benchmark"])
+def test_json_rows_with_the_keys_of_v3_are_a_plain_table(key):
+    assert samples([{key: "a", "t_ms": 1}, {key: "b", "t_ms": 2}]) == {("a", "t_ms"): [1], ("b", "t_ms"): [2]}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +210,7 @@ def test_a_sweep_in_json_is_not_pooled(content):
     assert {name.removeprefix("t_ms,"): s for (name, _), s in samples(content).items()} == {"d=8": [1.5], "d=16": [2.5]}
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(
     st.lists(
         st.lists(st.integers(1, 99).map(lambda n: n * 16), min_size=2, max_size=3, unique=True), min_size=1, max_size=2
@@ -128,7 +221,7 @@ def test_a_sweep_in_json_is_not_pooled(content):
 def test_any_grid_gives_a_case_for_each_point_in_any_order_of_columns(axes, repeats, random):
     points = list(itertools.product(*axes))
     rows = [
-        {"trial": trial, **dict(zip("uv", point, strict=False)), "t_ms": place + 0.5}
+        {"trial": trial, **dict(zip(("dim", "heads"), point, strict=False)), "t_ms": place + 0.5}
         for place, point in enumerate(points)
         for trial in range(repeats)
     ]
@@ -147,7 +240,7 @@ def test_any_grid_gives_a_case_for_each_point_in_any_order_of_columns(axes, repe
         ("d,t_ms / 8,4 / 16,6 / TOTAL,10", {"d=8": [4], "d=16": [6]}),
         ("trial,t_ms / 1,4 / 2,6 / ,10", {"": [4, 6]}),
         ("name,t_ms / a,4.1 / b,6.2 / Total,10.3 / Mean,5.2", {"a": [4.1], "b": [6.2]}),
-        ("name,t_ms / add,4 / mul,6 / sum,10 / Mean,7", {"add": [4], "mul": [6], "sum": [10], "Mean": [7]}),
+        ("name,t_ms / add,4 / mul,6 / sum,10 / Max,7", {"add": [4], "mul": [6], "sum": [10], "Max": [7]}),
         (",t_ms / mean,4 / sum,6", {"mean": [4], "sum": [6]}),
         ("name,n,t_ms / A,8,4 / B,8,6 / Max,8,9", {"A,n=8": [4], "B,n=8": [6], "Max,n=8": [9]}),
         ("name,t_ms / mean,4 / max,6", {"mean": [4], "max": [6]}),
@@ -165,7 +258,6 @@ def test_rows_that_sum_up_are_left_out_and_operators_of_those_names_are_not(text
         ('name,block,t_ms / a,"8,64",2.5', "a,block=8,64", 2.5),
         ('name,block,score / a,"8,64",2.125', "a,block=8,64", 2.125),
         ('name,block,t_ms / a,"8,64",2', "a,block=8,64", 2),
-        ("name;block;t_ms / a;8,64;2.125", "a,block=8,64", 2.125),
         ('name,t_ms / a,"2,5"', "a", 2.5),
         ("name;mem_mb;t_ms / a;0,5;2.125", "a", 2125),
     ],

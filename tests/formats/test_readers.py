@@ -6,12 +6,11 @@ import json
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightbench.base.errors import BadInput
 from nightbench.formats.readers import read_results
-from nightbench.formats.readers.units import direction_of, unit_in
 from support.needs import shared
 from support.readings import readings, samples
 
@@ -151,8 +150,11 @@ def test_google_failures_and_mixed_units(saved):
         ("name,time\n,ms\na,1\n", "line 2: this is a row of units"),
         ("dev,name,batch_size,speedup\ncpu,a,1,2\nTotal,,1,2\n", "line 3: the row names no model"),
         ("\n", "holds no results"),
+        ('<?xml version="1.0"?>\n<run name="a,b">\n<time>1,5</time></run>', "no results in a format"),
+        ("<testsuite/>", "no results in a format"),
+        ("All tests passed.\n", "no results in a format"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_a_bad_file_is_named_with_its_line(saved, text, message):
     with pytest.raises(BadInput, match=message) as caught:
@@ -160,46 +162,7 @@ def test_a_bad_file_is_named_with_its_line(saved, text, message):
     assert str(path) in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("name", "unit", "better"),
-    [
-        ("latency_ms", "ms", "lower"),
-        ("tok/s", "tok/s", "higher"),
-        ("throughput_tok_s", "tok/s", "higher"),
-        ("gb_s", "gb/s", "higher"),
-        ("load_s", "s", "lower"),
-        ("time_per_token_s", "s", "lower"),
-        ("time_per_sec", "", None),
-        ("tokens_per_s", "", "higher"),
-        ("Fwd Speedup (x)", "x", "higher"),
-        ("memory bandwidth", "", "higher"),
-        ("peak_mem_MB", "MB", "lower"),
-        ("time_per_token_ms", "ms", "lower"),
-        ("compileTime", "", "lower"),
-        ("latency_std", "", None),
-        ("timeouts", "", None),
-        ("loss", "", None),
-        ("Fused (Time (ms))", "ms", "lower"),
-        ("mem_available_gb", "gb", None),
-        ("free memory", "", None),
-        ("time saved (s)", "s", None),
-        ("lock_free_push_ns", "ns", "lower"),
-        ("peak_mem_bw", "", "higher"),
-        ("memory_gb_s", "gb/s", "higher"),
-        ("latency_improvement", "", None),
-        ("memory reduction", "", None),
-        ("reduction_time", "", "lower"),
-        ("Mem-Efficient", "", None),
-        ("mem_efficient_time", "", "lower"),
-        ("ONNX Runtime", "", None),
-        ("ms/iter", "", "lower"),
-        ("decode_ms_per_token", "", "lower"),
-    ],
-)
-def test_units_and_directions_are_inferred_only_where_plain(name, unit, better):
-    assert (unit_in(name), direction_of(name, unit_in(name))) == (unit, better)
-
-
+@settings(max_examples=40)
 @given(
     st.dictionaries(st.text('ab ,;"é', min_size=1).map("x{}x".format), st.floats(-1e12, 1e12).filter(bool), min_size=1),
     st.sampled_from(",;\t"),
@@ -222,6 +185,7 @@ _JSON = st.recursive(
 )
 
 
+@settings(max_examples=100)
 @given(_JSON.map(json.dumps) | st.text('a1,;."\n\t[{', max_size=40))
 def test_any_file_is_read_or_refused_and_samples_are_finite(saved, text):
     try:

@@ -96,6 +96,16 @@ def test_hyperfine():
     }
 
 
+@pytest.mark.parametrize("delimiter", ",;")
+def test_hyperfines_csv_is_in_seconds(delimiter):
+    text = "command,mean,stddev,median,user,system,min,max,parameter_n\n"
+    text += "sort a,2,0.1,2.5,1.5,0,1,3,1\nsort a,4,0.1,4.5,3.5,0.5,3,5,2\n"
+    found = summary(text.replace(",", delimiter))
+    assert list(found) == ["command=sort a,parameter_n=1", "command=sort a,parameter_n=2"]
+    first = found["command=sort a,parameter_n=1"]
+    assert (first["median"], first["stddev"]) == (([2.5], "s", "lower"), ([0.1], "s", None))
+
+
 def test_pyperf_takes_shared_metadata_and_no_warm_ups():
     runs = [{"warmups": [[1, 9.0]]}, {"warmups": [[4, 8.0]], "values": [1, 2]}, {"values": [3]}]
     lone = {"version": "1.0", "metadata": {"name": "sort"}, "benchmarks": [{"runs": runs}]}
@@ -112,7 +122,7 @@ def test_asv_in_both_formats():
         "m.track_c": [None, [["1"]]],
     }
     [report] = reports(new := top | {"result_columns": ["result", "params", "samples"], "results": rows})
-    assert (report.source, report.started.isoformat(), report.cpu) == (
+    assert (report.source.as_json(), report.started.isoformat(), report.cpu) == (
         {"sha": "c0ffee"},
         "2026-01-05T10:00:00+00:00",
         "C",
@@ -129,6 +139,15 @@ def test_asv_in_both_formats():
     assert samples(old) == {("m.timeraw_a", "time"): [2], ("m.mem_b(1)", "memory"): [8], ("m.mem_b(2)", "memory"): [9]}
     with pytest.raises(BadInput, match="1 results for 2 combinations"):
         reports(top | {"results": {"m.time_a": {"params": [["1", "2"]], "result": [8]}}})
+
+
+def test_another_version_of_an_asv_benchmark_has_other_parameters():
+    def params(version):
+        new = {"result_columns": ["result", "params", "version"], "results": {"m.time_a": [[2], [], version]}}
+        old = {"results": {"m.time_a": 2}, "benchmark_version": {"m.time_a": version}}
+        return [readings({"commit_hash": "c0ffee"} | content)[0].params for content in (new, old)]
+
+    assert (params("3f"), params(None)) == ([{"asv_version": "3f"}] * 2, [{}] * 2)
 
 
 def test_nvbench():

@@ -108,3 +108,21 @@ def test_a_command_prints_writes_and_runs_out_of_memory(project):
     }
     assert run["cases"][0]["metrics"]["load_ms"]["samples"] == [5]
     assert "took 5 ms" in project.log_of(run)
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+@pytest.mark.parametrize(
+    ("keys", "code", "expected"),
+    [({}, 6, {"s": None}), ({"key": "file"}, 0, {"s": None, "bert": [1, 2], "gpt": [5]})],
+)
+def test_files_that_name_no_case_are_not_pooled(project, keys, code, expected):
+    script = """
+        import sys
+        for name, value in {"bert-20260105": [1, 2], "gpt-20260105": 5}.items():
+            open(f"{sys.argv[1]}/{name}.json", "w").write(f'{{"latency_ms": {value}}}')
+    """
+    flags = project.script_suite("s", script, ["{out}"], results="*.json", **keys)
+    cases = project.invoke("bench", "--python", sys.executable, *flags, "--json").expect(code).json["cases"]
+    assert {case["name"]: case["metrics"].get("latency_ms", {}).get("samples") for case in cases} == expected
+    assert keys or 'key = ["file"]' in cases[0]["error"]

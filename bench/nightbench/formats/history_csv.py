@@ -1,76 +1,121 @@
-"""A history from a CSV with the columns series, run, value and better."""
+"""The table that `check --csv` judges: the columns series, run, value and better, and perhaps date and unit."""
 
+import functools
+import re
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
-from nightbench.base.errors import BadInput, suggest
-from nightbench.formats.readers.documents import read_limited
-from nightbench.formats.readers.report import Malformed, moment
+from packaging.version import InvalidVersion, Version
+
+from nightbench.base.errors import suggest
+from nightbench.formats.readers.documents import text_of
+from nightbench.formats.readers.report import Malformed, as_direction, moment, number
 from nightbench.formats.readers.tables import Row, parse_table
 from nightbench.model import units
-from nightbench.model.run import Metric
+from nightbench.model.run import Better, Metric
 from nightbench.model.series import CaseHistory, Point, RunInfo, Setting
 
 _COLUMNS = ("series", "run", "value", "better")
+_YEAR_FIRST = re.compile(r"^(\d{4})([-/.])(\d\d?)\2(\d\d?)(?=$|[T ])")
+_YEAR_LAST = re.compile(r"\d\d?\.\d\d?\.\d{4}")  # 01.12.2026 would pass for a version
+
+
+class TableRow(NamedTuple):
+    run: str
+    date: datetime | None
+    value: float | None
+    error: str | None  # where it has no value
+
+
+@dataclass(frozen=True)
+class TableSeries:
+    name: str
+    unit: str
+    better: Better
+    rows: list[TableRow]  # oldest first
+
+
+def read_series_table(path: Path) -> list[TableSeries]:
+    with text_of(path) as text:
+        table = parse_table(text, labels=("series", "run", "date"))
+        if missing := [column for column in _COLUMNS if column not in table.titles]:
+            raise Malformed(f"it has no column '{missing[0]}', and needs {', '.join(_COLUMNS)}")
+        by_series: dict[str, list[Row]] = {}
+        for row, name in zip(table.rows(), table.columns["series"], strict=True):
+            if not name:
+                raise Malformed("the series' name is empty", row.line)
+            by_series.setdefault(name, []).append(row)
+        return [_series(name, _in_order(name, rows)) for name, rows in by_series.items()]
+
+
+@functools.lru_cache(10_000)
+def _date(cell: str) -> datetime | None:
+    return moment(_YEAR_FIRST.sub(lambda day: f"{day[1]}-{day[3]:0>2}-{day[4]:0>2}", cell.removesuffix(" UTC")))
+
+
+@functools.lru_cache(10_000)
+def _place(run: str) -> Version | datetime | None:
+    """A whole number is a version too."""
+    if _YEAR_FIRST.match(run) or _YEAR_LAST.fullmatch(run):
+        return _date(run)
+    try:
+        return Version(run)
+    except InvalidVersion:
+        return _date(run)
+
+
+def _in_order(name: str, rows: list[Row]) -> list[Row]:
+    by_place: dict[Version | datetime, Row] = {}
+    kind = type(_place(rows[0].cell("run")))
+    for row in rows:
+        if (place := _place(run := row.cell("run"))) is None or type(place) is not kind:
+            kinds = "all whole numbers or versions, or all ISO dates such as 2026-12-01"
+            raise Malformed(f"'run' gives the order, so a series' runs must be {kinds}. This one is {run!r}", row.line)
+        if by_place.setdefault(place, row) is not row:
+            raise Malformed(f"{name} has the run {run} twice", row.line)
+    ordered = [by_place[place] for place in sorted(by_place)]
+    if [row.place for row in ordered] != [row.place for row in rows]:
+        decimals = [found for row in rows if (found := number(row.cell("run"))) is not None]
+        if len(decimals) == len(rows) and decimals == sorted(decimals):
+            advice = "Put the rows in the order of their versions, or give the runs whole numbers"
+            raise Malformed(f"the runs of {name} are sorted as decimals, but 2.10 follows 2.9. {advice}", rows[0].line)
+    return ordered
+
+
+def _series(name: str, rows: list[Row]) -> TableSeries:
+    if not (better := as_direction(word := rows[0].cell("better"))):
+        raise Malformed(f"'better' cannot be {word!r}. {suggest(word, ('higher', 'lower'))}", rows[0].line)
+    if other := next((row for row in rows if row.cell("better").lower() != better), None):
+        raise Malformed(f"'better' cannot be {other.cell('better')!r}: it was {better} earlier in {name}", other.line)
+    named = list(dict.fromkeys(unit for row in reversed(rows) if (unit := row.cell("unit"))))
+    return TableSeries(name, named[0] if named else "", better, [_row(row, named) for row in rows])
+
+
+def _row(row: Row, named: list[str]) -> TableRow:
+    """`named` are the series' units, the newest first. Where it names only one, an empty cell means that one."""
+    run, written, unit, value = row.cell("run"), row.cell("date"), row.cell("unit"), row.value("value")
+    if not (factor := units.factor(unit, named[0]) if len(named) > 1 else 1.0):
+        raise Malformed(f"the unit {unit!r} does not convert to the series' newest, {named[0]!r}", row.line)
+    if (date := _date(written or run)) is None and written:
+        raise Malformed(f"the date {written!r} is not written as 2026-12-01 or 2026-12-01T02:00:00Z", row.line)
+    if not written and not isinstance(_place(run), datetime):
+        date = None  # a build's number may look like a Unix time
+    if isinstance(value, float):
+        return TableRow(run, date, value * factor, None)
+    return TableRow(run, date, None, f"line {row.line} has {value!r} for its value")
 
 
 def read_history_csv(path: Path) -> list[CaseHistory]:
-    try:
-        table = parse_table(read_limited(path))
-        for column in (column for column in _COLUMNS if column not in table.titles):
-            raise Malformed(f"it has no column '{column}', and needs {', '.join(_COLUMNS)}")
-        by_series: dict[str, list[Row]] = {}
-        for row in table.rows:
-            if not row.cell("series"):
-                raise Malformed("the series' name is empty", row.line)
-            by_series.setdefault(row.cell("series"), []).append(row)
-        if not by_series:
-            raise Malformed("the table has a header and no rows")
-        runs: dict[tuple[str, str], RunInfo] = {}
-        return [_history(name, rows, runs) for name, rows in by_series.items()]
-    except Malformed as error:
-        raise BadInput(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from error
-
-
-def _place(row: Row) -> float:
-    if isinstance(number := row.value("run"), float):
-        return number
-    if when := moment(number):
-        return when.timestamp()
-    raise Malformed(f"'run' gives the order, so it must be a number or an ISO date, not {number!r}", row.line)
-
-
-def _factor(row: Row, named: list[str]) -> float:
-    """Into the first of the units that the series names. Where it names only one, an empty cell means that one."""
-    if len(named) < 2:
-        return 1.0
-    if not (factor := units.factor(row.cell("unit"), named[0])):
-        raise Malformed(f"the unit {row.cell('unit')!r} does not convert to the series' newest, {named[0]!r}", row.line)
-    return factor
-
-
-def _history(name: str, rows: list[Row], runs: dict[tuple[str, str], RunInfo]) -> CaseHistory:
-    better = rows[0].cell("better").lower()
-    history = CaseHistory(Setting("", "", "", ""), "", name, {}, name)
-    ordered: dict[float, Row] = {}
-    for row in rows:
-        if (own := row.cell("better").lower()) not in ("higher", "lower"):
-            raise Malformed(f"'better' cannot be {own!r}. {suggest(own, ('higher', 'lower'))}", row.line)
-        if own != better:
-            raise Malformed(f"'better' was {better} in the first row of {name}", row.line)
-        if ordered.setdefault(_place(row), row) is not row:
-            raise Malformed(f"{name} has the run {row.cell('run')} twice", row.line)
-    named = list(dict.fromkeys(unit for place in sorted(ordered)[::-1] if (unit := ordered[place].cell("unit"))))
-    history.metrics["value"] = Metric(
-        unit=named[0] if named else "", better="higher" if better == "higher" else "lower", samples=[]
-    )
-    for place, row in sorted(ordered.items()):
-        label = f"{place:.15g}" if isinstance(row.value("run"), float) else row.cell("run")
-        when = moment(row.cell("date") or (label if not label[-1:].isdigit() or "-" in label[1:] else ""))
-        started = when.isoformat() if when else ""
-        run = runs.setdefault((label, started), RunInfo(label, started))
-        value = row.value("value")
-        if isinstance(value, float):
-            history.points.append(Point(run, "ok", {"value": value * _factor(row, named)}, {}))
-        else:
-            history.points.append(Point(run, "failed", {}, {}, f"line {row.line} has {value!r} for its value"))
-    return history
+    runs: dict[tuple[str, datetime | None], RunInfo] = {}
+    histories = []
+    for series in read_series_table(path):
+        histories.append(history := CaseHistory(Setting("", "", "", ""), "", series.name, {}, series.name))
+        history.metrics["value"] = Metric(unit=series.unit, better=series.better, samples=[])
+        for row in series.rows:
+            if (run := runs.get(row[:2])) is None:
+                run = runs[row[:2]] = RunInfo(row.run, row.date.isoformat() if row.date else "")
+            values = {} if row.value is None else {"value": row.value}
+            history.points.append(Point(run, "ok" if values else "failed", values, {}, row.error))
+    return histories

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput, RunFailure, carrying, failing_as
+from nightbench.base.words import listed
 from nightbench.tasks.options import Repeated, Value
 from nightbench.tasks.shared import Results
 
@@ -30,7 +31,7 @@ class Ingest(Results):
     path: Repeated = Repeated("A result file, or a folder of them.")
     suite: Value = Value("The suite's name in the run (default: the file's own, or its format's).")
     better: Repeated = Repeated("higher or lower, for metrics whose direction is not plain; or GLOB=higher.")
-    key: Repeated = Repeated("A column of a plain table that names the case, such as a swept size.")
+    key: Repeated = Repeated("A column of a plain table that names the case; or file, or none.")
 
     def check(self, settings: Settings) -> None:
         from nightbench.formats.ingest import set_directions
@@ -40,67 +41,74 @@ class Ingest(Results):
         set_directions([], self.better)
 
 
-def _paths(names: Sequence[str]) -> Iterator[Path]:
+def _files(given: Sequence[str]) -> Iterator[tuple[Path, Path]]:
+    """Yields each file, and its name below the folder that was given."""
     from nightbench.formats.readers.asv import describes_results
 
-    for path in (Path(name).expanduser() for name in names):
+    for path in (Path(name).expanduser() for name in given):
         inside = sorted(file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES and file.is_file())
         inside = [file for file in inside if not describes_results(file)]
         if path.is_dir() and not inside:
             raise BadInput(f"{path} holds no result files ({', '.join(_SUFFIXES)})")
-        yield from inside or [path]
+        yield from [(file, file.relative_to(path)) for file in inside] or [(path, Path(path.name))]
 
 
 def ingest(options: Ingest, call: Call) -> object:
-    from nightbench.formats.ingest import run_from_report, set_directions
-    from nightbench.formats.readers import check_keys, read_results
+    from nightbench.formats.ingest import Importer
+    from nightbench.formats.readers import read_files
     from nightbench.measure.source import describe_source
     from nightbench.measure.upload import history_destinations, upload_runs
 
     runtime, results = call.runtime, call.runtime.settings.results
-    history, project = history_destinations(runtime), describe_source(runtime)
-    runs: dict[str, tuple[Run, Path]] = {}
-    problems, read = [], []
-    for path in _paths(options.path):
-        try:
-            reports = read_results(path, options.key)
-        except BadInput as error:
-            problems.append(str(error))
-            continue
-        read += reports
-        for report in reports:
-            report.suite = options.suite or report.suite
-            run = run_from_report(report, path, project)
-            runs[run.id] = (run, path)
-    if read:
-        check_keys(options.key, read, "--key")
-    for warning in (warning for run, _ in runs.values() for warning in run.warnings):
-        runtime.console.warn(warning)
-    used = set_directions([case for run, _ in runs.values() for case in run.cases], options.better)
-    for rule in (rule for rule in options.better if rule not in used):
-        runtime.console.warn(f"--better {rule} fits no metric")
+    history, names = history_destinations(runtime), dict(_files(options.path))
+    reports, problems = read_files(names, options.key, "--key", options.suite)
+    importer = Importer(results, describe_source(runtime))
+    by_file = {path: [importer.run_of(report, path, names[path]) for report in own] for path, own in reports.items()}
+    importer.check_order(reports, by_file)
+    _direct_and_warn(by_file, options.better, call)
+    runs = list({run.id: run for own in by_file.values() for run in own}.values())
     document: object = None
     if options.plan:
-        lines = [f"{path}: the run {run.id}, of {len(run.cases)} cases" for run, path in runs.values()]
+        lines = [f"{path}: the run {run.id}, of {len(run.cases)} cases" for path, own in by_file.items() for run in own]
         document = call.show_plan({f"store in {results}": lines})
     elif runs:
-        document = _store([run for run, _ in runs.values()], bool(options.better), call)
+        document = _store(runs, {run.id for run in runs} if options.better else importer.outdated, call)
     with carrying(document):
-        upload_runs([] if options.plan else [results / name for name in runs], history, runtime)
+        upload_runs([] if options.plan else [results / run.id for run in runs], history, runtime)
         if problems:
             raise BadInput("\n".join(problems))
     return document
 
 
-def _store(runs: list[Run], replace: bool, call: Call) -> object:
+def _direct_and_warn(by_file: dict[Path, list[Run]], rules: Sequence[str], call: Call) -> None:
+    from nightbench.formats.ingest import set_directions
+
+    warn, unused = call.runtime.console.warn, set(rules)
+    for path, runs in by_file.items():
+        cases = [case for run in runs for case in run.cases]
+        unused -= set_directions(cases, rules)
+        for warning in (warning for run in runs for warning in run.warnings):
+            warn(warning)
+        names = dict.fromkeys(name for case in cases for name in case.metrics)
+        if names and not any(metric.better for case in cases for metric in case.metrics.values()):
+            warn(
+                f"{path.name}: nothing of this file will be judged, as none of its metrics has a direction "
+                f"({listed(names, 5)}). Give --better lower, --better higher or --better GLOB=lower"
+            )
+    for rule in sorted(unused):
+        warn(f"--better {rule} fits no metric")
+
+
+def _store(runs: list[Run], replaced: set[str], call: Call) -> object:
     from nightbench.history import store
     from nightbench.report.table import show_runs
 
     console, results = call.runtime.console, call.runtime.settings.results
-    new = [run for run in runs if not (results / run.id / store.RECORD).exists()]
+    new = {run.id for run in runs if not (results / run.id / store.RECORD).exists()}
     with failing_as(RunFailure, f"store results in {results}"):
-        for run in runs if replace else new:
-            store.write_run(run, results)
+        for run in runs:
+            if run.id in new or run.id in replaced:
+                store.write_run(run, results)
     call.chain.made = [results / run.id for run in runs]
     if len(runs) == 1:
         show_runs(runs, call.chain.made, console)

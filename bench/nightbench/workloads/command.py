@@ -20,7 +20,7 @@ class CommandFile(SuiteFile):
     run: Annotated[list[ScalarText], Field(min_length=1)]
     cwd: str = "."
     results: Text | None = None
-    key: Text | list[Text] = []  # the columns of a plain table that name a case
+    key: Text | list[Text] = []  # the columns of a plain table that name a case, or `file`, or `none`
     stdout: dict[Text, str] = {}  # by metric, a pattern whose one group is the value
 
     @field_validator("stdout")

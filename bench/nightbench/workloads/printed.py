@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from nightbench.base.masking import mask
-from nightbench.formats.readers.numerals import parse
-from nightbench.formats.readers.report import Quantity, add, fail, split_unit
+from nightbench.formats.readers.report import add, fail
+from nightbench.formats.readers.tables import parse_quantity
 from nightbench.guard.command import Finished
 from nightbench.model.run import Reading
 
@@ -18,14 +18,14 @@ def read_printed(patterns: Mapping[str, str], finished: Finished) -> Reading:
     reading, problems, text = Reading(), [], _plain(mask(finished.stdout))
     for name, pattern in patterns.items():
         if not (found := list(re.finditer(pattern, text, re.MULTILINE))):
-            problems.append(
-                f"the pattern of '{name}', {pattern}, matches nothing on stdout. {_advice(pattern, finished)}"
-            )
+            advice = _advice(pattern, finished)
+            problems.append(f"the pattern of '{name}', {pattern}, matches nothing on stdout. {advice}")
             continue
         if cut := next(filter(None, map(_cut_number, found)), None):
             problems.append(f"the pattern of '{name}' takes only {cut}. Write its group as ([\\d,.e+-]+)")
             continue
-        add(reading, name, (_value(match[1] or "") for match in found))
+        # `[\d.]+` also takes the full stop that ends a sentence.
+        add(reading, name, (parse_quantity((match[1] or "").strip().rstrip(".,")) for match in found))
         if name in reading.unread:
             problems.append(f"the pattern of '{name}' found {reading.unread[name][:100]!r} where a number should be")
     if problems:
@@ -45,14 +45,6 @@ def _cut_number(match: re.Match[str]) -> str | None:
         if any(whole.start() < edge < whole.end() for edge in edges):
             return f"{match[1]} of {whole[0]}"
     return None
-
-
-def _value(found: str) -> Quantity | float | str:
-    """`[\\d.]+` also takes the full stop that ends a sentence."""
-    digits, unit = split_unit(found.strip().rstrip(".,"))
-    if (value := parse(digits, ".")) is None:
-        return found
-    return Quantity(value, unit) if unit else value
 
 
 def _advice(pattern: str, finished: Finished) -> str:

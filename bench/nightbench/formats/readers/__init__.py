@@ -1,13 +1,16 @@
-"""Readers of other tools' output, chosen by content. A new one is a file here and a line below."""
+"""Readers of other tools' output, chosen by content. A new one is a function in this folder and a line below."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from nightbench.base.errors import BadInput, suggest
 from nightbench.formats.readers import asv, dashboards, flat, harnesses, inference, plain, pytorch
-from nightbench.formats.readers.documents import looks_like_json, parse_json, read_limited
+from nightbench.formats.readers.documents import looks_like_json, parse_json, text_of
+from nightbench.formats.readers.file_names import FILE_KEY, check_repeats, name_after_file
 from nightbench.formats.readers.report import Malformed, Report
+from nightbench.formats.readers.roles import NO_KEY
 from nightbench.formats.readers.tables import Table, column_key, parse_table
 
 # Each returns None for what is not its format. The first that answers wins, and the plain forms come last.
@@ -17,8 +20,7 @@ _JSON_READERS: tuple[Callable[[Any], list[Report] | None], ...] = (
     asv.read,
     harnesses.read_hyperfine,
     inference.read_vllm_serve,
-    inference.read_vllm_latency,
-    inference.read_vllm_throughput,
+    inference.read_vllm_offline,
     inference.read_llama_bench,
     dashboards.read_bencher,
     inference.read_optimum,
@@ -33,19 +35,53 @@ _TABLE_READERS: tuple[Callable[[Table], list[Report] | None], ...] = (
     inference.read_llama_bench_table,
     pytorch.read_liger,
     pytorch.read_tritonbench,
+    harnesses.read_hyperfine_table,
 )
+_SIMPLEST = '{"latency_ms": 1.5}'
+_MARKUP = re.compile(r"\s*<[?!A-Za-z]")
+
+
+def read_files(
+    names: Mapping[Path, Path], keys: Sequence[str], keys_given_as: str, suite: str | None = None
+) -> tuple[dict[Path, list[Report]], list[str]]:
+    """Returns the reports of the good files, and what is wrong with the others.
+
+    `names` holds each file's path below the folder that was given. `suite` replaces the files' own.
+    """
+    files, problems, keys = {}, [], list(map(column_key, keys))
+    for path, name in names.items():
+        try:
+            files[path] = read_results(path, keys)
+        except BadInput as error:
+            problems.append(str(error))
+            continue
+        for report in files[path]:
+            report.suite = suite or report.suite
+            if FILE_KEY in keys and FILE_KEY not in report.columns:
+                name_after_file(report, name)
+    # A key need not fit every file, but one that fits none is a mistake. A file that only reports an error has none.
+    reports = [report for own in files.values() for report in own]
+    columns = {column for report in reports for column in report.columns}
+    unknown = [key for key in keys if key not in (*columns, FILE_KEY, NO_KEY)]
+    if unknown and any(reading.metrics for report in reports for reading in report.readings):
+        advice = suggest(unknown[0], columns) if columns else "Only a plain table has columns."
+        raise BadInput(f"{keys_given_as}: there is no column '{unknown[0]}'. {advice}")
+    if NO_KEY not in keys:
+        check_repeats(files)
+    return files, problems
 
 
 def read_results(path: Path, keys: Sequence[str] = ()) -> list[Report]:
-    """`keys` are the columns that name a case, where the file is a plain table that has them."""
-    text = read_limited(path)
-    try:
-        reports = _read(text, list(map(column_key, keys)))
-    except Malformed as error:
-        raise BadInput(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from error
-    except (AttributeError, LookupError, TypeError) as error:
-        # Readers walk a known format without asking for the type of every field.
-        raise BadInput(f"{path}: a field is missing or has the wrong type ({type(error).__name__}: {error})") from error
+    """`keys` are the columns that name a case in a plain table."""
+    keys = list(map(column_key, keys))
+    with text_of(path) as text:
+        try:
+            reports = _read(text, keys) if text.strip() else []
+        except (AttributeError, LookupError, TypeError) as error:
+            # Readers walk a known format without asking for the type of every field.
+            raise Malformed(f"a field is missing or has the wrong type ({type(error).__name__}: {error})") from error
+    if reports is None:
+        raise BadInput(f"{path} holds no results in a format that nightbench reads. The simplest is {_SIMPLEST}")
     for report in reports:
         report.settle()
     if not (reports := [report for report in reports if report.readings]):
@@ -53,37 +89,11 @@ def read_results(path: Path, keys: Sequence[str] = ()) -> list[Report]:
     return reports
 
 
-def check_keys(keys: Sequence[str], reports: Sequence[Report], given_as: str) -> None:
-    """A key need not fit every file, but one that fits none is a mistake."""
-    columns = {column for report in reports for column in report.columns}
-    for key in (key for key in keys if column_key(key) not in columns):
-        advice = suggest(key, columns) if columns else "Only a plain table has columns: other formats name their cases."
-        raise BadInput(f"{given_as}: there is no column '{key}'. {advice}")
-
-
-def _read(text: str, keys: list[str]) -> list[Report]:
-    if not text.strip():
-        return []
-    reports = (
-        _read_json(parse_json(text), keys) if looks_like_json(text) else _read_table(parse_table(text, keys), keys)
-    )
-    if reports is None:
-        raise Malformed('it holds no results in a format that nightbench reads. The simplest is {"latency_ms": 1.5}')
-    return reports
-
-
-def _read_json(document: Any, keys: list[str]) -> list[Report] | None:
-    for reader in _JSON_READERS:
-        if (reports := reader(document)) is not None:
-            return reports
-    return dashboards.read_action_json(document, keys) or flat.read(document, keys)
-
-
-def _read_table(table: Table, keys: list[str]) -> list[Report] | None:
-    if not table.lines:
-        header = ", ".join(table.titles.values())[:200]
-        raise Malformed(f"the table has a header ({header}) and no rows, so nothing was measured")
-    for reader in _TABLE_READERS:
-        if (reports := reader(table)) is not None:
-            return reports
-    return plain.read(table, keys)
+def _read(text: str, keys: Sequence[str]) -> list[Report] | None:
+    if looks_like_json(text):
+        document = parse_json(text)
+        found = next(filter(None, (reader(document) for reader in _JSON_READERS)), None)
+        return found or dashboards.read_action_json(document, keys) or flat.read(document, keys)
+    if _MARKUP.match(text) or not (table := parse_table(text, keys)).lines:
+        return None
+    return next(filter(None, (reader(table) for reader in _TABLE_READERS)), None) or plain.read(table, keys)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.formats.readers.report import MOST_CASES, Malformed, Report, add, check_limit, fail, moment, text
-from nightbench.model.run import Reading, Status
+from nightbench.model.run import Reading, SourceRecord, Status
 
 # The file holds no units. They follow from the start of the benchmark's name.
 _KINDS = {"time(raw)?": ("time", "s"), "peakmem": ("peak memory", "B"), "mem": ("memory", "B")}
@@ -24,12 +24,15 @@ def read(document: Any) -> list[Report] | None:
     for name, row in document["results"].items():
         if isinstance(row, list):
             row = dict(zip(document["result_columns"], row, strict=False))
-        for reading in _readings(name, row if isinstance(row, dict) else {"result": row}):
-            reading.params = dict(params)
+        row = row if isinstance(row, dict) else {"result": row}
+        # The version is a hash of the benchmark's code. asv itself compares no results across two of them.
+        version = row.get("version") or (document.get("benchmark_version") or {}).get(name)
+        for reading in _readings(name, row):
+            reading.params = params | ({"asv_version": str(version)} if version else {})
             readings.append(reading)
             check_limit(len(readings), MOST_CASES, "cases")
     packages = {name: version for name, version in (document.get("requirements") or {}).items() if text(version)}
-    source, started = {"sha": text(document["commit_hash"])}, moment(document.get("date"))
+    source, started = SourceRecord(sha=text(document["commit_hash"])), moment(document.get("date"))
     cpu, python = text(machine.get("cpu")), text(document.get("python"))
     return [Report("asv", readings, started, source, cpu, python=python, packages=packages)]
 

@@ -1,12 +1,14 @@
-"""JSON as tools and people write it: one document, one per line, or behind `window.BENCHMARK_DATA =`."""
+"""A result file's text, and JSON in it: one document, one per line, or behind `window.BENCHMARK_DATA =`."""
 
-import itertools
 import json
 import re
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from nightbench.base.errors import BadInput
 from nightbench.formats.readers.report import MOST_VALUES, Malformed, check_limit
 from nightbench.specs.documents import read_text
 
@@ -14,16 +16,22 @@ MOST_BYTES = 256_000_000
 MOST_OBJECTS = 300_000
 _ASSIGNMENT = re.compile(r"\s*window\.BENCHMARK_DATA\s*=")
 _DECORATION = re.compile(r"(?m)^```\w*$|\A(?://|# ).*")
+_CONFLICT = re.compile(r"(?m)^\"?(<{7}|>{7})(?![<>])")
 _BETWEEN = re.compile(r"[\s;]*")
 
 
-class Lines(list[Any]):
-    """Several documents in one file."""
-
-
-def read_limited(path: Path) -> str:
-    """Markdown's fences and a leading comment become empty lines, so that the lines keep their numbers."""
-    return _DECORATION.sub("", unicodedata.normalize("NFC", read_text(path, MOST_BYTES)))
+@contextmanager
+def text_of(path: Path) -> Iterator[str]:
+    """Gives the file's text. `Malformed` inside the block becomes `BadInput`, with the file and the line."""
+    # Markdown's fences and a leading comment become empty lines, so that the lines keep their numbers.
+    text = _DECORATION.sub("", unicodedata.normalize("NFC", read_text(path, MOST_BYTES)))
+    try:
+        if conflict := _CONFLICT.search(text):
+            line = text.count("\n", 0, conflict.start()) + 1
+            raise Malformed("this is a marker of a merge conflict. Resolve the conflict", line)
+        yield text
+    except Malformed as error:
+        raise BadInput(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from error
 
 
 def looks_like_json(text: str) -> bool:
@@ -32,15 +40,10 @@ def looks_like_json(text: str) -> bool:
 
 def parse_json(text: str) -> Any:
     check_limit(sum(map(text.count, ",:[")), MOST_VALUES, "keys and values")
-    objects = itertools.count(1)
-
-    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        check_limit(next(objects), MOST_OBJECTS, "JSON objects")
-        return _without_repeats(pairs)
-
-    decoder = json.JSONDecoder(object_pairs_hook=as_object)
+    check_limit(text.count("{"), MOST_OBJECTS, "JSON objects")
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     position = found.end() if (found := _ASSIGNMENT.match(text)) else 0
-    documents = Lines()
+    documents = []
     while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
         try:
             document, position = decoder.raw_decode(text, position)

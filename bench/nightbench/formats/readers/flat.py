@@ -1,120 +1,95 @@
-"""`{"name": number}`, where a list of numbers is that metric's samples. Several such objects are a table's rows."""
+"""JSON of no tool's format: `{"name": number}`, such objects by case, or a table by rows or by columns."""
 
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nightbench.formats.readers import plain
-from nightbench.formats.readers.report import (
-    MOST_CASES,
-    MOST_METRICS,
-    MOST_VALUES,
-    Quantity,
-    Report,
-    add,
-    check_limit,
-    ended_badly,
-    number,
-    split_unit,
-)
-from nightbench.formats.readers.rows import has_failed, is_outcome
-from nightbench.formats.readers.tables import Table, column_key
-from nightbench.formats.readers.units import direction_of, unit_in
+from nightbench.formats.readers.report import MOST_METRICS, MOST_VALUES, Report, add, check_limit
+from nightbench.formats.readers.roles import labels_of
+from nightbench.formats.readers.rows import ended_badly, is_outcome
+from nightbench.formats.readers.tables import Table, column_key, parse_quantity
 from nightbench.model.run import Reading
-
-
-def _is_flat(content: Any) -> bool:
-    """Anything with more structure is some format that we do not know, and must not be half read."""
-    if not isinstance(content, dict):
-        return False
-    values = (item for value in content.values() for item in (value if isinstance(value, list) else [value]))
-    return not any(isinstance(value, dict | list) for value in values)
+from nightbench.model.units import direction_of, unit_in
 
 
 def read(document: Any, keys: Sequence[str] = ()) -> list[Report] | None:
+    """Anything with more structure is some format that we do not know, and must not be half read."""
+    if table := table_of_rows(document) or _table_of_frame(document) or _table_of_lists(document, keys):
+        return plain.read(table, keys, "json") or []
     if _is_flat(document):
-        return _read_columns(document, keys) or [Report("json", [reading_of("", document)])]
-    if isinstance(document, dict) and all(map(_is_flat, document.values())):
-        if _is_frame(document):
-            return _read_table({title: list(column.values()) for title, column in document.items()}, keys)
-        check_limit(len(document), MOST_CASES, "cases")
-        check_limit(sum(map(len, document.values())), MOST_METRICS, "series")
-        return [Report("json", [reading_of(name, content) for name, content in document.items()])]
-    if isinstance(document, list) and all(map(_is_flat, document)):
-        if any(isinstance(value, list) for content in document for value in content.values()):
-            return None
-        titles = dict.fromkeys(title for content in document for title in content)
-        check_limit(len(titles) * len(document), MOST_VALUES, "cells")
-        return _read_table({title: [content.get(title, "") for content in document] for title in titles}, keys) or []
-    return None
+        document = {"": document}
+    if not (isinstance(document, dict) and all(map(_is_flat, document.values()))):
+        return None
+    check_limit(sum(map(len, document.values())), MOST_METRICS, "series")
+    report = Report("json")
+    for name, content in document.items():
+        _add_object(report.reading_of(name), content)
+    return [report]
 
 
-def _is_frame(document: dict[str, dict[str, Any]]) -> bool:
-    """pandas' `to_json` writes each column as an object whose keys are the rows' numbers.
-
-    Without a metric's name or a column of text, the outer keys may as well be cases, and the numbers their ranks.
-    """
-    rows = list(next(iter(document.values())))
-    is_numbered = bool(rows) and set(rows) == set(map(str, range(len(rows))))
-    has_roles = any(
-        direction_of(title, unit_in(title)) or all(isinstance(cell, str) for cell in column.values())
-        for title, column in document.items()
-    )
-    return (
-        is_numbered
-        and has_roles
-        and all(
-            list(column) == rows and not any(isinstance(cell, list) for cell in column.values())
-            for column in document.values()
-        )
-    )
+def _is_flat(content: Any, with_lists: bool = True) -> bool:
+    if not isinstance(content, dict):
+        return False
+    lists = (value if with_lists and isinstance(value, list) else [value] for value in content.values())
+    return not any(isinstance(item, dict | list) for items in lists for item in items)
 
 
-def reading_of(name: str, content: dict[str, Any]) -> Reading:
-    check_limit(len(content), MOST_METRICS, "series")
-    reading = Reading(name)
+def _add_object(reading: Reading, content: dict[str, Any]) -> None:
+    """A list is its metric's samples."""
     outcomes = {key: str(value) for key, value in content.items() if is_outcome(key)}
-    if not (ended_badly(reading, content.get("status"), content.get("error")) or has_failed(reading, outcomes)):
-        for metric, value in content.items():
-            add(reading, metric, map(_with_unit, (value or [None]) if isinstance(value, list) else [value]))
-    return reading
+    if ended_badly(reading, content.get("status"), content.get("error"), outcomes):
+        return
+    for metric, value in content.items():
+        samples = (value or [None]) if isinstance(value, list) else [value]
+        # `7B` is as likely a model's size as seven bytes, so here a space must stand before the unit.
+        add(reading, metric, (parse_quantity(one) if isinstance(one, str) and " " in one else one for one in samples))
 
 
-def _with_unit(value: object) -> object:
-    """`7B` is as likely a model's size as seven bytes, so here a space must stand before the unit."""
-    if isinstance(value, str) and " " in value:
-        digits, unit = split_unit(value.strip())
-        if (found := number(digits)) is not None:
-            return Quantity(found, unit) if unit else found
-    return value
-
-
-def _read_columns(document: dict[str, Any], keys: Sequence[str]) -> list[Report] | None:
-    """Lists of one length may be a table's columns, as in `{"width": [64, 128], "time_ms": [1.5, 2.9]}`."""
-    lists = {title: value for title, value in document.items() if isinstance(value, list)}
-    lengths, is_keyed = set(map(len, lists.values())), any(column_key(title) in keys for title in document)
-    if len(lengths) > 1 or 0 in lengths or not (is_keyed or len(lists) > 1):
+def table_of_rows(document: Any) -> Table | None:
+    """As in `[{"width": 64, "time_ms": 1.5}, {"width": 128, "time_ms": 2.9}]`."""
+    if not (isinstance(document, list) and any(document) and all(_is_flat(row, with_lists=False) for row in document)):
         return None
-    rows = max(lengths, default=1)
-    kept = {
-        t: v
-        for t, v in document.items()
-        if t in lists or not isinstance(v, str) or column_key(t) in (*keys, "status", "error")
+    titles = dict.fromkeys(title for row in document for title in row)
+    return _table({title: [row.get(title, "") for row in document] for title in titles}, len(document))
+
+
+def _table_of_frame(document: Any) -> Table | None:
+    """pandas' `to_json` writes each column as an object whose keys are the rows' numbers."""
+    columns = list(document.values()) if isinstance(document, dict) else []
+    if not (columns and all(_is_flat(own, with_lists=False) and list(own) == list(columns[0]) for own in columns)):
+        return None
+    if not columns[0] or set(columns[0]) != set(map(str, range(len(columns[0])))):
+        return None
+    # Without a metric's name or a column of text, the outer keys may as well be cases, and the numbers their ranks.
+    has_text = any(all(isinstance(cell, str) for cell in column.values()) for column in columns)
+    if not (has_text or any(direction_of(title, unit_in(title)) for title in document)):
+        return None
+    return _table({title: column.values() for title, column in document.items()}, len(columns[0]))
+
+
+def _table_of_lists(document: Any, keys: Sequence[str]) -> Table | None:
+    """As in `{"width": [64, 128], "time_ms": [1.5, 2.9]}`. If no list names the cases, they are all samples."""
+    if not _is_flat(document):
+        return None
+    lists = {column_key(title): len(value) for title, value in document.items() if isinstance(value, list)}
+    is_keyed, rows = any(column_key(title) in keys for title in document), max(lists.values(), default=1)
+    if not rows or any(length != rows for length in lists.values()) or not (is_keyed or len(lists) > 1):
+        return None
+    columns = {
+        title: value if isinstance(value, list) else itertools.repeat(value, rows)
+        for title, value in document.items()
+        if not isinstance(value, str) or column_key(title) in (*keys, "status", "error")
     }
-    check_limit(rows * len(kept), MOST_VALUES, "cells")
-    reports = _read_table({title: lists.get(title) or [value] * rows for title, value in kept.items()}, keys)
-    return reports if reports and (is_keyed or len(reports[0].readings) > 1) else None
+    table = _table(columns, rows)
+    return table if is_keyed or lists.keys() & labels_of(table, keys) else None
 
 
-def _read_table(columns: dict[str, list[Any]], keys: Sequence[str]) -> list[Report] | None:
-    if not columns:
-        return None
+def _table(columns: Mapping[str, Iterable[object]], rows: int) -> Table:
+    check_limit(len(columns) * rows, MOST_VALUES, "cells")
     cells = {
         column_key(title): [value if isinstance(value, str) else json.dumps(value) for value in values]
         for title, values in columns.items()
     }
-    lines = range(1, len(next(iter(columns.values()))) + 1)
-    reports = plain.read(Table({column_key(title): title for title in columns}, cells, lines, "."), keys)
-    for report in reports or ():
-        report.suite = "json"
-    return reports
+    return Table({column_key(title): title for title in columns}, cells, range(1, rows + 1), ".")

@@ -3,22 +3,12 @@
 import re
 from typing import Any
 
+from nightbench.formats.readers import plain
 from nightbench.formats.readers.documents import objects_with
-from nightbench.formats.readers.report import (
-    Malformed,
-    Readings,
-    Report,
-    add,
-    fail,
-    moment,
-    name_in,
-    number,
-    setting_text,
-    text,
-)
-from nightbench.model.run import Reading, Status
+from nightbench.formats.readers.report import Malformed, Report, add, fail, moment, name_in, number, setting_text, text
+from nightbench.formats.readers.tables import Table
+from nightbench.model.run import Reading, SourceRecord, Status
 
-_GOOGLE_TIME_UNITS = ("ns", "us", "ms", "s")
 _GOOGLE_RATES = {"bytes_per_second": "B/s", "items_per_second": "items/s"}
 # A row's other keys are the benchmark's own counters.
 _GOOGLE_FIELDS = {"name", "run_name", "run_type", "family_index", "per_family_instance_index", "threads", "label"}
@@ -56,7 +46,7 @@ def _google_reading(name: str, rows: list[dict[str, Any]]) -> Reading:
     for aggregate in ("median", "mean"):
         chosen = chosen or [row for row in rows if row.get("aggregate_name") == aggregate]
     for row in chosen:
-        if (unit := row.get("time_unit", "ns")) not in _GOOGLE_TIME_UNITS:
+        if (unit := row.get("time_unit", "ns")) not in ("ns", "us", "ms", "s"):
             raise Malformed(f"{name} has the unknown time_unit {unit!r}")
         for key in ("real_time", "cpu_time"):
             add(reading, key, [row.get(key)], unit)
@@ -72,17 +62,11 @@ def read_pytest_benchmark(document: Any) -> list[Report] | None:
         return None
     machine, commit = document.get("machine_info") or {}, document.get("commit_info") or {}
     cpu = machine.get("cpu") or {}
-    source = {"repo": text(commit.get("project")), "branch": text(commit.get("branch")), "sha": text(commit.get("id"))}
-    return [
-        Report(
-            "pytest-benchmark",
-            list(map(_pytest_reading, benchmarks)),
-            moment(document.get("datetime")),
-            source | {"dirty": commit.get("dirty") is True},
-            cpu=text(cpu.get("brand_raw") or cpu.get("brand")),
-            python=text(machine.get("python_version")),
-        )
-    ]
+    repo, branch, sha = (text(commit.get(key)) for key in ("project", "branch", "id"))
+    source = SourceRecord(repo=repo, branch=branch, sha=sha, dirty=commit.get("dirty") is True)
+    readings, started = list(map(_pytest_reading, benchmarks)), moment(document.get("datetime"))
+    brand, python = text(cpu.get("brand_raw") or cpu.get("brand")), text(machine.get("python_version"))
+    return [Report("pytest-benchmark", readings, started, source, brand, python=python)]
 
 
 def _pytest_reading(benchmark: dict[str, Any]) -> Reading:
@@ -113,35 +97,35 @@ def read_hyperfine(document: Any) -> list[Report] | None:
     results = objects_with(document.get("results"), "command") if isinstance(document, dict) else []
     if not results or not all({"times", "median", "measurements"} & result.keys() for result in results):
         return None
-    readings = Readings()
+    report = Report("hyperfine")
     for result in results:
         # A parameter that only `--prepare` uses leaves the commands equal.
-        parameters = {key: _value_of(value) for key, value in (result.get("parameters") or {}).items()}
-        reading = readings.of(
-            name_in(result, "name", "command"), {}, {k: setting_text(v) for k, v in parameters.items()}
-        )
-        if runs := result.get("measurements"):  # since version 2
-            times, memory = (
-                [_value_of(run.get(key)) for run in runs] for key in ("time_wall_clock", "memory_peak_resident")
-            )
-            _add_hyperfine_runs(reading, times, memory, [run.get("exit_code", 0) for run in runs])
+        parameters = {key: setting_text(_value_of(value)) for key, value in (result.get("parameters") or {}).items()}
+        reading = report.reading_of(name_in(result, "name", "command"), others=parameters)
+        runs = result.get("measurements") or ()  # since version 2
+        times = [_value_of(run.get("time_wall_clock")) for run in runs] or result.get("times") or [result.get("median")]
+        memory = [_value_of(run.get("memory_peak_resident")) for run in runs] or result.get("memory_usage_byte") or []
+        codes = [run.get("exit_code", 0) for run in runs] or result.get("exit_codes") or []
+        if bad := [code for code in codes if number(code) != 0]:
+            ending = "was killed by a signal" if bad[0] is None else f"exited with code {setting_text(bad[0])}"
+            fail(reading, f"the command {ending} in {len(bad)} of {len(codes)} runs")
         else:
-            times = result.get("times") or [result.get("median")]
-            _add_hyperfine_runs(reading, times, result.get("memory_usage_byte") or [], result.get("exit_codes") or [])
-    return [Report("hyperfine", readings.named())]
+            add(reading, "time", times, "s")
+            add(reading, "peak memory", filter(None, memory), "B")
+    return [report]
+
+
+def read_hyperfine_table(table: Table) -> list[Report] | None:
+    """The CSV of version 1 is a plain table, but does not say that it is in seconds."""
+    times = ("mean", "stddev", "median", "user", "system", "min", "max")
+    if not table.titles.keys() >= {"command", *times} - {"median"}:
+        return None
+    table = plain.with_units(table, [key for key in times if key in table.titles], ["s"] * len(table.lines))
+    return plain.read(table, ["command", *(key for key in table.titles if key.startswith("parameter_"))])
 
 
 def _value_of(entry: Any) -> Any:
     return entry["value"] if isinstance(entry, dict) else entry
-
-
-def _add_hyperfine_runs(reading: Reading, times: list[Any], memory: list[Any], codes: list[Any]) -> None:
-    if bad := [code for code in codes if number(code) != 0]:
-        ending = "was killed by a signal" if bad[0] is None else f"exited with code {setting_text(bad[0])}"
-        fail(reading, f"the command {ending} in {len(bad)} of {len(codes)} runs")
-    else:
-        add(reading, "time", times, "s")
-        add(reading, "peak memory", filter(None, memory), "B")
 
 
 def read_nvbench(document: Any) -> list[Report] | None:
@@ -152,7 +136,7 @@ def read_nvbench(document: Any) -> list[Report] | None:
     for benchmark in benchmarks:
         for state in benchmark["states"] or ():
             gpu = gpus.get(setting_text(state.get("device")))
-            report = reports.setdefault(gpu, Report("nvbench", [], gpu=gpu))
+            report = reports.setdefault(gpu, Report("nvbench", gpu=gpu))
             name = ",".join(filter(None, (name_in(benchmark, "name"), text(state["name"]))))
             report.readings.append(_nvbench_reading(name, state))
     return list(reports.values())

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from nightbench.formats.readers.documents import objects_with
-from nightbench.formats.readers.report import Readings, Report, add, fail, moment, name_in, number, setting_text, text
+from nightbench.formats.readers.report import Report, add, fail, moment, name_in, number, setting_text, text
+from nightbench.formats.readers.rows import without_summaries
 from nightbench.formats.readers.tables import Table
-from nightbench.formats.readers.totals import without_totals
 from nightbench.model.run import Reading
+from nightbench.model.units import direction_of
 
 _SERVE_UNITS = {
     "request_throughput": "req/s",
@@ -19,14 +20,8 @@ _SERVE_UNITS = {
     "duration": "s",
 }
 _SERVE_LATENCY = re.compile(r"(mean|median|std|p[\d.]+)_\w+_ms")
-_SERVE_LOAD = (
-    "request_rate",
-    "max_concurrency",
-    "burstiness",
-    "ramp_up_strategy",
-    "ramp_up_start_rps",
-    "ramp_up_end_rps",
-)
+_RAMP_UP = ("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps")
+_SERVE_LOAD = ("request_rate", "max_concurrency", "burstiness", *_RAMP_UP)
 _THROUGHPUT_UNITS = {"elapsed_time": "s", "requests_per_second": "req/s", "tokens_per_second": "tok/s"}
 _LLAMA_KEYS = ("model_filename", "n_prompt", "n_gen", "avg_ts")
 _LLAMA_NO_SETTING = re.compile(
@@ -38,43 +33,27 @@ _LLAMA_SETTINGS = re.compile(
     r"backends|n_\w+|type_[kv]|flash_attn|split_mode|tensor_\w+|main_gpu|devices|no_\w+|embeddings|cpu_\w+|poll"
 )
 _OFF = ("", "0", "0x0", "none", "auto", "false", "null")
-_OPTIMUM_GROUPS = {
-    "latency": "lower",
-    "memory": "lower",
-    "energy": "lower",
-    "throughput": "higher",
-    "efficiency": "higher",
-}
-_VERSION_SUFFIX = "_version"
+_OPTIMUM_GROUPS = ("latency", "memory", "energy", "throughput", "efficiency")
 
 
 def read_vllm_serve(document: Any) -> list[Report] | None:
     if not (results := objects_with(document, "model_id", "num_prompts", "completed")):
         return None
-    readings = Readings()
+    report = Report("vllm-serve")
     for result in results:
         load = {key: setting_text(result[key]) for key in _SERVE_LOAD if result.get(key) is not None}
-        shown = (f",{key}={value}" for key, value in load.items() if (key, value) != ("burstiness", "1"))
+        shown = "".join(f",{key}={value}" for key, value in load.items() if (key, value) != ("burstiness", "1"))
+        figures = [key for key in _SERVE_UNITS if key in result] + sorted(filter(_SERVE_LATENCY.fullmatch, result))
+        # The backend, the label and `--metadata`. The prompts' length is not written, but follows from the totals.
+        labels = {key: result[key] for key in result.keys() - {"date", *load, *figures} if isinstance(result[key], str)}
+        if (tokens := number(result.get("total_input_tokens"))) and (completed := number(result["completed"])):
+            labels["input_len"] = setting_text(f"{tokens / completed:.2g}")
         params = {"num_prompts": setting_text(result["num_prompts"])}
-        _add_served(readings.of(name_in(result, "model_id") + "".join(shown), params, _serve_labels(result)), result)
-    return [Report("vllm-serve", readings.named())]
+        _add_served(report.reading_of(name_in(result, "model_id") + shown, params, labels), result, figures)
+    return [report]
 
 
-def _serve_labels(result: dict[str, Any]) -> dict[str, str]:
-    """The backend, the label and `--metadata`. The prompts' length is not written, but follows from the totals."""
-    others = {key: value for key, value in result.items() if isinstance(value, str)}
-    if (tokens := number(result.get("total_input_tokens"))) and (completed := number(result["completed"])):
-        others["input_len"] = setting_text(f"{tokens / completed:.2g}")
-    return {
-        key: value for key, value in others.items() if key != "date" and key not in _SERVE_LOAD and not _is_figure(key)
-    }
-
-
-def _is_figure(key: str) -> bool:
-    return key in _SERVE_UNITS or bool(_SERVE_LATENCY.fullmatch(key))
-
-
-def _add_served(reading: Reading, result: dict[str, Any]) -> None:
+def _add_served(reading: Reading, result: dict[str, Any], figures: list[str]) -> None:
     """The requests that did complete had the server to themselves, so their figures would read as an improvement."""
     asked, completed = number(result["num_prompts"]), number(result["completed"])
     if asked is None or completed is None:
@@ -84,27 +63,21 @@ def _add_served(reading: Reading, result: dict[str, Any]) -> None:
         count = f"{lost:.0f} of {asked:.0f} requests failed, and {completed:.0f} completed"
         fail(reading, count + (cause and f": {cause}"))
     else:
-        figures = [key for key in _SERVE_UNITS if key in result] + sorted(filter(_SERVE_LATENCY.fullmatch, result))
         for key in (key for key in figures if result[key] is not None):
             add(reading, key, [result[key]], _SERVE_UNITS.get(key))
 
 
-def read_vllm_latency(document: Any) -> list[Report] | None:
-    if not (objects_with(document, "avg_latency", "latencies", "percentiles") and isinstance(document, dict)):
-        return None
-    reading = Reading()
-    add(reading, "latency", document["latencies"] or [document["avg_latency"]], "s")
-    return [Report("vllm-latency", [reading])]
-
-
-def read_vllm_throughput(document: Any) -> list[Report] | None:
-    """It is flat JSON with no units, and keeps the names that it has as such."""
-    if not (objects_with(document, "total_num_tokens", *_THROUGHPUT_UNITS) and isinstance(document, dict)):
-        return None
-    reading = Reading()
-    for key, value in document.items():
-        add(reading, key, [value], _THROUGHPUT_UNITS.get(key))
-    return [Report("json", [reading])]
+def read_vllm_offline(document: Any) -> list[Report] | None:
+    """`bench latency` and `bench throughput`. The latter is flat JSON, and keeps the names that it has as such."""
+    reading, keys = Reading(), document.keys() if isinstance(document, dict) else set()
+    if keys >= {"avg_latency", "latencies", "percentiles"}:
+        add(reading, "latency", document["latencies"] or [document["avg_latency"]], "s")
+        return [Report("vllm-latency", [reading])]
+    if keys >= {"total_num_tokens", *_THROUGHPUT_UNITS}:
+        for key, value in document.items():
+            add(reading, key, [value], _THROUGHPUT_UNITS.get(key))
+        return [Report("json", [reading])]
+    return None
 
 
 def read_llama_bench(document: Any) -> list[Report] | None:
@@ -114,50 +87,39 @@ def read_llama_bench(document: Any) -> list[Report] | None:
 def read_llama_bench_table(table: Table) -> list[Report] | None:
     if not table.titles.keys() >= set(_LLAMA_KEYS):
         return None
-    numeric = [key for key in table.titles if key not in ("build_commit", "model_filename")]
-    texts = [key for key in table.titles if key not in numeric]
     return _llama_reports(
-        {key: row.cell(key) for key in texts} | {key: row.value(key) for key in numeric}
-        for row in without_totals(table)[0].rows
+        {key: row.cell(key) if key in ("build_commit", "model_filename") else row.value(key) for key in table.titles}
+        for row in without_summaries(table).rows()
     )
 
 
 def _llama_reports(tests: Iterable[dict[str, Any]]) -> list[Report]:
     """A run for each build and machine, since the output is often appended to one file."""
-    runs: dict[tuple[str | None, ...], tuple[Readings, Report]] = {}
+    reports: dict[tuple[str | None, ...], Report] = {}
     for test in tests:
         build, cpu, gpu = (text(test.get(key)) for key in ("build_commit", "cpu_info", "gpu_info"))
-        packages = {"llama.cpp": build} if build else {}
-        report = Report("llama-bench", [], moment(test.get("test_time")), cpu=cpu, gpu=gpu, packages=packages)
-        readings, _ = runs.setdefault((build, cpu, gpu), (Readings(), report))
-        settings = {key: setting_text(value) for key, value in test.items() if not _LLAMA_NO_SETTING.fullmatch(key)}
-        params = {
-            key: value
-            for key, value in settings.items()
-            if _LLAMA_SETTINGS.fullmatch(key) and value.lower() not in _OFF
-        }
-        others = {key: value for key, value in settings.items() if key not in params}
-        reading = readings.of(_llama_name(test), params, others | {"model": name_in(test, "model_filename")})
+        started, packages = moment(test.get("test_time")), {"llama.cpp": build} if build else {}
+        report = Report("llama-bench", started=started, cpu=cpu, gpu=gpu, packages=packages)
+        options = {key: setting_text(value) for key, value in test.items() if not _LLAMA_NO_SETTING.fullmatch(key)}
+        params = {k: v for k, v in options.items() if _LLAMA_SETTINGS.fullmatch(k) and v.lower() not in _OFF}
+        options["model"] = name_in(test, "model_filename")
+        reading = reports.setdefault((build, cpu, gpu), report).reading_of(_llama_name(test), params, options)
         add(reading, "avg_ts", test.get("samples_ts") or [test["avg_ts"]], "tok/s")
-    for readings, report in runs.values():
-        report.readings = readings.named()
-    return [report for _, report in runs.values()]
+    return list(reports.values())
 
 
 def _llama_name(test: dict[str, Any]) -> str:
     prompt, generated, depth = (setting_text(test.get(key, 0)) for key in ("n_prompt", "n_gen", "n_depth"))
     work = "+".join(f"{label}{count}" for label, count in (("pp", prompt), ("tg", generated)) if count != "0")
     model = re.split(r"[/\\]", name_in(test, "model_filename"))[-1]
-    return f"{model},{work}" + f"@d{depth}" * (depth != "0")
+    return f"{model},{work}" if depth == "0" else f"{model},{work}@d{depth}"
 
 
 def _is_optimum_report(content: Any) -> bool:
     if not isinstance(content, dict):
         return False
-    targets = [target for target in content.values() if isinstance(target, dict)]
-    return list(content) == ["traceback"] or any(
-        isinstance(t.get(group), dict) for t in targets for group in _OPTIMUM_GROUPS
-    )
+    groups = (own.get(group) for own in content.values() if isinstance(own, dict) for group in _OPTIMUM_GROUPS)
+    return list(content) == ["traceback"] or any(isinstance(group, dict) for group in groups)
 
 
 def read_optimum(document: Any) -> list[Report] | None:
@@ -170,9 +132,9 @@ def read_optimum(document: Any) -> list[Report] | None:
     reading = _optimum_reading(text(config.get("name")) or "", document["report"])
     reading.params = {key: backend[key] for key in ("model", "device", "torch_dtype") if text(backend.get(key))}
     packages = {
-        key.removesuffix(_VERSION_SUFFIX).replace("_", "-"): value
+        key.removesuffix("_version").replace("_", "-"): value
         for key, value in environment.items()
-        if key.endswith(_VERSION_SUFFIX) and key != "python_version" and text(value)
+        if key.endswith("_version") and key != "python_version" and text(value)
     }
     gpu = text((environment.get("gpu") or [None])[0]) if backend.get("device") != "cpu" else None
     cpu, python = text(environment.get("cpu")), text(environment.get("python_version"))
@@ -185,10 +147,10 @@ def _optimum_reading(name: str, report: dict[str, Any]) -> Reading:
         fail(reading, str(report["traceback"]).strip().rpartition("\n")[2] or "it failed")
         return reading
     for target, groups in report.items():
-        for group, better in _OPTIMUM_GROUPS.items():
+        for group in _OPTIMUM_GROUPS:
             if not (figures := (groups or {}).get(group)):
                 continue
-            title, unit = f"{target} {group}", figures.get("unit")
+            title, unit, better = f"{target} {group}", figures.get("unit"), direction_of(group, "")
             if group == "latency":
                 add(reading, title, figures.get("values") or [figures.get("mean")], unit, better)
             elif "value" in figures:

@@ -7,7 +7,6 @@ from nightbench.formats.readers.report import (
     MOST_METRICS,
     NO_VALUE,
     Malformed,
-    Readings,
     Report,
     add,
     check_limit,
@@ -15,20 +14,14 @@ from nightbench.formats.readers.report import (
     setting_text,
     text,
 )
-from nightbench.formats.readers.tables import INDEX, Row, Table
-from nightbench.formats.readers.totals import without_totals
+from nightbench.formats.readers.rows import without_summaries
+from nightbench.formats.readers.tables import Row, Table
 from nightbench.model.run import Reading
 
 _TORCHBENCH_UNITS = {"latencies": "ms", "cpu_peak_mem": "GB", "gpu_peak_mem": "GB"}
-_DYNAMO_UNITS = {
-    "speedup": "x",
-    "abs_latency": "ms",
-    "compilation_latency": "s",
-    "compression_ratio": "x",
-    "eager_peak_mem": "GB",
-    "dynamo_peak_mem": "GB",
-}
-_DYNAMO_LABELS = ("dev", "name", "batch_size", "tag", "accuracy", "nightbench_flags", INDEX)
+_DYNAMO_UNITS = {"speedup": "x", "abs_latency": "ms", "compilation_latency": "s", "compression_ratio": "x"}
+_DYNAMO_UNITS |= {"eager_peak_mem": "GB", "dynamo_peak_mem": "GB"}
+_DYNAMO_LABELS = ("dev", "name", "batch_size", "tag", "accuracy", "nightbench_flags")
 _PASSED = ("pass", "pass_due_to_skip", "eager_variation", "Accuracy.PASS")
 _TRITONBENCH_UNITS = {
     **dict.fromkeys(("latency", "walltime", "compile_time", "cuda_time"), "ms"),
@@ -46,22 +39,18 @@ _LIGER_LABELS = {"provider": "kernel_provider", "mode": "kernel_operation_mode"}
 def read_torchbench(document: Any) -> list[Report] | None:
     if not (isinstance(document, dict) and "environ" in document and isinstance(document.get("metrics"), dict)):
         return None
-    check_limit(len(document["metrics"]), MOST_CASES, "metrics")
-    readings: dict[str, Reading] = {}
+    environ = document["environ"] or {}
+    packages = {"torch": version} if (version := text(environ.get("pytorch_version"))) else {}
+    suite = text(document.get("name")) or "torchbench"
+    report = Report(suite, gpu=text(environ.get("device")), packages=packages, has_checks=True)
     for key, value in document["metrics"].items():
         name, found, metric = key.rpartition(", metric=")
-        # A key of another form is a benchmark of its own, so that its failure is one.
-        name, metric = (name, metric) if found else (key, key)
-        reading = readings.setdefault(name, Reading(name))
+        reading = report.reading_of(name if found else key)  # a key of another form fails on its own
         if metric == "accuracy" and value in _PASSED:
             reading.params["accuracy"] = "checked"
         else:
             add(reading, metric, value if isinstance(value, list) and value else [value], _TORCHBENCH_UNITS.get(metric))
-    environ = document["environ"] or {}
-    packages = {"torch": version} if (version := text(environ.get("pytorch_version"))) else {}
-    suite = text(document.get("name")) or "torchbench"
-    gpu = text(environ.get("device"))
-    return [Report(suite, list(readings.values()), gpu=gpu, packages=packages, has_checks=True)]
+    return [report]
 
 
 def read_dynamo(table: Table) -> list[Report] | None:
@@ -69,7 +58,7 @@ def read_dynamo(table: Table) -> list[Report] | None:
         return None
     check_limit(len(table.lines), MOST_CASES, "cases")
     check_limit(len(table.lines) * len(table.titles), MOST_METRICS, "series")
-    return [Report("torchbench-dynamo", [_dynamo_row(table, row) for row in table.rows], has_checks=True)]
+    return [Report("torchbench-dynamo", [_dynamo_row(table, row) for row in table.rows()], has_checks=True)]
 
 
 def _dynamo_row(table: Table, row: Row) -> Reading:
@@ -88,7 +77,7 @@ def _dynamo_row(table: Table, row: Row) -> Reading:
     else:
         if batch_size == 0:
             reading.params["batch_size"] = 0
-        for key in (key for key in table.titles if key not in _DYNAMO_LABELS):
+        for key in (key for key in table.titles if key not in _DYNAMO_LABELS and not key.startswith("unnamed:")):
             # The runner writes 0 for a time or a size that it did not measure.
             value = "0 (not measured)" if row.value(key) == 0 and key in _DYNAMO_UNITS else row.value(key)
             add(reading, key, [value], _DYNAMO_UNITS.get(key))
@@ -96,7 +85,7 @@ def _dynamo_row(table: Table, row: Row) -> Reading:
 
 
 def read_tritonbench(table: Table) -> list[Report] | None:
-    inputs = [key for key in table.titles if "-" not in key and key not in ("hw_roofline", "unnamed:_0")]
+    inputs = [key for key in table.titles if "-" not in key and key != "hw_roofline" and not key.startswith("unnamed:")]
     backends: dict[str, dict[str, str]] = {}
     for key in (key for key in table.titles if "-" in key):
         backends.setdefault(table.titles[key].rpartition("-")[0], {})[key.rpartition("-")[2]] = key
@@ -105,12 +94,12 @@ def read_tritonbench(table: Table) -> list[Report] | None:
     shapes = next((key for key in inputs if key == "x_val" or key.startswith("(")), inputs[0])
     if shapes != "x_val" and not shapes.startswith("(") and table.columns[shapes][-1] not in _NO_INPUTS:
         return None
-    readings = Readings()
-    for row in (row for row in table.rows if row.cell(shapes).lower() not in (*_NO_INPUTS, "total", "mean")):
+    report = Report("tritonbench", has_checks=True)
+    for row in (row for row in table.rows() if row.cell(shapes).lower() not in (*_NO_INPUTS, "total", "mean")):
         shape = row.cell(shapes) if "," in row.cell(shapes) else setting_text(row.cell(shapes))
         for backend, columns in backends.items():
-            _add_backend(readings.of(f"{shape},backend={backend}"), row, columns)
-    return [Report("tritonbench", readings.named(), has_checks=True)]
+            _add_backend(report.reading_of(f"{shape},backend={backend}"), row, columns)
+    return [report]
 
 
 def _add_backend(reading: Reading, row: Row, columns: dict[str, str]) -> None:
@@ -132,19 +121,17 @@ def read_liger(table: Table) -> list[Report] | None:
     if not value or not table.titles.keys() >= {"kernel_name", "metric_name", "x_value"}:
         return None
     described = {"kernel_name", "metric_name", "metric_unit", "x_name", "x_label", "x_value", "gpu_name", "timestamp"}
-    rest = [
-        key
-        for key in table.titles
-        if key not in (*described, *_LIGER_LABELS.values()) and not key.startswith(("y_", "unnamed:"))
-    ]
+    described.update(_LIGER_LABELS.values())
+    rest = [key for key in table.titles if key not in described and not key.startswith(("y_", "unnamed:"))]
     config_key = next((key for key in rest if "config" in key), "")
-    by_gpu: dict[str, Readings] = {}
-    for row in without_totals(table)[0].rows:
+    by_gpu: dict[str, Report] = {}
+    for row in without_summaries(table).rows():
         labels = {label: row.cell(key) for label, key in _LIGER_LABELS.items() if row.cell(key)}
         labels[row.cell("x_name") or "x"] = setting_text(row.value("x_value"))
         name = row.cell("kernel_name") + "".join(f",{label}={cell}" for label, cell in labels.items())
         others = {key: row.cell(key) for key in rest if row.cell(key)}
         params = {"config": config} if (config := others.pop(config_key, "")) else {}
-        reading = by_gpu.setdefault(row.cell("gpu_name"), Readings()).of(name, params, others)
+        gpu = row.cell("gpu_name")
+        reading = by_gpu.setdefault(gpu, Report("liger", gpu=gpu or None)).reading_of(name, params, others)
         add(reading, row.cell("metric_name") or "value", [row.value(value)], row.cell("metric_unit"))
-    return [Report("liger", readings.named(), gpu=gpu or None) for gpu, readings in by_gpu.items()]
+    return list(by_gpu.values())

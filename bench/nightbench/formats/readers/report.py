@@ -3,15 +3,15 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from nightbench.formats.readers.units import direction_of, is_duration, unit_in
-from nightbench.model.run import Better, Metric, Reading, Status
-from nightbench.model.units import factor, is_rate, is_size, is_time
+from nightbench.model.run import Better, Metric, Reading, SourceRecord, Status
+from nightbench.model.units import direction_of, factor, is_rate, is_size, is_time, measures_time, unit_in
 
 # With these, any file is read within 1 GB of memory.
 MOST_CASES = 100_000
@@ -23,16 +23,16 @@ _UNIT = r"[^\W\d_][\w/]*|%"
 _MEASURED = re.compile(
     rf"([+-]?[\d.,][\d.,\s']*(?:[eE][+-]?\d+\s*)?)({_UNIT})?(?:\s*(?:±|\+/?-)\s*[\d.,]+(?:[eE][+-]?\d+)?\s*({_UNIT})?)?"
 )
-_OTHER_UNITS = ("%", "x", "W", "J", "fps", "FPS")
-_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|\boom\b|MemoryError|can(no|')t allocate memory", re.IGNORECASE)
-_SKIP = re.compile(r"\s*skip(ped)?\b", re.IGNORECASE)
-_FAILURE = re.compile(
+_DIRECTIONS: dict[str, Better] = {"higher": "higher", "lower": "lower"}
+_OTHER_UNITS = ("%", "x", "W", "J")
+OUT_OF_MEMORY = re.compile(r"out.?of.?memory|\boom\b|MemoryError|can(no|')t allocate memory", re.IGNORECASE)
+SKIPPED = re.compile(r"\s*skip(ped)?\b", re.IGNORECASE)
+FAILED = re.compile(
     r"fail|err|oom|cuda oom|out.of.memory|timed?.?out|crash|abort|kill|mismatch"
     r"|(?!no.?e|0)[\w.]+ ?(error|exception|failed)\b",
     re.IGNORECASE,
 )
 NO_VALUE = ("", "-", "nan", "inf", "-inf", "n/a", "na", "#n/a", "null", "none")
-_NO_ERROR = (*NO_VALUE, "false", "no", "ok", "success", "no error")
 
 
 class Malformed(Exception):
@@ -51,9 +51,9 @@ class Report:
     """One run of another tool. What the file does not say stays unknown."""
 
     suite: str
-    readings: list[Reading]
+    readings: list[Reading] = field(default_factory=list)
     started: datetime | None = None
-    source: dict[str, Any] = field(default_factory=dict)
+    source: SourceRecord = field(default_factory=SourceRecord)
     cpu: str | None = None
     gpu: str | None = None
     python: str | None = None
@@ -62,44 +62,32 @@ class Report:
     notes: list[str] = field(default_factory=list)  # what the reader had to choose
     columns: list[str] = field(default_factory=list)  # of a plain table
     has_checks: bool = False  # a reading with no number is a check that passed
+    _by_name: dict[str, dict[frozenset[tuple[str, str]], Reading]] = field(default_factory=dict)
+
+    def reading_of(self, name: str, params: Mapping[str, str] = {}, others: Mapping[str, str] = {}) -> Reading:
+        """The one reading with these settings. `others` only tell namesakes apart, and make no new series."""
+        namesakes, settings = self._by_name.setdefault(name, {}), frozenset({**others, **params}.items())
+        if settings not in namesakes:
+            self.readings.append(namesakes.setdefault(settings, Reading(name, dict(params))))
+            check_limit(len(self.readings), MOST_CASES, "cases")
+        return namesakes[settings]
 
     def settle(self) -> None:
-        """A benchmark that gave text and no number at all has failed, unless the text says that it was skipped."""
+        """Adds to namesakes the settings in which they differ, and gives a status to what has text and no number."""
+        for namesakes in self._by_name.values():
+            shared = frozenset.intersection(*namesakes)
+            for settings, reading in namesakes.items():
+                reading.name += "".join(f",{key}={value}" for key, value in sorted(settings - shared))
+        if self._by_name:  # in this order they go into a run's id
+            self.readings = [reading for namesakes in self._by_name.values() for reading in namesakes.values()]
         for reading in self.readings:
             if reading.status is Status.OK and reading.unread and not reading.metrics:
-                texts = reading.unread.items()
-                name, text = max(texts, key=lambda pair: bool(_OUT_OF_MEMORY.search(pair[1])))
-                if all(_SKIP.match(text) for _, text in texts):
+                name, text = max(reading.unread.items(), key=lambda pair: bool(OUT_OF_MEMORY.search(pair[1])))
+                if all(map(SKIPPED.match, reading.unread.values())):
                     reading.status, reading.error = Status.SKIPPED, f"'{name}' is {text[:300]!r}"
                 else:
                     fail(reading, f"no number: '{name}' is {text[:300]!r}")
-        self.readings = [r for r in self.readings if r.metrics or r.status != "ok" or self.has_checks]
-
-
-class Readings:
-    """Gives equal settings one reading, and different settings different names."""
-
-    def __init__(self) -> None:
-        self._by_name: dict[str, dict[str, tuple[Reading, dict[str, Any]]]] = {}
-        self._count = 0
-
-    def of(self, name: str, params: Mapping[str, Any] = {}, others: Mapping[str, Any] = {}) -> Reading:
-        """`others` only tell namesakes apart, and do not make a new series when they change."""
-        namesakes, settings = self._by_name.setdefault(name, {}), {**others, **params}
-        if (key := json.dumps(settings, sort_keys=True)) not in namesakes:
-            self._count += 1
-            check_limit(self._count, MOST_CASES, "cases")
-            namesakes[key] = Reading(name, dict(params)), settings
-        return namesakes[key][0]
-
-    def named(self) -> list[Reading]:
-        for name, namesakes in self._by_name.items():
-            every = [settings for _, settings in namesakes.values()]
-            keys = {key for settings in every for key in settings}
-            differing = sorted(key for key in keys if any(other.get(key) != every[0].get(key) for other in every))
-            for reading, settings in namesakes.values():
-                reading.name = name + "".join(f",{key}={settings[key]}" for key in differing if key in settings)
-        return [reading for namesakes in self._by_name.values() for reading, _ in namesakes.values()]
+        self.readings = [r for r in self.readings if r.metrics or r.status is not Status.OK or self.has_checks]
 
 
 def check_limit(count: int, most: int, what: str) -> None:
@@ -108,23 +96,12 @@ def check_limit(count: int, most: int, what: str) -> None:
 
 
 def fail(reading: Reading, error: str) -> None:
-    reading.status, reading.error = Status.OOM if _OUT_OF_MEMORY.search(error) else Status.FAILED, error
+    reading.status, reading.error = Status.OOM if OUT_OF_MEMORY.search(error) else Status.FAILED, error
 
 
-def ended_badly(reading: Reading, status: object, error: object) -> bool:
-    """Takes what a script wrote under `status` and `error`. If so, the numbers beside them are no measurement."""
-    status, error = text(status) or "", text(error) or ""
-    has_error = error.lower() not in _NO_ERROR and bool(re.search(r"[^\W\d]{3}", error))  # else it is a figure
-    if _SKIP.match(status):
-        if reading.status is Status.OK and not reading.metrics:
-            reading.status, reading.error = Status.SKIPPED, error if has_error else f"its status is {status!r}"
-    elif _FAILURE.match(status):
-        fail(reading, f"its status is {status!r}" + f": {error[:2000]}" * has_error)
-    elif has_error:
-        fail(reading, error[:2000])
-    else:
-        return False
-    return True
+def is_missing(cell: str) -> bool:
+    """Whether it is what a script writes in place of a number that it could not measure."""
+    return cell.lower() in NO_VALUE or bool(FAILED.match(cell) or SKIPPED.match(cell) or OUT_OF_MEMORY.search(cell))
 
 
 def number(value: object) -> float | None:
@@ -132,10 +109,7 @@ def number(value: object) -> float | None:
         value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
-    try:
-        return float(value) if math.isfinite(value) else None
-    except OverflowError:
-        return None
+    return float(value) if abs(value) <= sys.float_info.max else None  # NaN compares as false
 
 
 def split_unit(cell: str) -> tuple[str, str]:
@@ -147,7 +121,7 @@ def split_unit(cell: str) -> tuple[str, str]:
     return cell, ""
 
 
-def add(reading: Reading, name: str, values: Iterable[object], unit: object = None, better: str | None = None) -> None:
+def add(reading: Reading, name: str, values: Iterable[object], unit: object = None, better: object = None) -> None:
     """What is not a finite number costs its own sample, and is noted. So does a time of zero."""
     stated = unit if isinstance(unit, str) and unit else unit_in(name)
     for value in values:
@@ -156,27 +130,28 @@ def add(reading: Reading, name: str, values: Iterable[object], unit: object = No
             own = stated
         if sample is None:
             reading.unread[name] = value if isinstance(value, str) else json.dumps(value)
-        elif sample == 0 and is_duration(name, own):
+        elif sample == 0 and measures_time(name, own) and direction_of(name, own) == "lower":
             reading.unread[name] = "0 (not measured)"
         else:
             if (metric := reading.metrics.get(name)) is None:
                 kept = stated if stated and factor(own, stated) else own
-                metric = reading.metrics[name] = Metric(
-                    unit=kept, better=cast(Better | None, better or direction_of(name, kept)), samples=[]
-                )
-            metric.samples.append(sample if own == metric.unit else _converted(sample, own, metric.unit, name))
+                direction = as_direction(better) or direction_of(name, kept)
+                metric = reading.metrics[name] = Metric(unit=kept, better=direction, samples=[])
+            if own != metric.unit:
+                if (scale := factor(own, metric.unit)) is None or not math.isfinite(sample * scale):
+                    raise Malformed(f"'{name}' comes in two units: {metric.unit or 'none'} and {own or 'none'}")
+                sample = float(f"{sample * scale:.15g}")  # 0.5 ms is 500 us, not 500.00000000000006
+            metric.samples.append(sample)
 
 
-def _converted(sample: float, old: str, new: str, name: str) -> float:
-    if (scale := factor(old, new)) is None or not math.isfinite(sample * scale):
-        raise Malformed(f"'{name}' comes in two units: {new or 'none'} and {old or 'none'}")
-    return float(f"{sample * scale:.15g}")  # 0.5 ms is 500 us, not 500.00000000000006
+def as_direction(word: object) -> Better | None:
+    return _DIRECTIONS.get(str(word).lower())
 
 
 def moment(value: object) -> datetime | None:
-    """From ISO 8601, or Unix seconds or milliseconds. A time with no zone is taken as UTC."""
+    """From ISO 8601, or Unix seconds or milliseconds since 2001. A time with no zone is taken as UTC."""
     with suppress(ValueError, OverflowError, OSError):
-        if seconds := number(value):
+        if (seconds := number(value)) and (1e9 <= seconds < 1e10 or 1e12 <= seconds < 1e13):
             return datetime.fromtimestamp(seconds / 1000 if seconds > 1e11 else seconds, UTC)
         if isinstance(value, str):
             parsed = datetime.fromisoformat(value)

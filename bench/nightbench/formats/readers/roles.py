@@ -1,167 +1,193 @@
-"""Which columns of a plain table name a case, which hold results, and which only count the rows."""
+"""Which columns of a plain table name a case, which hold results, and which are passed over.
 
+A column's role follows from its title, its place, and whether it holds text. Its numbers never decide whether it names
+a case, so one header gives the same cases every night. Where that could pool different things, the table is refused.
+"""
+
+import dataclasses
 import itertools
+import json
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 
-from nightbench.formats.readers.columns import (
-    COUNT,
-    METRIC,
-    NAMES,
-    REMARKS,
-    REPEATS,
-    SETTING,
-    SIZES,
-    Column,
-    describe,
-    is_counter,
-    is_text,
+from nightbench.base.words import listed
+from nightbench.formats.readers.report import Malformed, is_missing, number, split_unit
+from nightbench.formats.readers.tables import FIRST_CELLS, INDEX, Table, parse_number
+from nightbench.model.units import direction_of, is_size, is_time, unit_in, words_in
+
+NO_KEY = "none"  # as a key: what the titles leave open names no case
+NAMES = ("name", "case", "benchmark", "test", "model", "series", INDEX)
+REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "status", "error", "nightbench_flags")
+USUAL_SIZES = re.compile(r"batch(_size)?|bs|[mnk]|size|shape|seq(uence)?_len(gth)?|(num_)?threads|version")
+REPEATS = r"run|iter(?:ation)?|rep(?:eat|etition)?|trial|seed|(?:global )?step|epoch|round|sample|attempt"
+
+# These are matched against the words of a title.
+_NUMBER = r"(id|idx|index|no|nr|num|number|#)"
+REPEAT = re.compile(rf"({REPEATS})( ?{_NUMBER})?|(batch|request|job|workflow) {_NUMBER}|pid")
+_ROW_NUMBER = re.compile(r"index|idx|i|id|row|query|request|#|no|unnamed \d+")
+_DATE = re.compile(r"date|datetime|time ?stamp")
+_COMMIT = re.compile(r"(\w+ )?(commit|sha)( (id|hash))?")
+_SETTING = re.compile(
+    r"\b(dims?|width|height|depth|heads|layers|rank|workers|gpus|gpu id|procs|processes|nodes|threads|cores|shards"
+    r"|concurrency|clients|users|batch|block|tile|hidden|channels|features|experts|beams|bits|warps|stages|stride"
+    r"|sparsity|lr|dropout|window|ctx|context|seq|seqlen|vocab|numel|resolution|version|request rate|[tpde]p"
+    r"|(block|tile|top) ?[a-z])$"
 )
-from nightbench.formats.readers.tables import INDEX, Table
+_EARLY_SETTING = re.compile(r"^[a-z]$|\b(sizes?|len|length|rows|cols|elements|d model|max (new )?tokens)$")
+_LIMIT = re.compile(r"\b(limit|budget|cap)\b")
+_RESULT = re.compile(
+    r"\b(mean|median|avg|average|peak|p\d+)\b|\b(value|result|completed|failed|code|ok|success|passed|correct|loss|acc"
+    r"|accuracy|top ?\d|score|err|errors?|failures|retries|perplexity|ppl|f1|bleu|util|utili[sz]ation|power|temp|min"
+    r"|max|std|stdev|stddev|variance|diff|norm|ratio|used|allocated|reserved|free|available)$"
+)
+_AMOUNT = re.compile(r"\b(count|calls|iters|iterations|loops|samples|rounds|tokens|requests|sizes?|len|length)$")
+_SET_OR_MEASURED = re.compile(r"^[qr]ps$|\b(target|offered|timeout|interval|window|fraction)\b")
 
-_MOST_SWEPT_IN_A_ROW = 32
-_DAY = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}")
-
-
-@dataclass(frozen=True)
-class Roles:
-    labels: list[str]  # in the table's order
-    results: list[str]
-    notes: list[str]
-
-
-def roles_of(table: Table, keys: Sequence[str], reserved: Sequence[str]) -> Roles:
-    """`keys` are the columns that the user named. `reserved` are a long table's value, and what describes it."""
-    order = list(table.columns)
-    columns = [describe(table, key) for key in order if key not in reserved and (key in keys or key not in REMARKS)]
-    counters = [column for column in columns if column.key not in keys and is_counter(column)]
-    columns = [column for column in columns if column not in counters]
-    plain = [column.key for column in columns if column.is_directed and not column.may_be_swept] + list(reserved[:1])
-    before = order[: min(map(order.index, plain))] if plain else None
-    named = [c for c in columns if c.key in keys or c.key in NAMES or SIZES.fullmatch(c.key)]
-    titled = [c.cells for c in named if not c.key.startswith("unnamed:")]
-    if titled and _distinct(titled) == len(table.lines):  # an index adds nothing to names that differ already
-        named = [c for c in named if c.key != INDEX or c.key in keys]
-        columns = [c for c in columns if c in named or not c.key.startswith("unnamed:")]
-    texts = [c for c in columns if c not in named and is_text(c, table, c.key in (before or ()))]
-    numeric = [c for c in columns if c not in named + texts and (c.is_directed or any(c.cells))]
-    labels = [column.cells for column in named + texts] + [table.columns[key] for key in reserved if key in METRIC]
-    repeats = [column for column in counters if REPEATS.fullmatch(column.key)]
-    sweep = _Sweep(len(table.lines), labels, repeats, numeric, before)
-    found = sweep.find()
-    if len(found) == len(numeric) and not reserved:
-        found = found[:-1]  # something was measured
-    swept = [] if keys else found
-    results = [column for column in numeric if column not in swept]
-    # Where the user has named the keys, only a column that would split their cases further is worth a word.
-    doubtful = found if keys else [c for c in results if (reserved or len(results) > 1) and sweep.is_doubtful(c)]
-    naming = {column.key for column in named + texts + swept if any(column.cells)}
-    notes = _notes(swept + [column for column in texts if column.holds_pairs], doubtful)
-    if _distinct(labels + [column.cells for column in swept]) < len(table.lines):
-        notes += _trends(repeats, results) + _days(counters)
-    return Roles([key for key in order if key in naming], [column.key for column in results], notes)
+_NUMBERED = re.compile(rf"({REPEATS}|warm.?up|exp|[a-z])?[\W_]*\d[\d\W_]*", re.IGNORECASE)
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*")
 
 
-@dataclass(frozen=True)
-class _Sweep:
-    """Finds the numbers that tell apart rows which the labels alone would pool."""
-
-    rows: int
-    labels: list[list[str]]
-    repeats: list[Column]
-    numeric: list[Column]
-    before_results: list[str] | None  # none where no title shows a result
-
-    def _cases(self, *further: Column) -> int:
-        return _distinct(self.labels + [column.cells for column in further])
-
-    def find(self) -> list[Column]:
-        able = [column for column in self.numeric if column.may_be_swept and not _counts_up(column)]
-        if not able or self._cases() == self.rows:
-            return []
-        if self._are_repeats():  # the rows say so themselves, and it takes more to overrule them
-            able = [c for c in able if c.is_even or (c.is_whole and c.is_named_a_setting)]
-        leading = self._leading()
-        likely = [
-            column
-            for column in able
-            if column.is_named_a_setting
-            or (column in leading and not column.says(COUNT) and (column is leading[0] or column.looks_chosen))
-        ]
-        swept = likely if self._cases(*likely) > self._cases() else []
-        for column in able:
-            is_fit = column in leading or (column.looks_chosen and (column.is_whole or column.is_even))
-            is_needed = not swept or self._cases(*swept, *self.repeats) < self.rows
-            if is_fit and is_needed and self._cases(*swept, column) > self._cases(*swept):
-                swept = [*swept, column]
-        return swept
-
-    def _are_repeats(self) -> bool:
-        return bool(self.repeats) and self._cases(*self.repeats) == self.rows
-
-    def _leading(self) -> list[Column]:
-        """Those before the first result. Where no title shows one, as in Triton's tables, fractions are results."""
-        if self.before_results is not None:
-            return [column for column in self.numeric if column.key in self.before_results]
-        fractions = (place for place, column in enumerate(self.numeric) if not column.is_whole)
-        return self.numeric[: next(fractions, 1) or 1]
-
-    def is_doubtful(self, column: Column) -> bool:
-        if column.may_be_swept and not column.is_directed and (column.is_whole or column.says(SETTING)):
-            return True
-        looks_it = column.may_be_swept or (not column.is_directed and column in self._leading())
-        return looks_it and self._cases(column) > self._cases() and not self._are_repeats()
+class Role(Enum):
+    NAME = auto()  # part of the case's name
+    SETTING = auto()  # the same, unless the user has named the keys
+    RESULT = auto()
+    LIKELY_RESULT = auto()  # by its place alone
+    OPEN = auto()  # numbers of which neither title nor place tell. They are read as results
+    OPEN_LABEL = auto()  # passed over, though it may be what tells the rows apart
+    REPEAT = auto()  # it says that rows of one name are samples
+    PASSED_OVER = auto()
 
 
-def _distinct(columns: list[list[str]]) -> int:
-    """How many different rows they have. Hashes take less memory than the rows."""
-    return len(set(map(hash, zip(*columns, strict=True)))) or 1
+def having(roles: Mapping[str, Role], *wanted: Role) -> list[str]:
+    return [key for key, role in roles.items() if role in wanted]
 
 
-def _counts_up(column: Column) -> bool:
-    """By one, through more values than a sweep has."""
-    values = set(column.numbers)
-    is_run = column.is_whole and len(values) > _MOST_SWEPT_IN_A_ROW and max(values) - min(values) == len(values) - 1
-    return is_run and not column.says(SETTING)
+def roles_of(table: Table, keys: Sequence[str]) -> dict[str, Role]:
+    """Each column's role, in the table's order. `keys` are the columns that the user named."""
+    roles: dict[str, Role] = {}
+    order, is_early = list(table.titles), True
+    for key in order:
+        roles[key] = Role.NAME if key in keys else _role(table, key, is_early and key != order[-1])
+        if roles[key] is Role.RESULT or key in ("request", "request_id"):  # in a log of requests, lengths are measured
+            is_early = False
+    answered = {Role.OPEN: Role.RESULT, Role.OPEN_LABEL: Role.PASSED_OVER}
+    if table.titles.keys() & keys:
+        answered[Role.SETTING] = Role.LIKELY_RESULT
+    elif NO_KEY not in keys:
+        return roles | _by_place(table, roles)
+    return {key: answered.get(role, role) for key, role in roles.items()}
 
 
-def _trends(repeats: list[Column], results: list[Column]) -> list[str]:
-    """Repeats do not double a result step by step. A sweep does, and so does a running total."""
-    return [
-        f"took the rows of '{counter.title}' for samples of one case, but '{result.title}' rises with it. "
-        "If it is a setting, name it with --key, or with `key` in a suite"
-        for counter in repeats
-        for result in results
-        if result.is_directed and _keeps_rising(counter, result)
-    ][:1]
+def labels_of(table: Table, keys: Sequence[str]) -> list[str]:
+    """The columns that would name the table's cases. It adds no note to the table."""
+    return having(roles_of(dataclasses.replace(table, notes=[]), keys), Role.NAME, Role.SETTING)
 
 
-def _days(counters: list[Column]) -> list[str]:
-    """One run may pass midnight. A log that a script adds to each night hides a slowdown among its older rows."""
-    for counter in counters:
-        days = {found[0] for cell in set(counter.cells) if (found := _DAY.match(cell))}
-        if len(days) > (2 if any(":" in cell for cell in counter.cells) else 1):
-            advice = "Ingest each night's rows alone, or judge them as a history with `check --csv`"
-            return [f"took the rows of {len(days)} days in '{counter.title}' for samples of one run. {advice}"]
-    return []
+def _role(table: Table, key: str, is_early: bool) -> Role:
+    """`is_early` holds before the first result."""
+    title, cells = table.titles[key], [cell for cell in dict.fromkeys(table.columns[key][:FIRST_CELLS]) if cell]
+    words, is_directed = words_in(title), direction_of(title, unit_in(title)) is not None
+    if (key in NAMES and key != INDEX) or USUAL_SIZES.fullmatch(key):
+        return Role.NAME
+    if key in REMARKS or _DATE.fullmatch(words) or (cells and all(map(_MOMENT.fullmatch, cells))):
+        return Role.PASSED_OVER
+    if _COMMIT.fullmatch(words) or (words.startswith("unnamed") and key != INDEX and not is_early):
+        return Role.OPEN_LABEL
+    # `OOM` stands for a number. 7B and 4KB are words, except under a title such as `peak`.
+    pairs = [split_unit(cell) for cell in cells if not is_missing(cell)]
+    units = {unit for digits, unit in pairs if parse_number(digits, table.decimal_mark or ".") is not None}
+    is_measured = is_directed or _RESULT.search(words)
+    is_text = pairs and all(unit == "%" if key == INDEX else is_size(unit) and not is_measured for unit in units)
+    if REPEAT.fullmatch(words) and not (is_text and words == "sample"):
+        return Role.REPEAT if words.endswith("id") or _counts_repeats(words, cells) else Role.OPEN_LABEL
+    if is_text and key != "value" and not unit_in(title):
+        return Role.OPEN if is_directed else Role.NAME  # `runtime` may hold `onnx`, or a message
+    if _ROW_NUMBER.fullmatch(words):
+        if not are_consecutive(cells):
+            return Role.OPEN_LABEL
+        return Role.PASSED_OVER if key == INDEX else Role.REPEAT  # pandas numbers the rows of a sweep too
+    if _LIMIT.search(words):
+        return Role.SETTING
+    if _SET_OR_MEASURED.search(words) and is_early:
+        return Role.OPEN
+    if _RESULT.search(words) or (is_directed and not _is_amount(title)) or any(map(is_time, units)):
+        return Role.RESULT
+    if " per " not in words and (_SETTING.search(words) or (is_early and _EARLY_SETTING.search(words))):
+        return Role.SETTING
+    return Role.LIKELY_RESULT if _is_amount(title) and not is_early else Role.OPEN
 
 
-def _keeps_rising(counter: Column, result: Column) -> bool:
-    if len(counter.numbers) != len(result.numbers):
-        return False
-    first: dict[float, float] = {}
-    for count, value in zip(counter.numbers, result.numbers, strict=True):
-        first.setdefault(count, value)
-    values = [first[count] for count in sorted(first)]
-    return len(values) > 2 and values[-1] >= 2 * values[0] and all(a < b for a, b in itertools.pairwise(values))
+def _counts_repeats(words: str, cells: list[str]) -> bool:
+    """Not if they are names such as fp16, or a sweep such as 2, 4, 8. Those are never pooled without a word."""
+    numbers = sorted(filter(None, map(number, cells)))
+    factors = {larger / smaller for smaller, larger in itertools.pairwise(numbers)}
+    is_sweep = words not in ("run", "seed") and len(numbers) > 2 and numbers[-1] >= 8 and len(factors) == 1
+    return not is_sweep and all(_NUMBERED.fullmatch(cell) or is_missing(cell) for cell in cells)
 
 
-def _notes(settings: list[Column], results: list[Column]) -> list[str]:
-    taken = [
-        f"{', '.join(repr(column.title) for column in columns)} for {one if len(columns) == 1 else many}"
-        for columns, one, many in ((settings, "a setting", "settings"), (results, "a result", "results"))
-        if columns
-    ]
-    advice = "Name each column that is a setting with --key, or with `key` in a suite"
-    return [f"took {', and '.join(taken)}. {advice}"] if taken else []
+def _is_amount(title: str) -> bool:
+    """Such as `tokens` or `message_bytes`, which one script sets and another counts. But not `memory_mb`."""
+    return bool(_AMOUNT.search(words_in(title)) or is_size(unit_in(title))) and not direction_of(title, "")
+
+
+def are_consecutive(cells: Iterable[str]) -> bool:
+    numbers = sorted({-math.inf if (found := number(cell)) is None else found for cell in cells})
+    return all(larger - smaller == 1 for smaller, larger in itertools.pairwise(numbers))
+
+
+def _by_place(table: Table, roles: Mapping[str, Role]) -> dict[str, Role]:
+    """The roles of the open columns whose place tells them."""
+    order, found = [key for key in roles if key != INDEX], {}
+    if not having(roles, Role.RESULT):  # as in Triton's tables: after the last name, or else after the first column
+        last_name = max(map(list(roles).index, having(roles, Role.NAME, Role.SETTING)), default=-1)
+        after = list(roles)[last_name + 1 :] if last_name >= 0 else order[1:] or order
+        found = {key: Role.LIKELY_RESULT for key in after if roles[key] is Role.OPEN}
+    if len(order) > 1 and roles[order[0]] is Role.OPEN and order[0] not in found:
+        # A sweep is written with its axis first. But in `eager,compiled` the first is only one of two unknowns.
+        title = table.titles[order[0]]
+        if _is_amount(title) or (roles[order[1]] is not Role.OPEN and not direction_of(title, unit_in(title))):
+            found[order[0]] = Role.SETTING
+            table.notes.append(f"took '{title}' for a setting, as it stands first. If it is not, give {key_flags([])}")
+    return found
+
+
+def check_pooling(table: Table, roles: Mapping[str, Role], cases: Iterable[Sequence[int]]) -> None:
+    """Rows of one name are samples. If they differ in a column that may be a setting, refuses the table or notes it.
+
+    `cases` holds the places of each case's rows.
+    """
+    groups = [places for places in cases if len(places) > 1]
+    unsure = having(roles, Role.OPEN, Role.OPEN_LABEL, Role.LIKELY_RESULT)
+    if not (unsure := [key for key in unsure if _differs(table, key, groups)]):
+        return
+    missing, settings = [], having(roles, Role.SETTING)
+    for key in having(roles, Role.REPEAT) + [key for key in unsure if roles[key] is not Role.LIKELY_RESULT]:
+        if key in unsure and _differs(table, key, groups):
+            missing.append(key)
+        groups = _split(groups, table.columns[key])
+    if missing:
+        raise Malformed(
+            f"rows of one name differ in '{table.titles[missing[0]]}', and its title does not say what it is. If it "
+            f"names the cases, give {key_flags(settings + missing)}. If they are samples, give {key_flags(settings)}"
+        )
+    titles = listed((repr(table.titles[key]) for key in unsure), 5)
+    table.notes.append(f"took rows that differ in {titles} for samples of one case. Name any setting with --key")
+
+
+def _differs(table: Table, key: str, groups: list[Sequence[int]]) -> bool:
+    return any(len({table.columns[key][place] for place in places} - {""}) > 1 for places in groups)
+
+
+def _split(groups: list[Sequence[int]], cells: list[str]) -> list[Sequence[int]]:
+    """Splits each group of rows by these cells, and keeps the parts that still have several rows."""
+    parts = (itertools.groupby(sorted(places, key=cells.__getitem__), cells.__getitem__) for places in groups)
+    return [places for part in parts for _, same in part if len(places := list(same)) > 1]
+
+
+def key_flags(keys: Sequence[str]) -> str:
+    """These keys as they are given to `ingest`, and in a suite."""
+    flags = " ".join(f"--key {shlex.quote(key)}" for key in keys or [NO_KEY])
+    return f"{flags} (in a suite, key = {json.dumps(keys or [NO_KEY], ensure_ascii=False)})"
