@@ -68,7 +68,7 @@ FIRST, POOLED = "as it stands first", "for samples of one case"
         ("About,Speed / name,t_ms / a,5", ["a"], None),
         ("name,latency / a,5 ms / b,2 s", ["a", "b"], None),
         ("name,latency / a,out of memory (2 GB) / b,2", ["a", "b"], None),
-        ("metric,value / t_ms,NaN / t_ms,5", [""], None),
+        ("metric,value,unit / t,NaN,ms / t,5,ms", [""], None),
         ("Unnamed: 0,t_ms / conv,5 / norm,6", ["conv", "norm"], None),
         ("name,commit,at,t_ms / a,9f1c2e7,2026-01-05T10:00:00,5 / a,9f1c2e7,2026-01-05T10:00:09,6", ["a"], None),
         ("name,params,load,t_ms / a,7B,4KB,5 / a,7B,8KB,6", ["a,params=7B,load=4KB", "a,params=7B,load=8KB"], None),

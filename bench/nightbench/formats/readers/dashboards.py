@@ -14,6 +14,7 @@ from nightbench.model.units import direction_of
 
 _BENCHER_UNITS = {"latency": "ns", "throughput": "ops/s", "build-time": "s", "file-size": "B"}
 _BENCHER_KEYS = {"value", "lower_value", "upper_value"}
+_ACTION_REMARKS = ("range", "extra", "biggerIsBetter")
 # The tools that the action charts as bigger-is-better. For all its others, smaller is better.
 _BIGGER_IS_BETTER = ("customBiggerIsBetter", "benchmarkjs", "pytest")
 
@@ -88,8 +89,8 @@ def read_action_json(document: Any, keys: Sequence[str]) -> list[Report] | None:
     if not any(isinstance(record, dict) and {"name", "value"} <= record.keys() for record in records):
         return None
     names = [name_in(record, "name") for record in records]
-    # With a further key that names cases, the records are a plain table. `range` and `extra` only describe a value.
-    if table := flat.table_of_rows([{k: v for k, v in r.items() if k not in ("range", "extra")} for r in records]):
+    # With a further key that names cases, the records are a plain table.
+    if table := flat.table_of_rows([{k: v for k, v in r.items() if k not in _ACTION_REMARKS} for r in records]):
         if set(labels_of(table, keys)) - {"name", "unit", "better"}:
             return plain.read(table, keys, "json")
         if table.titles.keys() - {"name", "value", "unit"}:

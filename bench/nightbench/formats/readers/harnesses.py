@@ -121,7 +121,7 @@ def read_hyperfine_table(table: Table) -> list[Report] | None:
     if not table.titles.keys() >= {"command", *times} - {"median"}:
         return None
     table = plain.with_units(table, [key for key in times if key in table.titles], ["s"] * len(table.lines))
-    return plain.read(table, ["command", *(key for key in table.titles if key.startswith("parameter_"))])
+    return plain.read(table, [key for key in table.titles if key.startswith("parameter_")])
 
 
 def _value_of(entry: Any) -> Any:

@@ -123,7 +123,7 @@ def split_unit(cell: str) -> tuple[str, str]:
 
 def add(reading: Reading, name: str, values: Iterable[object], unit: object = None, better: object = None) -> None:
     """What is not a finite number costs its own sample, and is noted. So does a time of zero."""
-    stated = unit if isinstance(unit, str) and unit else unit_in(name)
+    stated = text(unit) or unit_in(name)
     for value in values:
         sample, own = value if isinstance(value, Quantity) else (number(value), stated)
         if own == "%" and is_time(stated):  # in `12.3 ± 2%`, it is the spread's

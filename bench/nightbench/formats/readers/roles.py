@@ -33,15 +33,15 @@ _COMMIT = re.compile(r"(\w+ )?(commit|sha)( (id|hash))?")
 _SETTING = re.compile(
     r"\b(dims?|width|height|depth|heads|layers|rank|workers|gpus|gpu id|procs|processes|nodes|threads|cores|shards"
     r"|concurrency|clients|users|batch|block|tile|hidden|channels|features|experts|beams|bits|warps|stages|stride"
-    r"|sparsity|lr|dropout|window|ctx|context|seq|seqlen|vocab|numel|resolution|version|request rate|[tpde]p"
-    r"|(block|tile|top) ?[a-z])$"
+    r"|sparsity|prompts|lr|dropout|window|ctx|context|seq|seqlen|vocab|numel|resolution|version"
+    r"|request rate|[tpde]p|(block|tile|top) ?[a-z])$"
 )
-_EARLY_SETTING = re.compile(r"^[a-z]$|\b(sizes?|len|length|rows|cols|elements|d model|max (new )?tokens)$")
+_EARLY_SETTING = re.compile(r"^[a-z]$|\b(sizes?|len|length|layer|rows|cols|elements|d model|max (new )?tokens)$")
 _LIMIT = re.compile(r"\b(limit|budget|cap)\b")
 _RESULT = re.compile(
-    r"\b(mean|median|avg|average|peak|p\d+)\b|\b(value|result|completed|failed|code|ok|success|passed|correct|loss|acc"
-    r"|accuracy|top ?\d|score|err|errors?|failures|retries|perplexity|ppl|f1|bleu|util|utili[sz]ation|power|temp|min"
-    r"|max|std|stdev|stddev|variance|diff|norm|ratio|used|allocated|reserved|free|available)$"
+    r"\b(mean|median|avg|average|peak|p\d+|power|temp)\b|\b(value|result|completed|failed|code|ok|success|passed"
+    r"|correct|loss|acc|accuracy|top ?\d|score|err|errors?|failures|retries|perplexity|ppl|f1|bleu|util"
+    r"|utili[sz]ation|min|max|std|stdev|stddev|variance|diff|norm|ratio|used|allocated|reserved|free|available)$"
 )
 _AMOUNT = re.compile(r"\b(count|calls|iters|iterations|loops|samples|rounds|tokens|requests|sizes?|len|length)$")
 _SET_OR_MEASURED = re.compile(r"^[qr]ps$|\b(target|offered|timeout|interval|window|fraction)\b")

@@ -222,7 +222,8 @@ def _body(records: Iterable[Record], header: list[str]) -> tuple[list[list[str]]
 
 def _check_row_of_words(cells: list[str], above: list[str], header: list[str], line: int) -> None:
     """A row with no number may tell of a failure. Anything else would become a failed case with a false name."""
-    if above is header and any(cell and unit_in(f"x {cell}") == cell for cell in cells[1:]):
+    may_be_units = [cell for cell, title in zip(cells[1:], header[1:], strict=False) if "unit" not in title.lower()]
+    if above is header and any(cell and unit_in(f"x {cell}") == cell for cell in may_be_units):
         raise Malformed("this is a row of units. Put each into its column's title, as in `time (ms)`", line)
     words = {column_key(cell) for cell in cells if not is_missing(cell)}
     below_numbers = [cell for cell, upper in zip(cells, above, strict=False) if _FIGURE.match(upper)]
