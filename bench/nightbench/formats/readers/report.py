@@ -62,11 +62,11 @@ class Report:
     notes: list[str] = field(default_factory=list)  # what the reader had to choose
     columns: list[str] = field(default_factory=list)  # of a plain table
     has_checks: bool = False  # a reading with no number is a check that passed
-    _by_name: dict[str, dict[frozenset[tuple[str, str]], Reading]] = field(default_factory=dict)
+    _by_name: dict[str, dict[tuple[tuple[str, str], ...], Reading]] = field(default_factory=dict)
 
     def reading_of(self, name: str, params: Mapping[str, str] = {}, others: Mapping[str, str] = {}) -> Reading:
         """The one reading with these settings. `others` only tell namesakes apart, and make no new series."""
-        namesakes, settings = self._by_name.setdefault(name, {}), frozenset({**others, **params}.items())
+        namesakes, settings = self._by_name.setdefault(name, {}), tuple(sorted({**others, **params}.items()))
         if settings not in namesakes:
             self.readings.append(namesakes.setdefault(settings, Reading(name, dict(params))))
             check_limit(len(self.readings), MOST_CASES, "cases")
@@ -75,11 +75,12 @@ class Report:
     def settle(self) -> None:
         """Adds to namesakes the settings in which they differ, and gives a status to what has text and no number."""
         for namesakes in self._by_name.values():
-            shared = frozenset.intersection(*namesakes)
+            shared = set.intersection(*map(set, namesakes))
             for settings, reading in namesakes.items():
-                reading.name += "".join(f",{key}={value}" for key, value in sorted(settings - shared))
+                reading.name += "".join(f",{key}={value}" for key, value in settings if (key, value) not in shared)
         if self._by_name:  # in this order they go into a run's id
             self.readings = [reading for namesakes in self._by_name.values() for reading in namesakes.values()]
+            self._by_name.clear()
         for reading in self.readings:
             if reading.status is Status.OK and reading.unread and not reading.metrics:
                 name, text = max(reading.unread.items(), key=lambda pair: bool(OUT_OF_MEMORY.search(pair[1])))
