@@ -28,9 +28,7 @@ def write(folder, files, step=0):
 def ingested(folder, names, *keys):
     reports, problems = read_files(names, keys, "--key")
     assert not problems
-    importer = Importer(folder / "store", SourceRecord())
-    runs = {path: [importer.run_of(report, path, names[path]) for report in own] for path, own in reports.items()}
-    importer.check_order(reports, runs)
+    runs = Importer(folder / "store", SourceRecord()).runs_of(reports, names)
     return sorted((run for own in runs.values() for run in own), key=lambda run: run.started)
 
 

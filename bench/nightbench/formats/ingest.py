@@ -41,7 +41,17 @@ class Importer:
         self._results, self._project, self.stored = results, project, set(store.folder_names(results))
         self.outdated: set[str] = set()  # the stored runs whose cases had other parameters than they have now
 
-    def run_of(self, report: Report, path: Path, name: Path) -> Run:
+    def runs_of(self, reports: dict[Path, list[Report]], names: Mapping[Path, Path]) -> dict[Path, list[Run]]:
+        """By file. It empties `reports`, as a long history does not fit into memory twice."""
+        series = [paths for _, paths in files_by_series(reports)]
+        runs: dict[Path, list[Run]] = {}
+        for path, own in reports.items():
+            runs[path] = [self._run_of(own.pop(0), path, names[path]) for _ in range(len(own))]
+        for paths in series:
+            self._check_order([(runs[path][0], path) for path in paths])
+        return runs
+
+    def _run_of(self, report: Report, path: Path, name: Path) -> Run:
         """Its date is the report's own, or else the one in `name`, or else the file's modification time."""
         changed = report.started or datetime.fromtimestamp(path.stat().st_mtime, UTC)
         started = report.started or date_in(name) or changed
@@ -65,17 +75,15 @@ class Importer:
                 found.append(store.read_run(self._results / name))
         return [other for other in found if _origin(other) == _origin(run)]
 
-    def check_order(self, reports: Mapping[Path, Sequence[Report]], runs: Mapping[Path, Sequence[Run]]) -> None:
+    def _check_order(self, nights: list[tuple[Run, Path]]) -> None:
         """A clone or a copy gives all files one modification time, which would leave their order to chance."""
-        for _, paths in files_by_series(reports):
-            own = ((runs[path][0], path) for path in paths)
-            new = {run.id: (moment(run.started), path) for run, path in own if run.id not in self.stored}
-            for (earlier, first), (later, second) in itertools.pairwise(sorted(new.values())):
-                if (later - earlier).total_seconds() < 1:
-                    raise BadInput(
-                        f"{first} and {second} are of the same second, so their order is unknown. Name each file "
-                        "after its time, as in 2026-12-01.json or 2026-12-01T0200.json, or set its modification time"
-                    )
+        new = {run.id: (moment(run.started), path) for run, path in nights if run.id not in self.stored}
+        for (earlier, first), (later, second) in itertools.pairwise(sorted(new.values())):
+            if (later - earlier).total_seconds() < 1:
+                raise BadInput(
+                    f"{first} and {second} are of the same second, so their order is unknown. Name each file after "
+                    "its time, as in 2026-12-01.json or 2026-12-01T0200.json, or set its modification time"
+                )
 
 
 def _origin(run: Run) -> object:

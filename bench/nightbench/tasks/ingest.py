@@ -63,8 +63,7 @@ def ingest(options: Ingest, call: Call) -> object:
     history, names = history_destinations(runtime), dict(_files(options.path))
     reports, problems = read_files(names, options.key, "--key", options.suite)
     importer = Importer(results, describe_source(runtime))
-    by_file = {path: [importer.run_of(report, path, names[path]) for report in own] for path, own in reports.items()}
-    importer.check_order(reports, by_file)
+    by_file = importer.runs_of(reports, names)
     _direct_and_warn(by_file, options.better, call)
     runs = list({run.id: run for own in by_file.values() for run in own}.values())
     document: object = None
@@ -113,4 +112,8 @@ def _store(runs: list[Run], replaced: set[str], call: Call) -> object:
     if len(runs) == 1:
         show_runs(runs, call.chain.made, console)
     console.line(f"Runs stored in {results}: {len(new)} new, {len(runs) - len(new)} already there")
-    return runs[0].as_json() if len(runs) == 1 else [run.as_json() for run in runs]
+    documents = []
+    for run in runs:
+        documents.append(run.as_json())
+        run.cases = []  # a long history does not fit into memory twice
+    return documents[0] if len(runs) == 1 else documents
