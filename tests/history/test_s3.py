@@ -157,5 +157,5 @@ def test_the_loser_of_two_writes_at_once_does_not_overwrite_the_winner(bucket):
             raise conflicts.pop()
 
     client.meta.events.register("before-call.s3.PutObject", conflict_once)
-    assert not store.put(Item("key", b"loser"), replace=False, guard=None)
+    assert not store.put(Item("key", b"loser"), replace=False)
     assert (conflicts, bucket.read("key")) == ([], b"winner")

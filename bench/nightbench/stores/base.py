@@ -3,27 +3,29 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from nightbench.guard.client import Guard
 from nightbench.guard.runtime import Runtime
 from nightbench.stores.items import Item
 
-State = Literal["missing", "same", "different"]
+State = Enum("State", ["MISSING", "SAME", "DIFFERENT"])  # of what a store holds under an item's key
 
 
 class Store(ABC):
     is_bucket: ClassVar[bool] = False
     never_forgets: ClassVar[bool] = False  # what is deleted from it still takes room
+    url: str
     prefix: str = ""
+
+    def __str__(self) -> str:
+        return self.url
 
     def attach(self, runtime: Runtime) -> None:
         """Called before the first use. A destination is parsed long before there is a runtime."""
-        self._console = runtime.console
-
-    @abstractmethod
-    def __str__(self) -> str: ...
+        self._runtime = runtime
 
     @abstractmethod
     def check(self, root: str, may_write: bool) -> None:
@@ -31,31 +33,25 @@ class Store(ABC):
 
     @abstractmethod
     def send(self, items: list[Item], title: str, guard: Guard) -> int:
-        """Returns how many were sent. The last item must arrive last."""
+        """Gives each item to `send_one`, and returns how many were sent. The last item must arrive last."""
 
-
-class KeyByKeyStore(Store):
     @abstractmethod
     def state(self, item: Item) -> State: ...
 
     @abstractmethod
-    def put(self, item: Item, replace: bool, guard: Guard) -> bool:
+    def put(self, item: Item, replace: bool) -> bool:
         """False if it must not `replace`, and the key turns out to be taken."""
 
-    def send_one(self, item: Item, guard: Guard) -> bool:
-        state = self.state(item)
-        replace = not (item.keep or item.fallback)
-        if state == "same":
+    def send_one(self, item: Item) -> bool:
+        state, replace = self.state(item), not (item.keep or item.fallback)
+        if state is State.SAME:
             return False
-        if (replace or state == "missing") and self.put(item, replace, guard):
+        if (replace or state is State.MISSING) and self.put(item, replace):
             return True
         # Asked again, since a write that seemed to fail may have been our own.
-        if item.fallback and self.state(item) != "same":
-            return self.send_one(dataclasses.replace(item, key=item.fallback, fallback=None), guard)
+        if item.fallback and self.state(item) is not State.SAME:
+            return self.send_one(dataclasses.replace(item, key=item.fallback, fallback=None))
         return False
-
-    def send(self, items: list[Item], title: str, guard: Guard) -> int:
-        return sum(self.send_one(item, guard) for item in items)
 
 
 class Fetched(NamedTuple):
@@ -64,7 +60,7 @@ class Fetched(NamedTuple):
     path: Path
 
 
-class HistoryStore(KeyByKeyStore):
+class HistoryStore(Store):
     """A store that `--results` can name. A file's version is a text that changes whenever the file does."""
 
     @abstractmethod
@@ -76,11 +72,11 @@ class HistoryStore(KeyByKeyStore):
 
     @abstractmethod
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
-        """Of those that exist."""
+        """The versions of the files that exist."""
 
     @abstractmethod
     def keys(self, folders: Sequence[str]) -> list[str]:
-        """Of all files in these top folders."""
+        """The keys of all files in these top folders."""
 
     @abstractmethod
     def fetch(self, keys: Sequence[str], into: Path) -> Iterator[Fetched]:

@@ -1,13 +1,12 @@
 """A branch of the project's git remote as a store. The user's clone is only asked for its settings."""
 
-import hashlib
+import random
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-
-import tenacity
 
 from nightbench.base.errors import BadInput, UploadFailure, failing_as
 from nightbench.guard.client import Guard
@@ -20,21 +19,18 @@ from nightbench.stores.repository import REMOTE, Repository
 _TIP, _NEXT = "refs/nightbench/tip", "refs/nightbench/next"
 _FETCH = ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--recurse-submodules=no", "--filter=blob:none")
 _MOST_RACES, _MOST_REFUSALS, _BATCH = 40, 3, 200
+_HOLDS_CODE = "holds the project's code. Give the results a branch of their own"
 _OF_A_PROJECT = {"pyproject.toml", "setup.py", "noxfile.py", "tasks.py"}
 _OF_A_RUN = re.compile(rf"\d{{8}}[^/]*/{re.escape(RECORD)}")
 # What the dashboard formats and the notes leave, and what a person puts on a new branch.
 _NO_CODE = re.compile(r"(?is).*\.(json|jsonl|csv|gz|zip)|(readme|licen[sc]e)(\.\w+)?|cname|\.(git\w+|nojekyll)")
 
 
-class _PushRefused(UploadFailure):
-    pass
-
-
 class BranchStore(HistoryStore):
     never_forgets = True
 
     def __init__(self, url: str) -> None:
-        self._branch = url.removeprefix("git:")
+        self.url, self._branch = url, url.removeprefix("git:")
         self._ref = f"refs/heads/{self._branch}"
         if not self._branch:
             raise BadInput("git: names no branch. Write git:BRANCH, such as git:benchmark-results")
@@ -42,11 +38,8 @@ class BranchStore(HistoryStore):
         self._blobs: dict[str, str] = {}  # the tip's, by key
         self._staged: dict[str, Item | None] = {}  # None deletes
 
-    def __str__(self) -> str:
-        return f"git:{self._branch}"
-
     def attach(self, runtime: Runtime) -> None:
-        self._repository = Repository(str(self), runtime)
+        self._repository = Repository(self.url, runtime)
 
     @contextmanager
     def _held(self, anew: bool = False) -> Iterator[None]:
@@ -58,12 +51,13 @@ class BranchStore(HistoryStore):
     def _look(self) -> None:
         """Fetches the tip without its past, and where the server allows it without the files' contents."""
         git = self._repository.git
-        if self._tip is None and not self._repository.attempt("check-ref-format", self._ref).ok:
-            raise BadInput(f"{self}: git allows no branch named '{self._branch}'")
         heads = [line.split("\t") for line in git("ls-remote", "--symref", REMOTE, "HEAD", self._ref).splitlines()]
         if self._tip is None:
+            if not self._repository.attempt("check-ref-format", self._ref).ok:
+                raise BadInput(f"{self}: git allows no branch named '{self._branch}'")
             is_checked_out = self._repository.ask_project("symbolic-ref", "--quiet", "HEAD") == self._ref
-            self._refuse_code(is_checked_out or [f"ref: {self._ref}", "HEAD"] in heads)
+            if is_checked_out or [f"ref: {self._ref}", "HEAD"] in heads:
+                raise BadInput(f"{self} {_HOLDS_CODE}")
         if not (tip := next((commit for commit, name in heads if name == self._ref), "")):
             self._tip, self._blobs = "", {}
         elif tip != self._tip:
@@ -71,13 +65,9 @@ class BranchStore(HistoryStore):
             tip = git("rev-parse", _TIP).strip()
             listed = (entry.partition("\t") for entry in git("ls-tree", "-r", "-z", tip).split("\0"))
             blobs = {key: about.split()[2] for about, _, key in listed if about.startswith("100")}
-            if not self._tip:
-                self._refuse_code(not _is_for_results(blobs))
+            if not self._tip and not _is_for_results(blobs):
+                raise BadInput(f"{self} {_HOLDS_CODE}")
             self._tip, self._blobs = tip, blobs
-
-    def _refuse_code(self, holds_code: bool) -> None:
-        if holds_code:
-            raise BadInput(f"{self} holds the project's code. Give the results a branch of their own")
 
     def check(self, root: str, may_write: bool) -> None:
         with self._held():
@@ -89,66 +79,54 @@ class BranchStore(HistoryStore):
 
     def state(self, item: Item) -> State:
         if item.key not in self._blobs:
-            return "missing"
-        content = item.read()
-        blob = hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
-        return "same" if blob == self._blobs[item.key] else "different"
+            return State.MISSING
+        return State.SAME if item.git_blob_id == self._blobs[item.key] else State.DIFFERENT
 
-    def put(self, item: Item, replace: bool, guard: Guard) -> bool:
+    def put(self, item: Item, replace: bool) -> bool:
         self._staged[item.key] = item
         return True
 
     def send(self, items: list[Item], title: str, guard: Guard) -> int:
         """All arrive in one commit."""
-        return self._change(f"Add {title}", lambda: [self.send_one(item, guard) for item in items])
+        return self._change(f"Add {title}", lambda: list(map(self.send_one, items)))
 
     def delete(self, keys: Sequence[str]) -> None:
         self._change("Remove files", lambda: self._staged.update({key: None for key in keys if key in self._blobs}))
 
     def _change(self, message: str, stage: Callable[[], object]) -> int:
         """A push that another job has overtaken is made again on top of theirs."""
-        parents: list[str | None] = []
-
-        def attempt() -> int:
+        refusals = Counter[str | None]()  # by the tip that was built on
+        while True:
             with self._held(anew=True):
-                parents.append(self._tip)
                 self._staged = {}
                 stage()
-                if self._staged:
-                    self._commit(message)
-                    self._push()
-                return len(self._staged)
-
-        def is_hopeless(_: object) -> bool:
-            return len(parents) >= _MOST_RACES or parents.count(parents[-1]) >= _MOST_REFUSALS
-
-        pause = tenacity.wait_random_exponential(multiplier=0.25, max=10)
-        refused = tenacity.retry_if_exception_type(_PushRefused)
-        return tenacity.Retrying(retry=refused, stop=is_hopeless, wait=pause, reraise=True)(attempt)
+                try:
+                    if self._staged:
+                        self._commit(message)
+                        self._push()
+                    return len(self._staged)
+                except UploadFailure:
+                    refusals[self._tip] += 1
+                    if refusals.total() >= _MOST_RACES or refusals[self._tip] >= _MOST_REFUSALS:
+                        raise
+            time.sleep(random.uniform(0, min(2 ** refusals.total() / 8, 10)))
 
     def _commit(self, message: str) -> None:
-        """fast-import needs no working tree, no identity, and none of the files that stay as they are."""
-
-        def stream() -> Iterator[bytes]:
-            yield f"reset {_NEXT}\ncommit {_NEXT}\n".encode()
-            yield b"committer nightbench <nightbench@localhost> %d +0000\n" % time.time()
-            yield _data(message.encode(errors="replace"))
-            yield f"from {self._tip}\n".encode() if self._tip else b""
-            for key, item in self._staged.items():
-                yield (
-                    b"M 100644 inline %b\n%b" % (_quoted(key), _data(item.read())) if item else b"D %b\n" % _quoted(key)
-                )
-
         self._repository.git("update-ref", "-d", _NEXT)
-        self._repository.pipe(stream(), "fast-import", "--quiet")
+        self._repository.pipe(self._import_script(message), "fast-import", "--quiet")
+
+    def _import_script(self, message: str) -> Iterator[bytes]:
+        """fast-import needs no working tree, no identity, and none of the files that stay as they are."""
+        yield f"commit {_NEXT}\ncommitter nightbench <nightbench@localhost> {int(time.time())} +0000\n".encode()
+        yield _data(message.encode(errors="replace"))
+        if self._tip:
+            yield f"from {self._tip}\n".encode()
+        for key, item in self._staged.items():
+            yield b"M 100644 inline %b\n%b" % (_quoted(key), _data(item.read())) if item else b"D %b\n" % _quoted(key)
 
     def _push(self) -> None:
         # A thin pack would first fetch the files that it builds on.
-        finished = self._repository.attempt("push", "--quiet", "--no-thin", REMOTE, f"{_NEXT}:{self._ref}")
-        try:
-            self._repository.checked(finished)
-        except UploadFailure as failure:
-            raise _PushRefused(str(failure)) from None
+        self._repository.git("push", "--quiet", "--no-thin", REMOTE, f"{_NEXT}:{self._ref}")
 
     def survey(self, record: str, folders: Sequence[str]) -> dict[str, str | None]:
         with self._held(anew=True):

@@ -9,18 +9,14 @@ from urllib.parse import unquote
 from nightbench.base import files
 from nightbench.base.errors import UploadFailure, failing_as
 from nightbench.guard.client import Guard
-from nightbench.stores.base import KeyByKeyStore, State
+from nightbench.stores.base import State, Store
 from nightbench.stores.items import Item
 
 
-class FolderStore(KeyByKeyStore):
-    _partial: Path
-
+class FolderStore(Store):
     def __init__(self, url: str) -> None:
         self.folder = Path(unquote(url.partition("://")[2]) if "://" in url else url).expanduser().absolute()
-
-    def __str__(self) -> str:
-        return str(self.folder)
+        self.url = str(self.folder)
 
     def check(self, root: str, may_write: bool) -> None:
         with failing_as(UploadFailure, f"upload to {self}"):
@@ -37,15 +33,15 @@ class FolderStore(KeyByKeyStore):
         with failing_as(UploadFailure, f"upload to {self}"):
             self.folder.mkdir(parents=True, exist_ok=True)
             with guard.temporary(files.partial_name(self.folder / title)) as self._partial:
-                return super().send(items, title, guard)
+                return sum(map(self.send_one, items))
 
     def state(self, item: Item) -> State:
         target = self.folder / item.key
         if not target.is_file():
-            return "missing"
-        return "same" if target.stat().st_size == item.size and files.sha256_of(target) == item.sha256 else "different"
+            return State.MISSING
+        return State.SAME if files.sha256_of(target) == item.sha256 else State.DIFFERENT
 
-    def put(self, item: Item, replace: bool, guard: Guard) -> bool:
+    def put(self, item: Item, replace: bool) -> bool:
         target = self.folder / item.key
         if isinstance(item.content, Path):
             shutil.copyfile(item.content, self._partial)

@@ -1,10 +1,8 @@
 """A dataset on the Hugging Face Hub as a store. Each upload is one commit."""
 
-import dataclasses
-import hashlib
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import httpx2
 import huggingface_hub
@@ -14,7 +12,7 @@ from nightbench.base.errors import BadInput, UploadFailure, failing_as
 from nightbench.base.masking import declare_secret
 from nightbench.base.retrying import retried
 from nightbench.guard.client import Guard
-from nightbench.stores.base import Store
+from nightbench.stores.base import State, Store
 from nightbench.stores.items import Item
 
 T = TypeVar("T")
@@ -31,12 +29,10 @@ class HubStore(Store):
         if not (found := re.fullmatch(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)(/.*)?", url)):
             raise BadInput(f"cannot upload to {url}: a dataset is written as hf://datasets/OWNER/NAME")
         self.repo, self.prefix = found[1], (found[2] or "").strip("/")
+        self.url = f"hf://datasets/{self.repo}/{self.prefix}".rstrip("/")
         self._api = huggingface_hub.HfApi()
         huggingface_hub.get_session().timeout = _TIMEOUT_SECONDS  # the client would wait for ever
         huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
-
-    def __str__(self) -> str:
-        return f"hf://datasets/{self.repo}/{self.prefix}".rstrip("/")
 
     def check(self, root: str, may_write: bool) -> None:
         if not (token := huggingface_hub.get_token()):
@@ -51,19 +47,24 @@ class HubStore(Store):
 
     def _commit(self, items: list[Item], title: str) -> int:
         paths = [self._path(key) for item in items for key in (item.key, item.fallback) if key]
-        present: dict[str, Any] = {}
+        self._present: dict[str, huggingface_hub.RepoFile] = {}
         for start in range(0, len(paths), _PATHS_PER_REQUEST):
             found = self._api.get_paths_info(self.repo, paths[start : start + _PATHS_PER_REQUEST], repo_type="dataset")
-            present |= {file.path: file for file in found}
-        operations = []
-        for item in items:
-            if item.fallback and (file := present.get(self._path(item.key))) and not _is_same(item, file):
-                item = dataclasses.replace(item, key=item.fallback)
-            if not (file := present.get(self._path(item.key))) or not (item.keep or _is_same(item, file)):
-                operations.append(huggingface_hub.CommitOperationAdd(self._path(item.key), item.content))
-        if operations:
-            self._api.create_commit(self.repo, operations, commit_message=f"Add {title}", repo_type="dataset")
-        return len(operations)
+            self._present |= {file.path: file for file in found if isinstance(file, huggingface_hub.RepoFile)}
+        self._staged: list[huggingface_hub.CommitOperationAdd] = []
+        if sent := sum(map(self.send_one, items)):
+            self._api.create_commit(self.repo, self._staged, commit_message=f"Add {title}", repo_type="dataset")
+        return sent
+
+    def state(self, item: Item) -> State:
+        if not (file := self._present.get(self._path(item.key))):
+            return State.MISSING
+        is_same = file.lfs.sha256 == item.sha256 if file.lfs else file.blob_id == item.git_blob_id
+        return State.SAME if is_same else State.DIFFERENT
+
+    def put(self, item: Item, replace: bool) -> bool:
+        self._staged.append(huggingface_hub.CommitOperationAdd(self._path(item.key), item.content))
+        return True
 
     def _path(self, key: str) -> str:
         return f"{self.prefix}/{key}".lstrip("/")
@@ -85,12 +86,3 @@ def _status(error: BaseException) -> int | None:
 
 def _is_passing(error: BaseException) -> bool:
     return _status(error) in _TRANSIENT or isinstance(error, _NETWORK_ERRORS)
-
-
-def _is_same(item: Item, file: Any) -> bool:
-    if getattr(file, "size", None) != item.size:
-        return False
-    if file.lfs:
-        return bool(file.lfs.sha256 == item.sha256)
-    content = item.content if isinstance(item.content, bytes) else item.content.read_bytes()
-    return bool(file.blob_id == hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest())

@@ -1,4 +1,4 @@
-"""What a format makes and a store takes."""
+"""An item is one file on its way to a store, under a key that every store takes."""
 
 import hashlib
 import json
@@ -38,6 +38,10 @@ class Item:
     def sha256(self) -> str:
         content = self.content
         return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else files.sha256_of(content)
+
+    @property
+    def git_blob_id(self) -> str:
+        return hashlib.sha1(b"blob %d\0%b" % (self.size, self.read()), usedforsecurity=False).hexdigest()
 
 
 def safe_key(*names: object) -> str:

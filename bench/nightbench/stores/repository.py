@@ -49,7 +49,7 @@ class Repository:
         return Path(top)
 
     def _project_settings(self) -> list[Setting]:
-        """As git sees them in the project. It finds the global ones by itself too, and would send a header twice."""
+        """git's settings in the project. Global headers are left out, as git finds them itself and would send both."""
         words = self.ask_project("config", "--list", "--show-scope", "-z").split("\0")
         listed = ((scope, *entry.partition("\n")) for scope, entry in zip(words[::2], words[1::2], strict=False))
         return [
@@ -69,7 +69,13 @@ class Repository:
 
     @cached_property
     def _variables(self) -> dict[str, str]:
-        settings = [*self._connection(), *_token_settings(), *_OURS]
+        settings = [*self._connection(), *_OURS]
+        if os.environ.get("GITHUB_TOKEN"):
+            # Only GitHub's own server is offered the token, and only when it asks for credentials.
+            helper = f"credential.{os.environ.get('GITHUB_SERVER_URL') or 'https://github.com'}.helper"
+            if "GITHUB_ACTIONS" in os.environ:
+                settings.append((helper, ""))  # drops the other helpers, which would store the token on the runner
+            settings.append((helper, _TOKEN_HELPER))
         variables = {name: value for name, value in os.environ.items() if name not in _LOCATIONS}
         variables.pop("GIT_CONFIG_PARAMETERS", None)  # what `git -c` gave is among the settings
         variables |= {"GIT_DIR": str(self.folder), "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
@@ -96,8 +102,9 @@ class Repository:
                 for name in ("input", "output"):
                     (self.folder / name).unlink(missing_ok=True)
 
-    def attempt(self, *arguments: str) -> Finished:
-        return self._run(["git", *arguments])
+    def attempt(self, *arguments: str, program: Iterable[str] = ("git",)) -> Finished:
+        command = Command([*program, *arguments], self._variables, self._top)
+        return self._runtime.guard.run(command, capture_stdout=True, timeout=_SECONDS)
 
     def git(self, *arguments: str) -> str:
         return self.checked(self.attempt(*arguments)).stdout
@@ -107,25 +114,13 @@ class Repository:
         with (self.folder / "input").open("wb") as file:
             file.writelines(chunks)
         script = 'exec git "$@" <"$GIT_DIR/input" >"$GIT_DIR/output"'
-        self.checked(self._run(["/bin/sh", "-c", script, "git", *arguments]))
+        self.checked(self.attempt(*arguments, program=["/bin/sh", "-c", script, "git"]))
         return self.folder / "output"
-
-    def _run(self, argv: list[str]) -> Finished:
-        command = Command(argv, self._variables, self._top)
-        return self._runtime.guard.run(command, capture_stdout=True, timeout=_SECONDS)
 
     def checked(self, finished: Finished) -> Finished:
         if finished.ok:
             return finished
-        advice = "\nIn GitHub Actions, give the step GITHUB_TOKEN, and the job `contents: write`"
         problem = f"cannot use {self._name}, as git {finished.ending}:\n{finished.last_lines(6)}"
-        raise UploadFailure(problem + advice * bool(_REFUSED.search(finished.output)))
-
-
-def _token_settings() -> list[Setting]:
-    """Only GitHub's own server is offered the token, and only when it asks for credentials."""
-    if not os.environ.get("GITHUB_TOKEN"):
-        return []
-    key = f"credential.{os.environ.get('GITHUB_SERVER_URL') or 'https://github.com'}.helper"
-    # An empty value drops the other helpers, which would store a job's token on the runner.
-    return [*[(key, "")] * ("GITHUB_ACTIONS" in os.environ), (key, _TOKEN_HELPER)]
+        if _REFUSED.search(finished.output):
+            problem += "\nIn GitHub Actions, give the step GITHUB_TOKEN, and the job `contents: write`"
+        raise UploadFailure(problem)

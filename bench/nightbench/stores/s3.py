@@ -5,27 +5,30 @@ import hashlib
 import os
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import boto3
-import tenacity
 from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from nightbench.base.errors import BadInput, UploadFailure, failing_as
 from nightbench.base.masking import declare_secret
+from nightbench.base.retrying import retried
 from nightbench.guard.client import Guard
 from nightbench.stores.base import Fetched, HistoryStore, State
 from nightbench.stores.items import Item
 
+Given = TypeVar("Given")
+Found = TypeVar("Found")
 _THREADS = 8
-_ATTEMPTS = 5
+_ATTEMPTS, _CONFLICT_PAUSES = 5, (0.25, 0.5, 1, 2)
+_ABSENT = ("NoSuchKey", "404")
 _LARGE_BYTES = 64 << 20
 _MOST_PAGES = 10  # of 1,000 keys. With its logs, a year's history has hundreds
 _LIFECYCLE = "Give the bucket a lifecycle rule with AbortIncompleteMultipartUpload, which removes such leftovers"
@@ -43,8 +46,17 @@ def _code(error: ClientError) -> str:
     return str(error.response.get("Error", {}).get("Code"))
 
 
-def _status(error: ClientError) -> int:
-    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+def _status(error: BaseException) -> int | None:
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(error, ClientError) else None
+
+
+@contextmanager
+def _ignoring(*codes: str) -> Iterator[None]:
+    try:
+        yield
+    except ClientError as error:
+        if _code(error) not in codes:
+            raise
 
 
 class S3Store(HistoryStore):
@@ -53,11 +65,9 @@ class S3Store(HistoryStore):
     def __init__(self, url: str) -> None:
         self.bucket, _, prefix = url.partition("://")[2].partition("/")
         self.prefix = "/".join(filter(None, prefix.split("/")))
+        self.url = f"s3://{self.bucket}/{self.prefix}".rstrip("/")
         if not self.bucket:
             raise BadInput(f"{url} names no bucket. Write s3://BUCKET/PREFIX")
-
-    def __str__(self) -> str:
-        return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
 
     @cached_property
     def _client(self) -> Any:
@@ -89,13 +99,20 @@ class S3Store(HistoryStore):
         except (BotoCoreError, Boto3Error, ValueError) as error:
             raise UploadFailure(f"cannot {doing} {self}: {error}") from error
 
+    def _in_parallel(self, doing: str, request: Callable[[Given], Found], each: Iterable[Given]) -> Iterator[Found]:
+        """After an error or a signal, the requests that have not begun are dropped."""
+        threads = ThreadPoolExecutor(_THREADS)
+        try:
+            with self._explained(doing):
+                assert self._client  # made here, as making one is not thread-safe
+                yield from threads.map(request, each)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
     def check(self, root: str, may_write: bool) -> None:
         with self._explained("upload to"):
-            try:
+            with _ignoring("AccessDenied"):  # a role may write without listing
                 self._client.list_objects_v2(Bucket=self.bucket, Prefix=self.prefix, MaxKeys=1)
-            except ClientError as error:
-                if _code(error) != "AccessDenied":  # a role may write without listing
-                    raise
             if may_write:
                 # This takes the right to write, and leaves no object for a database to ingest.
                 place = self._at(f"{root}/nightbench-check-{uuid.uuid4().hex}".lstrip("/"))
@@ -103,81 +120,66 @@ class S3Store(HistoryStore):
                 try:
                     self._client.abort_multipart_upload(**place, UploadId=upload["UploadId"])
                 except ClientError as error:
-                    self._console.warn(
+                    self._runtime.console.warn(
                         f"{self} refused to abort the empty upload that proved our right to write ({_code(error)}). "
                         f"{_LIFECYCLE}, or allow s3:AbortMultipartUpload"
                     )
 
     def send(self, items: list[Item], title: str, guard: Guard) -> int:
-        with self._explained("upload to"), self._pool() as threads:
+        with self._explained("upload to"):
             if large := next((item.key for item in items if item.size > _LARGE_BYTES), None):
-                self._console.warn(f"{large} is sent in parts, which a kill would leave in {self}. {_LIFECYCLE}")
-            sent = sum(threads.map(lambda item: self.send_one(item, guard), items[:-1]))
-            return sent + self.send_one(items[-1], guard)
+                self._runtime.console.warn(f"{large} goes in parts, which a kill would leave in {self}. {_LIFECYCLE}")
+            return sum(self._in_parallel("upload to", self.send_one, items[:-1])) + self.send_one(items[-1])
 
     def state(self, item: Item) -> State:
-        try:
+        with _ignoring(*_ABSENT, "403", "AccessDenied"):  # a role that may only write is told 403
             found = self._client.head_object(**self._at(item.key))
-        except ClientError as error:
-            if _status(error) in (403, 404):  # a role that may only write is told 403
-                return "missing"
-            raise
-        stored = {name.lower(): value for name, value in found["Metadata"].items()}
-        return "same" if stored.get("sha256") == item.sha256 else "different"
+            stored = {name.lower(): value for name, value in found["Metadata"].items()}
+            return State.SAME if stored.get("sha256") == item.sha256 else State.DIFFERENT
+        return State.MISSING
 
-    def put(self, item: Item, replace: bool, guard: Guard) -> bool:
-        place = self._at(item.key)
-        about: dict[str, Any] = {"Metadata": {"sha256": item.sha256}}
-        about["ContentType"] = _TYPES.get(Path(item.key).suffix, "application/octet-stream")
-        about |= {"ContentEncoding": "gzip"} if item.gzipped else {}
+    def put(self, item: Item, replace: bool) -> bool:
+        place, content_type = self._at(item.key), _TYPES.get(Path(item.key).suffix, "application/octet-stream")
+        about: dict[str, object] = {"Metadata": {"sha256": item.sha256}, "ContentType": content_type}
+        if item.gzipped:
+            about["ContentEncoding"] = "gzip"
         if isinstance(item.content, Path) and item.size > _LARGE_BYTES:
             self._client.upload_file(str(item.content), place["Bucket"], place["Key"], ExtraArgs=about)
             return True
-        about["Body"] = item.read()
-        # Every server takes this one, and a bucket with Object Lock demands it.
-        about["ContentMD5"] = base64.b64encode(hashlib.md5(about["Body"], usedforsecurity=False).digest()).decode()
-        if replace:
-            self._client.put_object(**place, **about)
-            return True
-        return self._put_if_absent(place | about)
-
-    @tenacity.retry(
-        # Another write to this key at the same moment.
-        retry=tenacity.retry_if_exception(lambda error: isinstance(error, ClientError) and _status(error) == 409),
-        stop=tenacity.stop_after_attempt(_ATTEMPTS),
-        wait=tenacity.wait_random_exponential(multiplier=0.5),
-        reraise=True,
-    )
-    def _put_if_absent(self, request: dict[str, Any]) -> bool:
-        """The condition also stops a retry whose first attempt arrived, which a database would ingest twice."""
+        body = item.read()
+        # Every server takes this checksum, and a bucket with Object Lock demands it.
+        checksum = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+        request = partial(self._client.put_object, **place, **about, Body=body, ContentMD5=checksum)
         try:
-            self._client.put_object(**request, IfNoneMatch="*")
+            # The condition also stops a retry whose first attempt arrived, which a database would ingest twice.
+            # 409 is another write to this key at the same moment.
+            conditional = request if replace else partial(request, IfNoneMatch="*")
+            retried(conditional, lambda error: _status(error) == 409, _CONFLICT_PAUSES)
         except ClientError as error:
             if _status(error) == 412:
                 return False
             if _status(error) != 501:
                 raise
-            self._client.put_object(**request)  # a server without conditional writes
+            request()  # a server without conditional writes
         return True
 
-    def _pages(self, folder: str, **options: Any) -> Iterator[dict[str, Any]]:
+    def _pages(self, folder: str, **options: str) -> Iterator[dict[str, Any]]:
         start = f"{self._at(folder)['Key'].rstrip('/')}/".lstrip("/")
         with self._explained("read"):
-            yield from self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self.bucket, Prefix=start, **options
-            )
+            listing = self._client.get_paginator("list_objects_v2")
+            yield from listing.paginate(Bucket=self.bucket, Prefix=start, **options)
 
     def _key(self, whole: str) -> str:
         return whole.removeprefix(self.prefix).strip("/")
 
     def _versions_on(self, page: dict[str, Any]) -> dict[str, str]:
-        return {self._key(file["Key"]): _version(file) for file in page.get("Contents", [])}
+        return {self._key(file["Key"]): file["ETag"].strip('"') for file in page.get("Contents", [])}
 
     def _files(self, folder: str) -> dict[str, str]:
         return {key: version for page in self._pages(folder) for key, version in self._versions_on(page).items()}
 
     def _all_files_if_few(self, tops: int) -> dict[str, str] | None:
-        """Gives up as soon as the share of the top folders that it has passed promises too many pages."""
+        """Lists the whole store, but gives up as soon as the top folders seen so far promise too many pages."""
         found: dict[str, str] = {}
         for count, page in enumerate(self._pages(""), 1):
             found |= self._versions_on(page)
@@ -198,62 +200,35 @@ class S3Store(HistoryStore):
         return found
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
-        def version(key: str) -> str | None:
-            with _unless_absent():
-                return _version(self._client.head_object(**self._at(key)))
+        def key_and_version(key: str) -> tuple[str, str] | None:
+            with _ignoring(*_ABSENT):
+                return key, self._client.head_object(**self._at(key))["ETag"].strip('"')
             return None
 
-        with self._explained("read"), self._pool() as threads:
-            return {key: found for key, found in zip(keys, threads.map(version, keys), strict=True) if found}
+        return dict(filter(None, self._in_parallel("read", key_and_version, keys)))
 
     def keys(self, folders: Sequence[str]) -> list[str]:
-        with self._explained("read"), self._pool() as threads:
-            return [key for found in threads.map(self._files, folders) for key in found]
+        return [key for found in self._in_parallel("read", self._files, folders) for key in found]
 
     def fetch(self, keys: Sequence[str], into: Path) -> Iterator[Fetched]:
         ended = threading.Event()
 
-        def download(number: int, key: str) -> Fetched | None:
-            with _unless_absent():
-                found = self._client.get_object(**self._at(key))
+        def download(number: int) -> Fetched | None:
+            with _ignoring(*_ABSENT):
+                found = self._client.get_object(**self._at(keys[number]))
                 with (path := into / str(number)).open("wb") as file:
                     for chunk in found["Body"].iter_chunks(1 << 16):
                         if ended.is_set():
                             return None
                         file.write(chunk)
-                return Fetched(key, _version(found), path)
+                return Fetched(keys[number], found["ETag"].strip('"'), path)
             return None
 
         try:
-            with self._explained("read"), self._pool() as threads:
-                yield from filter(None, threads.map(download, range(len(keys)), keys))
+            yield from filter(None, self._in_parallel("read", download, range(len(keys))))
         finally:
             ended.set()
 
     def delete(self, keys: Sequence[str]) -> None:
         """One by one, as servers disagree about the checksum that deleting many in one request needs."""
-        with self._explained("delete from"), self._pool() as threads:
-            list(threads.map(lambda key: self._client.delete_object(**self._at(key)), keys))
-
-    @contextmanager
-    def _pool(self) -> Iterator[ThreadPoolExecutor]:
-        """After an error or a signal, what has not begun is dropped."""
-        assert self._client  # made here, as making one is not thread-safe
-        threads = ThreadPoolExecutor(_THREADS)
-        try:
-            yield threads
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-
-
-def _version(file: dict[str, Any]) -> str:
-    return str(file["ETag"]).strip('"')
-
-
-@contextmanager
-def _unless_absent() -> Iterator[None]:
-    try:
-        yield
-    except ClientError as error:
-        if _code(error) not in ("NoSuchKey", "404"):
-            raise
+        list(self._in_parallel("delete from", lambda key: self._client.delete_object(**self._at(key)), keys))
