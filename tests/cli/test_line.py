@@ -9,7 +9,7 @@ import pytest
 from invoke import Context, Program
 
 import nightbench
-from nightbench.cli.words import check_words
+from nightbench.cli.invoking import check_words
 from nightbench.tasks.catalogue import TASKS
 from support.histories import store_nights
 from support.in_process import inside

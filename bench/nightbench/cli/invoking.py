@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from invoke import tasks as invoke_tasks
@@ -11,11 +11,11 @@ from invoke.collection import Collection
 from invoke.context import Context
 from invoke.executor import Executor
 from invoke.parser.argument import Argument
+from invoke.parser.context import ParserContext
 from invoke.program import Program
 from invoke.tasks import Call
 
-from nightbench.base.errors import BadInput
-from nightbench.cli.words import check_words
+from nightbench.base.errors import BadInput, suggest
 from nightbench.tasks.catalogue import TASKS, Task
 from nightbench.tasks.options import Options, Repeated, Switch
 
@@ -158,3 +158,35 @@ class ChainExecutor(Executor):
             step.ours and step.named.kwargs.get("plan") for step in steps if step.call is step.named
         )
         return [step.ours.options(step.call.kwargs, only_plans) if step.ours else None for step in steps]
+
+
+def check_words(
+    words: Sequence[str], contexts: Sequence[ParserContext], ours: Container[str], core: ParserContext | None = None
+) -> None:
+    """With invoke's `core` flags, unknown words are refused too. Otherwise invoke has done that."""
+    tasks = {str(name): context for context in contexts for name in (context.name, *context.aliases)}
+    task, seen, remaining = ParserContext(), set[str](), iter(words)
+    for word in remaining:
+        spelling, equals, value = word.partition("=")
+        if word in tasks:
+            task, seen = tasks[word], set()
+        elif spelling in task.flags:
+            flag = task.flags[spelling]
+            value = next(remaining, "") if flag.takes_value and not (equals or flag.optional) else value
+            if task.name not in ours:
+                continue
+            if equals and not flag.takes_value:
+                raise BadInput(f"{spelling} takes no value")
+            if flag.takes_value and (not value or (not equals and value.startswith("--"))):
+                raise BadInput(f"{spelling} needs a value")
+            if spelling in seen and flag.takes_value and flag.kind is not list:
+                raise BadInput(f"{task.name} takes {spelling} only once")
+            seen.add(spelling)
+        elif core and spelling in core.flags:
+            if core.flags[spelling].takes_value and not (equals or core.flags[spelling].optional):
+                next(remaining, None)
+        elif core and task.name and word.startswith("-"):
+            raise BadInput(f"{task.name} has no flag {spelling}. {suggest(spelling, task.flags)}")
+        elif core:
+            hint = " A value needs its flag before it." * bool(task.name)
+            raise BadInput(f"there is no task '{word}'.{hint} {suggest(word, tasks)}")

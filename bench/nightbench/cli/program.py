@@ -8,8 +8,7 @@ from importlib import metadata
 from invoke.program import Program
 
 from nightbench.base.errors import BadInput
-from nightbench.cli.invoking import namespace
-from nightbench.cli.words import check_words
+from nightbench.cli.invoking import check_words, namespace
 
 
 def _version() -> str:

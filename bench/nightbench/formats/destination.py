@@ -8,8 +8,7 @@ from urllib.parse import quote, unquote
 
 from nightbench.base.errors import BadInput, UploadFailure, failing_as, suggest
 from nightbench.formats.writers import FORMATS
-from nightbench.formats.writers.base import Format, Job
-from nightbench.formats.writers.options import Options
+from nightbench.formats.writers.base import Format, Job, Options
 from nightbench.history.store import read_run
 from nightbench.model.run import CaseRecord, Status, without_repeats
 from nightbench.specs.documents import validate

@@ -41,8 +41,7 @@ class Submit(Date, Cells, Device, Installer, Clocks, Uploads, Results):
 
 
 def _submission(options: Submit, settings: Settings) -> Submission:
-    from nightbench.ci.submission import Submission
-    from nightbench.ci.submitting import REMEMBERED
+    from nightbench.ci.submission import REMEMBERED, Submission
     from nightbench.envs.nightlies import parse_day
 
     given = {name: value for name, value in options.given().items() if name in REMEMBERED}
@@ -57,7 +56,8 @@ def _submission(options: Submit, settings: Settings) -> Submission:
 
 
 def submit(options: Submit, call: Call) -> object:
-    from nightbench.ci import merge, submitting
+    from nightbench.ci import merge
+    from nightbench.ci import submission as submitting
     from nightbench.ci.slurm import check_executor, run_array
     from nightbench.measure.upload import checked_destinations, history_destinations, upload_runs
 

@@ -4,11 +4,30 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from nightbench.formats.writers.options import Options
+from pydantic import ConfigDict, Field
+
 from nightbench.model.run import CaseRecord, Metric, Run, Status
+from nightbench.specs.documents import Model
 from nightbench.stores.base import Store
 from nightbench.stores.items import Item
+
+_Id = Annotated[int, Field(gt=0, lt=2**63)]
+
+
+class Options(Model):
+    model_config = ConfigDict(strict=False)
+
+    format: str = "native"
+    match: str = "*.csv"
+    name: str | None = None
+    repo: str | None = None
+    branch: str | None = None
+    sha: str | None = None
+    workflow_id: _Id | None = None
+    run_attempt: Annotated[int, Field(gt=0, lt=2**32)] | None = None
+    job_id: _Id | None = None
 
 
 @dataclass(frozen=True)
