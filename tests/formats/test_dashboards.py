@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nightbench.formats.writers import FORMATS
+from nightbench.formats.destination import FORMATS
 from nightbench.formats.writers.base import Job, Options
 from nightbench.history.ci_job import describe_ci
 from nightbench.workloads.suite import load_cases

@@ -1,37 +1,37 @@
 """github-action-benchmark's custom JSON. The action takes one direction per file."""
 
-import statistics
+from collections import defaultdict
 
 from nightbench.base.files import slug
-from nightbench.formats.writers.base import Job, good_metrics
-from nightbench.model.run import Metric
+from nightbench.formats.writers.base import Job, good_samples
+from nightbench.model.run import Better, Metric
 from nightbench.model.summary import figure
 from nightbench.stores.items import Item, json_bytes
 
-_FILES = {"lower": "smaller-is-better", "higher": "bigger-is-better"}
-
 
 def items(job: Job) -> list[Item]:
-    run = job.run
-    pooled: dict[tuple[str, str, str], list[float]] = {}
-    flags: dict[str, set[str]] = {}
-    for case in run.cases:
-        for name, metric in good_metrics(case):
-            key = (metric.better or "", f"{case.title}: {name}", metric.unit)
-            pooled.setdefault(key, []).extend(metric.samples)
-            flags.setdefault(key[1], set()).update(case.flags)
-    torch = run.environment.packages.get("torch")
-    extra = f"run {run.id}" + (f", torch {torch}" if torch else "")
-    files: dict[str, list[dict[str, object]]] = {}
-    for (better, name, unit), samples in pooled.items():
-        median, share = statistics.median(samples), Metric(unit=unit, better=None, samples=samples).spread
-        doubts = f", flagged: {', '.join(sorted(flags[name]))}" if flags[name] else ""
-        entry: dict[str, object] = {"name": name, "unit": unit, "value": median, "extra": extra + doubts}
-        if share is not None:
-            entry["range"] = f"+- {figure(share * abs(median))}"
-        files.setdefault(better, []).append(entry)
     # The action is told a file's name beforehand, so the name holds no id.
-    stem = slug("-".join(filter(None, (job.options.name or run.environment.name, run.variant))))
-    return [
-        Item(f"{stem}-{word}.json", json_bytes(files[better])) for better, word in _FILES.items() if better in files
-    ]
+    stem = slug("-".join(filter(None, (job.options.name or job.run.environment.name, job.run.variant))))
+    files = {"smaller-is-better": _points(job, "lower"), "bigger-is-better": _points(job, "higher")}
+    return [Item(f"{stem}-{name}.json", json_bytes(points)) for name, points in files.items() if points]
+
+
+def _points(job: Job, better: Better) -> list[dict[str, object]]:
+    """Cases with one title make one point."""
+    pooled, flags = defaultdict[tuple[str, str], list[float]](list), defaultdict[str, set[str]](set)
+    for case in job.run.cases:
+        for name, samples in good_samples(case).items():
+            if case.metrics[name].better == better:
+                pooled[f"{case.title}: {name}", case.metrics[name].unit] += samples
+                flags[f"{case.title}: {name}"].update(case.flags)
+    points = []
+    for (name, unit), samples in pooled.items():
+        metric, extra = Metric(unit=unit, better=better, samples=samples), f"run {job.run.id}"
+        if torch := job.run.environment.packages.get("torch"):
+            extra += f", torch {torch}"
+        if flags[name]:
+            extra += f", flagged: {', '.join(sorted(flags[name]))}"
+        points.append({"name": name, "unit": unit, "value": metric.median, "extra": extra})
+        if metric.spread is not None:
+            points[-1]["range"] = f"+- {figure(metric.spread * abs(metric.median))}"
+    return points

@@ -1,22 +1,21 @@
 """What a format is given, and the rule that all share: only finite numbers of finished cases go out."""
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
-from nightbench.model.run import CaseRecord, Metric, Run, Status
+from nightbench.history.ci_job import describe_ci
+from nightbench.model.run import CaseRecord, CiRecord, Run, Status
 from nightbench.specs.documents import Model
 from nightbench.stores.base import Store
-from nightbench.stores.items import Item
-
-_Id = Annotated[int, Field(gt=0, lt=2**63)]
 
 
 class Options(Model):
+    """What follows the `#` of a destination."""
+
     model_config = ConfigDict(strict=False)
 
     format: str = "native"
@@ -25,9 +24,9 @@ class Options(Model):
     repo: str | None = None
     branch: str | None = None
     sha: str | None = None
-    workflow_id: _Id | None = None
+    workflow_id: Annotated[int, Field(gt=0, lt=2**63)] | None = None
     run_attempt: Annotated[int, Field(gt=0, lt=2**32)] | None = None
-    job_id: _Id | None = None
+    job_id: Annotated[int, Field(gt=0, lt=2**63)] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,25 +36,17 @@ class Job:
     options: Options
     store: Store
 
+    @property
+    def ci(self) -> CiRecord:
+        """What the run recorded wins over today's variables, so that a repeated upload has the same keys."""
+        layers = (self.run.source, self.run.ci if self.run.ci.model_fields_set else describe_ci(), self.options)
+        return CiRecord.model_validate({key: value for layer in layers for key, value in layer if value})
 
-@dataclass(frozen=True)
-class Format:
-    items: Callable[[Job], list[Item]]
-    needs: str  # completes "the run has no ..."
-    workloads: tuple[str, ...] = ()  # the only ones that it takes
-    root: Callable[[str, Store], str] = lambda repo, store: ""
-
-
-def good_metrics(case: CaseRecord) -> Iterator[tuple[str, Metric]]:
-    for name, metric in case.metrics.items() if case.status is Status.OK else ():
-        if samples := list(filter(math.isfinite, metric.samples)):
-            yield name, metric.model_copy(update={"samples": samples})
+    def device_of(self, case: CaseRecord) -> str:
+        return case.device or ("cuda" if self.run.machine.gpus else "cpu")
 
 
-def flags_of(case: CaseRecord) -> str:
-    """Why its numbers are in doubt, such as `throttled`. Every format marks them with this."""
-    return ",".join(case.flags)
-
-
-def device_of(case: CaseRecord, run: Run) -> str:
-    return case.device or ("cuda" if run.machine.gpus else "cpu")
+def good_samples(case: CaseRecord) -> dict[str, list[float]]:
+    """By the metric's name."""
+    finite = {name: list(filter(math.isfinite, metric.samples)) for name, metric in case.metrics.items()}
+    return {name: samples for name, samples in finite.items() if samples and case.status is Status.OK}

@@ -4,8 +4,8 @@ import statistics
 from pathlib import PurePosixPath
 from typing import Any
 
-from nightbench.formats.writers.base import Job, device_of, flags_of, good_metrics
-from nightbench.model.run import CaseRecord, Run, Status
+from nightbench.formats.writers.base import Job, good_samples
+from nightbench.model.run import CaseRecord
 from nightbench.stores.items import Item, json_bytes, safe_key
 
 _JOULES_PER_KWH = 3.6e6
@@ -13,32 +13,26 @@ _VERSIONS = ("torch", "transformers", "accelerate", "torchao")
 
 
 def items(job: Job) -> list[Item]:
-    cases = [case for case in job.run.cases if case.workload == "llm-perf"]
-    if not any(case.status is Status.OK for case in cases):
+    cases = [case for case in job.run.cases if case.workload == "llm-perf" and case.status.has_run]
+    if all(case.status.has_failed for case in cases):
         return []
     found = []
     for case in cases:
-        if not case.status.has_run:
-            continue
-        failed = case.status is not Status.OK
-        config, report = _config(case, job.run), {"traceback": case.error} if failed else _report(case, job.run)
+        config = _config(case, job)
+        report = {"traceback": case.error} if case.status.has_failed else _report(case, job)
         given = case.params["model"]
         model = PurePosixPath(given).name if given.startswith(("/", ".", "~")) else given
         title = "-".join(filter(None, (model + case.name.removeprefix(given), job.run.variant, "pytorch")))
-        documents = {
-            "benchmark_config": config,
-            "benchmark_report": report,
-            "benchmark": {"config": config, "report": report},
-        }
-        for name, document in documents.items():
-            # Neither a failure nor a number in doubt may push an earlier result off the leaderboard.
-            key = safe_key(title, model.replace("/", "--"), f"{name}.json")
-            found.append(Item(key, json_bytes(document), keep=failed or bool(flags_of(case))))
+        # Neither a failure nor a number in doubt may push an earlier result off the leaderboard.
+        keep = case.status.has_failed or bool(case.flags)
+        for suffix, document in (("_config", config), ("_report", report), ("", {"config": config, "report": report})):
+            key = safe_key(title, model.replace("/", "--"), f"benchmark{suffix}.json")
+            found.append(Item(key, json_bytes(document), keep=keep))
     return found
 
 
-def _config(case: CaseRecord, run: Run) -> dict[str, Any]:
-    params, machine, packages = case.params, run.machine, run.environment.packages
+def _config(case: CaseRecord, job: Job) -> dict[str, object]:
+    params, machine, packages = case.params, job.run.machine, job.run.environment.packages
     scheme = None if params["subset"] == "unquantized" else params["subset"]
     count = params["max_new_tokens"]
     return {
@@ -49,7 +43,7 @@ def _config(case: CaseRecord, run: Run) -> dict[str, Any]:
             "task": "text-generation",
             "library": "transformers",
             "model": params["model"],
-            "device": device_of(case, run),
+            "device": job.device_of(case),
             "no_weights": params["random_weights"],
             "torch_dtype": params["dtype"],
             "attn_implementation": params["attention"],
@@ -67,55 +61,51 @@ def _config(case: CaseRecord, run: Run) -> dict[str, Any]:
             "cpu_count": machine.cpu_count,
             "cpu_ram_mb": machine.memory_bytes / 1e6,
             "platform": machine.platform,
-            "python_version": run.environment.python,
+            "python_version": job.run.environment.python,
             "gpu": [gpu.name for gpu in machine.gpus],
             "gpu_count": len(machine.gpus),
             "machine_name": params["machine"],
-            "nightbench_run": run.id,
-            "nightbench_flags": flags_of(case),
+            "nightbench_run": job.run.id,
+            "nightbench_flags": ",".join(case.flags),
             **{f"{name}_version": packages.get(name) for name in _VERSIONS},
         },
     }
 
 
-def _quantization(weights: str) -> dict[str, Any]:
+def _quantization(weights: str) -> dict[str, object]:
     """The keys from which the leaderboard names the scheme and its kernel."""
     words = weights.split("-")
+    if words[0] == "torchao" and "128" in words:
+        return {"quant_type": "int4_weight_only", "group_size": 128}
     if words[0] == "torchao":
-        return (
-            {"quant_type": "int4_weight_only", "group_size": 128}
-            if "128" in words
-            else {"quant_type": "int8_weight_only"}
-        )
+        return {"quant_type": "int8_weight_only"}
     if words[1] == "bnb":
         return {f"load_in_{words[0]}": True}
     if words[1] == "gptq":
         return {"bits": 4, "version": int(weights[-1])}
-    return {"bits": 4, "version": words[2]} | ({"exllama_config": {"version": int(weights[-1])}} if words[3:] else {})
+    if words[3:]:
+        return {"bits": 4, "version": words[2], "exllama_config": {"version": int(weights[-1])}}
+    return {"bits": 4, "version": words[2]}
 
 
-def _report(case: CaseRecord, run: Run) -> dict[str, Any]:
-    samples = {name: metric.samples for name, metric in good_metrics(case)}
+def _report(case: CaseRecord, job: Job) -> dict[str, object]:
+    samples = good_samples(case)
     params, peak = case.params, samples["peak memory"][0]
     memory = {"unit": "MB", "max_ram": peak, "max_reserved": None, "max_allocated": None}
-    if device_of(case, run) == "cuda":
+    if job.device_of(case) == "cuda":
         memory |= {"max_ram": None, "max_reserved": case.details.get("reserved_mb"), "max_allocated": peak}
     batch = params["batch_size"]
     volumes = {"prefill": (batch, "samples"), "decode": (batch * (params["max_new_tokens"] - 1), "tokens")}
-    report: dict[str, Any] = {"load_model": {"latency": _latency([case.details["load_seconds"] * 1e3])}}
+    report: dict[str, object] = {"load_model": {"latency": _latency([case.details["load_seconds"] * 1e3])}}
     for target, (volume, noun) in volumes.items():
-        latency = _latency(samples[f"{target} latency"])
-        throughput = {"unit": f"{noun}/s", "value": volume / latency["mean"]}
+        latency, kwh = _latency(samples[f"{target} latency"]), samples.get(f"{target} energy", [0])[0] / _JOULES_PER_KWH
         report[target] = {
             "memory": memory,
             "latency": latency,
-            "throughput": throughput,
-            "energy": None,
-            "efficiency": None,
+            "throughput": {"unit": f"{noun}/s", "value": volume / latency["mean"]},
+            "energy": {"unit": "kWh", "cpu": None, "ram": None, "gpu": kwh, "total": kwh} if kwh else None,
+            "efficiency": {"unit": f"{noun}/kWh", "value": volume / kwh} if kwh else None,
         }
-        if kwh := samples.get(f"{target} energy", [0])[0] / _JOULES_PER_KWH:
-            report[target]["energy"] = {"unit": "kWh", "cpu": None, "ram": None, "gpu": kwh, "total": kwh}
-            report[target]["efficiency"] = {"unit": f"{noun}/kWh", "value": volume / kwh}
     return report | {"per_token": {"latency": _latency(samples["per-token latency"])}}
 
 

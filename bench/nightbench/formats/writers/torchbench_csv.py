@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nightbench.base import files
-from nightbench.formats.writers.base import Job, flags_of
-from nightbench.history.ci_job import identity
+from nightbench.formats.writers.base import Job
 from nightbench.model.run import CaseRecord, Status
 from nightbench.stores.items import Item, json_bytes, safe_key
 
@@ -18,12 +17,12 @@ _TIMINGS = ("speedup", "abs_latency")
 
 
 def items(job: Job) -> list[Item]:
-    ci = identity(job.run, job.options.model_dump())
-    found = []
+    ci, found = job.ci, []
     for index, case in enumerate(job.run.cases):
         if not case.status.has_run or case.part_of is not None or case.log is None:
             continue
-        folder = (job.options.name or _benchmark(case), ci.get("workflow_id", 0), ci.get("run_attempt", 0))
+        name = "dynamo" if case.workload == "torchbench-dynamo" else case.params.get("userbenchmark", case.suite)
+        folder = (job.options.name or name, ci.workflow_id or 0, ci.run_attempt or 0)
         for path in sorted((job.folder / safe_key(case.log)).with_name("out").glob("*")):
             chosen = fnmatch.fnmatchcase(path.name, job.options.match) and path.is_file() and not path.is_symlink()
             if chosen and (content := _to_publish(path, case)):
@@ -33,13 +32,9 @@ def items(job: Job) -> list[Item]:
     return found
 
 
-def _benchmark(case: CaseRecord) -> str:
-    return "dynamo" if case.workload == "torchbench-dynamo" else case.params.get("userbenchmark", case.suite)
-
-
 def _to_publish(path: Path, case: CaseRecord) -> bytes | Path | None:
     header, *rows = _table(path) or [[]]
-    is_runners, flags = _RUNNERS_COLUMNS.issubset(header), flags_of(case)
+    is_runners, flags = _RUNNERS_COLUMNS.issubset(header), ",".join(case.flags)
     if is_runners and "accuracy" in header:
         return path  # pass rates are counted from these rows, so the failures must stay
     if case.status is not Status.OK:

@@ -3,15 +3,14 @@
 import gzip
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import PurePosixPath
-from typing import Any
+from typing import NamedTuple
 
 from nightbench.base import files
-from nightbench.formats.writers.base import Job, device_of, flags_of, good_metrics
-from nightbench.history.ci_job import identity
+from nightbench.formats.writers.base import Job, good_samples
 from nightbench.model.run import CaseRecord, Run
 from nightbench.specs.documents import as_text
 from nightbench.stores.base import Store
@@ -25,6 +24,9 @@ _MICRO_METRICS = {
     "peak memory": "Allocated Memory (MB)",
 }
 _DEPENDENCIES = ("torch", "triton", "pytorch-triton", "torchao", "transformers")
+_OUR_WORKLOADS = ("llama", "micro", "dynamo", "llm-perf", "torchbench", "torchbench-dynamo")
+# Our workloads have many parameters. Beside these, a backend names only those that a matrix or --set gave.
+_ALWAYS_NAMED = ("batch_size", "dtype", "model_type", "compile_mode")
 
 
 def root(repo: str, store: Store) -> str:
@@ -34,77 +36,67 @@ def root(repo: str, store: Store) -> str:
 
 
 def items(job: Job) -> list[Item]:
-    run, header = job.run, _header(job)
+    run, ci, started = job.run, job.ci, int(datetime.fromisoformat(job.run.started).timestamp())
+    header = {
+        "timestamp": started,
+        "schema_version": "v3",
+        "name": ci.workflow or "nightbench",
+        "repo": ci.repo or "unknown",
+        "head_branch": (ci.branch or "").removeprefix("refs/heads/"),
+        "head_sha": ci.sha or "",
+        "workflow_id": ci.workflow_id or started,
+        "run_attempt": ci.run_attempt or 1,
+    }
+    # A file in a folder is for the upload action, which knows the real job id. A record's own would win over it.
+    if job.options.job_id or job.store.is_bucket:
+        # Actions has no variable for it. 48 bits stay exact in the HUD's JavaScript.
+        header["job_id"] = job.options.job_id or int(files.short_digest(run.group)[:12], 16) + 1
     # The database ingests every write, so what `--resume` adds goes into a file of its own.
-    sittings: dict[int, list[dict[str, Any]]] = {}
+    by_file = defaultdict(list)
     for case in run.cases:
-        sitting = sum(moment <= (case.started or "") for moment in run.resumed)
-        sittings.setdefault(sitting, []).extend(header | record for record in _records(case, run, job.options.name))
+        resumes = sum(moment <= (case.started or "") for moment in run.resumed)
+        for record in _records(case, job):
+            by_file[f"{run.id}-{resumes + 1}.json" if resumes else f"{run.id}.json"].append(header | record)
+    if not job.store.is_bucket:
+        return [Item(name.replace("/", "_"), json_bytes(records)) for name, records in by_file.items()]
     found = []
-    for sitting, records in ((sitting, records) for sitting, records in sittings.items() if records):
-        name = f"{run.id}{f'-{sitting + 1}' if sitting else ''}.json".replace("/", "_")
-        if job.store.is_bucket:
-            lines = "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
-            key = safe_key(root(header["repo"], job.store), header["workflow_id"], header["job_id"], name)
-            found.append(Item(key, gzip.compress(lines.encode(), mtime=0), gzipped=True, keep=True))
-        else:
-            found.append(Item(name, json_bytes([_for_the_action(record, job) for record in records])))
+    for name, records in by_file.items():
+        lines = "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
+        folder = (root(str(header["repo"]), job.store), header["workflow_id"], header["job_id"])
+        content = gzip.compress(lines.encode(), mtime=0)
+        found.append(Item(safe_key(*folder, name.replace("/", "_")), content, gzipped=True, keep=True))
     return found
 
 
-def _header(job: Job) -> dict[str, Any]:
-    run, ci = job.run, identity(job.run, job.options.model_dump())
-    started = int(datetime.fromisoformat(run.started).timestamp())
-    return {
-        "timestamp": started,
-        "schema_version": "v3",
-        "name": ci.get("workflow", "nightbench"),
-        "repo": ci.get("repo", "unknown"),
-        "head_branch": ci.get("branch", ""),
-        "head_sha": ci.get("sha", ""),
-        "workflow_id": ci.get("workflow_id", started),
-        "run_attempt": ci.get("run_attempt", 1),
-        # Actions has no variable for it. 48 bits stay exact in the HUD's JavaScript.
-        "job_id": ci.get("job_id", int(files.short_digest(run.group)[:12], 16) + 1),
-    }
-
-
-def _for_the_action(record: dict[str, Any], job: Job) -> dict[str, Any]:
-    """The upload action knows the real job id, and a record's own would win over it."""
-    return record if job.options.job_id else {key: value for key, value in record.items() if key != "job_id"}
-
-
-def _records(case: CaseRecord, run: Run, benchmark_name: str | None) -> Iterator[dict[str, Any]]:
-    device, runner = device_of(case, run), _runner(case, run)
-    is_micro = case.workload == "micro"
-    row = row_of(case)
-    model = row.model | {"backend": backend_of(case, row, run, with_suite=benchmark_name is not None)}
+def _records(case: CaseRecord, job: Job) -> Iterator[dict[str, object]]:
+    run, row, runner, is_micro = job.run, _row(case), _runner(case, job), case.workload == "micro"
     about = {key: value for key, value in case.params.items() if value is not None} | row.extra
-    about |= {"device": device, "arch": runner["type"], "environment": run.environment.name, "run": run.id}
+    about |= {"device": runner["name"], "arch": runner["type"], "environment": run.environment.name, "run": run.id}
     about |= {"variant": run.variant or "", "clocks": run.machine.clock_policy, "case": case.name}
-    about |= {"flags": flags_of(case), "workload_version": case.workload_version}
-    benchmark = {"name": benchmark_name or f"nightbench {case.suite}", "mode": mode_of(case), "dtype": row.dtype}
-    for name, metric in good_metrics(case):
-        if values := [sample for sample in metric.samples if abs(sample) < _LARGEST_FLOAT32]:
-            title = _MICRO_METRICS.get(name, name) if is_micro else name
+    about |= {"flags": ",".join(case.flags), "workload_version": case.workload_version}
+    benchmark = {"name": job.options.name or f"nightbench {case.suite}", "mode": _mode(case), "dtype": row.dtype}
+    model = {"name": row.name, "type": row.type, "origins": [row.origin], "backend": row.backend(case, job)}
+    titles = _MICRO_METRICS if is_micro else {}
+    if is_micro and row.dtype == "baseline":
+        titles = titles | {"time": titles["baseline time"]}
+    for name, samples in good_samples(case).items():
+        if values := [sample for sample in samples if abs(sample) < _LARGEST_FLOAT32]:
             yield {
                 "runners": [runner],
                 "benchmark": benchmark | {"extra_info": {key: as_text(value) for key, value in about.items()}},
                 "model": model,
                 "dependencies": _dependencies(run),
                 "metric": {
-                    "name": _MICRO_METRICS["baseline time"]
-                    if is_micro and (row.dtype, name) == ("baseline", "time")
-                    else title,
+                    "name": titles.get(name, name),
                     "benchmark_values": values,
                     "target_value": 0.0 if is_micro else None,
-                    "extra_info": {"unit": metric.unit, "better": metric.better or ""},
+                    "extra_info": {"unit": case.metrics[name].unit, "better": case.metrics[name].better or ""},
                 },
             }
 
 
-def _runner(case: CaseRecord, run: Run) -> dict[str, Any]:
-    machine, device = run.machine, device_of(case, run)
+def _runner(case: CaseRecord, job: Job) -> dict[str, object]:
+    machine, device = job.run.machine, job.device_of(case)
     gpus = machine.gpus if device == "cuda" else []
     return {
         "name": device,
@@ -127,60 +119,57 @@ def _dependencies(run: Run) -> dict[str, dict[str, str]]:
     return found
 
 
-_OUR_WORKLOADS = ("llama", "micro", "dynamo", "llm-perf", "torchbench", "torchbench-dynamo")
-# Our workloads have many parameters. Beside these, a backend names only those that a matrix or --set gave.
-_ALWAYS_NAMED = ("batch_size", "dtype", "model_type", "compile_mode")
-
-
-@dataclass(frozen=True)
-class Row:
-    model: dict[str, Any]
-    dtype: str
-    shown: dict[str, Any]  # the parameters that the row's other columns give away
-    extra: dict[str, Any] = field(default_factory=dict)
-
-
-def mode_of(case: CaseRecord) -> str:
+def _mode(case: CaseRecord) -> str:
     return "training" if case.params.get("mode") == "training" else "inference"
 
 
-def row_of(case: CaseRecord) -> Row:
+class _Row(NamedTuple):
+    """A case on the HUD, which keys a row by model, backend, mode, dtype, device, arch and `compile`."""
+
+    name: str
+    type: str
+    origin: str
+    dtype: str
+    shown: dict[str, object]  # the parameters that these columns give away
+    extra: dict[str, object]
+
+    def backend(self, case: CaseRecord, job: Job) -> str:
+        """All else that tells two cases apart, since a row shows only its last record.
+
+        It depends on this case alone, so that every shard and every night gives the case the same row.
+        """
+        params = json.loads(case.key)[2]
+        if case.workload in _OUR_WORKLOADS and case.part_of is None:
+            given = [text.partition("=")[0].strip() for text in job.run.request.assignments]
+            named = {*_ALWAYS_NAMED, *given, *re.findall(r"(\w+)=", case.name)}
+            params = {key: value for key, value in params.items() if key in named}
+        unseen = (f"{key}={as_text(held)}" for key, held in params.items() if held not in (None, self.shown.get(key)))
+        settings = [text for text in unseen if f",{text}," not in f",{self.name},"]
+        suite = case.suite if job.options.name and case.suite != case.workload else None
+        return " ".join(filter(None, (job.run.environment.name, job.run.variant, suite, *settings)))
+
+
+def _row(case: CaseRecord) -> _Row:
     params = case.params
     if case.workload == "llama":
         path = PurePosixPath(params["model"])
         name = (path.parent.name if path.suffix in (".pth", ".pt") else path.name) or path.stem
         recipe = "noquant" if params["quantization"] == "none" else params["quantization"]
         shown = {"model": name, "quantization": params["quantization"], "compile": params["compile"]}
-        model = {"name": name, "type": "model", "origins": ["nightbench"]}
-        return Row(model, recipe, shown, {"use_compile": params["compile"]})
+        return _Row(name, "model", "nightbench", recipe, shown, {"use_compile": params["compile"]})
     if case.workload == "micro":
         key = "quantization" if params["sparsity"] == "none" else "sparsity"
-        model = {"name": f"{params[key]}-{params['shape'].replace('x', '-')}", "type": "micro-benchmark custom layer"}
+        name = f"{params[key]}-{params['shape'].replace('x', '-')}"
         shown = {"sparsity": params["sparsity"], key: params[key], "shape": params["shape"], "compile_mode": "eager"}
         # One page reads `compile` and another `use_compile`.
         compiled = params["compile_mode"] != "eager"
         extra = {"compile": compiled, "use_compile": compiled, "torch_compile_mode": params["compile_mode"]}
-        return Row(model | {"origins": ["torchao"]}, params[key], shown, extra)
+        return _Row(name, "micro-benchmark custom layer", "torchao", params[key], shown, extra)
     key = next((key for key in ("weights", "dtype", "precision") if params.get(key)), "dtype")
-    shown = {key: params.get(key), "mode": mode_of(case)}
-    model = {"name": case.name, "type": case.workload, "origins": ["nightbench"]}
+    name, dtype, shown = case.name, as_text(params.get(key) or ""), {key: params.get(key), "mode": _mode(case)}
+    if case.workload == "torchbench-dynamo":
+        name = shown["model"] = params["model"]
     if "torchbench" in case.workload or (case.workload, case.suite) == ("ingest", "torchbench-dynamo"):
-        recipe = re.search(r"--quantization[= ]+(\S+)", as_text(params.get("args", "")))
-        model |= {"origins": ["torchbench"]}
-        if case.workload == "torchbench-dynamo":
-            model["name"] = shown["model"] = params["model"]
-        return Row(model, as_text(params.get(key) or ""), shown, {"quantization": recipe[1] if recipe else "noquant"})
-    return Row(model, as_text(params.get(key) or ""), shown)
-
-
-def backend_of(case: CaseRecord, row: Row, run: Run, with_suite: bool) -> str:
-    """It depends on this case alone, so that every shard and every night gives the case the same row."""
-    params: dict[str, Any] = json.loads(case.key)[2]
-    if case.workload in _OUR_WORKLOADS and case.part_of is None:
-        given = [text.partition("=")[0].strip() for text in run.request.assignments]
-        named = {*_ALWAYS_NAMED, *given, *re.findall(r"(\w+)=", case.name)}
-        params = {key: value for key, value in params.items() if key in named}
-    unseen = (f"{key}={as_text(value)}" for key, value in params.items() if value not in (None, row.shown.get(key)))
-    settings = [text for text in unseen if f",{text}," not in f",{row.model['name']},"]
-    suite = case.suite if with_suite and case.suite != case.workload else None
-    return " ".join(filter(None, (run.environment.name, run.variant, suite, *settings)))
+        found = re.search(r"--quantization[= ]+(\S+)", as_text(params.get("args", "")))
+        return _Row(name, case.workload, "torchbench", dtype, shown, {"quantization": found[1] if found else "noquant"})
+    return _Row(name, case.workload, "nightbench", dtype, shown, {})
