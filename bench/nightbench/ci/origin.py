@@ -7,9 +7,8 @@ import json
 import re
 import tomllib
 import zipfile
-from contextlib import suppress
+from functools import partial
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -19,93 +18,62 @@ from nightbench.guard.runtime import Runtime
 from nightbench.measure.source import git
 
 _CHECKOUT = PACKAGE.parents[1]
+_IS_CHECKOUT = PACKAGE.parent.name == "bench" and (_CHECKOUT / "pyproject.toml").is_file()
+REUSABLE_WORKFLOW = shipped("examples/nightbench.yml", ".github/workflows/nightbench.yml")
 
 
-def _is_checkout() -> bool:
-    return PACKAGE.parent.name == "bench" and (_CHECKOUT / "pyproject.toml").is_file()
-
-
-def _origin() -> dict[str, Any]:
-    """PyPA's direct_url.json. An install from an index has none."""
-    if _is_checkout():
-        return {"url": _CHECKOUT.as_uri(), "dir_info": {}}
-    with suppress(metadata.PackageNotFoundError, ValueError):
-        return dict(json.loads(metadata.distribution("nightbench").read_text("direct_url.json") or "{}"))
-    return {}
+def package_requirement(runtime: Runtime) -> str | None:
+    """What pip can install this nightbench from. The bare name is not ours on PyPI."""
+    if _IS_CHECKOUT:
+        return requirement_of({"url": _CHECKOUT.as_uri()}, runtime)
+    return requirement_of(json.loads(metadata.distribution("nightbench").read_text("direct_url.json") or "{}"), runtime)
 
 
 def requirement_of(origin: dict[str, Any], runtime: Runtime) -> str | None:
-    """None where no server is known to have it. The bare name is not ours on PyPI."""
+    """`origin` is PyPA's direct_url.json. None where no server is known to have what it names."""
     url, commit = origin.get("url", ""), origin.get("vcs_info", {}).get("commit_id")
     inside = origin.get("subdirectory", "")
-    if url.startswith("file:"):
-        if "archive_info" in origin:
+    if url.startswith("file:") and "archive_info" not in origin:
+        ask = partial(git, runtime, "-C", unquote(urlsplit(url).path))
+        if not commit and ask("status", "--porcelain", "--untracked-files=no") == "":
+            commit = ask("rev-parse", "HEAD")
+        if not (commit and ask("for-each-ref", f"--contains={commit}", "refs/remotes/origin")):
             return None
-        clone = ("-C", unquote(urlsplit(url).path))
-        url = git(runtime, *clone, "config", "--get", "remote.origin.url") or ""
-        if not commit and git(runtime, *clone, "status", "--porcelain", "--untracked-files=no") == "":
-            commit = git(runtime, *clone, "rev-parse", "HEAD")
-        if not (commit and git(runtime, *clone, "for-each-ref", f"--contains={commit}", "refs/remotes/origin")):
-            return None
-        inside = f"{git(runtime, *clone, 'rev-parse', '--show-prefix')}{inside}".rstrip("/")
+        url = ask("config", "--get", "remote.origin.url") or ""
+        inside = f"{ask('rev-parse', '--show-prefix')}{inside}".rstrip("/")
     # A runner has no SSH key.
     url = without_url_credentials(re.sub(r"^(?:ssh://)?git@([^:/]+)(?::\d+/|[:/])", r"https://\1/", url))
     if not url.startswith(("https://", "http://")):
         return None
-    return (f"git+{url}@{commit}" if commit else url) + f"#subdirectory={inside}" * bool(inside)
-
-
-def package_requirement(runtime: Runtime) -> str | None:
-    return requirement_of(_origin(), runtime)
-
-
-def _description() -> tuple[str, list[str]]:
-    """The version, and the requirements."""
-    if _is_checkout():
-        project = tomllib.loads((_CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
-        return project["version"], project["dependencies"]
-    return metadata.version("nightbench"), [
-        line for line in metadata.requires("nightbench") or [] if "extra ==" not in line
-    ]
+    requirement = f"git+{url}@{commit}" if commit else url
+    return f"{requirement}#subdirectory={inside}" if inside else requirement
 
 
 def own_wheel() -> tuple[str, bytes]:
     """The running package, packed again. Returns the file's name and content."""
-    version, requirements = _description()
-    folders = {
-        "nightbench": PACKAGE,
-        "nightbench/envspecs": shipped("envspecs"),
-        "nightbench/examples": shipped("examples"),
-    }
+    if _IS_CHECKOUT:
+        project = tomllib.loads((_CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
+        version, requirements = project["version"], project["dependencies"]
+    else:
+        version, requirements = metadata.version("nightbench"), metadata.requires("nightbench") or []
+    folders = {"": PACKAGE, "envspecs/": shipped("envspecs"), "examples/": shipped("examples")}
     content = {
-        f"{name}/{path.relative_to(folder)}": path.read_bytes()
+        f"nightbench/{name}{path.relative_to(folder)}": path.read_bytes()
         for name, folder in folders.items()
         for path in sorted(folder.rglob("*"))
         if path.is_file() and "__pycache__" not in path.parts
     }
-    content["nightbench/examples/nightbench.yml"] = reusable_workflow().read_bytes()
+    content["nightbench/examples/nightbench.yml"] = REUSABLE_WORKFLOW.read_bytes()
     info = f"nightbench-{version}.dist-info"
-    heads = [
-        "Metadata-Version: 2.1",
-        "Name: nightbench",
-        f"Version: {version}",
-        "License: MIT",
-        "Requires-Python: >=3.11",
-    ]
-    content[f"{info}/METADATA"] = "\n".join([*heads, *(f"Requires-Dist: {line}" for line in requirements), ""]).encode()
+    about = f"Metadata-Version: 2.1\nName: nightbench\nVersion: {version}\nLicense: MIT\nRequires-Python: >=3.11\n"
+    content[f"{info}/METADATA"] = (about + "".join(f"Requires-Dist: {line}\n" for line in requirements)).encode()
     content[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: nightbench\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     content[f"{info}/entry_points.txt"] = b"[console_scripts]\nnightbench = nightbench.cli.program:main\n"
-    lines = [f"{name},sha256={_checksum(data)},{len(data)}\n" for name, data in content.items()]
-    content[f"{info}/RECORD"] = "".join([*lines, f"{info}/RECORD,,\n"]).encode()
+    record = f"{info}/RECORD,,\n"
     with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in content.items():
             archive.writestr(name, data)
+            checksum = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+            record += f"{name},sha256={checksum},{len(data)}\n"
+        archive.writestr(f"{info}/RECORD", record)
     return f"nightbench-{version}-py3-none-any.whl", packed.getvalue()
-
-
-def _checksum(data: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
-
-
-def reusable_workflow() -> Path:
-    return shipped("examples/nightbench.yml", ".github/workflows/nightbench.yml")

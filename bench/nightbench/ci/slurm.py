@@ -1,27 +1,32 @@
-"""Runs cells as one job array, through submitit."""
+"""Runs cells through submitit: as one job array on Slurm, or all at once on this machine."""
 
+import importlib.util
+import math
 import os
 import shutil
 import signal
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, NonNegativeInt
 
 from nightbench.base import signals
-from nightbench.base.errors import BadInput, CleanupIncomplete, EnvironmentFailure
+from nightbench.base.errors import BadInput, EnvironmentFailure
 from nightbench.base.launch import module_command
 from nightbench.base.masking import public_variables
 from nightbench.guard.command import Command
 from nightbench.guard.runtime import Runtime
 from nightbench.guard.undo import RunCommand, run_command
+from nightbench.specs.documents import Model
+from nightbench.specs.settings import Seconds
 
-_POLL_SECONDS = {"slurm": (1.0, 30.0), "local": (0.1, 1.0)}
-_SQUEUE_ERRORS_BORNE = 20
+Commands = dict[str, list[str]]  # each cell's arguments to nightbench
+_POLL_SECONDS = {"slurm": (1.0, 30.0), "local": (0.1, 1.0)}  # the first pause, and the longest
+_SQUEUE_ATTEMPTS = 20
 # Slurm's own default is one processor, on which a compile takes minutes and a GPU waits for its host.
 _CPUS_PER_GPU, _GB_PER_GPU = 4, 16
 _MEMORY_VARIABLES = ("SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU")
@@ -29,138 +34,123 @@ _MEMORY_VARIABLES = ("SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_CPU", "SBATCH_MEM_PE
 _OURS_TO_SET = ("SBATCH_JOB_NAME", "SBATCH_ARRAY_INX", "SBATCH_SIGNAL")
 
 
-@dataclass(frozen=True)
-class Resources:
-    executor: str = "slurm"
-    gpus: int = 1
-    minutes: int = 240
-    sbatch: Mapping[str, str] | None = None
+class Resources(Model):
+    """What each cell asks for. The fields are flags of `submit`."""
+
+    model_config = ConfigDict(strict=False, extra="ignore")
+
+    executor: Literal["slurm", "local"] = "slurm"
+    gpus_per_cell: NonNegativeInt = 1
+    time: Annotated[Seconds, Field(ge=120)] = 4 * 3600
+    slurm: list[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*=[^\n]+$")]] = []
+
+    @property
+    def minutes(self) -> int:
+        return math.ceil(self.time / 60)
+
+    def sbatch_options(self) -> dict[str, str]:
+        """sbatch refuses two ways of asking for the same thing, so the user's replaces ours."""
+        given = {key.replace("-", "_"): value for key, _, value in (text.partition("=") for text in self.slurm)}
+        ours = {"signal": "TERM@60"}  # submitit's own warning signal would kill the guardian. TERM gets the cleanup
+        if self.gpus_per_cell and {"gres", "gpus"}.isdisjoint(given):
+            ours["gpus_per_node"] = str(self.gpus_per_cell)
+        if {"cpus_per_gpu", "exclusive"}.isdisjoint(given) and "SBATCH_CPUS_PER_GPU" not in os.environ:
+            ours["cpus_per_task"] = str(_CPUS_PER_GPU * max(self.gpus_per_cell, 1))
+        if {"mem_per_cpu", "mem_per_gpu"}.isdisjoint(given) and os.environ.keys().isdisjoint(_MEMORY_VARIABLES):
+            ours["mem"] = f"{_GB_PER_GPU * max(self.gpus_per_cell, 1)}G"
+        return ours | given
+
+    def check_executor(self) -> None:
+        if not importlib.util.find_spec("submitit"):
+            raise EnvironmentFailure("submit needs submitit: `pip install submitit`, or nightbench's `slurm` extra")
+        if self.executor == "slurm" and not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
+            advice = "Run this on a login node, or use `--executor local`"
+            raise EnvironmentFailure(f"Slurm's commands are not on the PATH. {advice}")
 
 
-def check_executor(resources: Resources) -> None:
-    try:
-        import submitit  # noqa: F401
-    except ImportError:
-        raise EnvironmentFailure(
-            "submit needs submitit: `pip install submitit`, or nightbench's `slurm` extra"
-        ) from None
-    if resources.executor == "slurm" and not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
-        raise EnvironmentFailure(
-            "Slurm's commands are not on the PATH. Run this on a login node, or use `--executor local`"
-        )
-
-
-def _executor(folder: Path, name: str, resources: Resources) -> Any:
+def run_locally(commands: Commands, folder: Path, resources: Resources, runtime: Runtime) -> dict[str, Path]:
+    """Returns each cell's log, when all have ended."""
     import submitit
 
-    if resources.executor == "local":
-        local = submitit.LocalExecutor(folder)
-        local.update_parameters(timeout_min=resources.minutes)
-        return local
-    executor = submitit.SlurmExecutor(folder)
-    # submitit's own warning signal would kill the guardian. TERM gets the cleanup.
-    sbatch = {"signal": "TERM@60", **_default_size(resources), **(resources.sbatch or {}), "job_name": name}
-    gpus = resources.gpus if {"gres", "gpus"}.isdisjoint(sbatch) else 0
-    executor.update_parameters(
-        time=resources.minutes, gpus_per_node=gpus or None, additional_parameters=sbatch, stderr_to_stdout=True
-    )
+    executor, jobs = submitit.LocalExecutor(folder), {}
+    executor.update_parameters(timeout_min=resources.minutes)
+    try:
+        with signals.deferred():
+            jobs = _submit(executor, commands)
+        _wait(jobs, lambda: {job.job_id: "running" for job in jobs.values() if not job.done()}, "local", runtime)
+    finally:
+        for job in (job for job in jobs.values() if not job.done()):
+            os.kill(int(job.job_id), signal.SIGTERM)  # submitit's cancel() would end the cell with a kill
+    return {cell: job.paths.stderr for cell, job in jobs.items()}
+
+
+def run_on_slurm(commands: Commands, folder: Path, resources: Resources, runtime: Runtime) -> dict[str, Path]:
+    """Returns each cell's log, when all have left the queue."""
+    import submitit
+
+    name, executor = f"nightbench-{uuid.uuid4().hex[:12]}", submitit.SlurmExecutor(folder)
+    sbatch = resources.sbatch_options() | {"job_name": name}
+    executor.update_parameters(time=resources.minutes, additional_parameters=sbatch, stderr_to_stdout=True)
     if cpus := sbatch.get("cpus_per_task"):
         executor.update_parameters(srun_args=[f"--cpus-per-task={cpus}"])  # srun 22.05 does not inherit it
-    return executor
+    clusters = _clusters(sbatch)
+    entry = runtime.guard.record("slurm", name=name, clusters=clusters)
+    # submitit gives sbatch our own variables.
+    hidden = {variable: os.environ.pop(variable) for variable in _OURS_TO_SET if variable in os.environ}
+    try:
+        with signals.deferred():
+            jobs = _submit(executor, commands)
+    except submitit.core.utils.FailedJobError as error:
+        raise BadInput(f"Slurm refused the job array: {' '.join(str(error).split())}") from error
+    finally:
+        os.environ.update(hidden)
+    _wait(jobs, lambda: _queue(name, clusters, runtime), "slurm", runtime)
+    # A job that squeue does not show may still be there. If this fails, the cleanup tries again.
+    runtime.guard.undo([entry])
+    return {cell: job.paths.stdout for cell, job in jobs.items()}
 
 
-def _default_size(resources: Resources) -> dict[str, str]:
-    """sbatch refuses two ways of asking for the same thing, so the user's replaces ours."""
-    given, gpus, size = resources.sbatch or {}, max(resources.gpus, 1), {}
-    if {"cpus_per_gpu", "exclusive"}.isdisjoint(given) and "SBATCH_CPUS_PER_GPU" not in os.environ:
-        size["cpus_per_task"] = str(_CPUS_PER_GPU * gpus)
-    if {"mem_per_cpu", "mem_per_gpu"}.isdisjoint(given) and os.environ.keys().isdisjoint(_MEMORY_VARIABLES):
-        size["mem"] = f"{_GB_PER_GPU * gpus}G"
-    return size
-
-
-def _clusters(resources: Resources) -> list[str]:
-    """Those that sbatch may send the array to. None stands for the local one."""
-    given = resources.sbatch or {}
-    named = (*map(os.environ.get, ("SBATCH_CLUSTERS", "SLURM_CLUSTERS")), *map(given.get, ("clusters", "cluster")))
+def _clusters(sbatch: dict[str, str]) -> list[str]:
+    """Those that sbatch may send the array to. An empty list stands for the local one."""
+    named = (*map(os.environ.get, ("SBATCH_CLUSTERS", "SLURM_CLUSTERS")), *map(sbatch.get, ("clusters", "cluster")))
     clusters = sorted({name for names in named if names for name in names.split(",")})
     if "all" in clusters:
-        raise BadInput(
-            "clusters=all leaves no way to cancel the cells. Name the clusters, as in `--slurm clusters=a,b`"
-        )
+        advice = "Name the clusters, as in `--slurm clusters=a,b`"
+        raise BadInput(f"clusters=all leaves no way to cancel the cells. {advice}")
     return clusters
 
 
-@contextmanager
-def _without_variables(names: tuple[str, ...]) -> Iterator[None]:
-    """submitit gives sbatch our own environment."""
-    removed = {name: os.environ.pop(name) for name in names if name in os.environ}
-    try:
-        yield
-    finally:
-        os.environ.update(removed)
-
-
-def run_array(commands: dict[str, list[str]], folder: Path, resources: Resources, runtime: Runtime) -> dict[str, Path]:
-    """`commands` are each cell's arguments to nightbench. Returns their logs, when all have left the queue."""
-    from submitit.core.utils import FailedJobError
-
-    name = f"nightbench-{uuid.uuid4().hex[:12]}"
+def _submit(executor: Any, commands: Commands) -> dict[str, Any]:
+    """The job becomes the task, so that Slurm's signals meet the task's own handlers."""
     argvs = [module_command(sys.executable, "nightbench.cli.program", *arguments) for arguments in commands.values()]
-    clusters = _clusters(resources) if resources.executor == "slurm" else []
-    entry = runtime.guard.record("slurm", name=name, clusters=clusters) if resources.executor == "slurm" else None
-    jobs: dict[str, Any] = {}
-    try:
-        with signals.deferred(), _without_variables(_OURS_TO_SET):
-            # The job becomes the task, so that Slurm's signals meet its own handlers.
-            submitted = _executor(folder, name, resources).map_array(os.execv, [sys.executable] * len(argvs), argvs)
-            jobs = dict(zip(commands, submitted, strict=True))
-        for cell, job in jobs.items():
-            runtime.console.say(f"{cell}: job {job.job_id}")
-        _wait(jobs, _squeue(name, clusters), resources.executor, runtime)
-    except FailedJobError as error:
-        raise BadInput(f"Slurm refused the job array: {' '.join(str(error).split())}") from error
-    finally:
-        for job in jobs.values() if entry is None else ():
-            if not job.done():
-                os.kill(int(job.job_id), signal.SIGTERM)  # submitit's cancel() would end the cell with a kill
-    if entry:
-        # A job that squeue does not show may still be there. If this fails, the cleanup tries again.
-        with suppress(CleanupIncomplete):
-            cancel_jobs({"name": name, "clusters": clusters}, runtime.guard.run_briefly)
-            entry.finish()
-    return {cell: job.paths.stdout if entry else job.paths.stderr for cell, job in jobs.items()}
+    return dict(zip(commands, executor.map_array(os.execv, [sys.executable] * len(argvs), argvs), strict=True))
 
 
-def _squeue(name: str, clusters: list[str]) -> Command:
-    """submitit asks sacct, which a cluster without accounting cannot answer. Nothing may filter this list."""
+def _queue(name: str, clusters: list[str], runtime: Runtime) -> dict[str, str]:
+    """Each job's state. submitit would ask sacct, which a cluster without accounting cannot answer."""
     argv = ["squeue", "--all", "--noheader", "--array", f"--name={name}", "--format=%i %T"]
-    argv += [f"--clusters={','.join(clusters)}"] * bool(clusters)
-    return Command(argv, {key: text for key, text in public_variables().items() if not key.startswith("SQUEUE_")})
+    if clusters:
+        argv.append(f"--clusters={','.join(clusters)}")
+    unfiltered = {key: text for key, text in public_variables().items() if not key.startswith("SQUEUE_")}
+    for _ in range(_SQUEUE_ATTEMPTS):
+        if (answer := runtime.guard.run(Command(argv, unfiltered), capture_stdout=True, timeout=120)).ok:
+            return {words[0]: words[1] for words in map(str.split, answer.stdout.lower().splitlines()) if words[1:]}
+        time.sleep(_POLL_SECONDS["slurm"][1])
+    raise EnvironmentFailure(f"squeue keeps failing:\n{answer.last_lines(3)}")
 
 
-def _wait(jobs: dict[str, Any], squeue: Command, executor: str, runtime: Runtime) -> None:
+def _wait(jobs: dict[str, Any], queue: Callable[[], dict[str, str]], executor: str, runtime: Runtime) -> None:
     pause, longest = _POLL_SECONDS[executor]
-    states: dict[str, str] = {}
-    errors = 0
-    while set(states.values()) != {"ended"}:
+    states: dict[str, str | None] = {}
+    for cell, job in jobs.items():
+        runtime.console.say(f"{cell}: job {job.job_id}")
+    while not states or any(states.values()):
         time.sleep(pause)
-        pause = min(pause * 1.2, longest)
-        if executor == "local":
-            queue = {job.job_id: "running" for job in jobs.values() if not job.done()}
-        else:
-            answer = runtime.guard.run(squeue, capture_stdout=True, timeout=120)
-            if (errors := 0 if answer.ok else errors + 1) > _SQUEUE_ERRORS_BORNE:
-                raise EnvironmentFailure(f"squeue keeps failing:\n{answer.last_lines(3)}")
-            if errors:
-                continue
-            queue = {
-                words[0]: words[1].lower() for line in answer.stdout.splitlines() if len(words := line.split()) == 2
-            }
+        pause, queued = min(pause * 1.2, longest), queue()
         for cell, job in jobs.items():
-            if (state := queue.get(job.job_id, "ended")) != states.get(cell):
-                states[cell] = state
-                runtime.console.say(f"{cell}: {state}")
+            if (state := queued.get(job.job_id)) != states.get(cell, ""):
+                runtime.console.say(f"{cell}: {state or 'ended'}")
+            states[cell] = state
 
 
 def cancel_jobs(entry: dict[str, Any], run: RunCommand) -> None:

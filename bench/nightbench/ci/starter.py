@@ -1,15 +1,14 @@
 """The files that `init` writes into a user's repository."""
 
-import ast
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from nightbench.base.console import Console
 from nightbench.base.errors import BadInput, suggest
 from nightbench.base.launch import shipped
-from nightbench.ci.origin import own_wheel, package_requirement, reusable_workflow
+from nightbench.ci.origin import REUSABLE_WORKFLOW, own_wheel, package_requirement
 from nightbench.guard.runtime import Runtime
 from nightbench.measure.source import git
 
@@ -29,17 +28,16 @@ def _sources(workflow: str | None) -> dict[Path, Path]:
     known = {path.stem: path for path in (examples / "workflows").glob("*.yml")}
     if workflow not in known:
         raise BadInput(f"unknown workflow '{workflow}'. {suggest(workflow, known)}")
-    specs = (
-        path for path in (examples / "envspecs").glob("*.toml") if f"envs: {path.stem}\n" in known[workflow].read_text()
-    )
-    return {_WORKFLOWS / known[workflow].name: known[workflow]} | {Path("envspecs", path.name): path for path in specs}
+    text = known[workflow].read_text()
+    specs = {Path("envspecs", p.name): p for p in examples.glob("envspecs/*.toml") if f"envs: {p.stem}\n" in text}
+    return {_WORKFLOWS / known[workflow].name: known[workflow]} | specs
 
 
 def starter_files(workflow: str | None, runtime: Runtime) -> dict[Path, bytes]:
     """A workflow whose usual name is taken by another file gets a name of its own."""
     found = {target: source.read_bytes() for target, source in _sources(workflow).items()}
     caller = next(target for target in found if target.parent == _WORKFLOWS)
-    text, reusable = found.pop(caller).decode(), reusable_workflow().read_bytes()
+    text, reusable = found.pop(caller).decode(), REUSABLE_WORKFLOW.read_bytes()
     caller = _free_name(caller, lambda there: bool(_CALLS_OURS.search(there)), runtime)
     if existing(caller, runtime.settings.root):
         return found | {caller: b""}  # its own version of the reusable workflow stays too
@@ -47,9 +45,7 @@ def starter_files(workflow: str | None, runtime: Runtime) -> dict[Path, bytes]:
     if not (package := package_requirement(runtime)):
         name, wheel = own_wheel()
         package, found[Path(".github", name)] = f"./.github/{name}", wheel
-        runtime.console.say(
-            f"no server is known to have this nightbench, so CI installs it from {package}. Commit that too"
-        )
+        runtime.console.say(f"no server is known to have this nightbench, so CI installs {package}. Commit that too")
     text = text.replace(_PACKAGE_VARIABLE, package).replace(str(_REUSABLE), str(called))
     return found | {caller: text.encode(), called: reusable}
 
@@ -70,9 +66,7 @@ def _free_name(usual: Path, is_ours: Callable[[bytes], bool], runtime: Runtime) 
         if not there or (there.is_file() and is_ours(there.read_bytes())):
             break
     if target != usual:
-        runtime.console.warn(
-            f"{usual} is another workflow than the one that init writes. It stays, and ours is {target}"
-        )
+        runtime.console.warn(f"{usual} is another workflow than the one that init writes, so ours is {target}")
     return target
 
 
@@ -93,7 +87,7 @@ def lines_to_add(target: Path, present: Path, tasks: Collection[str], console: C
         return ["import nightbench", "nightbench.register_sessions()"]
     if own := re.search(r"(?m)^(ns|namespace)\s*[:=]", text):
         return ["import nightbench", f'{own[1]}.add_collection(nightbench.task_namespace(), "nightbench")']
-    names = {name.replace("_", "-") for name in _names_in(text)}
+    names = _names_in(text)
     if clashes := sorted(names.intersection(tasks)):
         console.warn(
             f"{present.name} already uses these names of nightbench's tasks: {', '.join(clashes)}. "
@@ -109,22 +103,11 @@ def lines_to_add(target: Path, present: Path, tasks: Collection[str], console: C
     return ["import nightbench", "globals().update(nightbench.task_namespace().tasks)"]
 
 
-def _names_in(text: str) -> Iterator[str]:
-    """The module's own names, and those that `@task(name=..., aliases=...)` gives. The file is never run."""
+def _names_in(text: str) -> set[str]:
+    """The names and texts at the module's top level, as in `@task(name="check")`. The file is never run."""
     try:
-        nodes: list[ast.AST] = [ast.parse(text)]
+        code = compile(text, "tasks.py", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
-        nodes = [ast.alias("*")]  # as from a newer Python: any name may be in it
-    while nodes:
-        match node := nodes.pop():
-            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                yield node.name
-                nodes += node.decorator_list
-            case ast.alias():
-                yield node.asname or node.name.partition(".")[0]
-            case ast.Name(ctx=ast.Store()):
-                yield node.id
-            case ast.keyword(arg="name" | "aliases"):
-                yield from (str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant))
-            case _:
-                nodes += ast.iter_child_nodes(node)
+        return {"*"}  # as from a newer Python: any name may be in it
+    constants = (part for value in code.co_consts for part in (value if isinstance(value, tuple) else [value]))
+    return {str(name).replace("_", "-") for name in (*code.co_names, *constants)}

@@ -39,21 +39,14 @@ def init(options: Init, call: Call) -> object:
             with (root / target).open("xb") as file:
                 file.write(text)
         console.say(f"wrote {target}")
-    additions = {
-        str(found.relative_to(root)): lines_to_add(target, found, TASKS, console) for target, found in present.items()
-    }
-    for name, lines in additions.items():
-        advice = f". Add these {'two lines to it' if len(lines) == 2 else 'lines at its end'}:"
-        console.say("\n    ".join([f"kept {name}{advice * bool(lines)}", *lines]))
-    if variables := sorted(
-        {
-            name
-            for target, text in new.items()
-            if target.suffix == ".yml"
-            for name in re.findall(r"vars\.(\w+)", text.decode())
-        }
-    ):
+    kept = {}
+    for target, found in present.items():
+        name, lines = str(found.relative_to(root)), lines_to_add(target, found, TASKS, console)
+        kept[name], advice = lines, "two lines to it" if len(lines) == 2 else "lines at its end"
+        console.say("\n    ".join([f"kept {name}. Add these {advice}:", *lines]) if lines else f"kept {name}")
+    workflows = "".join(text.decode() for target, text in new.items() if target.suffix == ".yml")
+    if variables := sorted(set(re.findall(r"vars\.(\w+)", workflows))):
         console.line(f"For CI, set these variables in the repository on GitHub: {', '.join(variables)}")
     if not options.workflow:
         console.line("Next: put your code in suites/example.py, and run `nightbench bench`.")
-    return {"written": list(map(str, new)), "kept": additions}
+    return {"written": list(map(str, new)), "kept": kept}

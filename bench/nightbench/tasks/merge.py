@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nightbench.base.errors import BadInput, RunFailure, carrying
-from nightbench.tasks.matrix import Machines
+from nightbench.base.errors import BadInput, RunFailure
+from nightbench.tasks.matrix import Machines, chosen_cells
 from nightbench.tasks.options import Repeated, Value
 from nightbench.tasks.shared import Results
 
@@ -34,13 +34,13 @@ class Merge(Machines, Results):
 def merge(options: Merge, call: Call) -> object:
     from nightbench.ci import merge as merging
     from nightbench.ci.cells import read_cells
-    from nightbench.measure.upload import history_destinations, upload_runs
+    from nightbench.measure.upload import history_destinations
 
     runtime, cells = call.runtime, []
     if options.matrix:
         cells = read_cells(options.matrix)
     elif options.env or options.suite or options.machine or options.shards:
-        cells = options.cells(options.machine, runtime.settings)
+        cells = chosen_cells(options, runtime.settings)
     folders = [Path(name).expanduser() for name in options.path]
     for folder in (folder for folder in folders if not folder.is_dir()):
         runtime.console.warn(f"there is no folder {folder}")
@@ -54,8 +54,5 @@ def merge(options: Merge, call: Call) -> object:
         states = [f"{outcome.cell}: {outcome.status}" for outcome in outcomes]
         return call.show_plan({f"copy to {runtime.settings.results}": list(map(str, found)), "cells": states})
     call.chain.made = merging.copy_runs(found, runtime)
-    with carrying(merging.show_outcomes(outcomes, runtime)) as document:
-        runtime.console.line(f"{len(runs)} runs are in {runtime.settings.results}")
-        upload_runs(call.chain.made, destinations, runtime)
-        merging.raise_for_cells(outcomes)
-    return document
+    runtime.console.line(f"{len(runs)} runs are in {runtime.settings.results}")
+    return merging.conclude(outcomes, call.chain.made, destinations, runtime)

@@ -6,7 +6,6 @@ from nightbench.base.errors import BadInput
 from nightbench.tasks.options import Commas, Count, Options, Repeated, Switch, Value
 
 if TYPE_CHECKING:
-    from nightbench.ci.cells import Cell
     from nightbench.measure.request import Request
     from nightbench.specs.settings import Settings
 
@@ -102,8 +101,3 @@ class Envs(Suites):
 
 class Cells(Envs):
     shards: Count = Count("Split each suite into this many cells.")
-
-    def cells(self, machines: tuple[str, ...], settings: "Settings") -> "list[Cell]":
-        from nightbench.ci.cells import list_cells
-
-        return list_cells(self.env, self.suite, self.set, self.shards or 1, machines, settings)
