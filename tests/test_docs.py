@@ -43,7 +43,6 @@ def test_every_command(project, gpus, hub, index, bucket, model):
     config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 4096}
     (model / "config.json").write_text(json.dumps(config))
     project.write("results.json", '{"score": 1}')
-    project.env["PYTHONPATH"] = str(REPOSITORY / "bench")
     commit_all(project.root)
     run = project.invoke("bench", *project.script_suite("quick", ""), "--upload=artifacts", "--json").expect(0).json
     stand_ins = {"RUN": run["id"], "s3://BUCKET": bucket.url, "./my-model": "tiny", "/data/": "", "/mnt/": ""}
@@ -59,9 +58,10 @@ def test_every_command(project, gpus, hub, index, bucket, model):
         if tool == "nox" and not words[1].startswith("bench"):
             continue
         if "--plan" not in words and (tool == "nox" or words[0] in ONLY_PLANNED):
-            words += ["--"] * (tool == "nox" and "--" not in words) + ["--plan"]
-        result = project.finish(project.start(tool, *words))
-        failures += [f"{line}\n{result.output}"] * (result.code != 0)
+            words += ["--", "--plan"] if tool == "nox" and "--" not in words else ["--plan"]
+        result = project.nox(*words) if tool == "nox" else project.nightbench(*words)
+        if result.code:
+            failures.append(f"{line}\n{result.output}")
     assert not failures, "\n".join(failures)
 
 

@@ -30,6 +30,7 @@ def grid(project, index):
     project.script_suite("grid", SCRIPT, ["{n}", "{word}"], params={"word": "x"}, matrix={"n": [1, 2, 3]})
 
 
+@pytest.mark.in_process
 def test_cells_cross_environments_suites_machines_and_shards(project):
     machines = {"1xT4": {"runs-on": {"group": "t4"}}, "big": {"runs-on": ["self-hosted", "A100"]}}
     project.write("pyproject.toml", {"tool": {"nightbench": {"machines": machines}}})
@@ -54,6 +55,17 @@ def test_cells_cross_environments_suites_machines_and_shards(project):
     ]
     assert [(len(plan["cases"]), "baseline," in plan["cases"][0]) for plan in plans] == [(6, True)] * 2
     project.bench("--suite=micro", "--shard=3/3").expect(2, "at most 2 parts")
+
+
+@pytest.mark.in_process
+def test_names_with_a_dot_stay_whole_and_merge_knows_their_runs(project):
+    for version in ("2.12", "2.13"):
+        project.write(f"envspecs/torch-{version}.toml", {"torch": f"torch=={version}.0"})
+    suite = project.script_suite("llama3.1", "")
+    cells = project.invoke("matrix", *suite, "--json").expect(0).json["include"]
+    assert [cell["name"] for cell in cells] == ["torch-2.12-llama3.1", "torch-2.13-llama3.1"]
+    project.bench(*suite, "--results=artifacts").expect(0)
+    project.invoke("merge", "--path=artifacts").expect(0, "python-llama3.1")
 
 
 def start_step(project, job, name, **variables):
@@ -138,6 +150,7 @@ def test_the_workflows_steps_run_a_matrix_and_name_the_missing_cell(project, gri
     assert "| grid/n=3 | wall time |" in summary.read_text()
 
 
+@pytest.mark.in_process
 def test_a_cases_words_cannot_command_the_runner(project):
     project.env["GITHUB_ACTIONS"] = "true"
     project.write("suites/x.toml", {"workload": "command", "run": ["true"], "matrix": {"a": ["\n::stop-commands::x"]}})

@@ -1,7 +1,5 @@
 import pytest
 
-from support.project import REPOSITORY
-
 pytestmark = pytest.mark.in_process
 COMMAND = 'workload = "command"\nrun = ["true"]\n'
 
@@ -95,7 +93,6 @@ def test_a_bad_file_is_named_with_the_cause(project, name, content, message):
 
 
 def test_the_nightbench_command_also_names_an_unknown_task_or_flag(project):
-    project.env["PYTHONPATH"] = str(REPOSITORY / "bench")
-    project.finish(project.start("nightbench", "bnech")).expect(2, "Did you mean 'bench'?")
-    project.finish(project.start("nightbench", "bench", "--siute", "x")).expect(2, "Did you mean '--suite'?")
-    project.finish(project.start("nightbench", "bench", "-h")).expect(0, "Example: bench", "--app-clocks", "MEM,SM")
+    project.nightbench("bnech").expect(2, "Did you mean 'bench'?")
+    project.nightbench("bench", "--siute", "x").expect(2, "Did you mean '--suite'?")
+    project.nightbench("bench", "-h").expect(0, "Example: bench", "--app-clocks", "MEM,SM")

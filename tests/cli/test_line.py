@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shlex
 import sys
 
@@ -164,12 +165,9 @@ def test_as_a_function_a_task_checks_its_keywords_returns_its_document_and_exits
 
 @pytest.mark.in_process
 def test_help_begins_with_the_tasks_own_flags(project):
-    flags = [
-        word
-        for word in project.invoke("compare", "--help").expect(0).stdout.split("Flags:")[1].split()
-        if word[:2] == "--"
-    ]
-    assert (flags[:3], flags[-2:]) == (["--resume", "--base", "--head"], ["--plan", "--json"])
+    shown = project.invoke("submit", "--help").expect(0, "--slurm VALUE", "Repeats.").stdout
+    flags = re.findall(r"(?m)^  (--\S+)", shown)
+    assert (flags[:3], flags[-2:]) == (["--cell", "--resume", "--gpus-per-cell"], ["--plan", "--json"])
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -79,14 +79,14 @@ def test_init_overwrites_nothing_and_its_two_lines_keep_the_users_own_tasks(proj
     }
     for name, text in own.items():
         project.write(name, text)
-    project.env["PYTHONPATH"] = str(REPOSITORY / "bench")
-    kept = project.finish(project.start("nightbench", "init", "--json")).expect(0, "Add these two lines").json["kept"]
+    kept = project.nightbench("init", "--json").expect(0, "Add these two lines").json["kept"]
     assert {name: (project.root / name).read_text() for name in own} == own
     for name in ("noxfile.py", "tasks.py"):
         project.write(name, own[name] + "\n".join(kept[name]))
+    project.env["PYTHONPATH"] = str(REPOSITORY / "bench")
     project.nox("-l").expect(0, "mine", "bench-pinned")
     project.invoke("-l").expect(0, "mine", "bench")
-    again = project.finish(project.start("nightbench", "init", "--workflow=llm-perf", "--json")).expect(0).json
+    again = project.nightbench("init", "--workflow=llm-perf", "--json").expect(0).json
     assert sorted(again["written"]) == [".github/workflows/llm-perf.yml", "envspecs/llm-perf-image.toml"]
 
 
@@ -156,9 +156,8 @@ def test_the_schemas_take_what_is_shipped_and_refuse_a_typo(project):
 
 
 def test_flags_complete_in_a_shell(project):
-    project.env["PYTHONPATH"] = str(REPOSITORY / "bench")
-    project.finish(project.start("nightbench", "--print-completion-script", "zsh")).expect(0, "_complete_nightbench")
-    project.finish(project.start("nightbench", "--complete", "--", "nightbench", "compare", "--")).expect(0, "--budget")
+    project.nightbench("--print-completion-script", "zsh").expect(0, "_complete_nightbench")
+    project.nightbench("--complete", "--", "nightbench", "compare", "--").expect(0, "--budget")
 
 
 def test_a_flood_of_output_grows_neither_our_memory_nor_the_log(project):

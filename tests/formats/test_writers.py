@@ -43,6 +43,8 @@ def hud(path, benchmark):
 @pytest.mark.slow
 @pytest.mark.xdist_group("s3")
 def test_v3_loads_into_clickhouse_and_the_huds_filters_find_our_numbers(project, model, bucket, tmp_path):
+    project.env["NIGHTBENCH_EVIDENCE"] = "false"
+
     def publish(options, *flags):
         url = f"{bucket.url}#format=v3&repo=pytorch/ao&branch=main{options}"
         run = project.bench(*flags, "--upload", url, "--json").expect(0).json
@@ -64,6 +66,7 @@ def test_v3_loads_into_clickhouse_and_the_huds_filters_find_our_numbers(project,
         assert shown["int8wo-2-32-64", "int8wo", theirs, "false"] == means[ours]
 
 
+@pytest.mark.in_process
 def test_v3_and_custom_json_in_a_folder_read_back_the_same(project):
     project.write("out.json", '{"latency_ms": [1, 2, 6], "tok/s": 40, "loss": 3, "bad_ms": NaN}')
     run = project.invoke("ingest", "--path", "out.json", "--json").expect(0).json
@@ -81,6 +84,7 @@ def test_v3_and_custom_json_in_a_folder_read_back_the_same(project):
     }
 
 
+@pytest.mark.in_process
 def test_nothing_to_upload_is_an_error_and_a_format_that_cannot_fit_is_refused_early(project):
     suite = project.script_suite("fails", "raise SystemExit(1)")
     project.bench(*suite, "--upload", "out#format=llm-perf").expect(2, "takes llm-perf cases")
@@ -100,6 +104,7 @@ def test_no_name_leaves_the_destination(name):
 def test_llm_perf_goes_to_the_hub_in_one_commit(project, model):
     hub = DatasetHub(project.folder / "datasets")
     project.env |= {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_may_only_read", "HF_HUB_DISABLE_XET": "1"}
+    project.env["NIGHTBENCH_EVIDENCE"] = "false"
     sets = ["model=tiny", "attention=sdpa", "weights=float32", "prompt_length=8", "max_new_tokens=4", "max_seconds=0.1"]
     flags = ["--suite=llm-perf", *(f"--set={text}" for text in sets), "--json"]
     url = "hf://datasets/acme/perf#format=llm-perf"

@@ -9,8 +9,7 @@ from botocore.exceptions import ClientError
 
 from nightbench.stores.items import Item
 from nightbench.stores.s3 import S3Store
-from support.project import wait_until
-from support.s3 import READER, WRITER, S3Server
+from support.s3 import READER, WRITER, Tally
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 
@@ -88,26 +87,21 @@ def test_a_bad_key_or_bucket_is_found_before_the_benchmark(project, bucket, vari
     assert bucket.names() == []
 
 
-def test_a_server_that_stops_half_way_costs_exit_7_and_the_repeat_sends_the_rest(project, tmp_path_factory):
-    server = S3Server(tmp_path_factory.mktemp("stopped"))
-    server.start()
-    try:
-        bucket = server.new_bucket()
-        project.env |= server.variables() | {"AWS_MAX_ATTEMPTS": "2"}
-        script = "import sys\nfor n in range(400): open(f'{sys.argv[1]}/{n}.txt', 'w').write(str(n))"
-        run = project.bench(*project.script_suite("many", script, ["{out}"]), "--json").expect(0).json
-        upload = project.start("invoke", "upload", "--to", bucket.url)
-        wait_until(lambda: len(bucket.names()) > 20)
-        server.stop()
-        project.finish(upload).expect(7, "The run is safe")
-        server.start()
-        arrived = bucket.names()
-        assert f"{run['id']}/run.json" not in arrived
-        project.invoke("upload", "--to", bucket.url).expect(0, f"files sent: {403 - len(arrived)}")
-        assert json.loads(bucket.read(f"{run['id']}/run.json")) == run
-        assert all(bucket.read(key) == key.rpartition("/")[2][:-4].encode() for key in bucket.names() if "/out/" in key)
-    finally:
-        server.stop()
+@pytest.mark.in_process
+def test_a_server_that_stops_half_way_costs_exit_7_and_the_repeat_sends_the_rest(project, bucket):
+    script = "import sys\nfor n in range(60): open(f'{sys.argv[1]}/{n}.txt', 'w').write(str(n))"
+    run = project.bench(*project.script_suite("many", script, ["{out}"]), "--json").expect(0).json
+    with Tally(bucket.server) as tally:
+        project.env |= {"AWS_ENDPOINT_URL": tally.url, "AWS_MAX_ATTEMPTS": "2"}
+        tally.stops_after = 60
+        project.invoke("upload", "--to", bucket.url).expect(7, "The run is safe")
+    arrived = bucket.names()
+    assert 10 < len(arrived) < 60
+    assert f"{run['id']}/run.json" not in arrived
+    project.env |= bucket.server.variables()
+    project.invoke("upload", "--to", bucket.url).expect(0, f"files sent: {63 - len(arrived)}")
+    assert json.loads(bucket.read(f"{run['id']}/run.json")) == run
+    assert all(bucket.read(key) == key.rpartition("/")[2][:-4].encode() for key in bucket.names() if "/out/" in key)
 
 
 @pytest.mark.in_process

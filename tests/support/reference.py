@@ -7,7 +7,7 @@ from pathlib import Path
 from nightbench.specs.envspec import SpecFile
 from nightbench.specs.settings import Layer
 from nightbench.tasks.catalogue import TASKS
-from nightbench.tasks.options import Options, Repeated, Switch
+from nightbench.tasks.options import Options
 from nightbench.workloads import WORKLOADS
 from nightbench.workloads.base import SuiteFile
 
@@ -21,13 +21,7 @@ def _table(header, rows):
 
 
 def _flags(flags):
-    rows = [
-        [
-            f"`{flag.spelling}{' VALUE' * (not isinstance(flag, Switch))}`",
-            flag.help + " Repeats." * isinstance(flag, Repeated),
-        ]
-        for flag in flags
-    ]
+    rows = [[f"`{flag.usage}`", flag.help] for flag in flags]
     return [_table(["flag", "meaning"], rows)] if rows else []
 
 

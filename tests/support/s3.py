@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import re
 import select
@@ -121,7 +122,7 @@ class _Relay(socketserver.BaseRequestHandler):
         with socket.create_connection(tally.target) as server, suppress(ConnectionError):
             while True:
                 source = select.select([self.request, server], [], [])[0][0]
-                if not (chunk := source.recv(1 << 16)):
+                if not (chunk := source.recv(1 << 16)) or tally.requests >= tally.stops_after:
                     return
                 with tally.counting:
                     if source is server:
@@ -134,7 +135,10 @@ class _Relay(socketserver.BaseRequestHandler):
 
 
 class Tally(socketserver.ThreadingTCPServer):
-    """Stands before the server, and counts the requests and the bytes of the answers. A `pause` slows them."""
+    """Stands before the server, and counts the requests and the bytes of the answers.
+
+    A `pause` slows the answers. After `stops_after` requests it drops every connection, as a server that has died.
+    """
 
     daemon_threads = True
 
@@ -143,6 +147,7 @@ class Tally(socketserver.ThreadingTCPServer):
         self.target = ("127.0.0.1", int(server.url.rpartition(":")[2]))
         self.url, self.counting = f"http://127.0.0.1:{self.server_address[1]}", threading.Lock()
         self.requests = self.bytes = self.pause = 0
+        self.stops_after = math.inf
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):

@@ -12,7 +12,6 @@ from nightbench.base import signals
 from nightbench.base.console import Console
 from nightbench.base.errors import BadInput, EnvironmentFailure, Failure, Interrupted, RunFailure, failing_as
 from nightbench.base.masking import declare_secrets_in, mask, mask_document, public_variables
-from nightbench.guard.client import Guard
 from nightbench.guard.command import Command
 from nightbench.specs.settings import load_settings
 from nightbench.tasks import chain
@@ -66,34 +65,28 @@ class Chain(Tasks):
         with self._step() as running:
             return mask_document(running.perform(task, options, is_followed=True))
 
-    @contextmanager
-    def _guard(self) -> Iterator[Guard]:
-        with self._step() as running:
-            yield running.guard(load_settings({}))
-
     def run(self, argv: Sequence[Scalar], *, cwd: Folder = None, env: Mapping[str, str] | None = None) -> None:
         """Runs a command to its end. Whatever it has started is ended with it. `env` adds variables."""
         command = _command(argv, cwd, env)
-        with self._guard() as guard:
-            finished = guard.run(command, echo=Console().say)
+        with self._step() as running:
+            finished = running.guard(load_settings({})).run(command, echo=Console().say)
             if not finished.ok:
                 raise RunFailure(f"`{shlex.join(command.argv)}` {finished.ending}\n{finished.last_lines(3)}".strip())
 
     def start(self, argv: Sequence[Scalar], *, cwd: Folder = None, env: Mapping[str, str] | None = None) -> None:
         """Starts a command that runs beside the chain. The cleanup ends it, and whatever it has started."""
         command = _command(argv, cwd, env)
-        program = command.argv[0]
-        if not shutil.which(
-            Path(command.cwd or "", program) if "/" in program else program, path=command.variables.get("PATH")
-        ):
-            raise BadInput(f"cannot start {program}: there is no such program")
-        with self._guard() as guard:
-            guard.start(command, Console(json_output=True).say)
+        program = Path(command.cwd or "", command.argv[0]) if "/" in command.argv[0] else command.argv[0]
+        if not shutil.which(program, path=command.variables.get("PATH")):
+            raise BadInput(f"cannot start {argv[0]}: there is no such program")
+        with self._step() as running:
+            running.guard(load_settings({})).start(command, Console(json_output=True).say)
 
     def defer(self, argv: Sequence[Scalar], *, cwd: Folder = None) -> None:
         """Has the cleanup run a command, even after `kill -9`. The last one that was deferred runs first."""
         command = _command(argv, cwd, None)
-        with self._guard() as guard, signals.deferred(), failing_as(EnvironmentFailure, "write the undo journal"):
+        with self._step() as running, signals.deferred(), failing_as(EnvironmentFailure, "write the undo journal"):
+            guard = running.guard(load_settings({}))
             guard.record("command", argv=command.argv, cwd=str(command.cwd), text=mask(shlex.join(command.argv)))
             guard.keep()
 

@@ -4,26 +4,16 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
-from nightbench.base import signals
+from nightbench.base import errors, signals
 from nightbench.base.console import Console
-from nightbench.base.errors import (
-    CleanupIncomplete,
-    Failure,
-    GuardianLost,
-    Interrupted,
-    Regression,
-    RunFailure,
-    UnfitMachine,
-)
+from nightbench.base.errors import Failure, Interrupted
 from nightbench.base.launch import UNFIT_NOTE_VARIABLE
 from nightbench.base.masking import mask_document
 from nightbench.tasks.catalogue import Task
 from nightbench.tasks.chain import Chain
 from nightbench.tasks.options import Options
-
-_FINDINGS = (RunFailure.exit_code, Regression.exit_code)
 
 
 class Line:
@@ -35,34 +25,31 @@ class Line:
         return self
 
     def check(self, steps: Sequence[tuple[Task[...], Options] | None]) -> None:
-        """None stands for a task of the user's own."""
+        """Refuses bad flags before the first task starts. None stands for a task of the user's own."""
         self._chain.keeps_stdout_free = any(step and step[1].needs_stdout for step in steps)
         files_are_final, trial = True, Chain()  # what a task passes on must not reach those before it
         with signals.handled():
-            for step in steps:
-                if step and len(steps) > 1:
+            for step in steps if len(steps) > 1 else ():  # a task alone checks itself
+                if step:
                     settings = trial.settings_for(step[1])
                     if files_are_final:
                         step[1].check_files(settings)
                 files_are_final = files_are_final and step is not None and step[0].name != "init"
 
-    def perform(self, task: Task[...], options: Options, is_followed: bool) -> None:
-        """A finding lets the line go on."""
+    def perform(self, task: Task[...], options: Options, is_followed: bool) -> object:
+        """Returns the task's document. A finding, which is a failed case or a regression, lets the line go on."""
         try:
             with signals.handled():
-                self._chain.perform(task, options, is_followed)
-        except Failure as failure:
-            if failure.exit_code not in _FINDINGS or isinstance(failure, GuardianLost):
-                raise
-            self._report(failure)
-
-    def call(self, task: Task[...], options: Options) -> Any:
-        with signals.handled():
-            return mask_document(self._chain.perform(task, options, is_followed=False))
+                return mask_document(self._chain.perform(task, options, is_followed))
+        except errors.GuardianLost:
+            raise
+        except (errors.RunFailure, errors.Regression) as finding:
+            self._report(finding)
+        return None
 
     def _report(self, ending: Failure | Interrupted) -> None:
-        self.code = ending.exit_code if isinstance(ending, CleanupIncomplete) else self.code or ending.exit_code
-        if isinstance(ending, UnfitMachine) and (note := os.environ.get(UNFIT_NOTE_VARIABLE)):
+        self.code = ending.exit_code if isinstance(ending, errors.CleanupIncomplete) else self.code or ending.exit_code
+        if isinstance(ending, errors.UnfitMachine) and (note := os.environ.get(UNFIT_NOTE_VARIABLE)):
             os.write(int(note), str(ending).encode())
         else:
             with suppress(Interrupted):  # stderr is closed

@@ -11,13 +11,6 @@ from nightbench.base.errors import BadInput
 from nightbench.cli.invoking import check_words, namespace
 
 
-def _version() -> str:
-    try:
-        return metadata.version("nightbench")
-    except metadata.PackageNotFoundError:
-        return "(a checkout)"
-
-
 class _Program(Program):
     def parse_tasks(self) -> None:
         check_words(self.core.unparsed, self.collection.to_contexts(), self.collection.task_names, self.initial_context)
@@ -29,10 +22,10 @@ class _Program(Program):
 
 
 def main() -> None:
-    version = _version() if {"--version", "-V"} & set(sys.argv[1:]) else None
-    program = _Program(
-        name="nightbench", binary="nightbench", binary_names=["nightbench"], version=version, namespace=namespace()
-    )
+    version = "(a checkout)"
+    if {"--version", "-V"} & set(sys.argv):  # looking it up takes time
+        version = next((found.version for found in metadata.distributions(name="nightbench")), version)
+    program = _Program(version, namespace(), name="nightbench", binary="nightbench", binary_names=["nightbench"])
     try:
         program.run()
     except BadInput as error:

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import nox
@@ -17,24 +16,16 @@ from nightbench.base.errors import EnvironmentFailure, Interrupted, RunFailure
 from nightbench.base.launch import LIFELINE_VARIABLE, UNFIT_NOTE_VARIABLE, module_command, shipped_envspecs
 from nightbench.base.signals import ending_signals
 
+_codes: list[int | None] = []  # of the entries so far. None is one that was skipped
 
-@dataclass
-class _Outcomes:
+
+def _exit_with_the_right_code() -> None:
     """nox reduces every exit code to 1, and exits 0 when all sessions were skipped."""
-
-    codes: list[int] = field(default_factory=list)
-    skipped: int = 0
-
-    def exit_with_the_right_code(self) -> None:
-        failures = [code for code in self.codes if code]
-        if self.skipped and not self.codes:
-            print("error: no entry ran: this machine can run none of them", file=sys.stderr)
-            failures = [RunFailure.exit_code]
-        if failures:
-            _exit_now(failures[0])
-
-
-_outcomes = _Outcomes()
+    if set(_codes) == {None}:
+        print("error: no entry ran: this machine can run none of them", file=sys.stderr)
+        _exit_now(RunFailure.exit_code)
+    if code := next(filter(None, _codes), None):
+        _exit_now(code)
 
 
 def _exit_now(code: int) -> None:
@@ -54,23 +45,19 @@ def register(root: str | os.PathLike[str]) -> None:
         by_session[session][entry] = path.stem
     for session, entries in by_session.items():
         _register_session(f"bench-{session}", entries, root)
-    atexit.register(_outcomes.exit_with_the_right_code)
+    atexit.register(_exit_with_the_right_code)
 
 
 def _register_session(name: str, entries: dict[str, str], root: Path) -> None:
     def bench(session: nox.Session, spec: str = entries.get("", "")) -> None:
         _run_entry(session, spec, root, may_skip=len(entries) > 1 and not _named_in_full(session))
 
-    bench.__doc__ = (
-        f"Benchmark in the environment of envspecs/{name.removeprefix('bench-')}{'-*' * (list(entries) != [''])}.toml"
-    )
-    function = bench
-    if list(entries) != [""]:
-        function = nox.parametrize("spec", [nox.param(spec, id=entry or "default") for entry, spec in entries.items()])(
-            bench
-        )
+    files = f"{name.removeprefix('bench-')}-*" if any(entries) else entries[""]
+    bench.__doc__ = f"Benchmark in the environment of envspecs/{files}.toml"
+    if any(entries):
+        nox.parametrize("spec", [nox.param(spec, id=entry or "default") for entry, spec in entries.items()])(bench)
     # Benchmarks must not run side by side, nor merely because `nox` was typed.
-    nox.session(name=name, venv_backend="none", default=False, allow_parallel=False)(function)
+    nox.session(name=name, venv_backend="none", default=False, allow_parallel=False)(bench)
 
 
 def _named_in_full(session: nox.Session) -> bool:
@@ -88,30 +75,27 @@ def _run_entry(session: nox.Session, spec: str, root: Path, may_skip: bool) -> N
     try:
         python = python_with()
     except EnvironmentFailure as failure:
-        _outcomes.codes.append(failure.exit_code)
+        _codes.append(failure.exit_code)
         session.error(str(failure))
     own_environment = any(word.partition("=")[0] in ("--env", "--python") for word in session.posargs)
-    arguments = ["bench", *([] if own_environment else ["--env", spec]), *session.posargs]
+    argv = module_command(python, "nightbench.cli.program", "bench", *([] if own_environment else ["--env", spec]))
     with tempfile.TemporaryFile() as note:
-        code = _run_task(
-            module_command(python, "nightbench.cli.program", *arguments), root, note.fileno() if may_skip else None
-        )
+        code = _run_task([*argv, *session.posargs], root, {UNFIT_NOTE_VARIABLE: note.fileno()} if may_skip else {})
         note.seek(0)
-        unfit = note.read().decode()
-    if unfit:
-        _outcomes.skipped += 1
-        session.skip(unfit)
+        if why_unfit := note.read().decode():
+            _codes.append(None)
+            session.skip(why_unfit)
     if code > 128:
         _exit_now(code)  # a signal ends the whole matrix, not one entry
-    _outcomes.codes.append(code)
+    _codes.append(code)
     if code:
         session.error(f"exit code {code}")
 
 
-def _run_task(argv: list[str], root: Path, note: int | None) -> int:
+def _run_task(argv: list[str], root: Path, descriptors: dict[str, int]) -> int:
     """`session.run` would not forward a signal sent to nox alone, and kills its child within a second of Ctrl-C."""
     ours, theirs = socket.socketpair()
-    passed = {LIFELINE_VARIABLE: theirs.fileno(), **({} if note is None else {UNFIT_NOTE_VARIABLE: note})}
+    passed = descriptors | {LIFELINE_VARIABLE: theirs.fileno()}
     received: list[int] = []
     task = None
 

@@ -17,11 +17,14 @@ Held = TypeVar("Held")
 class Flag(Generic[Given, Held]):
     """One option. It takes what a Python caller would naturally pass, and holds what the command line gives."""
 
+    kind: ClassVar[type] = str  # as invoke parses it
+
     def __init__(self, help: str) -> None:
-        self.help = help
+        self.help = f"{help} Repeats." if self.kind is list else help
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name, self.spelling = name, f"--{name.replace('_', '-')}"
+        self.usage = self.spelling if self.kind is bool else f"{self.spelling} VALUE"
 
     @overload
     def __get__(self, options: None, owner: type) -> Self: ...
@@ -37,20 +40,19 @@ class Flag(Generic[Given, Held]):
         raise NotImplementedError
 
     def _text(self, value: object) -> str:
-        if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
+        if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike | None):
             raise TypeError(f"{self.name} takes text, a number or a path, not {value!r}")
-        return str(value)
+        return "" if value is None else str(value)
 
     def _texts(self, value: object) -> tuple[str, ...]:
-        if value is None or value is False or value == "":
-            return ()
-        is_several = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-        return tuple(map(self._text, value if is_several and isinstance(value, Iterable) else [value]))
+        if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+            return tuple(map(self._text, value))
+        return (text,) if (text := self._text(value)) else ()
 
 
 class Value(Flag[Scalar, str | None]):
     def convert(self, value: object) -> str | None:
-        return None if value is None or value is False else self._text(value) or None
+        return self._text(value) or None
 
 
 class Commas(Flag[Scalar | Iterable[Scalar], str | None]):
@@ -61,20 +63,22 @@ class Commas(Flag[Scalar | Iterable[Scalar], str | None]):
 
 
 class Repeated(Flag[Scalar | Iterable[Scalar], tuple[str, ...]]):
+    kind = list
+
     def convert(self, value: object) -> tuple[str, ...]:
         return self._texts(value)
 
 
 class Count(Flag[int | str, int | None]):
     def convert(self, value: object) -> int | None:
-        if value is None or value == "":
-            return None
-        if not (text := self._text(value)).isdecimal() or not int(text):
+        if (text := self._text(value)) and not (text.isdecimal() and int(text)):
             raise BadInput(f"{self.spelling} takes a number of 1 or more, not {text!r}")
-        return int(text)
+        return int(text) if text else None
 
 
 class Switch(Flag[bool, bool]):
+    kind = bool
+
     def convert(self, value: object) -> bool:
         if value not in (None, False, True):
             raise TypeError(f"{self.name} takes True or False, not {value!r}")
@@ -87,8 +91,8 @@ class Switch(Flag[bool, bool]):
 class _Frozen:
     def __init__(self, **keywords: object) -> None:
         flags = {flag.name: flag for flag in self.flags()}
-        for name in keywords.keys() - flags:
-            raise TypeError(f"this task has no keyword '{name}'. {suggest(name, flags)}")
+        if unknown := min(keywords.keys() - flags, default=None):
+            raise TypeError(f"this task has no keyword '{unknown}'. {suggest(unknown, flags)}")
         vars(self).update({name: flag.convert(keywords.get(name)) for name, flag in flags.items()})
 
     @classmethod
