@@ -11,10 +11,9 @@ from support import lowering
 
 lowering.pretend()
 
-from nightbench.worker import micro, micro_models  # noqa: E402
-from nightbench.worker.compile_options import CompileOptions  # noqa: E402
+from nightbench.worker import micro  # noqa: E402
 from nightbench.worker.decoder import Decoder, Dimensions  # noqa: E402
-from nightbench.worker.generation import Generator  # noqa: E402
+from nightbench.worker.generation import CompileOptions, Generator  # noqa: E402
 from nightbench.worker.protocol import Skip  # noqa: E402
 
 
@@ -39,7 +38,7 @@ def lower_llama(params, dtype, architecture):
 
 
 def lower_micro(params, dtype, architecture):
-    model, x = micro_models.build(params["model_type"], params["shape"], dtype, "meta")
+    model, x = micro.build(params["model_type"], params["shape"], dtype, "meta")
     with FakeTensorMode(), torch.device("cuda:0"):
         _make_fake(model)
         x = torch.empty(x.shape, dtype=dtype)

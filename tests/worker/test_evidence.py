@@ -14,7 +14,7 @@ import torch
 from nightbench.base import masking
 from nightbench.history import evidence as stored
 from nightbench.worker import evidence, traces
-from nightbench.worker.stacks import Sampler
+from nightbench.worker.traces import Sampler
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from nightbench.checkpoints.config import read_architecture
-from nightbench.worker import compiling, llama, micro, micro_models, quantization, quantized_kernels, timing
+from nightbench.worker import compiling, llama, micro, quantization, timing
 from nightbench.worker.protocol import Skip
 from support.fitted import params_on
 
@@ -91,7 +91,7 @@ def test_the_gpus_recipes_make_torchaos_configs(card):
 
 
 def test_block_sparsity_converts_the_pruned_weights(card):
-    model, _ = micro_models.build("linear", "2x128x128", torch.float32, "cpu")
+    model, _ = micro.build("linear", "2x128x128", torch.float32, "cpu")
     assert quantization.sparsify(model, "block")["quantized_layers"] == 1
 
 
@@ -102,12 +102,12 @@ def test_the_trial_of_the_quantized_kernels_sets_each_rule_beside_what_happened(
         return x.int() @ weight.int()
 
     monkeypatch.setattr(torch, "_int_mm", int_mm_as_on_a_card)
-    found = {kernel["name"]: kernel for kernel in quantized_kernels.run("cuda")["kernels"]}
+    found = {kernel["name"]: kernel for kernel in quantization.quantized_kernels("cuda")["kernels"]}
     assert [bool(kernel["skipped"]) for kernel in found.values()] == [True, False, False, True]
     assert [bool(found[f"_int_mm with {rows} rows"]["error"]) for rows in (16, 17)] == [True, False]
     # The CPU has neither of these kernels as a card has it, but their shapes can be checked.
     with FakeTensorMode():
-        assert (quantized_kernels._int4("cpu").shape, quantized_kernels._float8("cpu").shape) == ((1, 256), (256, 256))
+        assert (quantization._int4("cpu").shape, quantization._float8("cpu").shape) == ((1, 256), (256, 256))
 
 
 def test_compiling_needs_triton_and_pythons_headers(monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from nightbench.worker import sampling, timing, turns
+from nightbench.worker import protocol, sampling, timing
 from nightbench.worker.protocol import Skip
 from support.virtual_cuda import EPOCH, VirtualCuda
 
@@ -85,8 +85,8 @@ def test_nothing_is_queued_while_the_other_side_has_its_turn(cuda, monkeypatch):
         cuda.launch(0.001)  # a tidying kernel, for which nobody waits
         return seconds
 
-    monkeypatch.setattr(turns, "are_taken", lambda: True)
-    monkeypatch.setattr(turns, "wait", wait)
+    monkeypatch.setattr(protocol, "takes_turns", lambda: True)
+    monkeypatch.setattr(protocol, "wait_for_turn", wait)
     wall_timer = sampling.wall_timer("cuda")
     samples = sampling.sample([cuda.call(0.002)], timer, max_seconds=5)
     assert (queued, len(samples.details["turns"])) == ([0] * 4, 3)

@@ -10,9 +10,8 @@ import torch
 from nightbench.base.errors import CheckpointFailure
 from nightbench.checkpoints.config import read_architecture
 from nightbench.checkpoints.tiny import save_tiny_llama
-from nightbench.worker.compile_options import CompileOptions
 from nightbench.worker.decoder import Dimensions, load_decoder
-from nightbench.worker.generation import Generator, sample
+from nightbench.worker.generation import CompileOptions, Generator, sample
 from support.models import LAYOUTS, greedy_tokens, reference, save_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

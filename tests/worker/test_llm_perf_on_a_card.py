@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 
-from nightbench.worker import turns
+from nightbench.worker import protocol
 from nightbench.worker.protocol import Problem, Skip
 from support.fitted import params_on
 
@@ -19,7 +19,7 @@ SMALL_LLM = ["prompt_length=4", "max_new_tokens=3", "max_seconds=0.001", "attent
 
 @pytest.mark.parametrize("in_turns", [False, True])
 def test_llm_perfs_energy_is_that_of_its_own_calls(card, tiny_llama, monkeypatch, in_turns):
-    from nightbench.worker import energy, llm_perf
+    from nightbench.worker import llm_perf, timing
 
     def let_the_other_side_work(**_):
         card.spend(5.0)
@@ -28,9 +28,9 @@ def test_llm_perfs_energy_is_that_of_its_own_calls(card, tiny_llama, monkeypatch
     goes = itertools.count()
     card.keep_time_in(llm_perf)
     monkeypatch.setattr(llm_perf, "_ENERGY_SECONDS", 0.05)
-    monkeypatch.setattr(energy, "joules_counter", lambda: lambda: 100 * card.host)
-    monkeypatch.setattr(turns, "are_taken", lambda: in_turns)
-    monkeypatch.setattr(turns, "wait", let_the_other_side_work)
+    monkeypatch.setattr(timing, "joules_counter", lambda: lambda: 100 * card.host)
+    monkeypatch.setattr(protocol, "takes_turns", lambda: in_turns)
+    monkeypatch.setattr(protocol, "wait_for_turn", let_the_other_side_work)
     result = llm_perf.run(params_on("A100", "llm-perf", *SMALL_LLM, "weights=float32"), "cuda", str(tiny_llama))
     first = {name: metric["samples"][0] for name, metric in result["metrics"].items()}
     assert first["decode energy"] == pytest.approx(100 * first["decode latency"] / 1e3, rel=0.1)

@@ -47,7 +47,7 @@ def test_the_interval_holds_the_true_median_95_times_in_100():
 def test_energy_is_read_from_the_named_card_and_is_none_where_unsupported(project, gpus):
     gpus.set(1, energy=2500)
     gpus.fail(0, "GetTotalEnergyConsumption", NOT_SUPPORTED)
-    script = "from nightbench.worker.energy import joules_counter; read = joules_counter(); print(read and read())"
+    script = "from nightbench.worker.timing import joules_counter; read = joules_counter(); print(read and read())"
     for index, expected in ((1, "2.5\n"), (0, "None\n")):
         env = project.env | {"CUDA_VISIBLE_DEVICES": uuid(index), "PYTHONPATH": str(REPOSITORY / "bench")}
         assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == expected

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torchao.testing.model_architectures import create_model_and_input_data
 
-from nightbench.worker import micro_models, quantization
+from nightbench.worker import micro, quantization
 from nightbench.worker.protocol import Skip
 from nightbench.workloads.suite import load_cases
 from support.needs import shared
@@ -71,7 +71,7 @@ def test_a_compiled_case_has_its_compile_time_apart(project):
 @pytest.mark.parametrize("model_type", ["linear", "ln_linear", "ln_linear_hardswish", "transformer_block"])
 def test_our_models_compute_what_torchaos_do(model_type):
     theirs, x = create_model_and_input_data(model_type, 3, 32, 48, torch.float32, "cpu")
-    ours, our_x = micro_models.build(model_type, "3x32x48", torch.float32, "cpu")
+    ours, our_x = micro.build(model_type, "3x32x48", torch.float32, "cpu")
     layers = ([m for m in model.modules() if isinstance(m, torch.nn.Linear)] for model in (ours, theirs))
     for mine, other in zip(*layers, strict=True):
         mine.load_state_dict(other.state_dict())
@@ -82,7 +82,7 @@ def test_our_models_compute_what_torchaos_do(model_type):
 @pytest.mark.parametrize("recipe", ["int8wo", "int8dq", "float8wo"])
 def test_a_recipe_leaves_the_compilers_settings_as_its_baseline_has_them(recipe):
     before = torch._inductor.config.get_config_copy()
-    model, _ = micro_models.build("linear", "2x64x64", torch.bfloat16, "cpu")
+    model, _ = micro.build("linear", "2x64x64", torch.bfloat16, "cpu")
     assert quantization.quantize(model, quantization.recipe_config(recipe, "cpu", torch.bfloat16))["quantized_layers"]
     assert torch._inductor.config.get_config_copy() == before
 

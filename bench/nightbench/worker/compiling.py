@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import os
 import shutil
 import sys
@@ -79,3 +80,26 @@ def compile_time_metric(seconds: float) -> dict[str, Any]:
     """A start from the cache is a metric of its own, so that it never reads as a faster compiler."""
     cached = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] > 0
     return {"compile time (cached)" if cached else "compile time": metric("s", "lower", [seconds])}
+
+
+MODES = ("reduce-overhead", "max-autotune")  # those of torch.compile that ask for them
+
+
+def cuda_graph_details() -> dict[str, int]:
+    """Inductor counts partitions only of a graph that it had to split."""
+    counted = torch._dynamo.utils.counters["inductor"]
+    return {"cuda_graph_skips": counted["cudagraph_skips"], "cuda_graph_partitions": counted["cudagraph_partitions"]}
+
+
+def cuda_graph_flags(were_asked_for: bool) -> dict[str, str]:
+    skips, partitions = cuda_graph_details().values() if were_asked_for else (0, 0)
+    if not (skips or partitions):
+        return {}
+    loss = f"ran {skips} of its graphs without them" if skips else f"split its graphs into {partitions} parts"
+    return {"no-cuda-graphs": f"the case asked for CUDA graphs, and inductor {loss}. The case's log says why"}
+
+
+def cuda_graph_launches(trace: str) -> int:
+    with open(trace, encoding="utf-8") as file:
+        events: list[dict[str, Any]] = json.load(file)["traceEvents"]
+    return sum(event.get("name", "").startswith(("cudaGraphLaunch", "hipGraphLaunch")) for event in events)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from . import accuracy, checking, compiling, cuda_graphs, evidence, sampling, timing
+from . import checking, compiling, evidence, sampling, timing
 from .timing import metric
 
 _RESNET18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
@@ -59,7 +59,7 @@ class Step:
                 nn.functional.cross_entropy(rows, labels).backward()
             return logits
 
-    def outputs(self) -> accuracy.Outputs:
+    def outputs(self) -> checking.Outputs:
         logits = self().detach().cpu().clone()
         gradients = [p.grad.flatten().cpu() for p in self.model.parameters() if p.grad is not None]
         return {"logits": logits, "gradients": torch.cat(gradients)} if gradients else {"logits": logits}
@@ -74,8 +74,8 @@ def _check(eager: Step, compiled: Step, params: dict[str, Any], device: str) -> 
     keeps_tf32 = device == "cuda" and eager.x.is_floating_point() and params["compile_mode"] != "default"
     is_exact = params["dtype"] == "float32" and not keeps_tf32
     least = _LEAST_FLOAT32_AGREEMENT_DB if is_exact else checking.LEAST_AGREEMENT_DB
-    with accuracy.convolutions_in_tf32(keeps_tf32):
-        return accuracy.judge(eager.outputs(), compiled.outputs(), lambda: eager.in_float64().outputs(), least)
+    with checking.convolutions_in_tf32(keeps_tf32):
+        return checking.judge(eager.outputs(), compiled.outputs(), lambda: eager.in_float64().outputs(), least)
 
 
 def run(params: dict[str, Any], device: str) -> dict[str, Any]:
@@ -99,8 +99,8 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
         "accuracy": metric("dB", None, [agreement]),
         "peak memory": metric("GB", "lower", [peak / 1e9]),
     }
-    details.update(graphs=compiling.graphs_compiled(), **cuda_graphs.details(), **samples.details)
-    flags = cuda_graphs.flags(device == "cuda" and params["compile_mode"] in cuda_graphs.MODES)
+    details.update(graphs=compiling.graphs_compiled(), **compiling.cuda_graph_details(), **samples.details)
+    flags = compiling.cuda_graph_flags(device == "cuda" and params["compile_mode"] in compiling.MODES)
     evidence.record(compiled, device)
     if params["profile"]:
         timing.save_trace(compiled, device)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from . import compiling, evidence, references, sampling, timing
+from . import checking, compiling, evidence, sampling, timing
 from .protocol import Problem, Skip
 from .ranks import Ranks
 from .timing import metric
@@ -42,7 +42,7 @@ class Benchmark:
             if self.reset:
                 self.reset()
             reference = reference()
-        return references.copied(reference)
+        return checking.copied_leaves(reference)
 
     def own_metrics(self) -> dict[str, float]:
         found = self.given["metrics"]() if "metrics" in self.given else {}
@@ -77,9 +77,9 @@ def run(
         own = set_up(params)
         expected = own.expected()
         output, first_seconds = timing.timed(own.once, device)
-        output = references.copied(output) if baseline or "reference" in own.given else []
+        output = checking.copied_leaves(output) if baseline or "reference" in own.given else []
         if "reference" in own.given:
-            references.check(output, expected, own.given.get("rtol"), "the reference")
+            checking.check_leaves(output, expected, own.given.get("rtol"), "the reference")
         details: dict[str, Any] = {"checked": "reference" in own.given, "first_call_seconds": first_seconds}
         # Taken before the baseline is set up, as its memory and its graphs are not this case's.
         peak = timing.peak_memory_of(own.once, device, keep_workspaces=True)  # a CUDA graph may point into them
@@ -108,12 +108,12 @@ def _checked_baseline(
     """A baseline that cannot run, as at a size where it is out of memory, fails its own case and not this one."""
     try:
         baseline = set_up()
-        expected = references.copied(baseline.once())
+        expected = checking.copied_leaves(baseline.once())
     except Exception as error:
         details["no_speedup"] = f"the baseline does not run: {error}"[:300]
         return None
     if any(leaf is not None for leaf in (*output, *expected)):
-        references.check(output, expected, rtol, "the baseline")
+        checking.check_leaves(output, expected, rtol, "the baseline")
         details["checked"] = True
     return baseline
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checking, compiling, cuda_graphs, evidence, quantization, sampling, timing
-from .compile_options import CompileOptions
+from . import checking, compiling, evidence, quantization, sampling, timing
 from .decoder import Dimensions, load_decoder
-from .generation import Generator
+from .generation import CompileOptions, Generator
 from .timing import metric
 
 # CUDA graphs warm up on the first call, record on the second, and replay from the third.
@@ -42,14 +41,14 @@ def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, A
     if options:
         metrics.update(compiling.compile_time_metric(warm_up_seconds))
         details.update(compile_options=dataclasses.asdict(options), graphs=compiling.graphs_compiled())
-        details.update(cuda_graphs.details())
+        details.update(compiling.cuda_graph_details())
     asked_for_graphs = bool(options and options.cuda_graphs and params["compile"])
-    flags = cuda_graphs.flags(asked_for_graphs)
+    flags = compiling.cuda_graph_flags(asked_for_graphs)
     evidence.record(a_few_tokens, device)
     if params["profile"]:
         timing.save_trace(a_few_tokens, device)
         if asked_for_graphs:
-            details["graph_launches_per_token"] = cuda_graphs.launches_in("trace.json") / _WARM_UP_STEPS
+            details["graph_launches_per_token"] = compiling.cuda_graph_launches("trace.json") / _WARM_UP_STEPS
     return {"metrics": metrics, "details": {**details, **sampled}, "flags": flags}
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from . import energy, evidence, llm_loading, sampling, timing, turns
+from . import evidence, llm_loading, protocol, sampling, timing
 from .protocol import Problem
 from .timing import metric
 
@@ -54,8 +54,8 @@ def run(params: dict[str, Any], device: str, folder: str) -> dict[str, Any]:
     timing.seed_everything(params["seed"])
     (model, details), load_seconds = timing.timed(lambda: llm_loading.load_model(folder, params, device), device)
     generation = Generation(model, params, device)
-    joules = energy.joules_counter() if device == "cuda" else None
-    at_start, shares_the_counter = [], turns.are_taken()
+    joules = timing.joules_counter() if device == "cuda" else None
+    at_start, shares_the_counter = [], protocol.takes_turns()
 
     def begin() -> None:
         generation.laps.clear()

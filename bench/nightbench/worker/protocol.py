@@ -10,11 +10,12 @@ import os
 import signal
 import sys
 import traceback
-from typing import Any
-
-from . import turns
+from typing import IO, Any
 
 FORMAT = 1
+# A job is the `run` function of the module of its name. These are functions of their own name in a shared module.
+_SHORT_JOBS = dict.fromkeys(("inventory", "probe", "prove_swap", "configs", "system_report", "gpu_load"), "environment")
+_SHORT_JOBS["quantized_kernels"] = "quantization"
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "cannot allocate memory")
 
 
@@ -40,14 +41,15 @@ def answer(request_path: str, pipes: str | None = None) -> None:
 
 
 def _job(name: str, pipes: str | None) -> Any:
+    module, function = (_SHORT_JOBS[name], name) if name in _SHORT_JOBS else (name, "run")
     if not pipes:
-        return importlib.import_module(f".{name}", __package__)
+        return getattr(importlib.import_module(f".{module}", __package__), function)
     # A comparison imports torch in every pair, and collections are a good part of that time.
     gc.disable()
-    job = importlib.import_module(f".{name}", __package__)
+    job = getattr(importlib.import_module(f".{module}", __package__), function)
     gc.freeze()
     gc.enable()
-    turns.join(pipes)
+    join_turns(pipes)
     return job
 
 
@@ -58,7 +60,7 @@ def _outcome(request: dict[str, Any], pipes: str | None, as_started: dict[str, A
         job = _job(request["job"], pipes)
         if count_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
             as_started["threads"] = count_threads()
-        return {"status": "ok", "error": None, "result": job.run(**request["arguments"])}
+        return {"status": "ok", "error": None, "result": job(**request["arguments"])}
     except Skip as reason:
         return {"status": "skipped", "error": str(reason)}
     except Problem as problem:
@@ -67,3 +69,27 @@ def _outcome(request: dict[str, Any], pipes: str | None, as_started: dict[str, A
         traceback.print_exc()
         ran_out = isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY_SIGNS)
         return {"status": "oom" if ran_out else "failed", "error": f"{type(error).__name__}: {error}"[:2000]}
+
+
+_pipes: list[IO[str]] = []  # to the host, and from it
+
+
+def join_turns(folder: str) -> None:
+    """Returns when this side may set its case up."""
+    _pipes.extend(open(os.path.join(folder, name), mode) for name, mode in (("reports", "w"), ("words", "r")))  # noqa: SIM115
+    os.register_at_fork(after_in_child=_pipes.clear)
+    wait_for_turn()
+
+
+def takes_turns() -> bool:
+    """Whether another side's calls run between ours, so that a counter of the whole GPU would count both."""
+    return bool(_pipes)
+
+
+def wait_for_turn(**report: Any) -> bool:
+    """Returns whether to take another turn."""
+    print(json.dumps(report), file=_pipes[0], flush=True)
+    word = _pipes[1].readline().strip()
+    if word == "alone":
+        _pipes.clear()
+    return word == "go"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import running, timing, turns
+from . import protocol, timers, timing
 from .timers import Timer, Work, kernel_timer, wall_timer
 
 __all__ = ["Samples", "Timer", "Work", "kernel_timer", "relative_interval", "repeat", "sample", "wall_timer"]
@@ -42,7 +42,7 @@ def relative_interval(values: Sequence[float]) -> float:
 
 def _warm_up(work: Work, timer: Timer, max_seconds: float) -> int:
     """Returns how many calls make a sample long enough for the clock."""
-    least = _WARM_UP_SECONDS_FOR_TURNS if turns.are_taken() else _WARM_UP_SECONDS
+    least = _WARM_UP_SECONDS_FOR_TURNS if protocol.takes_turns() else _WARM_UP_SECONDS
     start, calls, done = time.perf_counter(), 1, 0
     while True:
         before = time.perf_counter()
@@ -65,8 +65,10 @@ def sample(
     gc.freeze()  # torch's own objects would make each later collection a pause of tens of milliseconds
     after_warm_up()
     seconds: list[list[float]] = [[] for _ in works]
-    is_watched = turns.are_taken() and len(works) == 1 and not timing.accelerators_in_use() and running.can_be_known()
-    watched = running.RunningShares(timer) if is_watched else None
+    is_watched = (
+        protocol.takes_turns() and len(works) == 1 and not timing.accelerators_in_use() and timers.can_be_known()
+    )
+    watched = timers.RunningShares(timer) if is_watched else None
 
     def once() -> float:
         for work, calls, values in zip(works, blocks, seconds):
@@ -97,7 +99,7 @@ def repeat(once: Callable[[], float], reason_to_stop: ReasonToStop) -> dict[str,
 
 def _measure(once: Callable[[], float], reason_to_stop: ReasonToStop, warm_up: Work) -> dict[str, Any]:
     timing.finish_queued_work()
-    in_turns = turns.are_taken() and turns.wait(has_room=timing.has_room_for_another())
+    in_turns = protocol.takes_turns() and protocol.wait_for_turn(has_room=timing.has_room_for_another())
     timing.queueing.clear()
     began, start = time.time(), time.perf_counter()
     if in_turns:
@@ -122,7 +124,7 @@ def _take_turns(once: Callable[[], float], reason_to_stop: ReasonToStop, warm_up
         timing.finish_queued_work()
         counts.append(len(costs))
         elapsed += time.perf_counter() - start
-        if not turns.wait(seconds=statistics.median(costs), has_enough=bool(reason_to_stop(elapsed))):
+        if not protocol.wait_for_turn(seconds=statistics.median(costs), has_enough=bool(reason_to_stop(elapsed))):
             return counts
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import random
 import resource
@@ -182,3 +183,27 @@ def save_trace(work: Callable[[], Any], device: str, folder: str = ".") -> None:
     with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
         timed(work, device)
     profiler.export_chrome_trace(os.path.join(folder, "trace.json"))
+
+
+def joules_counter() -> Callable[[], float] | None:
+    """None where the card or driver has no such counter. The host names the card by UUID."""
+    uuid = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0]
+    handle, millijoules = ctypes.c_void_p(), ctypes.c_ulonglong()
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        query = nvml.nvmlDeviceGetTotalEnergyConsumption
+        if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(handle)):
+            return None
+    except (OSError, AttributeError):
+        return None
+
+    def read() -> float:
+        if code := query(handle, ctypes.byref(millijoules)):
+            raise OSError(f"NVML's energy counter gave the error {code}")
+        return millijoules.value / 1e3
+
+    try:
+        read()
+    except OSError:
+        return None
+    return read

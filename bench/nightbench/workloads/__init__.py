@@ -1,14 +1,13 @@
 """The host's half of each workload. A new one is a file here and a line below."""
 
-from nightbench.workloads.asv import AsvWorkload
 from nightbench.workloads.base import Workload
 from nightbench.workloads.command import CommandWorkload
 from nightbench.workloads.dynamo import DynamoWorkload
 from nightbench.workloads.function import FunctionWorkload
+from nightbench.workloads.harness import AsvWorkload, PytestBenchmarkWorkload
 from nightbench.workloads.llama import LlamaWorkload
 from nightbench.workloads.llm_perf import LlmPerfWorkload
 from nightbench.workloads.micro import MicroWorkload
-from nightbench.workloads.pytest_benchmark import PytestBenchmarkWorkload
 from nightbench.workloads.torchbench import TorchBenchDynamoWorkload, TorchBenchWorkload
 
 WORKLOADS: dict[str, Workload] = {

@@ -1,5 +1,6 @@
 """What a workload is to the host, and the cases that it is given."""
 
+import dataclasses
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -216,3 +217,15 @@ class Workload(ABC):
 
     @abstractmethod
     def measure(self, case: Case, context: "CaseContext") -> Measurement: ...
+
+
+DtypeOrAuto = Literal["auto", "bfloat16", "float16", "float32"]
+USUAL, ON_OLD_CARDS = "bfloat16", "float16"
+_FIRST_WITH_BFLOAT16 = (8, 0)
+
+
+def with_dtype_chosen(case: Case, device: str, torch: Mapping[str, Any]) -> Case:
+    if case.params["dtype"] != "auto":
+        return case
+    is_old = device == "cuda" and tuple(torch["capability"]) < _FIRST_WITH_BFLOAT16
+    return dataclasses.replace(case, params=case.params | {"dtype": ON_OLD_CARDS if is_old else USUAL})

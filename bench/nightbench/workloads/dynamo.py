@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from nightbench.workloads.base import Case, Measurement, TimedParameters, Workload
-from nightbench.workloads.dtypes import DtypeOrAuto, with_dtype_chosen
+from nightbench.workloads.base import Case, DtypeOrAuto, Measurement, TimedParameters, Workload, with_dtype_chosen
 
 if TYPE_CHECKING:
     from nightbench.workloads.context import CaseContext

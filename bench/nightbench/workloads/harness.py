@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from nightbench.base.masking import mask
 from nightbench.envs.jobs import Job
 from nightbench.model.run import Reading, Status
-from nightbench.workloads.base import Case, Measurement, Suite, SuiteFile
+from nightbench.specs.documents import ScalarText
+from nightbench.workloads.base import Case, Measurement, Suite, SuiteFile, Text
 from nightbench.workloads.placeholders import UsersWorkload, filled_variables, placeholders_in
 
 if TYPE_CHECKING:
@@ -100,3 +101,64 @@ def _file(suite: Suite) -> HarnessFile:
 
 def is_unlisted(case: Case) -> bool:
     return isinstance(case.workload, Harness) and not isinstance(case, ListedCase)
+
+
+class PytestFile(HarnessFile):
+    benchmarks: Text | list[Text] = []
+    args: list[ScalarText] = []
+
+
+class PytestBenchmarkWorkload(Harness):
+    version = 1
+    suite_file = PytestFile
+    job = "pytest_suite"
+
+    def words(self, suite: Suite) -> dict[str, list[str]]:
+        file = suite.file
+        assert isinstance(file, PytestFile)
+        return {"paths": [file.benchmarks] if isinstance(file.benchmarks, str) else file.benchmarks, "args": file.args}
+
+    def packages(self, case: Case) -> list[str]:
+        return ["pytest>=7", "pytest-benchmark"]
+
+    def reading(self, case: ListedCase, run: Callable[..., Measurement]) -> Measurement | Reading:
+        from nightbench.formats.readers.report import add, fail
+
+        ran, reading = run(), Reading()
+        if ran.status == "failed":
+            fail(reading, str(ran.error))  # pytest has caught the exception, so only its text shows a lack of memory
+        elif ran.status == "ok":
+            add(reading, "time", ran.details["rounds"], "s")
+        else:
+            return ran
+        return reading
+
+
+class AsvFile(HarnessFile):
+    benchmarks: Text = "benchmarks"
+
+
+class AsvWorkload(Harness):
+    version = 1
+    suite_file = AsvFile
+    job = "asv_suite"
+
+    def words(self, suite: Suite) -> dict[str, list[str]]:
+        assert isinstance(suite.file, AsvFile)
+        return {"paths": [suite.file.benchmarks]}
+
+    def packages(self, case: Case) -> list[str]:
+        return ["asv-runner", "pympler"]  # without pympler, `mem_` benchmarks are left out in silence
+
+    def reading(self, case: ListedCase, run: Callable[..., Measurement]) -> Measurement | Reading:
+        from nightbench.formats.readers.asv import take_result
+
+        # As in asv, `setup_cache` has a process of its own, which keeps it out of the peak memory.
+        is_due = (cache := case.entry["cache"]) and not (case.scratch / cache / "cache.pickle").exists()
+        if is_due and (ran := run(only_cache=True)).status != "ok":
+            return ran
+        if (ran := run()).status != "ok":
+            return ran
+        reading, (result, samples, unit) = Reading(), map(ran.details.get, ("result", "samples", "unit"))
+        take_result(reading, case.entry["benchmark"], result, samples, unit)
+        return reading

@@ -10,9 +10,8 @@ from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveIn
 
 from nightbench.base.errors import BadInput, CheckpointFailure
 from nightbench.checkpoints.ref import DEFAULT_MODEL, ModelRef
-from nightbench.workloads.base import Case, Measurement, Text, TimedParameters, Workload
-from nightbench.workloads.dtypes import DtypeOrAuto, with_dtype_chosen
-from nightbench.workloads.recipes import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
+from nightbench.workloads.base import Case, DtypeOrAuto, Measurement, Text, TimedParameters, Workload, with_dtype_chosen
+from nightbench.workloads.torchao import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
 
 if TYPE_CHECKING:
     from nightbench.checkpoints.source import Source

@@ -12,7 +12,7 @@ from nightbench.base.errors import BadInput, CheckpointFailure, suggest
 from nightbench.checkpoints.ref import DEFAULT_MODEL
 from nightbench.specs.settings import Settings
 from nightbench.workloads.base import Case, Dtype, Measurement, Text, TimedParameters, Workload
-from nightbench.workloads.recipes import TORCHAO_PACKAGES, recipe_needs_gpu
+from nightbench.workloads.torchao import TORCHAO_PACKAGES, recipe_needs_gpu
 
 if TYPE_CHECKING:
     from nightbench.checkpoints.snapshot import Snapshot

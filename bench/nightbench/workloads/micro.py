@@ -9,9 +9,17 @@ from pydantic import AfterValidator, model_validator
 
 from nightbench.base.errors import suggest
 from nightbench.model.run import Metric, Status
-from nightbench.workloads.base import Case, Measurement, TimedParameters, Workload
-from nightbench.workloads.dtypes import ON_OLD_CARDS, USUAL, DtypeOrAuto, with_dtype_chosen
-from nightbench.workloads.recipes import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
+from nightbench.workloads.base import (
+    ON_OLD_CARDS,
+    USUAL,
+    Case,
+    DtypeOrAuto,
+    Measurement,
+    TimedParameters,
+    Workload,
+    with_dtype_chosen,
+)
+from nightbench.workloads.torchao import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
 
 if TYPE_CHECKING:
     from nightbench.workloads.context import CaseContext

@@ -1,6 +1,7 @@
 """torchao's microbenchmark YAML, as rows of parameters for the `micro` workload."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,8 +11,28 @@ from pydantic import Field, PositiveInt, model_validator
 
 from nightbench.base.errors import BadInput, suggest
 from nightbench.specs.documents import Model, read_text, validate
-from nightbench.workloads.matrix import MOST_CASES
 
+TORCHAO_PACKAGES = ["torchao", "numpy"]  # torchao imports NumPy without declaring it
+
+_INTX = "int8_dynamic_activation_intx_weight"
+_RECIPE = re.compile(
+    r"int8wo|int8dq(_prefill_wo_decode)?|float8wo|float8dq(-tensor|-row)?|int4wo(-(32|64|128|256)(-hqq)?)?"
+    rf"|{_INTX}-[1-8]-\d+-([Tt]rue|[Ff]alse|[01])"
+)
+_EXAMPLES = ("int8wo", "int8dq", "float8wo", "float8dq-tensor", "float8dq-row", "int4wo-128", f"{_INTX}-4-32-true")
+
+
+def check_recipe(name: str, unquantized: str) -> str:
+    if name != unquantized and not _RECIPE.fullmatch(name):
+        raise ValueError(f"unknown recipe '{name}'. {suggest(name, (unquantized, *_EXAMPLES))}")
+    return name
+
+
+def recipe_needs_gpu(name: str) -> str | None:
+    return name if name.startswith(("int4wo", "float8dq")) else None
+
+
+MOST_CASES = 100_000
 MOST_VALUES = 1_000_000  # with aliases expanded
 
 _LONG = (16384, 128000)
