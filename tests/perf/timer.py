@@ -11,7 +11,7 @@ def measure(new_project):
     import torch
     from torch.utils import benchmark
 
-    from nightbench.worker import sampling
+    from nightbench.worker import sampling, timers
 
     a, b = torch.randn(2, 256, 256)
 
@@ -19,7 +19,7 @@ def measure(new_project):
         return a @ b
 
     def ours():
-        return statistics.median(sampling.sample([kernel], sampling.kernel_timer("cpu"), max_seconds=1).seconds[0])
+        return statistics.median(sampling.sample([timers.kernel_timer(kernel, "cpu")], max_seconds=1)[0][0])
 
     def theirs():
         timer = benchmark.Timer("kernel()", globals={"kernel": kernel}, num_threads=torch.get_num_threads())

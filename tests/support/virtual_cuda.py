@@ -36,8 +36,7 @@ class VirtualCuda:
         for name, function in functions.items():
             monkeypatch.setattr(torch.cuda, name, function)
         monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self._free_workspace, raising=False)
-        buffer, empty = types.SimpleNamespace(zero_=lambda: self.launch(flush)), torch.empty
-        monkeypatch.setattr(torch, "empty", lambda *a, **k: buffer if k.get("device") == "cuda" else empty(*a, **k))
+        monkeypatch.setattr(timers, "flush_buffer", lambda: types.SimpleNamespace(zero_=lambda: self.launch(flush)))
         monkeypatch.setattr(timing, "queueing", timing.Queueing())
         for name in ("collect", "freeze"):
             monkeypatch.setattr(gc, name, lambda *_: 0)

@@ -6,6 +6,7 @@ from torch.overrides import TorchFunctionMode
 
 from nightbench.checkpoints.tiny import save_tiny_llama
 from support.fitted import CAPABILITIES
+from support.in_process_worker import probe_in_process, without_inductor  # noqa: F401
 from support.virtual_cuda import VirtualCuda
 
 

@@ -12,7 +12,7 @@ def judged(eager_error, compiled_error, in_float64=lambda: {"gradients": EXACT})
     eager, compiled = (
         (EXACT + size * noise).float() for size, noise in zip((eager_error, compiled_error), noises, strict=True)
     )
-    return checking.judge({"gradients": eager}, {"gradients": compiled}, in_float64, 30)
+    return checking.check_outputs({"gradients": eager}, {"gradients": compiled}, in_float64, 30)
 
 
 def test_rounding_like_eagers_own_passes_and_both_errors_are_recorded():

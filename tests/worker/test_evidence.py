@@ -89,7 +89,7 @@ def test_on_a_gpu_an_operator_has_the_time_of_its_kernels():
     ]
     sampler = Sampler()
     sampler.calls.append((5.0, 5.001))
-    found = traces.summarise(traces.spans(events), sampler)
+    found = traces.summarise(events, sampler)
     assert [
         (row["name"], row["within"], round(row["seconds"] * 1e6), row["kernels"]) for row in found["operators"]
     ] == [

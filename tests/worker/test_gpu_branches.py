@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from nightbench.checkpoints.config import read_architecture
-from nightbench.worker import compiling, llama, micro, quantization, timing
+from nightbench.worker import compiling, evidence, llama, micro, quantization
 from nightbench.worker.protocol import Skip
 from support.fitted import params_on
 
@@ -43,6 +43,12 @@ def test_an_old_card_runs_the_default_suites_and_skips_what_it_lacks(run_llama, 
         run_micro("T4", "shape=2x64x64", "quantization=baseline", "sparsity=block")
 
 
+def test_micros_peak_memory_leaves_out_the_workspace_of_cublas(card):
+    card.use_cublas()
+    card.allocate(3_000_000)
+    assert run_micro("A100", "shape=2x64x64", "quantization=baseline")["metrics"]["peak memory"]["samples"] == [3]
+
+
 @pytest.mark.parametrize(
     ("counter", "words"), [("cudagraph_skips", "without them"), ("cudagraph_partitions", "2 parts")]
 )
@@ -58,7 +64,7 @@ def test_lost_cuda_graphs_flag_only_a_case_that_asked_for_them(run_llama, card, 
 def test_a_profile_counts_the_graphs_launched_for_a_token(run_llama, card, monkeypatch, tmp_path):
     events = [{"name": "cudaGraphLaunch"}, {"name": "cudaLaunchKernel"}, {"ph": "M"}] * 4
     (tmp_path / "trace.json").write_text(json.dumps({"traceEvents": events}))
-    monkeypatch.setattr(timing, "save_trace", lambda *_: None)
+    monkeypatch.setattr(evidence, "save_trace", lambda *_: None)
     assert run_llama("A100", "profile=true")["details"]["graph_launches_per_token"] == 1
 
 
@@ -135,6 +141,9 @@ def test_dynamos_check_turns_tf32_off_where_the_compiled_code_can_follow(card, m
     monkeypatch.setitem(
         dynamo._MODELS, "resnet18", ("ResNetForImageClassification", dynamo._RESNET18 | {"embedding_size": 4})
     )
-    errors = dynamo.run(params_on("A100", "dynamo", *sets), "cuda")["details"]["errors_against_float64"]
+    card.use_cublas()
+    result = dynamo.run(params_on("A100", "dynamo", *sets), "cuda")
+    errors = result["details"]["errors_against_float64"]
+    assert result["metrics"]["peak memory"]["samples"] == [0], "cuBLAS's workspace is all that this card holds"
     assert (seen, torch.backends.cudnn.allow_tf32) == ([tf32] * 3, True)
     assert 0 < errors["gradients"]["eager"] < 1e-2

@@ -6,8 +6,9 @@ import statistics
 
 import pytest
 
-from nightbench.worker import protocol, sampling, timing
+from nightbench.worker import evidence, protocol, sampling, timing
 from nightbench.worker.protocol import Skip
+from nightbench.worker.timers import kernel_timer, wall_timer
 from support.virtual_cuda import EPOCH, VirtualCuda
 
 US = 1e-6
@@ -18,9 +19,9 @@ def cuda(monkeypatch):
     return VirtualCuda(monkeypatch)
 
 
-def measured(work, timer=sampling.kernel_timer, reset=None):
-    samples = sampling.sample([work], timer("cuda", reset), max_seconds=0.1)
-    return statistics.median(samples.seconds[0]), samples.details["host_bound"]
+def measured(work, timer=kernel_timer, reset=None):
+    [seconds], details = sampling.sample([timer(work, "cuda", reset)], max_seconds=0.1)
+    return statistics.median(seconds), details["host_bound"]
 
 
 @pytest.mark.parametrize("kernel", [10 * US, 100 * US, 1000 * US])
@@ -45,7 +46,7 @@ def test_a_call_that_waits_for_its_result_is_timed_whole_and_is_host_bound(cuda)
     assert measured(cuda.call(10 * US, 130 * US, waits=True)) == (pytest.approx(144 * US, rel=0.05), True)
 
 
-@pytest.mark.parametrize("timer", [sampling.kernel_timer, sampling.wall_timer])
+@pytest.mark.parametrize("timer", [kernel_timer, wall_timer])
 @pytest.mark.parametrize(
     ("kernel", "seconds", "host_bound"), [(5 * US, 6000 * US, True), (90 * US, 18_000 * US, False)]
 )
@@ -53,15 +54,15 @@ def test_a_model_is_host_bound_if_its_kernels_are_shorter_than_their_launches(cu
     assert measured(cuda.call(kernel, 26 * US, kernels=200), timer) == (pytest.approx(seconds, rel=0.01), host_bound)
 
 
-def test_callables_that_share_a_timer_each_get_their_own_lead(cuda):
+def test_callables_that_alternate_each_get_their_own_lead(cuda):
     works = [cuda.call(10 * US), cuda.call(20 * US, 900 * US)]
-    samples = sampling.sample(works, sampling.kernel_timer("cuda"), max_seconds=0.1)
-    assert list(map(max, samples.seconds)) == pytest.approx([10 * US, 20 * US])
+    seconds, _ = sampling.sample([kernel_timer(work, "cuda") for work in works], max_seconds=0.1)
+    assert list(map(max, seconds)) == pytest.approx([10 * US, 20 * US])
 
 
 def test_the_timed_interval_leaves_out_the_set_up(cuda):
     cuda.spend(60)
-    [[start, end]] = sampling.sample([cuda.call(0.01)], sampling.wall_timer("cuda"), max_seconds=0.5).details["timed"]
+    [[start, end]] = sampling.sample([wall_timer(cuda.call(0.01), "cuda")], max_seconds=0.5)[1]["timed"]
     assert (start - EPOCH, end - EPOCH) == pytest.approx((60.25, 60.75), abs=0.02)
 
 
@@ -80,17 +81,16 @@ def test_nothing_is_queued_while_the_other_side_has_its_turn(cuda, monkeypatch):
         cuda.spend(1)
         return len(queued) < 4
 
-    def timer(work, calls):
-        seconds = wall_timer(work, calls)
+    def timer(calls):
+        seconds = wall_timer(cuda.call(0.002), "cuda")(calls)
         cuda.launch(0.001)  # a tidying kernel, for which nobody waits
         return seconds
 
     monkeypatch.setattr(protocol, "takes_turns", lambda: True)
     monkeypatch.setattr(protocol, "wait_for_turn", wait)
-    wall_timer = sampling.wall_timer("cuda")
-    samples = sampling.sample([cuda.call(0.002)], timer, max_seconds=5)
-    assert (queued, len(samples.details["turns"])) == ([0] * 4, 3)
-    assert samples.seconds[0] == pytest.approx([0.002] * sum(samples.details["turns"]), rel=0.01)
+    [seconds], details = sampling.sample([timer], max_seconds=5)
+    assert (queued, len(details["turns"])) == ([0] * 4, 3)
+    assert seconds == pytest.approx([0.002] * sum(details["turns"]), rel=0.01)
 
 
 def test_bfloat16_is_skipped_on_an_old_card(monkeypatch):
@@ -102,7 +102,7 @@ def test_bfloat16_is_skipped_on_an_old_card(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:CUDA is not available")
 def test_a_trace_waits_for_the_gpu(cuda, tmp_path):
-    timing.save_trace(cuda.call(0.5), "cuda", str(tmp_path))
+    evidence.save_trace(cuda.call(0.5), "cuda", str(tmp_path))
     assert (cuda.host > 0.5, "traceEvents" in json.loads((tmp_path / "trace.json").read_text())) == (True, True)
 
 
@@ -123,8 +123,7 @@ def test_peak_memory_leaves_out_the_workspace_of_cublas(cuda):
         cuda.allocate(-1_000_000)
 
     cuda.allocate(2_000_000)
-    assert timing.peak_memory_of(work, "cuda") == 3_000_000
-    with_workspace = timing.peak_memory_of(work, "cuda", keep_workspaces=True)
+    with_workspace = timing.peak_memory_of(work, "cuda")
     assert (cuda.workspace, with_workspace - timing.free_workspaces("cuda")) == (32 << 20, 3_000_000)
 
 

@@ -12,6 +12,8 @@ from nightbench.checkpoints.config import read_architecture
 from nightbench.checkpoints.tiny import save_tiny_llama
 from nightbench.worker.decoder import Dimensions, load_decoder
 from nightbench.worker.generation import CompileOptions, Generator, sample
+from support.fitted import params_on
+from support.in_process_worker import forget_compiled_code
 from support.models import LAYOUTS, greedy_tokens, reference, save_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,7 +40,7 @@ def largest_logit_error(folder, expected_model, vocab):
 
 
 @pytest.fixture
-def converted(layout, project):
+def converted(layout, project, probe_in_process):
     folder = save_model(project.root / "model", LAYOUTS[layout])
     project.invoke("convert", "--model", folder, "--python", sys.executable).expect(0, "converted")
     return folder
@@ -56,24 +58,32 @@ def test_logits_and_greedy_tokens_match(converted):
     assert ours[0].tolist() == greedy_tokens(expected, prompt, 20)
 
 
+def assert_compiled_tokens_match(folder):
+    forget_compiled_code()
+    generator, prompt = Generator(our_decoder(folder, 1, 32), 0, 1), [5, 9, 2, 77]
+    options = CompileOptions.of(params_on("cpu", "llama"), "cpu")
+    assert (options.scope, options.reductions) == ("block", True)
+    generator.compile(options, decode=True, prefill=False)
+    with torch.no_grad():
+        ours = generator.decode(generator.prefill(torch.tensor([prompt])), 4, 19)
+    forget_compiled_code()
+    assert ours[0].tolist() == greedy_tokens(reference(folder), prompt, 20)
+
+
 @pytest.mark.slow
 @pytest.mark.in_process
 # The other layouts differ from these only in their tables of angles and their masks, which are inputs of the graph.
-@pytest.mark.parametrize(
-    "layout",
-    [
-        "qwen2-window",
-        "qwen3",
-        *(pytest.param(name, marks=pytest.mark.extended) for name in ("llama-2", "smollm2", "biases")),
-    ],
-)
+@pytest.mark.parametrize("layout", ["llama-2", "biases"])
+def test_traced_greedy_tokens_match(converted, without_inductor):
+    assert_compiled_tokens_match(converted)
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+@pytest.mark.usefixtures("shared_headers")
+@pytest.mark.parametrize("layout", ["qwen3-window"])  # it has all that SmolLM2 lacks: biases, windows, q_norm, k_norm
 def test_compiled_greedy_tokens_match(converted):
-    torch.compiler.reset()
-    generator, prompt = Generator(our_decoder(converted, 1, 32), 0, 1), [5, 9, 2, 77]
-    generator.compile(CompileOptions("cpu", "block", reductions=True), decode=True, prefill=False)
-    with torch.no_grad():
-        ours = generator.decode(generator.prefill(torch.tensor([prompt])), 4, 19)
-    assert ours[0].tolist() == greedy_tokens(reference(converted), prompt, 20)
+    assert_compiled_tokens_match(converted)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from nightbench.judge.pairs import Pairs, Process
 from nightbench.worker import timers
 from support.histories import as_case
 
-pytestmark = pytest.mark.skipif(not timers.can_be_known(), reason="this kernel does not count a thread's time finely")
+pytestmark = pytest.mark.skipif(not timers.has_thread_clock(), reason="this kernel counts a thread's time coarsely")
 
 
 def compute(seconds=0.002):
@@ -26,9 +26,9 @@ def in_a_thread():
 
 @pytest.mark.parametrize(("work", "reset"), [(lambda: time.sleep(0.002), None), (in_a_thread, None), (int, compute)])
 def test_work_that_sleeps_or_has_help_or_is_mostly_reset_keeps_its_wall_time(work, reset):
-    watched = timers.RunningShares(timers.wall_timer("cpu", reset))
+    watched = timers.RunningShares(timers.wall_timer(work, "cpu", reset))
     for _ in range(5):
-        watched(work, 1)
+        watched(1)
     assert (watched.details(), watched.shares) == ({}, [1.0] * 5)
 
 
@@ -36,10 +36,8 @@ def test_a_thread_that_ran_for_a_quarter_of_its_sample_says_so(monkeypatch):
     clocks = {"perf_counter": 0.0, "thread_time": 0.0, "process_time": 0.0}
     monkeypatch.setattr(timers, "time", type("Clocks", (), {name: lambda n=name: clocks[n] for name in clocks}))
     monkeypatch.setattr(timers, "_times_blocked", lambda: 0)
-    watched = timers.RunningShares(
-        lambda work, calls: clocks.update(perf_counter=8, thread_time=2, process_time=2) or 4
-    )
-    assert (watched(int, 2), watched.details()) == (4, {"running_share": [0.25]})
+    watched = timers.RunningShares(lambda calls: clocks.update(perf_counter=8, thread_time=2, process_time=2) or 4)
+    assert (watched(2), watched.details()) == (4, {"running_share": [0.25]})
 
 
 @pytest.mark.parametrize(("base_shares", "ratio"), [([1.0], 1.1), (None, 4.4)])

@@ -8,6 +8,7 @@ import types
 import pytest
 
 from nightbench.worker import sampling, timing
+from nightbench.worker.timers import wall_timer
 from support.gpus import NOT_SUPPORTED, uuid
 from support.project import REPOSITORY
 
@@ -23,17 +24,16 @@ def spend(monkeypatch):
 
 def test_steady_work_stops_when_tight_and_its_warm_up_and_reset_do_not_count(spend):
     costs = iter([0.02] * 3 + [1e-4] * 100_000)
-    timer = sampling.wall_timer("cpu", reset=lambda: spend(1e-3))
-    samples = sampling.sample([lambda: spend(next(costs))], timer, max_seconds=5)
-    assert samples.details["stopped"] == "tight"
-    assert samples.seconds[0] == pytest.approx([1e-4] * len(samples.seconds[0]))
+    timer = wall_timer(lambda: spend(next(costs)), "cpu", reset=lambda: spend(1e-3))
+    [seconds], details = sampling.sample([timer], max_seconds=5)
+    assert (details["stopped"], seconds) == ("tight", pytest.approx([1e-4] * len(seconds)))
 
 
 def test_noisy_work_stops_when_the_time_is_spent(spend):
     chance = random.Random(1)
-    samples = sampling.sample([lambda: spend(chance.uniform(0.05, 0.15))], sampling.wall_timer("cpu"), max_seconds=5)
-    assert (samples.details["stopped"], samples.details["interval"] > 0.01) == ("time", True)
-    assert 5 <= sum(samples.seconds[0]) < 5.15
+    [seconds], details = sampling.sample([wall_timer(lambda: spend(chance.uniform(0.05, 0.15)), "cpu")], max_seconds=5)
+    assert (details["stopped"], details["interval"] > 0.01) == ("time", True)
+    assert 5 <= sum(seconds) < 5.15
 
 
 def test_the_interval_holds_the_true_median_95_times_in_100():
@@ -47,7 +47,14 @@ def test_the_interval_holds_the_true_median_95_times_in_100():
 def test_energy_is_read_from_the_named_card_and_is_none_where_unsupported(project, gpus):
     gpus.set(1, energy=2500)
     gpus.fail(0, "GetTotalEnergyConsumption", NOT_SUPPORTED)
-    script = "from nightbench.worker.timing import joules_counter; read = joules_counter(); print(read and read())"
-    for index, expected in ((1, "2.5\n"), (0, "None\n")):
-        env = project.env | {"CUDA_VISIBLE_DEVICES": uuid(index), "PYTHONPATH": str(REPOSITORY / "bench")}
-        assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == expected
+    script = """if True:
+        import os, sys
+        from nightbench.worker.timing import joules_counter
+        for card in sys.argv[1:]:
+            os.environ["CUDA_VISIBLE_DEVICES"] = card
+            read = joules_counter()
+            print(read and read())
+    """
+    env = project.env | {"PYTHONPATH": str(REPOSITORY / "bench")}
+    printed = subprocess.check_output([sys.executable, "-c", script, uuid(1), uuid(0)], env=env, text=True)
+    assert printed.split() == ["2.5", "None"]

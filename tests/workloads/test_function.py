@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-pytestmark = [pytest.mark.in_process, pytest.mark.slow]
+pytestmark = [pytest.mark.in_process, pytest.mark.slow, pytest.mark.usefixtures("probe_in_process")]
 
 
 def suite(project, script, **keys):
@@ -18,7 +18,7 @@ def median(case, metric):
     return statistics.median(case["metrics"][metric]["samples"])
 
 
-def test_implementations_take_turns_with_their_baseline_and_are_checked_against_it(project):
+def test_implementations_take_turns_with_their_baseline_and_are_checked_against_it(project, worker_in_process):
     script = """
         import os, time, torch
         def setup(params, device):

@@ -7,14 +7,18 @@ import torch
 from nightbench.envs.interpreter import Interpreter
 from nightbench.worker import compiling, llama
 from nightbench.worker.protocol import Problem
+from nightbench.workloads.context import CaseContext
 from nightbench.workloads.llama import _with_short_spins
+from support.models import Layout, save_model
 from support.project import commit_all, git
 
 TINY = ["--set", "model=tiny", "--set", "max_new_tokens=8", "--set", "num_samples=3"]
 EAGER = [*TINY, "--set", "compile=false"]
 
 
-def test_the_record_holds_samples_versions_machine_and_source(project, model):
+@pytest.mark.slow
+@pytest.mark.in_process
+def test_the_record_holds_samples_versions_machine_and_source(project, model, probe_in_process):
     sha = commit_all(project.root)
     git(project.root, "remote", "add", "origin", "https://someone:hunter2hunter2@example.invalid/acme/models.git")
     result = project.bench(*EAGER, "--set", "batch_size=2", "--json").expect(0, "median", "spread", "is stored in")
@@ -40,20 +44,39 @@ def test_the_record_holds_samples_versions_machine_and_source(project, model):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("shared_headers")
 @pytest.mark.in_process
-def test_compile_time_is_apart_and_a_cached_start_has_its_own_name(project, model):
-    flags = [*TINY, "--set", "compile=true", "--set", "compile_prefill=true", "--set", "prompt_length=9", "--json"]
-    cold, warm = (project.bench(*flags).expect(0).json["cases"][0] for _ in range(2))
-    # No break and no recompile: embedding, block and output, for prefill and for decode.
-    assert (cold["details"]["prompt_tokens"], cold["details"]["graphs"]) == (9, 6)
-    assert set(cold["metrics"]) ^ set(warm["metrics"]) == {"compile time", "compile time (cached)"}
-    assert "compile time" in cold["metrics"]
+@pytest.mark.parametrize(
+    ("sets", "graphs", "reductions"),
+    [
+        (["compile_prefill=true"], 6, True),  # embedding, block and output, for the prefill and for decoding
+        (["compile_scope=model", "matvec=linear"], 1, False),  # stock torch.compile, as on a GPU
+    ],
+)
+@pytest.mark.usefixtures("worker_in_process", "without_inductor")
+def test_no_graph_breaks_or_compiles_twice(project, model, sets, graphs, reductions):
+    flags = [f"--set={text}" for text in ("compile=true", "prompt_length=9", *sets)]
+    [case] = project.bench(*TINY, *flags, "--json").expect(0).json["cases"]
+    details = case["details"]
+    assert (details["prompt_tokens"], details["graphs"]) == (9, graphs)
+    assert details["compile_options"]["reductions"] == reductions
+    assert case["metrics"]["compile time"]["samples"] == [details["warm_up_seconds"]]
 
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_recipes_run_where_the_device_has_them(project, model):
+@pytest.mark.usefixtures("shared_headers", "worker_in_process")
+def test_inductor_compiles_a_whole_prefill_and_a_cached_start_has_its_own_name(project):
+    save_model(project.root / "tiny", Layout(config={"num_hidden_layers": 1}))
+    sets = ["compile_prefill=true", "compile_scope=model", "matvec=linear", "temperature=0"]
+    flags = [*EAGER, *(f"--set={text}" for text in sets), "--json"]
+    cold, warm = (project.bench(*flags).expect(0).json["cases"][0] for _ in range(2))
+    assert (cold["details"]["graphs"], "compile time" in cold["metrics"]) == (1, True)
+    assert set(cold["metrics"]) ^ set(warm["metrics"]) == {"compile time", "compile time (cached)"}
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+def test_recipes_run_where_the_device_has_them(project, model, worker_in_process):
     recipes = 'quantization=["none", "int8wo", "int8dq", "float8wo", "int4wo", "float8dq"]'
     cases = project.bench(*EAGER, "--set", recipes, "--json").expect(0).json["cases"]
     assert [case["status"] for case in cases] == ["ok"] * 4 + ["skipped"] * 2
@@ -65,7 +88,7 @@ def test_recipes_run_where_the_device_has_them(project, model):
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_without_a_compiler_the_case_is_skipped_and_a_run_of_skips_fails(project, model):
+def test_without_a_compiler_the_case_is_skipped_and_a_run_of_skips_fails(project, model, worker_in_process):
     project.env["CXX"] = "no-such-compiler"
     project.bench(*TINY, "--set", "compile=true").expect(6, "needs a C++ compiler", "no case ran")
     assert [(run["status"], run["cases"][0]["status"]) for run in project.runs()] == [("failed", "skipped")]
@@ -73,7 +96,7 @@ def test_without_a_compiler_the_case_is_skipped_and_a_run_of_skips_fails(project
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_a_model_pth_without_a_tokenizer_runs_on_random_tokens(project, model):
+def test_a_model_pth_without_a_tokenizer_runs_on_random_tokens(project, model, worker_in_process):
     project.invoke("convert", "--model", "tiny").expect(0)
     for name in ("tokenizer.json", "model.safetensors"):
         (model / name).unlink()
@@ -83,7 +106,7 @@ def test_a_model_pth_without_a_tokenizer_runs_on_random_tokens(project, model):
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_more_tokens_than_the_context_holds_are_refused(project, model):
+def test_more_tokens_than_the_context_holds_are_refused(project, model, worker_in_process):
     project.bench(*EAGER, "--set", "max_new_tokens=500").expect(2, "context of 128")
 
 
@@ -103,16 +126,6 @@ def test_a_wrong_kernel_is_no_result(damage, message):
 
     with pytest.raises(Problem, match=message):
         llama._check_against_eager(Wrong(), torch.zeros(1, 1))
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("shared_headers")
-@pytest.mark.in_process
-@pytest.mark.extended
-def test_stock_compile_is_one_graph_as_on_a_gpu(project, model):
-    flags = [*TINY, "--set=compile=true", "--set=compile_scope=model", "--set=matvec=linear", "--json"]
-    details = project.bench(*flags).expect(0).json["cases"][0]["details"]
-    assert (details["graphs"], details["compile_options"]["reductions"]) == (1, False)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +152,8 @@ def test_sampling_stops_when_more_adds_nothing_unless_a_count_is_given(seconds, 
 def test_short_spins_yield_to_the_users_own_choice(monkeypatch, given, spins):
     for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
         monkeypatch.delenv(name, raising=False)
-    context = dataclasses.make_dataclass("Context", ["interpreter"])(Interpreter("python", given))
+    unused = {field.name: None for field in dataclasses.fields(CaseContext)}
+    context = CaseContext(**unused | {"interpreter": Interpreter("python", given)})
     assert _with_short_spins(context).interpreter.variables.get("GOMP_SPINCOUNT") == spins
 
 
@@ -148,6 +162,6 @@ def test_cached_graphs_are_keyed_by_the_cpus_vector_width(monkeypatch):
     for width in ("AVX512", "AVX2"):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda width=width: width)
         with torch.compiler.config.patch(cache_key_tag="mine"):
-            compiling._key_caches_by_vector_width()
+            compiling.require_compiler("cpu")
             tags.append(torch.compiler.config.cache_key_tag)
     assert tags == ["mineAVX512", "mineAVX2"]

@@ -40,7 +40,7 @@ def test_torchaos_own_configs(tmp_path, name, shapes, recipes, one_shape, modes)
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_a_torchao_config_runs_with_each_baseline_once(project):
+def test_a_torchao_config_runs_with_each_baseline_once(project, worker_in_process):
     project.write("config.yml", CONFIG)
     run = project.bench("--suite", "config.yml", "--set", "max_seconds=0.1", "--json").expect(0, "geometric mean").json
     baseline, *quantized = [case for case in run["cases"] if case["status"] == "ok"]
@@ -62,7 +62,7 @@ def test_only_brings_the_baseline_along(tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("shared_headers")
 @pytest.mark.in_process
-def test_a_compiled_case_has_its_compile_time_apart(project):
+def test_a_compiled_case_has_its_compile_time_apart(project, worker_in_process):
     sets = ["shape=2x64x64", "quantization=baseline", "max_seconds=0.1"]
     [case] = project.bench("--suite", "micro", *(f"--set={text}" for text in sets), "--json").expect(0).json["cases"]
     assert case["metrics"]["compile time"]["samples"][0] * 1e3 > max(case["metrics"]["time"]["samples"])

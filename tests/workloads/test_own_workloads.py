@@ -7,6 +7,8 @@ import pytest
 
 from support.project import commit_all
 
+pytestmark = [pytest.mark.slow, pytest.mark.in_process]
+
 WRITER = """
     import json, pathlib, sys
     for name, text in json.loads(pathlib.Path("files.json").read_text()).items():
@@ -106,7 +108,7 @@ def function_suite(project, kinds):
     return ["--suite", "mine", "--json"]
 
 
-def test_a_function_is_timed_without_its_reset_and_gets_rates_and_a_trace(project):
+def test_a_function_is_timed_without_its_reset_and_gets_rates_and_a_trace(project, probe_in_process):
     run = project.bench(*function_suite(project, ["sleep", "plain"]), "--set", "profile=true").expect(0).json
     sleep, plain = run["cases"]
     times = sleep["metrics"]["time"]["samples"]
@@ -121,8 +123,7 @@ def test_a_function_is_timed_without_its_reset_and_gets_rates_and_a_trace(projec
     )
 
 
-@pytest.mark.slow
-def test_a_function_is_checked_against_its_reference(project):
+def test_a_function_is_checked_against_its_reference(project, worker_in_process):
     expected = {
         "in-place": ("ok", ""),
         "close": ("ok", ""),

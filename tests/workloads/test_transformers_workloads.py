@@ -14,6 +14,17 @@ SMALL = ["--suite=llm-perf", "--set=prompt_length=8", "--set=max_new_tokens=4", 
 ONE = [*SMALL, "--set=attention=sdpa", "--set=subset=unquantized", "--set=dtype=float32"]
 
 
+@pytest.fixture
+def hub_in_process(project, hub, worker_in_process, monkeypatch):
+    """huggingface_hub has read its variables by now, so what follows from them is set here."""
+    home = project.env["HF_HOME"]
+    settings = {"ENDPOINT": hub.url, "HF_HUB_CACHE": f"{home}/hub", "HF_TOKEN_PATH": f"{home}/token"}
+    settings["HUGGINGFACE_CO_URL_TEMPLATE"] = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in settings.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(hub.url).model_info)
+
+
 def test_the_leaderboards_matrix_follows_its_variables_and_set_wins(project, hub):
     hub.most_downloaded = ["acme/tiny", "acme/other"]
     project.env |= {"SUBSET": "unquantized", "MACHINE": "1xT4", "BENCHMARK_TOP_N": "2"}
@@ -36,8 +47,15 @@ def test_a_hub_that_never_answers_ends_the_listing(monkeypatch):
             most_downloaded(1)
 
 
-def test_config_alone_is_fetched_and_a_missing_model_costs_its_own_cases(project, hub):
-    result = project.bench(*ONE, '--set=model=["acme/gone", "acme/tiny"]', "--set=batch_size=2").expect(6, "not found")
+@pytest.mark.slow
+@pytest.mark.in_process
+@pytest.mark.usefixtures("hub_in_process")
+def test_config_alone_is_fetched_and_a_finished_case_is_measured_again_for_a_newer_model(project, hub):
+    def on_a_fresh_runner(*models):
+        shutil.rmtree(project.env["CHECKPOINT_PATH"], ignore_errors=True)
+        return project.bench(*ONE, f"--set=model={json.dumps(models)}", "--set=batch_size=2", "--skip-finished")
+
+    result = on_a_fresh_runner("acme/gone", "acme/tiny").expect(6, "not found")  # a missing model costs its own cases
     case = result.json["cases"][1]
     assert (case["status"], case["details"]["checkpoint"]["revision"]) == ("ok", hub.commit)
     assert not hub.fetched("safetensors")
@@ -46,20 +64,14 @@ def test_config_alone_is_fetched_and_a_missing_model_costs_its_own_cases(project
     assert first["prefill throughput"] == pytest.approx(2 / first["prefill latency"] * 1e3)
     assert 0 < first["per-token latency"] < first["decode latency"]
     assert not any("energy" in name for name in first)
-
-
-@pytest.mark.extended
-def test_a_finished_case_is_measured_again_when_a_fresh_runner_gets_a_newer_model(project, hub):
-    def on_a_fresh_runner():
-        shutil.rmtree(project.env["CHECKPOINT_PATH"], ignore_errors=True)
-        return project.bench(*ONE, "--set=model=acme/tiny", "--skip-finished").expect(0).json["cases"][0]
-
-    assert [on_a_fresh_runner()["status"] for _ in range(2)] == ["ok", "skipped"]
+    assert on_a_fresh_runner("acme/tiny").expect(0).json["cases"][0]["status"] == "skipped"
     hub.push("b" * 40, "v1")
-    assert on_a_fresh_runner()["details"]["checkpoint"]["revision"] == "b" * 40
+    assert on_a_fresh_runner("acme/tiny").expect(0).json["cases"][0]["details"]["checkpoint"]["revision"] == "b" * 40
 
 
 @pytest.mark.slow
+@pytest.mark.in_process
+@pytest.mark.usefixtures("hub_in_process")
 def test_real_weights_with_torchao_and_what_needs_a_gpu_is_skipped(project, hub):
     flags = [
         "--set=model=acme/tiny",
@@ -75,7 +87,7 @@ def test_real_weights_with_torchao_and_what_needs_a_gpu_is_skipped(project, hub)
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_a_model_too_large_is_skipped_before_it_is_built(project, model):
+def test_a_model_too_large_is_skipped_before_it_is_built(project, model, worker_in_process):
     config = json.loads((model / "config.json").read_text()) | {"hidden_size": 1 << 20, "intermediate_size": 1 << 20}
     shutil.rmtree(model)
     project.write("huge/config.json", json.dumps(config))
@@ -84,14 +96,18 @@ def test_a_model_too_large_is_skipped_before_it_is_built(project, model):
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_with_python_a_missing_package_is_named(project):
+def test_with_python_a_missing_package_is_named(project, probe_in_process):
     project.bench(*SMALL, "--set=subset=bnb", "--set=model=a/b").expect(3, "bitsandbytes", "Install it there")
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("shared_headers")
 @pytest.mark.in_process
-def test_dynamo_training_checks_gradients_and_reports_speedup_and_breaks(project):
+def test_dynamo_training_checks_gradients_and_reports_speedup_and_breaks(project, worker_in_process, monkeypatch):
+    from nightbench.worker import dynamo
+
+    name, settings = dynamo._MODELS["distilgpt2"]
+    monkeypatch.setitem(dynamo._MODELS, "distilgpt2", (name, settings | {"vocab_size": 96, "n_embd": 48}))
     sets = ["model=distilgpt2", "layers=1", "batch_size=1", "sequence_length=4", "mode=training", "max_seconds=0.1"]
     run = project.bench("--suite=dynamo", *(f"--set={text}" for text in sets), "--json").expect(0).json
     samples = {name: metric["samples"] for name, metric in run["cases"][0]["metrics"].items()}

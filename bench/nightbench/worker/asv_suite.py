@@ -12,6 +12,7 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -21,7 +22,7 @@ from asv_runner.discovery import disc_benchmarks, get_benchmark_from_name  # typ
 from .harness import enter, mistake
 from .protocol import Problem, Skip
 
-_CACHE = "cache.pickle"
+_CACHE = Path("cache.pickle")
 
 
 def run(places: dict[str, Any], paths: list[str], entry: dict[str, Any] | None = None, only_cache: bool = False) -> Any:
@@ -52,24 +53,19 @@ def _list(root: str) -> list[dict[str, Any]]:
 
 
 def _entries(name: str) -> Iterator[dict[str, Any]]:
-    """Module by module, since asv gives up on the whole suite at its first error."""
+    """The benchmarks in this module and below it. One module at a time, since asv gives up at its first error."""
     below: list[str] = []
     try:
         module = importlib.import_module(name)
         below = [found.name for found in pkgutil.iter_modules(getattr(module, "__path__", []), f"{name}.")]
-        for benchmark in _own_benchmarks(module):
-            yield from _combinations(benchmark)
+        with mock.patch.object(module, "__path__", [], create=True):  # or asv would go on into a package's modules
+            for benchmark in disc_benchmarks(name):
+                yield from _combinations(benchmark)
     except (Exception, SystemExit) as error:
         reason = f"it cannot be loaded: {type(error).__name__}: {error}"[:2000]
         yield {"name": name.partition(".")[2], "error": reason, "output": traceback.format_exc()}
     for inner in below:
         yield from _entries(inner)
-
-
-def _own_benchmarks(module: Any) -> Iterator[Any]:
-    """asv would go on into a package's modules, which it finds by its `__path__`."""
-    with mock.patch.object(module, "__path__", [], create=True):
-        yield from disc_benchmarks(module.__name__)
 
 
 def _combinations(benchmark: Any) -> Iterator[dict[str, Any]]:
@@ -82,20 +78,15 @@ def _combinations(benchmark: Any) -> Iterator[dict[str, Any]]:
 
 def _fill_cache(benchmark: Any) -> dict[str, Any]:
     try:
-        content = pickle.dumps(benchmark.do_setup_cache())
+        _CACHE.write_bytes(pickle.dumps(benchmark.do_setup_cache()))
     except NotImplementedError as reason:
         raise Skip(f"its setup_cache skipped it: {reason}") from None
-    with open(_CACHE, "wb") as file:
-        file.write(content)
     return {}
 
 
 def _measure(benchmark: Any) -> dict[str, Any]:
-    if benchmark.setup_cache_key:
-        with open(_CACHE, "rb") as file:
-            cache = pickle.load(file)
-        if cache is not None:
-            getattr(benchmark, "set_cache", benchmark.insert_param)(cache)  # the first came with asv_runner 0.3
+    if benchmark.setup_cache_key and (cache := pickle.loads(_CACHE.read_bytes())) is not None:
+        getattr(benchmark, "set_cache", benchmark.insert_param)(cache)  # the first came with asv_runner 0.3
     is_skipped = benchmark.do_setup()
     try:
         result = math.nan if is_skipped else benchmark.do_run()

@@ -1,9 +1,9 @@
-"""A fast wrong kernel is no result."""
+"""Checks outputs, since a fast wrong kernel is no result: against eager's, float64's, or the user's reference."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,13 +12,15 @@ from torch.utils._pytree import tree_flatten
 
 from .protocol import Problem
 
-# Rounding in 16 bits leaves about 30 dB or more. A wrong kernel leaves about none.
-LEAST_AGREEMENT_DB = 10.0
+LEAST_AGREEMENT_DB = 10.0  # rounding in 16 bits leaves about 30 dB or more, and a wrong kernel about none
 _IDENTICAL_DB = 200.0
+_NOISY_ERROR = 10 ** (-LEAST_AGREEMENT_DB / 20)
+_MOST_TIMES_EAGERS_ERROR = 3
 _CHUNK = 1 << 24
+_RTOL = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
-def relative_error(reference: torch.Tensor, actual: torch.Tensor) -> float:
+def relative_error(reference: Tensor, actual: Tensor) -> float:
     """The norm of the difference over the norm of the reference. In chunks, as outputs can fill the device."""
     if reference.shape != actual.shape:
         raise Problem(f"the output has the shape {list(actual.shape)} instead of {list(reference.shape)}")
@@ -27,10 +29,12 @@ def relative_error(reference: torch.Tensor, actual: torch.Tensor) -> float:
         expected = expected.to(found.device).double()
         noise += float((expected - found.double()).square().sum())
         signal += float(expected.square().sum())
-    return 0.0 if noise == 0 else (noise / signal if signal else float("inf")) ** 0.5
+    if noise == 0:
+        return 0.0
+    return (noise / signal) ** 0.5 if signal else math.inf
 
 
-def agreement_db(eager: torch.Tensor, compiled: torch.Tensor, least: float = LEAST_AGREEMENT_DB) -> float:
+def agreement_db(eager: Tensor, compiled: Tensor, least: float = LEAST_AGREEMENT_DB) -> float:
     """Signal to noise, which must reach `least`. For two eager outputs this still catches NaN."""
     if not compiled.isfinite().all():
         raise Problem("the output holds NaN or infinity")
@@ -41,42 +45,24 @@ def agreement_db(eager: torch.Tensor, compiled: torch.Tensor, least: float = LEA
     return agreement
 
 
-Outputs = dict[str, Tensor]
-_MOST_TIMES_EAGERS_ERROR = 3
-_NOISY_ERROR = 10 ** (-LEAST_AGREEMENT_DB / 20)
-
-
-@contextmanager
-def convolutions_in_tf32(allowed: bool) -> Iterator[None]:
-    """cuDNN rounds float32 to TF32 unless it is told not to."""
-    before = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = before and allowed
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
-
-
-def judge(
-    eager: Outputs, compiled: Outputs, in_float64: Callable[[], Outputs], least_db: float
+def check_outputs(
+    eager: dict[str, Tensor], compiled: dict[str, Tensor], in_float64: Callable[[], dict[str, Tensor]], least_db: float
 ) -> tuple[float, dict[str, Any]]:
-    """Each output must agree with eager's to `least_db`, or be about as near to float64's as eager's is.
+    """Returns the lowest agreement of the compiled outputs with eager's, and the case's details.
 
-    Returns the lowest agreement with eager, and the case's details.
+    Rounding alone can keep deep gradients below `least_db`. They then pass if they are about as near to float64's.
     """
-    agreements = {name: agreement_db(eager[name], compiled[name], -float("inf")) for name in eager}
-    doubtful = [name for name, agreement in agreements.items() if agreement < least_db]
-    if not doubtful and "gradients" not in eager:
-        return min(agreements.values()), {}
+    agreements = {name: agreement_db(eager[name], compiled[name], -math.inf) for name in eager}
+    lowest, doubtful = min(agreements.values()), [name for name in eager if agreements[name] < least_db]
     try:
-        exact = in_float64()
+        exact = in_float64() if doubtful or "gradients" in eager else {}
     except torch.cuda.OutOfMemoryError:
         if doubtful:
             raise
-        return min(agreements.values()), {}
+        exact = {}
     sides = {"eager": eager, "compiled": compiled}
-    errors = {name: {side: relative_error(exact[name], sides[side][name]) for side in sides} for name in eager}
-    details: dict[str, Any] = {"errors_against_float64": errors}
+    errors = {name: {side: relative_error(exact[name], sides[side][name]) for side in sides} for name in exact}
+    details: dict[str, Any] = {"errors_against_float64": errors} if errors else {}
     for name in doubtful:
         own, found = errors[name]["eager"], errors[name]["compiled"]
         if not found <= _MOST_TIMES_EAGERS_ERROR * own:
@@ -86,19 +72,16 @@ def judge(
             )
         if own > _NOISY_ERROR:
             details["unchecked"] = f"the compiled {name} cannot be checked, as eager's own are {own:.0%} off float64's"
-    return min(agreements.values()), details
-
-
-_RTOL = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+    return lowest, details
 
 
 def copied_leaves(output: Any) -> list[Any]:
-    """Its leaves. Copied, since a later call may write into the same tensors."""
-    leaves = tree_flatten(output)[0]
-    return [leaf.detach().to("cpu", copy=True) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    """The values in a nested output. They are copied, since a later call may write into the same tensors."""
+    return [x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else x for x in tree_flatten(output)[0]]
 
 
 def check_leaves(leaves: list[Any], expected: list[Any], rtol: float | None, other: str) -> None:
+    """Compares what the user's `run` returned with what `other`, its reference or its baseline, did."""
     if len(leaves) != len(expected):
         raise Problem(f"`run` returned {len(leaves)} values, and {other} {len(expected)}")
     for actual, wanted in zip(leaves, expected):
@@ -106,8 +89,9 @@ def check_leaves(leaves: list[Any], expected: list[Any], rtol: float | None, oth
             if actual is None or wanted is None or actual != wanted:
                 raise Problem(f"`run` returned {actual!r:.80}, and {other} {wanted!r:.80}")
             continue
-        actual, wanted = torch.as_tensor(actual).detach().cpu(), torch.as_tensor(wanted).cpu()
-        tolerance = max(_RTOL.get(t.dtype, 1e-3 * t.is_complex()) for t in (actual, wanted)) if rtol is None else rtol
+        actual, wanted = torch.as_tensor(actual).cpu(), torch.as_tensor(wanted).cpu()
+        usual = max(_RTOL.get(tensor.dtype, 1e-3 if tensor.is_complex() else 0.0) for tensor in (actual, wanted))
+        tolerance = usual if rtol is None else rtol
         # Sums that cancel to nearly zero are judged on the scale of the whole output.
         scale = float(wanted.abs().double().nan_to_num(0, 0, 0).mean()) if tolerance and wanted.numel() else 0.0
         try:

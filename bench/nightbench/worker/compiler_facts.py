@@ -1,4 +1,4 @@
-"""What torch.compile did in this process, from its own counters and caches. Nothing here imports it."""
+"""What torch.compile did in this process, from its own counters and caches. It is not imported: that takes a second."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import linecache
 import os
 import re
 import sys
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -17,12 +18,12 @@ _BUFFER = re.compile(r"(?m)^\s+buf\d+ = empty")
 _INPUT = re.compile(r"rand_strided\(\((.*?)\), \((.*?)\), device='.*?', dtype=torch\.(\w+)\)")
 # Comments and the paths of headers name the cache's folder, and count what the process compiled before.
 _UNSTABLE = re.compile(r'(?m)^\s*(#(?![a-z])|#include "/).*\n|\s+# .*$')
-_LIMIT = re.compile(r"(recompile|cache.size).limit")  # that is a matter of recompiles
+_LIMIT = re.compile(r"(recompile|cache.size).limit")  # reaching it is reported as recompiles, not as a break
 _RESUMED = re.compile(r"<?(?:torch_dynamo_)?resume[_ ]in[_ ]<?(?:(?:torch_dynamo_)?resume_in_)*(\w+?)(?:_at_\d+)*>*$")
 
 
 def name_of(code: CodeType) -> str:
-    """After a graph break, a function goes on under a name that dynamo made up."""
+    """The function's own name. After a graph break, it goes on under one that dynamo made up."""
     resumed = _RESUMED.fullmatch(code.co_name)
     return resumed[1] if resumed else code.co_name
 
@@ -43,7 +44,7 @@ def generated_files() -> list[str]:
 def describe() -> dict[str, Any]:
     if not (dynamo := sys.modules.get("torch._dynamo.utils")):
         return {}
-    sources = sorted(set(map(_source, generated_files())))
+    sources = sorted({_UNSTABLE.sub("", Path(path).read_text("utf-8")) for path in generated_files()})
     code = "\n".join(map(_stable, sources))
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     facts = {
@@ -59,11 +60,6 @@ def describe() -> dict[str, Any]:
         "cuda_graph_skips": int(dynamo.counters["inductor"]["cudagraph_skips"]),
     }
     return {"compiler": facts, "code": code.splitlines()}
-
-
-def _source(path: str) -> str:
-    with open(path, encoding="utf-8") as file:
-        return _UNSTABLE.sub("", file.read())
 
 
 def _stable(source: str) -> str:

@@ -1,9 +1,8 @@
-"""What torch.compile needs from the machine, and what it reports about itself."""
+"""What torch.compile needs from the machine, and what a compiled case reports."""
 
 from __future__ import annotations
 
 import importlib.util
-import json
 import os
 import shutil
 import sys
@@ -14,8 +13,11 @@ from typing import Any
 
 import torch
 
+from . import compiler_facts
 from .protocol import Problem, Skip
 from .timing import metric
+
+GRAPH_MODES = ("reduce-overhead", "max-autotune")  # those of torch.compile that ask for CUDA graphs
 
 
 def require_compiler(device: str) -> None:
@@ -26,25 +28,17 @@ def require_compiler(device: str) -> None:
     else:
         language, variable, usual = "C++", "CXX", ["clang++" if sys.platform == "darwin" else "g++"]
     candidates = [os.environ[variable]] if os.environ.get(variable) else usual
-    if not any(shutil.which(candidate) for candidate in candidates):
+    if not any(map(shutil.which, candidates)):
         raise Skip(f"torch.compile needs a {language} compiler: install {candidates[0]} or set {variable}")
-    if not _has_python_headers():
+    added = os.pathsep.join(os.environ.get(name, "") for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"))
+    folders = [sysconfig.get_path("include", "posix_prefix"), *filter(None, added.split(os.pathsep))]
+    if not any(os.path.isfile(os.path.join(folder, "Python.h")) for folder in folders):
         raise Skip(f"torch.compile needs Python.h, which {sys.executable} lacks: install python3-dev or python3-devel")
-    if device == "cpu":
-        _key_caches_by_vector_width()
-
-
-def _key_caches_by_vector_width() -> None:
-    """torch 2.13 would serve AVX2 a graph that it cached for AVX-512, which computes nonsense."""
-    config, capability = getattr(torch.compiler, "config", None), torch.backends.cpu.get_cpu_capability()
-    if config and hasattr(config, "cache_key_tag"):
+    # torch 2.13 would serve AVX2 a graph that it cached for AVX-512, which computes nonsense.
+    config: Any = getattr(torch.compiler, "config", None)
+    if device == "cpu" and hasattr(config, "cache_key_tag"):
+        capability = torch.backends.cpu.get_cpu_capability()
         config.cache_key_tag = config.cache_key_tag.removesuffix(capability) + capability
-
-
-def _has_python_headers() -> bool:
-    added = (os.environ.get(name, "") for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"))
-    folders = [sysconfig.get_path("include", "posix_prefix"), *os.pathsep.join(added).split(os.pathsep)]
-    return any(os.path.isfile(os.path.join(folder, "Python.h")) for folder in folders if folder)
 
 
 def usual_options(device: str) -> dict[str, bool]:
@@ -54,25 +48,14 @@ def usual_options(device: str) -> dict[str, bool]:
 
 def has_triton_products(device: str) -> bool:
     """Whether max-autotune can choose Triton for a matrix product. Inductor leaves small cards to cuBLAS."""
-    from torch._inductor.utils import is_big_gpu
-
-    return device == "cuda" and bool(is_big_gpu(0))
-
-
-def graphs_compiled() -> int:
-    """Importing dynamo takes a second, which a case that never compiles should not pay."""
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"]) if "torch._dynamo" in sys.modules else 0
-
-
-def graph_breaks() -> int:
-    return int(sum(torch._dynamo.utils.counters["graph_break"].values()))
+    return device == "cuda" and bool(importlib.import_module("torch._inductor.utils").is_big_gpu(0))
 
 
 @contextmanager
 def no_recompiles() -> Iterator[None]:
-    before = graphs_compiled()
+    before = compiler_facts.graphs()
     yield
-    if graphs_compiled() != before:
+    if compiler_facts.graphs() != before:
         raise Problem("torch.compile compiled again after the warm-up, so the timings include compile time")
 
 
@@ -82,24 +65,12 @@ def compile_time_metric(seconds: float) -> dict[str, Any]:
     return {"compile time (cached)" if cached else "compile time": metric("s", "lower", [seconds])}
 
 
-MODES = ("reduce-overhead", "max-autotune")  # those of torch.compile that ask for them
-
-
-def cuda_graph_details() -> dict[str, int]:
-    """Inductor counts partitions only of a graph that it had to split."""
+def cuda_graph_flags(details: dict[str, Any], were_asked_for: bool) -> dict[str, str]:
+    """Flags a case that inductor ran without the CUDA graphs that it asked for. Adds the counts to `details`."""
     counted = torch._dynamo.utils.counters["inductor"]
-    return {"cuda_graph_skips": counted["cudagraph_skips"], "cuda_graph_partitions": counted["cudagraph_partitions"]}
-
-
-def cuda_graph_flags(were_asked_for: bool) -> dict[str, str]:
-    skips, partitions = cuda_graph_details().values() if were_asked_for else (0, 0)
-    if not (skips or partitions):
+    skips, partitions = counted["cudagraph_skips"], counted["cudagraph_partitions"]  # 0 for a graph that is whole
+    details.update(cuda_graph_skips=skips, cuda_graph_partitions=partitions)
+    if not (were_asked_for and (skips or partitions)):
         return {}
     loss = f"ran {skips} of its graphs without them" if skips else f"split its graphs into {partitions} parts"
     return {"no-cuda-graphs": f"the case asked for CUDA graphs, and inductor {loss}. The case's log says why"}
-
-
-def cuda_graph_launches(trace: str) -> int:
-    with open(trace, encoding="utf-8") as file:
-        events: list[dict[str, Any]] = json.load(file)["traceEvents"]
-    return sum(event.get("name", "").startswith(("cudaGraphLaunch", "hipGraphLaunch")) for event in events)

@@ -1,5 +1,6 @@
-"""A Llama-family decoder with a static KV cache, in plain PyTorch. Its names are those of model.pth, but for w13."""
+"""A Llama-family decoder with a static KV cache, in plain PyTorch. It keeps model.pth's names, except `w13`."""
 
+# mypy: disable-error-code="no-any-return"
 from __future__ import annotations
 
 from dataclasses import dataclass
@@ -96,9 +97,7 @@ class Attention(nn.Module):
             mixed = (stored(weights).unsqueeze(-1) * self.values.float().unsqueeze(2)).sum(-2).to(x.dtype)
         else:
             mixed = F.scaled_dot_product_attention(grouped, self.keys, self.values, attn_mask=visible)
-        merged = mixed.reshape(batch, self.heads, length, self.head_dim).transpose(1, 2).flatten(2)
-        out: Tensor = self.wo(merged)
-        return out
+        return self.wo(mixed.reshape(batch, self.heads, length, self.head_dim).transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Module):
@@ -109,8 +108,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.w13(x).chunk(2, dim=-1)
-        out: Tensor = self.w2(F.silu(gate) * up)
-        return out
+        return self.w2(F.silu(gate) * up)
 
 
 class Block(nn.Module):
@@ -121,8 +119,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, visible: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x), positions, cos, sin, visible)
-        out: Tensor = x + self.feed_forward(self.ffn_norm(x))
-        return out
+        return x + self.feed_forward(self.ffn_norm(x))
 
 
 class Decoder(nn.Module):
@@ -175,8 +172,7 @@ class Decoder(nn.Module):
         return self.tok_embeddings(tokens), self.cos[positions], self.sin[positions], masks
 
     def logits(self, x: Tensor) -> Tensor:
-        out: Tensor = self.output(self.norm(x[:, -1]))
-        return out
+        return self.output(self.norm(x[:, -1]))
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """Stores `tokens` in the cache at `positions`, and returns the logits that follow the last."""
@@ -194,11 +190,9 @@ def load_decoder(path: str, dims: Dimensions, device: str, dtype: torch.dtype) -
         if dims.tied:
             saved.setdefault("output.weight", saved["tok_embeddings.weight"])
         decoder.load_state_dict(_on_device(saved, device, dtype), assign=True)
-    except torch.cuda.OutOfMemoryError:
-        raise
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
-        if "allocate memory" in reason:
+        if isinstance(error, torch.cuda.OutOfMemoryError) or "allocate memory" in reason:
             raise
         raise Problem(f"{path} is damaged, or not gpt-fast's layout of the config.json beside it: {reason}") from error
     return decoder.requires_grad_(False).eval()
@@ -210,9 +204,8 @@ def _on_device(saved: dict[str, Tensor], device: str, dtype: torch.dtype) -> dic
     state = {}
     for name, tensor in saved.items():
         if ".w1." in name:
-            state[name.replace(".w1.", ".w13.")] = torch.cat([tensor, saved[name.replace(".w1.", ".w3.")]]).to(
-                device, dtype
-            )
+            gate_and_up = torch.cat([tensor, saved[name.replace(".w1.", ".w3.")]])
+            state[name.replace(".w1.", ".w13.")] = gate_and_up.to(device, dtype)
         elif ".w3." not in name:
             if tensor.data_ptr() not in copies:  # tied weights stay one
                 copies[tensor.data_ptr()] = tensor.to(device, dtype, copy=True)

@@ -9,7 +9,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from . import checking, compiling, evidence, sampling, timing
+from . import checking, compiler_facts, compiling, evidence, sampling, timing
+from .timers import wall_timer
 from .timing import metric
 
 _RESNET18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
@@ -59,14 +60,14 @@ class Step:
                 nn.functional.cross_entropy(rows, labels).backward()
             return logits
 
-    def outputs(self) -> checking.Outputs:
+    def outputs(self) -> dict[str, Tensor]:
         logits = self().detach().cpu().clone()
         gradients = [p.grad.flatten().cpu() for p in self.model.parameters() if p.grad is not None]
         return {"logits": logits, "gradients": torch.cat(gradients)} if gradients else {"logits": logits}
 
-    def in_float64(self) -> Step:
+    def outputs_in_float64(self) -> dict[str, Tensor]:
         model = copy.deepcopy(self.model).double()
-        return Step(model, model, self.x.double() if self.x.is_floating_point() else self.x)
+        return Step(model, model, self.x.double() if self.x.is_floating_point() else self.x).outputs()
 
 
 def _check(eager: Step, compiled: Step, params: dict[str, Any], device: str) -> tuple[float, dict[str, Any]]:
@@ -74,8 +75,11 @@ def _check(eager: Step, compiled: Step, params: dict[str, Any], device: str) -> 
     keeps_tf32 = device == "cuda" and eager.x.is_floating_point() and params["compile_mode"] != "default"
     is_exact = params["dtype"] == "float32" and not keeps_tf32
     least = _LEAST_FLOAT32_AGREEMENT_DB if is_exact else checking.LEAST_AGREEMENT_DB
-    with checking.convolutions_in_tf32(keeps_tf32):
-        return checking.judge(eager.outputs(), compiled.outputs(), lambda: eager.in_float64().outputs(), least)
+    usual = torch.backends.cudnn.allow_tf32  # cuDNN rounds float32 to TF32 unless it is told not to
+    torch.backends.cudnn.allow_tf32 = usual and keeps_tf32
+    checked = checking.check_outputs(eager.outputs(), compiled.outputs(), eager.outputs_in_float64, least)
+    torch.backends.cudnn.allow_tf32 = usual
+    return checked
 
 
 def run(params: dict[str, Any], device: str) -> dict[str, Any]:
@@ -86,22 +90,24 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
     compiled = Step(model, torch.compile(model, mode=params["compile_mode"], dynamic=False), x)
     eager()  # so that starting the device's libraries is no part of the compile time
     compile_seconds = timing.timed(compiled, device)[1]
-    peak = timing.peak_memory_of(compiled, device)  # of the second call: a CUDA graph's replay allocates nothing
+    # Of the second call: a CUDA graph's replay allocates nothing.
+    peak = timing.peak_memory_of(compiled, device) - timing.free_workspaces(device)
     agreement, details = _check(eager, compiled, params, device)
+    timers = [wall_timer(eager, device), wall_timer(compiled, device)]
     with compiling.no_recompiles():
-        samples = sampling.sample([eager, compiled], sampling.wall_timer(device), params["max_seconds"])
+        seconds, sampled = sampling.sample(timers, params["max_seconds"])
     metrics = {
-        "speedup": metric("x", "higher", (before / after for before, after in zip(*samples.seconds))),
-        "compiled time": timing.milliseconds(samples.seconds[1]),
-        "eager time": timing.milliseconds(samples.seconds[0]),
+        "speedup": metric("x", "higher", (before / after for before, after in zip(*seconds))),
+        "compiled time": timing.milliseconds(seconds[1]),
+        "eager time": timing.milliseconds(seconds[0]),
         **compiling.compile_time_metric(compile_seconds),
-        "graph breaks": metric("", "lower", [compiling.graph_breaks()]),
+        "graph breaks": metric("", "lower", [sum(torch._dynamo.utils.counters["graph_break"].values())]),
         "accuracy": metric("dB", None, [agreement]),
         "peak memory": metric("GB", "lower", [peak / 1e9]),
     }
-    details.update(graphs=compiling.graphs_compiled(), **compiling.cuda_graph_details(), **samples.details)
-    flags = compiling.cuda_graph_flags(device == "cuda" and params["compile_mode"] in compiling.MODES)
+    details.update(sampled, graphs=compiler_facts.graphs())
+    flags = compiling.cuda_graph_flags(details, device == "cuda" and params["compile_mode"] in compiling.GRAPH_MODES)
     evidence.record(compiled, device)
     if params["profile"]:
-        timing.save_trace(compiled, device)
+        evidence.save_trace(compiled, device)
     return {"metrics": metrics, "details": details, "flags": flags}

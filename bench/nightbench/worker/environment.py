@@ -1,9 +1,8 @@
-"""Job: list the interpreter's packages, without importing any."""
+"""The short jobs that tell the host about an environment. Each imports torch itself, as `inventory` must not."""
 
 from __future__ import annotations
 
 import functools
-import importlib
 import importlib.util
 import json
 import os
@@ -14,17 +13,19 @@ import sysconfig
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Any
 
 from .protocol import Problem
 
+_CONFIGS = ("torch._inductor.config", "torch._dynamo.config")
+# These settings differ between folders or machines, and say nothing about the code that is generated.
+_INCIDENTAL = re.compile(r"(_dir|_dir_root|_path|_file|_file_name|compile_threads)$|(^|\.)_")
+
 
 def inventory(with_modules: bool = False) -> dict[str, Any]:
-    """`with_modules` adds the top-level modules in which each distribution has files."""
-    packages: dict[str, str] = {}
-    origins: dict[str, Any] = {}
-    modules: dict[str, list[str]] = {}
+    """The interpreter's packages. `with_modules` adds the top-level modules in which each has files."""
+    packages, origins, modules = {}, {}, {}
     for distribution in metadata.distributions():
         fields = distribution.metadata
         name = re.sub(r"[-_.]+", "-", fields["Name"] if fields and "Name" in fields else "").lower()
@@ -34,7 +35,8 @@ def inventory(with_modules: bool = False) -> dict[str, Any]:
         if origin := distribution.read_text("direct_url.json"):
             origins[name] = json.loads(origin)
         if with_modules:
-            modules[name] = _top_level_modules(distribution)
+            tops = re.findall(r"(?m)^(\w+)(?:/[^,\n]*)?\.py(?:,|$)", distribution.read_text("RECORD") or "")
+            modules[name] = sorted(filter(str.isidentifier, set(tops)))
     return {
         "python": platform.python_version(),
         "prefix": sys.prefix,
@@ -45,21 +47,15 @@ def inventory(with_modules: bool = False) -> dict[str, Any]:
     }
 
 
-def _top_level_modules(distribution: metadata.Distribution) -> list[str]:
-    paths = (line.split(",")[0] for line in (distribution.read_text("RECORD") or "").splitlines())
-    tops = {path.split("/")[0].removesuffix(".py") for path in paths if path.endswith(".py")}
-    return sorted(top for top in tops if top.isidentifier())
-
-
 def probe(device: str) -> dict[str, Any]:
-    """`cuda-if-built` is for a machine with a GPU: a CUDA build that cannot use it must fail, not fall back."""
+    """Says which torch is imported, and proves that it computes on the device."""
     import torch
 
     built_for_gpu = torch.version.cuda or torch.version.hip
     if device == "auto":
-        has_xpu = hasattr(torch, "xpu") and torch.xpu.is_available()
-        device = "cuda" if torch.cuda.is_available() else "xpu" if has_xpu else "cpu"
-    elif device == "cuda-if-built":
+        usable = (name for name in ("cuda", "xpu") if hasattr(torch, name) and getattr(torch, name).is_available())
+        device = next(usable, "cpu")
+    elif device == "cuda-if-built":  # on a machine with a GPU, a CUDA build that cannot use it must not fall back
         device = "cuda" if built_for_gpu else "cpu"
     if device == "cuda" and not built_for_gpu:
         raise Problem(f"torch {torch.__version__} was built without CUDA")
@@ -80,93 +76,66 @@ def probe(device: str) -> dict[str, Any]:
 
 
 def prove_swap(modules: list[str], device: str | None) -> dict[str, Any]:
-    imported = {name: importlib.import_module(name) for name in modules}
-    if device and "triton" in modules:
-        _compile_with_triton(device)
-    return {
-        name: [str(getattr(module, "__version__", "")), getattr(module, "__file__", None)]
-        for name, module in imported.items()
-    }
+    """The version and the file of each swapped module. A swapped Triton must also work with inductor."""
+    found = {name: import_module(name) for name in modules}
+    if "triton" in modules and device == "cuda":
+        import torch
 
-
-def _compile_with_triton(device: str) -> None:
-    import torch
-
-    if device != "cuda":
-        # No kernel can run here, but inductor reaches into Triton as it is imported.
-        if importlib.util.find_spec("torch._inductor"):
-            importlib.import_module("torch._inductor.compile_fx")
-        return
-
-    def tiny(x: torch.Tensor) -> torch.Tensor:
-        return x.sin() + 1
-
-    x = torch.arange(64.0, device=device)
-    if not torch.allclose(torch.compile(tiny, fullgraph=True)(x), tiny(x), atol=1e-3):
-        raise Problem("a compiled sin(x) + 1 gives wrong values")
-
-
-MODULES = ("torch._inductor.config", "torch._dynamo.config")
-# These differ between folders or machines, and say nothing about the code that is generated.
-_INCIDENTAL = re.compile(r"(_dir|_dir_root|_path|_file|_file_name|compile_threads)$|(^|\.)_")
+        x = torch.arange(64.0, device=device)
+        if not torch.allclose(torch.compile(lambda x: x.sin() + 1, fullgraph=True)(x), x.sin() + 1, atol=1e-3):
+            raise Problem("a compiled sin(x) + 1 gives wrong values")
+    elif "triton" in modules and device and importlib.util.find_spec("torch._inductor"):
+        import_module("torch._inductor.compile_fx")  # no kernel can run here, but this import reaches into Triton
+    return {name: [str(getattr(m, "__version__", "")), getattr(m, "__file__", None)] for name, m in found.items()}
 
 
 def configs() -> dict[str, Any]:
-    for name in MODULES:
+    """The defaults of inductor's and dynamo's config."""
+    for name in _CONFIGS:
         with suppress(ImportError):
-            importlib.import_module(name)
+            import_module(name)
     return compiler_config()
 
 
 def compiler_config() -> dict[str, Any]:
-    """By full name, those that are plain values."""
+    """The plain values of those configs that are imported, by full name."""
     found = {}
-    for module in (name for name in MODULES if name in sys.modules):
-        config = sys.modules[module]
+    for config in filter(None, map(sys.modules.get, _CONFIGS)):
         for key in list(getattr(config, "_config", None) or _attributes(config)):
             with suppress(Exception):  # a value may be computed when it is read
                 value = functools.reduce(getattr, key.split("."), config)
                 if not _INCIDENTAL.search(key) and len(text := json.dumps(value, allow_nan=False)) < 200:
-                    found[f"{module}.{key}"] = json.loads(text)
+                    found[f"{config.__name__}.{key}"] = json.loads(text)
     return found
 
 
 def _attributes(holder: Any) -> Iterator[str]:
-    """Of a config that is an ordinary module, with classes as its sections."""
+    """The keys of a config that is an ordinary module, with classes as its sections."""
     for key, value in vars(holder).items():
-        if not key.startswith("_"):
-            is_section = isinstance(value, type) and value.__module__ in MODULES
-            yield from (f"{key}.{inner}" for inner in _attributes(value)) if is_section else [key]
+        if isinstance(value, type) and value.__module__ in _CONFIGS:
+            yield from (f"{key}.{inner}" for inner in _attributes(value))
+        else:
+            yield key
 
 
 def system_report() -> str:
-    from torch.utils import collect_env
-
-    module: Any = collect_env
-    try:
-        return str(module.get_pretty_env_info())
-    except (AttributeError, RuntimeError):  # some versions cannot do without pip, which uv does not install
-        module.get_pip_packages = lambda *_, **__: ("pip3", "")
-        return str(module.get_pretty_env_info())
-
-
-_WIDTH, _PRODUCTS_AT_ONCE = 2048, 20
-_RAMP_SECONDS = 0.5  # for the clock to leave its idle state
+    """The description of the system that PyTorch's issue tracker asks for."""
+    collect_env: Any = import_module("torch.utils.collect_env")
+    with suppress(AttributeError, RuntimeError):  # some versions cannot do without pip, which uv does not install
+        return str(collect_env.get_pretty_env_info())
+    collect_env.get_pip_packages = lambda *_, **__: ("pip3", "")
+    return str(collect_env.get_pretty_env_info())
 
 
 def gpu_load(seconds: float) -> dict[str, Any]:
+    """Keeps the GPU busy with matrix products, so that the host can see what the driver reports under load."""
     import torch
 
-    matrix = torch.randn(_WIDTH, _WIDTH, dtype=torch.float16, device="cuda")
-
-    def multiply_for(duration: float) -> list[float]:
-        start = time.time()
-        while time.time() - start < duration:
-            for _ in range(_PRODUCTS_AT_ONCE):
-                torch.mm(matrix, matrix)
-            torch.cuda.synchronize()
-        return [start, time.time()]
-
+    matrix = torch.randn(2048, 2048, dtype=torch.float16, device="cuda")
     torch.mm(matrix, matrix)  # loads cuBLAS
-    multiply_for(_RAMP_SECONDS)
-    return {"timed": [multiply_for(seconds)], "pid": os.getpid()}
+    start = time.time() + 0.5  # by then the clock has left its idle state
+    while time.time() < start + seconds:
+        for _ in range(20):
+            torch.mm(matrix, matrix)
+        torch.cuda.synchronize()
+    return {"timed": [[start, time.time()]], "pid": os.getpid()}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,17 +13,19 @@ from .compiling import usual_options
 from .decoder import Block, Decoder
 from .protocol import Skip
 
+Step = Callable[[Tensor, Tensor], Any]  # from tokens and their positions, to the next token and its logits
 _INDUCTOR = {"cpp_wrapper": ["cpp_wrapper"], "autotune": ["max_autotune", "coordinate_descent_tuning"]}
 
 
-@dataclass(frozen=True)
-class CompileOptions:
+class CompileOptions(NamedTuple):
+    """How the decoder is compiled: the `llama` workload's parameters, with `auto` decided."""
+
     device: str
-    scope: str = "model"
-    reductions: bool = False
-    freezing: bool = False
-    inductor: dict[str, bool] = field(default_factory=dict)
-    attention_as_reduction: bool = False  # even without `reductions`
+    scope: str
+    reductions: bool
+    freezing: bool
+    inductor: dict[str, bool]
+    attention_as_reduction: bool  # true wherever `reductions` is
 
     @classmethod
     def of(cls, params: dict[str, Any], device: str) -> CompileOptions:
@@ -33,7 +34,8 @@ class CompileOptions:
         # A CPU's decoding waits for memory: larger graphs, the C++ wrapper and huge pages gain nothing there, and
         # freezing and autotuning are slower than the fused sum on large products.
         tuned = device == "cpu" and is_recent and not params["freezing"]
-        scope = params["compile_scope"] if params["compile_scope"] != "auto" else "block" if tuned else "model"
+        if (scope := params["compile_scope"]) == "auto":
+            scope = "block" if tuned else "model"
         matvec = params["matvec"] == "reduction" or (params["matvec"] == "auto" and tuned and params["batch_size"] == 1)
         if not is_recent and (scope == "block" or matvec):
             raise Skip("compile_scope=block and matvec=reduction need torch 2.5 or later")
@@ -43,22 +45,6 @@ class CompileOptions:
         # CUDA's attention kernels give one token as few blocks as there are key heads, and leave most SMs idle.
         attention = matvec or (params["matvec"] == "auto" and device == "cuda" and is_recent)
         return cls(device, scope, matvec, params["freezing"], inductor, attention)
-
-    @property
-    def cuda_graphs(self) -> bool:
-        """Whether decoding asks for them. One block's graph could not keep every layer's weights at one address."""
-        return self.device == "cuda" and self.scope == "model"
-
-    def compiler(self, cuda_graphs: bool) -> Any:
-        if self.freezing:
-            from torch._inductor import config
-
-            config.freezing = True  # dynamo reads it too, before the options below apply
-        options: Any = {**self.inductor, **({"triton.cudagraphs": True} if cuda_graphs else {})}
-        return functools.partial(torch.compile, fullgraph=True, dynamic=False, options=options or None)
-
-
-Step = Callable[[Tensor, Tensor], "tuple[Tensor, Tensor]"]
 
 
 def sample(logits: Tensor, temperature: float, top_k: int) -> Tensor:
@@ -75,24 +61,31 @@ class Generator:
         self.decoder, self.temperature, self.top_k = decoder, temperature, top_k
         self.prefill_step: Step = self.eager_step
         self.decode_step: Step = self.eager_step
+        self.wants_cuda_graphs = False
 
     def eager_step(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.decoder(tokens, positions)
         return sample(logits, self.temperature, self.top_k), logits
 
     def compile(self, options: CompileOptions, decode: bool, prefill: bool) -> None:
-        if options.reductions or options.attention_as_reduction:
+        if options.attention_as_reduction:
             self.decoder.use_reductions(in_linear_layers=options.reductions)
-        if prefill:
-            self.prefill_step = self._compiled_step(options, cuda_graphs=False)
-        if decode:
-            self.decode_step = self._compiled_step(options, options.cuda_graphs)
+        if options.freezing:
+            from torch._inductor import config
 
-    def _compiled_step(self, options: CompileOptions, cuda_graphs: bool) -> Step:
-        compiled = options.compiler(cuda_graphs)
-        if options.scope == "model":
-            whole: Step = compiled(self.eager_step)
-            return whole
+            config.freezing = True  # dynamo reads it too, before the options below apply
+        if prefill:
+            self.prefill_step = self._compiled_step(options.scope, options.inductor)
+        if decode:
+            # One block's CUDA graph could not keep every layer's weights at one address.
+            self.wants_cuda_graphs = options.device == "cuda" and options.scope == "model"
+            graphs = {"triton.cudagraphs": True} if self.wants_cuda_graphs else {}
+            self.decode_step = self._compiled_step(options.scope, options.inductor | graphs)
+
+    def _compiled_step(self, scope: str, inductor: Any) -> Step:
+        compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False, options=inductor or None)
+        if scope == "model":
+            return compiled(self.eager_step)
 
         def choose(x: Tensor) -> tuple[Tensor, Tensor]:
             logits = self.decoder.logits(x)
@@ -102,16 +95,15 @@ class Generator:
         embed, run_block, finish = map(compiled, (self.decoder.embed, Block.forward, choose))
         layers = list(zip(self.decoder.layers, self.decoder.mask_of_layer))
 
-        def step(tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        def step(tokens: Tensor, positions: Tensor) -> Any:
             x, cos, sin, masks = embed(tokens, positions)
             for block, mask in layers:
                 x = run_block(block, x, positions, cos, sin, masks[mask])
-            result: tuple[Tensor, Tensor] = finish(x)
-            return result
+            return finish(x)
 
         return step
 
-    def prefill(self, prompt: Tensor) -> Tensor:
+    def prefill(self, prompt: Tensor) -> Any:
         return self.prefill_step(prompt, torch.arange(prompt.shape[1], device=prompt.device))[0]
 
     def decode(self, token: Tensor, start: int, count: int) -> Tensor:

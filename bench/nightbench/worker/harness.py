@@ -1,6 +1,4 @@
-"""What the jobs that run another harness's benchmarks have in common."""
-
-from __future__ import annotations
+"""What the jobs for pytest-benchmark and asv share. Given an `entry`, they run it. Without one, they list all."""
 
 import os
 import sys
@@ -8,11 +6,10 @@ from typing import Any
 
 
 def enter(places: dict[str, Any], paths: list[str]) -> list[dict[str, Any]]:
-    """Goes to the project, and makes its code importable. Returns an entry that says what is not there."""
+    """Goes to the project, and makes its code importable. If a path is missing, returns the listing that says so."""
     wanted = [places["cwd"], *(os.path.join(places["cwd"], path.partition("::")[0]) for path in paths)]
-    for path in wanted:
-        if not os.path.exists(path):
-            return mistake(f"there is no {path}. `benchmarks` starts at `cwd`, by default the project's root")
+    if missing := [path for path in wanted if not os.path.exists(path)]:
+        return mistake(f"there is no {missing[0]}. `benchmarks` starts at `cwd`, by default the project's root")
     os.chdir(places["cwd"])
     sys.path[:0] = places["imports"]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*places["imports"], os.environ.get("PYTHONPATH")]))

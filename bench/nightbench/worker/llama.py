@@ -2,67 +2,59 @@
 
 from __future__ import annotations
 
-import dataclasses
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import checking, compiling, evidence, quantization, sampling, timing
+from . import checking, compiler_facts, compiling, evidence, quantization, sampling, timing
 from .decoder import Dimensions, load_decoder
 from .generation import CompileOptions, Generator
 from .timing import metric
 
-# CUDA graphs warm up on the first call, record on the second, and replay from the third.
-_WARM_UP_STEPS = 4
+_WARM_UP_STEPS = 4  # CUDA graphs warm up on the first call, record on the second, and replay from the third
 _FEWEST_SAMPLES, _FEWEST_FOR_TIGHT, _MOST_SAMPLES = 2, 3, 5
 
 
 @torch.no_grad()
 def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, Any], prompt: list[int]) -> Any:
-    compiled = params["compile"] or params["compile_prefill"]
-    if compiled:
+    if is_compiled := params["compile"] or params["compile_prefill"]:
         compiling.require_compiler(device)
-    generator, model_bytes, details = _set_up(params, device, pth, Dimensions(**architecture))
-    tokens = torch.tensor([prompt] * params["batch_size"], device=device)
-    generator.decoder.allocate_cache(params["batch_size"], len(prompt) + max(params["max_new_tokens"], _WARM_UP_STEPS))
-    options = CompileOptions.of(params, device) if compiled else None
-    if options:
-        generator.compile(options, params["compile"], params["compile_prefill"])
-
-    def a_few_tokens() -> None:
-        generator.decode(generator.prefill(tokens), len(prompt), _WARM_UP_STEPS)
-
-    _, warm_up_seconds = timing.timed(a_few_tokens, device)
-    details.update(prompt_tokens=len(prompt), warm_up_seconds=warm_up_seconds)
-    details["agreement_with_eager_db"] = _check_against_eager(generator, tokens)
-    with compiling.no_recompiles():
-        metrics, sampled = _measure(generator, tokens, params, device, model_bytes)
-    if options:
-        metrics.update(compiling.compile_time_metric(warm_up_seconds))
-        details.update(compile_options=dataclasses.asdict(options), graphs=compiling.graphs_compiled())
-        details.update(compiling.cuda_graph_details())
-    asked_for_graphs = bool(options and options.cuda_graphs and params["compile"])
-    flags = compiling.cuda_graph_flags(asked_for_graphs)
-    evidence.record(a_few_tokens, device)
-    if params["profile"]:
-        timing.save_trace(a_few_tokens, device)
-        if asked_for_graphs:
-            details["graph_launches_per_token"] = compiling.cuda_graph_launches("trace.json") / _WARM_UP_STEPS
-    return {"metrics": metrics, "details": {**details, **sampled}, "flags": flags}
-
-
-def _set_up(params: dict[str, Any], device: str, pth: str, dims: Dimensions) -> tuple[Generator, int, dict[str, Any]]:
-    dtype = timing.dtype_for(params["dtype"], device)
-    recipe = params["quantization"]
+    dtype, recipe = timing.dtype_for(params["dtype"], device), params["quantization"]
     config = None if recipe == "none" else quantization.recipe_config(recipe, device, dtype)
-    decoder = load_decoder(pth, dims, device, dtype)
+    decoder = load_decoder(pth, Dimensions(**architecture), device, dtype)
     # Even in the prefill, the output layer gets one row for each sequence.
     is_autotuned = params["autotune"] and params["compile"] and params["compile_prefill"]
     quantization.require_kernel(recipe, decoder, params["batch_size"], device, is_autotuned)
     details = {} if config is None else quantization.quantize(decoder, config)
-    generator = Generator(decoder, params["temperature"], params["top_k"])
-    return generator, quantization.size_without_embeddings(decoder), details
+    model_bytes = quantization.size_without_embeddings(decoder)
+    tokens = torch.tensor([prompt] * params["batch_size"], device=device)
+    decoder.allocate_cache(params["batch_size"], len(prompt) + max(params["max_new_tokens"], _WARM_UP_STEPS))
+    generator, flags = Generator(decoder, params["temperature"], params["top_k"]), {}
+    if is_compiled:
+        generator.compile(options := CompileOptions.of(params, device), params["compile"], params["compile_prefill"])
+
+    def a_few_tokens() -> None:
+        generator.decode(generator.prefill(tokens), len(prompt), _WARM_UP_STEPS)
+
+    details.update(prompt_tokens=len(prompt), warm_up_seconds=timing.timed(a_few_tokens, device)[1])
+    details["agreement_with_eager_db"] = _check_against_eager(generator, tokens)
+    with compiling.no_recompiles():
+        metrics, sampled = _measure(generator, tokens, params, device, model_bytes)
+    if is_compiled:
+        metrics.update(compiling.compile_time_metric(details["warm_up_seconds"]))
+        details.update(compile_options=options._asdict(), graphs=compiler_facts.graphs())
+        flags = compiling.cuda_graph_flags(details, generator.wants_cuda_graphs)
+    evidence.record(a_few_tokens, device)
+    if params["profile"]:
+        evidence.save_trace(a_few_tokens, device)
+        if generator.wants_cuda_graphs:
+            names = [event.get("name", "") for event in json.loads(Path("trace.json").read_bytes())["traceEvents"]]
+            launches = sum(name.startswith(("cudaGraphLaunch", "hipGraphLaunch")) for name in names)
+            details["graph_launches_per_token"] = launches / _WARM_UP_STEPS
+    return {"metrics": metrics, "details": details | sampled, "flags": flags}
 
 
 def _check_against_eager(generator: Generator, prompt: Tensor) -> float:
@@ -78,22 +70,18 @@ def _check_against_eager(generator: Generator, prompt: Tensor) -> float:
     return worst
 
 
-def _measure(
-    generator: Generator, prompt: Tensor, params: dict[str, Any], device: str, model_bytes: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    count = params["max_new_tokens"]
+def _measure(generator: Generator, prompt: Tensor, params: dict[str, Any], device: str, model_bytes: int) -> Any:
+    """Returns the case's metrics and details."""
+    count, prefills, decodes, texts = params["max_new_tokens"], [], [], []
     timing.seed_everything(params["seed"])
     timing.reset_peak_memory(device)
-    prefills: list[float] = []
-    decodes: list[float] = []
-    texts: list[Tensor] = []
 
     def generate() -> float:
         first, prefill = timing.timed(lambda: generator.prefill(prompt), device)
         tokens, decode = timing.timed(lambda: generator.decode(first, prompt.shape[1], count - 1), device)
         prefills.append(prefill)
         decodes.append(decode)
-        texts.append(tokens[0, :32].cpu())
+        texts.append(tokens[0, :32].tolist())
         return prefill + decode
 
     details = sampling.repeat(generate, lambda _: _reason_to_stop(list(map(sum, zip(prefills, decodes))), params))
@@ -109,7 +97,7 @@ def _measure(
     }
     if count == 1:
         del metrics["decode tok/s"]
-    return metrics, {**details, "first_tokens": texts[0].tolist()}
+    return metrics, {**details, "first_tokens": texts[0]}
 
 
 def _reason_to_stop(seconds: list[float], params: dict[str, Any]) -> str | None:

@@ -20,26 +20,35 @@ _INPUT_AXIS = {"Linear": 1, "Conv1D": 0}
 def load_model(folder: str, params: dict[str, Any], device: str) -> tuple[Any, dict[str, Any]]:
     if params["attention"] == "flash_attention_2" and importlib.util.find_spec("flash_attn") is None:
         raise Skip("flash attention needs the flash-attn package: add it to the env spec's `install`")
-    dtype, subset = timing.dtype_for(params["dtype"], device), params["subset"]
-    config = _config(folder, params)
-    # transformers 4.56 renamed torch_dtype.
-    renamed = tuple(int(part) for part in transformers.__version__.split(".")[:2]) >= (4, 56)
-    options = {"dtype" if renamed else "torch_dtype": dtype, "attn_implementation": params["attention"]}
-    options["trust_remote_code"] = params["trust_remote_code"]
+    dtype, subset, config = timing.dtype_for(params["dtype"], device), params["subset"], _config(folder, params)
+    is_renamed = tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 56)
+    options = {"dtype" if is_renamed else "torch_dtype": dtype, "attn_implementation": params["attention"]}
+    trusting = options | {"trust_remote_code": params["trust_remote_code"]}
     recipe = None
     if subset == "torchao":
         recipe = quantization.recipe_config(params["weights"].removeprefix("torchao-"), device, dtype)
-    skeleton = _skeleton(config, options)
+    skeleton = _with_random_weights(config, trusting, "meta")
     details = {"parameters": sum(parameter.numel() for parameter in skeleton.parameters())}
     if subset in ("gptq", "awq"):
         _require_kernel(skeleton, config, params["weights"])
     _require_memory(skeleton, params, device)
+    quantizing: dict[str, Any] = {}
     if subset in ("bnb", "gptq", "awq"):
-        model = _through_transformers(folder, config, skeleton, params, options, device)
-        details.update(_count_quantized(model, skeleton, subset))
-        return model.eval(), details
-    # A model that fits only once it is quantized must not reach the device before.
-    model = _unquantized(folder, config, params, options, "cpu" if recipe else device)
+        quantizing = {"device_map": device, "quantization_config": _scheme(params, dtype)}
+    if not params["random_weights"]:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, **trusting, **quantizing)
+    elif not quantizing:
+        # A model that fits only once it is quantized must not reach the device before.
+        model = _with_random_weights(config, trusting, "cpu" if recipe else device)
+    else:
+        if subset == "bnb":
+            state = _with_random_weights(config, trusting, "cpu").state_dict()
+        else:  # GPTQ and AWQ would need calibration. A checkpoint that claims the format, and is empty, needs none
+            config.quantization_config = quantizing.pop("quantization_config").to_dict()
+            state = _group_indexes(skeleton) if subset == "gptq" else {}
+        model = type(skeleton).from_pretrained(None, config=config, state_dict=state, **options, **quantizing)
+    if quantizing:
+        return model.eval(), details | _count_quantized(model, skeleton, subset)
     if recipe:
         details.update(quantization.quantize(model, recipe, device, skip=model.get_output_embeddings()))
     return model.to(device).eval(), details
@@ -64,9 +73,9 @@ def _config(folder: str, params: dict[str, Any]) -> Any:
     return config
 
 
-def _skeleton(config: Any, options: dict[str, Any]) -> Any:
+def _with_random_weights(config: Any, options: dict[str, Any], device: str) -> Any:
     try:
-        with torch.device("meta"):
+        with torch.device(device):
             return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
     except ValueError as error:
         if "does not support" in str(error):
@@ -88,7 +97,7 @@ def _require_kernel(skeleton: Any, config: Any, weights: str) -> None:
 
 
 def _input_widths(skeleton: Any) -> dict[str, int]:
-    """Of the layers that get quantized, by name."""
+    """The input width of each layer that gets quantized, by its name."""
     head = skeleton.get_output_embeddings()
     return {
         name: module.weight.shape[axis]
@@ -107,60 +116,31 @@ def _require_memory(skeleton: Any, params: dict[str, Any], device: str) -> None:
         if params["subset"] == "torchao" or (params["subset"] == "bnb" and params["random_weights"]):
             needs["cpu"] = full
     for where, size in needs.items():
-        if (free := timing.free_memory_bytes(where)) is not None and size * _HEADROOM > free:
-            raise Skip(
-                f"the model is too large: it needs {size * _HEADROOM / 1e9:.1f} GB on {where}, of {free / 1e9:.1f} GB"
-            )
+        if (needed := size * _HEADROOM) > (free := timing.free_memory_bytes(where)):
+            raise Skip(f"the model is too large: it needs {needed / 1e9:.1f} GB on {where}, of {free / 1e9:.1f} GB")
 
 
-def _unquantized(folder: str, config: Any, params: dict[str, Any], options: dict[str, Any], device: str) -> Any:
-    if not params["random_weights"]:
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-    with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
-
-
-def _through_transformers(
-    folder: str, config: Any, skeleton: Any, params: dict[str, Any], options: dict[str, Any], device: str
-) -> Any:
-    weights = params["weights"]
-    extra: dict[str, Any] = {"device_map": device}
+def _scheme(params: dict[str, Any], dtype: torch.dtype) -> Any:
+    """transformers' config for a format that it quantizes to itself."""
+    if params["weights"] == "8bit-bnb":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
     if params["subset"] == "bnb":
-        dtype = getattr(torch, params["dtype"])
-        bits = (
-            {"load_in_8bit": True} if weights == "8bit-bnb" else {"load_in_4bit": True, "bnb_4bit_compute_dtype": dtype}
-        )
-        scheme: Any = transformers.BitsAndBytesConfig(**bits)
-    else:
-        kernel = _kernel_of(weights)
-        kind = transformers.GPTQConfig if params["subset"] == "gptq" else transformers.AwqConfig
-        scheme = kind(bits=4, group_size=_GROUP, backend=kernel, **({"format": "gemv"} if kernel == "gemv" else {}))
-    if not params["random_weights"]:
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=scheme, **options, **extra)
-    options = {key: value for key, value in options.items() if key != "trust_remote_code"}
-    if params["subset"] == "bnb":
-        state = _unquantized(
-            folder, config, params, {**options, "trust_remote_code": params["trust_remote_code"]}, "cpu"
-        )
-        extra.update(state_dict=state.state_dict(), quantization_config=scheme)
-    else:
-        # GPTQ and AWQ would need calibration. A checkpoint that claims the format, and is empty, needs none.
-        config.quantization_config = scheme.to_dict()
-        extra.update(state_dict=_group_indexes(skeleton, scheme.group_size) if params["subset"] == "gptq" else {})
-    return type(skeleton).from_pretrained(None, config=config, **options, **extra)
+        return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=dtype)
+    kernel = _kernel_of(params["weights"])
+    kind = transformers.GPTQConfig if params["subset"] == "gptq" else transformers.AwqConfig
+    return kind(bits=4, group_size=_GROUP, backend=kernel, **({"format": "gemv"} if kernel == "gemv" else {}))
 
 
-def _group_indexes(skeleton: Any, group_size: int) -> Any:
+def _group_indexes(skeleton: Any) -> Any:
     """GPTQ's kernels index with these, so unlike the weights they cannot be left as the memory happens to be."""
     widths = _input_widths(skeleton)
-    return {f"{name}.g_idx": torch.arange(width, dtype=torch.int32) // group_size for name, width in widths.items()}
+    return {f"{name}.g_idx": torch.arange(width, dtype=torch.int32) // _GROUP for name, width in widths.items()}
 
 
 def _count_quantized(model: Any, skeleton: Any, subset: str) -> dict[str, int]:
-    before = dict(skeleton.named_modules())
-    linear = [name for name, module in before.items() if type(module).__name__ in _INPUT_AXIS]
+    linear = {name: type(module) for name, module in skeleton.named_modules() if type(module).__name__ in _INPUT_AXIS}
     after = dict(model.named_modules())
-    quantized = sum(type(after.get(name)) is not type(before[name]) for name in linear)
+    quantized = sum(type(after.get(name)) is not kind for name, kind in linear.items())
     if not quantized:
         raise Problem(f"{subset} quantized none of the {len(linear)} linear layers")
     return {"quantized_layers": quantized, "linear_layers": len(linear)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -9,17 +10,11 @@ from torch import Tensor, nn
 
 from . import checking, compiling, evidence, quantization, sampling, timing
 from .protocol import Skip
+from .timers import kernel_timer
 from .timing import metric
 
-_ACTIVATIONS = {
-    "relu": nn.ReLU,
-    "sigmoid": nn.Sigmoid,
-    "leakyrelu": nn.LeakyReLU,
-    "relu6": nn.ReLU6,
-    "gelu": nn.GELU,
-    "silu": nn.SiLU,
-    "hardswish": nn.Hardswish,
-}
+_KINDS = (nn.ReLU, nn.Sigmoid, nn.LeakyReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Hardswish)
+_ACTIVATIONS = {kind.__name__.lower(): kind for kind in _KINDS}
 _HEADS, _SEQUENCE, _MLP_RATIO = 8, 16, 4
 
 
@@ -44,7 +39,7 @@ class TransformerBlock(nn.Module):
 
 
 def build(model_type: str, shape: str, dtype: torch.dtype, device: str) -> tuple[nn.Module, Tensor]:
-    """The model and its input."""
+    """One of the models that torchao's microbenchmark configs name, and its input."""
     m, k, n = map(int, shape.split("x"))
     model: nn.Module
     with torch.device(device):
@@ -70,49 +65,48 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
     baseline = model(x).cpu()
     details = _apply_recipe(model, params, device, dtype)
     eager = model(x).cpu()
-    call = model if mode == "eager" else _compiled(model, mode, device)
-    output, first_seconds = timing.timed(lambda: call(x), device)
+    forward = model if mode == "eager" else _compiled(model, mode, device)
+
+    def call() -> Any:
+        return forward(x)
+
+    output, first_seconds = timing.timed(call, device)
     details["agreement_with_eager_db"] = checking.agreement_db(eager, output)
     error = checking.relative_error(baseline, output)
     del baseline, eager, output
-    peak = timing.peak_memory_of(lambda: call(x), device)
+    peak = timing.peak_memory_of(call, device) - timing.free_workspaces(device)
     with compiling.no_recompiles():
-        samples = sampling.sample([lambda: call(x)], sampling.kernel_timer(device), params["max_seconds"])
+        [seconds], sampled = sampling.sample([kernel_timer(call, device)], params["max_seconds"])
     metrics = {
-        "time": timing.milliseconds(samples.seconds[0]),
+        "time": timing.milliseconds(seconds),
         "peak memory": metric("MB", "lower", [peak / 1e6]),
         "model size": metric("MB", "lower", [quantization.size_without_embeddings(model) / 1e6]),
     }
     if "quantized_layers" in details:
         metrics["relative error"] = metric("", "lower", [error])
+    flags = {}
     if mode != "eager":
         metrics.update(compiling.compile_time_metric(first_seconds))
-        details.update(compile_options=compiling.usual_options(device), **compiling.cuda_graph_details())
-    flags = compiling.cuda_graph_flags(device == "cuda" and mode in compiling.MODES)
-    evidence.record(lambda: call(x), device)
+        details["compile_options"] = compiling.usual_options(device)
+        flags = compiling.cuda_graph_flags(details, device == "cuda" and mode in compiling.GRAPH_MODES)
+    evidence.record(call, device)
     if params["profile"]:
-        timing.save_trace(lambda: call(x), device)
-    return {"metrics": metrics, "details": {**details, **samples.details}, "flags": flags}
+        evidence.save_trace(call, device)
+    return {"metrics": metrics, "details": details | sampled, "flags": flags}
 
 
 def _require_kernels(model: torch.nn.Module, rows: int, params: dict[str, Any], device: str) -> None:
     is_autotuned = params["compile_mode"].startswith("max-autotune")
     quantization.require_kernel(params["quantization"], model, rows, device, is_autotuned)
-    if not is_autotuned:
-        return
-    from torch._inductor import config
-
     is_reduction = device == "cuda" and rows == 1  # with coordinate-descent tuning, which `_compiled` turns on
-    if config.max_autotune_gemm_backends == "TRITON" and not (is_reduction or compiling.has_triton_products(device)):
+    only_triton = is_autotuned and import_module("torch._inductor.config").max_autotune_gemm_backends == "TRITON"
+    if only_triton and not (is_reduction or compiling.has_triton_products(device)):
         raise Skip("the suite allows only Triton's matrix products, which inductor writes for GPUs of 68 SMs or more")
 
 
-def _compiled(model: torch.nn.Module, mode: str, device: str) -> Any:
-    from torch._inductor import config
-
-    # torch.compile takes a mode or options, not both.
-    for name, value in compiling.usual_options(device).items():
-        setattr(config, name, value)
+def _compiled(model: nn.Module, mode: str, device: str) -> Any:
+    for name, value in compiling.usual_options(device).items():  # torch.compile takes a mode or options, not both
+        setattr(import_module("torch._inductor.config"), name, value)
     return torch.compile(model, mode=mode, fullgraph=True, dynamic=False)
 
 

@@ -1,17 +1,15 @@
-"""Copied to a folder on PYTHONPATH as sitecustomize.py: sets values of torch's config as each module is imported.
+"""Changes the defaults of torch's config. The host copies this file to a folder on PYTHONPATH, as sitecustomize.py.
 
-So they act as defaults would, in any process and before any code reads them, and a benchmark's own choice still wins.
+Each value is set as its module is imported: in any process, before any code reads it. A benchmark's own choice wins.
 """
-
-from __future__ import annotations
 
 import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import json
-import os
 import sys
+from pathlib import Path
 from typing import Any
 
 
@@ -35,14 +33,10 @@ class Presets(importlib.abc.MetaPathFinder):
         return spec
 
 
-def _install() -> None:
-    folder = os.path.dirname(__file__)
-    with open(os.path.join(folder, "preset.json"), encoding="utf-8") as file:
-        sys.meta_path.insert(0, Presets(json.load(file)))
-    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != folder])
+if __name__ == "sitecustomize":
+    folder = Path(__file__).parent
+    sys.meta_path.insert(0, Presets(json.loads((folder / "preset.json").read_bytes())))
+    # The environment's own sitecustomize.py, which this one hides, must still run.
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", [p for p in sys.path if Path(p) != folder])
     if hidden and hidden.loader:
         hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
-
-
-if __name__ == "sitecustomize":
-    _install()

@@ -14,8 +14,7 @@ import pytest
 from .harness import enter, mistake
 from .protocol import Problem, Skip
 
-# A fast call gets a hundred thousand rounds. So many, evenly spaced, give the same median.
-_MOST_ROUNDS = 2000
+_MOST_ROUNDS = 2000  # a fast call gets a hundred thousand. So many of them, evenly spaced, give the same median
 
 
 def run(places: dict[str, Any], paths: list[str], args: list[str], entry: dict[str, Any] | None = None) -> Any:
@@ -38,7 +37,7 @@ class _Plugin:
         self.reports: list[Any] = []
 
     def _name(self, node: Any) -> str:
-        """From `cwd`, so that it does not depend on where pytest takes its root to be."""
+        """The node's id, with its path from `cwd` rather than from where pytest takes its root to be."""
         return "".join([os.path.relpath(node.path, self.start), *node.nodeid.partition("::")[1:]])
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -52,11 +51,8 @@ class _Plugin:
     def pytest_make_collect_report(self, collector: Any) -> Generator[None, Any, None]:
         if (report := (yield).get_result()).failed:
             name, output = self._name(collector), report.longreprtext
-            self.entries[name] = {
-                "name": name,
-                "error": f"pytest cannot collect it: {_cause(output)}",
-                "output": output,
-            }
+            error = f"pytest cannot collect it: {_cause(output)}"
+            self.entries[name] = {"name": name, "error": error, "output": output}
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
@@ -103,9 +99,7 @@ def _measure(name: str, arguments: list[str]) -> dict[str, Any]:
         if report.skipped:
             raise Skip(report.longrepr[2] if isinstance(report.longrepr, tuple) else "it is expected to fail")
     if not plugin.reports:
-        raise Problem(
-            f"pytest did not find this test again (exit code {int(code)}). Its id must not change between runs"
-        )
+        raise Problem(f"pytest did not find this test again (exit code {code:d}). Its id must not change between runs")
     if not (timed := [fixture.stats for fixture in plugin.fixtures if getattr(fixture, "stats", None)]):
         raise Problem("the test takes the `benchmark` fixture, and timed nothing with it")
     rounds = timed[0].stats.data

@@ -1,9 +1,8 @@
-"""torchao's recipes, and the check that one really took effect."""
+"""torchao's recipes: where each can run, and the check that it really took effect."""
 
 from __future__ import annotations
 
 import importlib
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -25,6 +24,8 @@ _CONFIGS = {
     "float8wo": "Float8WeightOnlyConfig",
     "float8dq": "Float8DynamicActivationFloat8WeightConfig",
 }
+_FIRST_CAPABILITY = {"int4wo": (8, 0), "float8dq": (8, 9), "2:4 sparsity": (8, 0), "block sparsity": (8, 0)}
+_ONLY_DTYPE = {"int4wo": "bfloat16", "float8dq-row": "bfloat16", _INTX: "float32"}
 
 
 def _torchao(module: str) -> Any:
@@ -36,11 +37,15 @@ def _torchao(module: str) -> Any:
 
 def recipe_config(recipe: str, device: str, dtype: torch.dtype) -> Any:
     """Raises Skip where the device or the installed torchao lacks the recipe."""
-    name, *options = recipe.split("-")
-    _require_device(name, device, dtype)
-    if recipe == "float8dq-row" and dtype != torch.bfloat16:
-        raise Skip("float8dq-row needs bfloat16")
-    config = _config(name, options)
+    name, *words = recipe.split("-")
+    if reason := _why_not_on(device, name):
+        raise Skip(reason)
+    if (needed := _ONLY_DTYPE.get(recipe) or _ONLY_DTYPE.get(name)) and dtype != getattr(torch, needed):
+        raise Skip(f"{recipe} needs {needed}")
+    api = _torchao("quantization")
+    if not (kind := getattr(api, _CONFIGS[name], None)):
+        raise Skip(f"the installed torchao has no {_CONFIGS[name]}")
+    config = kind(**_options(api, name, words))
     if name == "int8dq_prefill_wo_decode" and getattr(config, "version", 1) >= 2:
         raise Skip("the installed torchao ignores weight_only_decode, so this would measure plain int8dq")
     # torchao would change inductor's settings for the whole process, and the baseline's process would lack them.
@@ -48,47 +53,48 @@ def recipe_config(recipe: str, device: str, dtype: torch.dtype) -> Any:
     return config
 
 
-def _config(name: str, options: list[str]) -> Any:
-    api = _torchao("quantization")
-    if not hasattr(api, _CONFIGS[name]):
-        raise Skip(f"the installed torchao has no {_CONFIGS[name]}")
-    config = getattr(api, _CONFIGS[name])
+def _options(api: Any, name: str, words: list[str]) -> dict[str, Any]:
+    """The arguments of a recipe's config. `words` follow its name, as in int4wo-64-hqq."""
     if name == "int4wo":
-        return config(group_size=int(options[0] if options else 128), **_int4_options(config, "hqq" in options))
+        options: dict[str, Any] = {"group_size": int(words[0]) if words else 128}
+        if not hasattr(api.Int4WeightOnlyConfig, "int4_packing_format"):
+            return options | {"use_hqq": "hqq" in words}
+        if "hqq" in words:
+            options["int4_choose_qparams_algorithm"] = "hqq"
+        return options | {"int4_packing_format": "tile_packed_to_4d"}  # the default packing needs the mslk package
     if name == "float8dq":
-        return config(granularity=api.PerRow() if options == ["row"] else api.PerTensor())
+        return {"granularity": api.PerRow() if words == ["row"] else api.PerTensor()}
     if name == _INTX:
-        bits, group, asymmetric = int(options[0]), int(options[1]), options[2].lower() in ("true", "1")
-        return config(
-            weight_dtype=getattr(torch, f"int{bits}"),
-            weight_granularity=api.PerGroup(group) if group else api.PerAxis(0),
-            weight_mapping_type=api.MappingType.ASYMMETRIC if asymmetric else api.MappingType.SYMMETRIC,
-        )
-    return config(weight_only_decode=True) if name == "int8dq_prefill_wo_decode" else config()
+        bits, group, asymmetric = int(words[0]), int(words[1]), words[2].lower() in ("true", "1")
+        return {
+            "weight_dtype": getattr(torch, f"int{bits}"),
+            "weight_granularity": api.PerGroup(group) if group else api.PerAxis(0),
+            "weight_mapping_type": api.MappingType.ASYMMETRIC if asymmetric else api.MappingType.SYMMETRIC,
+        }
+    return {"weight_only_decode": True} if name == "int8dq_prefill_wo_decode" else {}
 
 
-def _int4_options(config: Any, hqq: bool) -> dict[str, Any]:
-    if not hasattr(config, "int4_packing_format"):
-        return {"use_hqq": hqq}
-    # The default packing needs the mslk package. This one uses torch's own kernel.
-    return {"int4_packing_format": "tile_packed_to_4d", **({"int4_choose_qparams_algorithm": "hqq"} if hqq else {})}
+def _why_not_on(device: str, recipe: str) -> str | None:
+    first = _FIRST_CAPABILITY.get(recipe)
+    if first is None or (device == "cuda" and torch.cuda.get_device_capability() >= first):
+        return None
+    return f"{recipe} needs a CUDA GPU of compute capability {first[0]}.{first[1]} or later"
 
 
-def _require_device(name: str, device: str, dtype: torch.dtype) -> None:
-    if reason := why_not_on(device, name):
-        raise Skip(reason)
-    if name == "int4wo" and dtype != torch.bfloat16:
-        raise Skip("int4wo needs bfloat16")
-    if name == _INTX and dtype != torch.float32:
-        raise Skip(f"{_INTX} needs float32")
+def _why_no_int8_product(rows: int, widths: Iterable[int]) -> str | None:
+    """Outside these limits `_int_mm` raises in compiled code, and eager torchao quietly multiplies in another way."""
+    if rows <= 16:
+        return f"on a GPU, int8dq needs more than 16 rows in each matrix product, and this case has {rows}"
+    if odd := [width for width in widths if width % 8]:
+        return f"on a GPU, int8dq needs layers whose widths are multiples of 8, and one is {odd[0]}"
+    return None
 
 
 def require_kernel(recipe: str, model: nn.Module, rows: int, device: str, is_autotuned: bool) -> None:
     """`rows` are the fewest that a linear layer gets. Triton's products, which max-autotune adds, have no limits."""
     if device != "cuda" or recipe != "int8dq" or (is_autotuned and compiling.has_triton_products(device)):
         return
-    widths = (width for layer in _linear_layers(model) for width in layer.weight.shape)
-    if reason := why_no_int8_product(rows, widths):
+    if reason := _why_no_int8_product(rows, (width for layer in _linear_layers(model) for width in layer.weight.shape)):
         raise Skip(reason)
 
 
@@ -100,8 +106,8 @@ def quantize(model: nn.Module, config: Any, device: str | None = None, skip: nn.
 
 
 def sparsify(model: nn.Module, kind: str) -> dict[str, Any]:
-    if torch.cuda.get_device_capability() < (8, 0):
-        raise Skip(f"{kind} sparsity needs a CUDA GPU of compute capability 8.0 or later")
+    if reason := _why_not_on("cuda", f"{kind} sparsity"):
+        raise Skip(reason)
     api = _torchao("sparsity.sparse_api")
     for layer in _linear_layers(model):
         layer.weight.copy_(pruned(layer.weight, kind))
@@ -144,9 +150,8 @@ def _count_changed(model: nn.Module, skip: nn.Module | None = None) -> dict[str,
 
 
 def size_without_embeddings(model: nn.Module) -> int:
-    modules = (module for module in model.modules() if not isinstance(module, nn.Embedding))
-    tensors = (itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False)) for module in modules)
-    return sum(map(_stored_bytes, itertools.chain.from_iterable(tensors)))
+    modules = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    return sum(_stored_bytes(t) for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False)))
 
 
 def _stored_bytes(tensor: Any) -> int:
@@ -155,60 +160,39 @@ def _stored_bytes(tensor: Any) -> int:
     return int(tensor.numel() * tensor.element_size())
 
 
-_FEWEST_INT8_ROWS, _INT8_WIDTH_STEP = 17, 8
-_FIRST_CAPABILITY = {"int4wo": (8, 0), "float8dq": (8, 9)}
-_WIDTH = 256
-
-
-def why_not_on(device: str, recipe: str) -> str | None:
-    first = _FIRST_CAPABILITY.get(recipe)
-    if first is None or (device == "cuda" and torch.cuda.get_device_capability() >= first):
-        return None
-    return f"{recipe} needs a CUDA GPU of compute capability {first[0]}.{first[1]} or later"
-
-
-def why_no_int8_product(rows: int, widths: Iterable[int]) -> str | None:
-    """Outside these limits `_int_mm` raises in compiled code, and eager torchao quietly multiplies in another way."""
-    if rows < _FEWEST_INT8_ROWS:
-        return f"on a GPU, int8dq needs more than 16 rows in each matrix product, and this case has {rows}"
-    if odd := [width for width in widths if width % _INT8_WIDTH_STEP]:
-        return f"on a GPU, int8dq needs layers whose widths are multiples of 8, and one is {odd[0]}"
-    return None
-
-
 def quantized_kernels(device: str) -> dict[str, Any]:
-    trials: list[tuple[str, str | None, Callable[[], Any]]] = [
-        ("_int_mm with 16 rows", why_no_int8_product(16, [_WIDTH]), lambda: _int8(16, device)),
-        ("_int_mm with 17 rows", why_no_int8_product(17, [_WIDTH]), lambda: _int8(17, device)),
-        ("_weight_int4pack_mm", why_not_on(device, "int4wo"), lambda: _int4(device)),
-        ("_scaled_mm", why_not_on(device, "float8dq"), lambda: _float8(device)),
+    """Job: calls torch's quantized kernels, and sets each one's error beside our reason for skipping it."""
+    trials = [
+        ("_int_mm with 16 rows", _why_no_int8_product(16, [256]), lambda: _int8(16, device)),
+        ("_int_mm with 17 rows", _why_no_int8_product(17, [256]), lambda: _int8(17, device)),
+        ("_weight_int4pack_mm", _why_not_on(device, "int4wo"), lambda: _int4(device)),
+        ("_scaled_mm", _why_not_on(device, "float8dq"), lambda: _float8(device)),
     ]
     return {"kernels": [{"name": name, "skipped": skipped, "error": _error(call)} for name, skipped, call in trials]}
 
 
 def _error(call: Callable[[], Any]) -> str | None:
     try:
-        output = call()
-        (output[0] if isinstance(output, tuple) else output).cpu()  # `_scaled_mm` gave a pair before torch 2.5
+        call()[0].cpu()  # a row; or before torch 2.5, the first of `_scaled_mm`'s two results
     except RuntimeError as error:
         return str(error).partition("\n")[0] or type(error).__name__
     return None
 
 
 def _int8(rows: int, device: str) -> Any:
-    x, weight = (torch.ones(count, _WIDTH, dtype=torch.int8, device=device) for count in (rows, _WIDTH))
+    x, weight = (torch.ones(count, 256, dtype=torch.int8, device=device) for count in (rows, 256))
     return torch._int_mm(x, weight.t())
 
 
 def _int4(device: str) -> Any:
-    group, inner_tiles = 128, 8
+    width, group, inner_tiles = 256, 128, 8
     # The layout that `_convert_weight_to_int4pack` gives. What that takes has changed between versions.
-    packed = torch.zeros(_WIDTH // 8, _WIDTH // (inner_tiles * 16), 32, inner_tiles // 2, dtype=torch.int32)
-    x, scales = (torch.ones(shape, dtype=torch.bfloat16) for shape in ((1, _WIDTH), (_WIDTH // group, _WIDTH, 2)))
+    packed = torch.zeros(width // 8, width // (inner_tiles * 16), 32, inner_tiles // 2, dtype=torch.int32)
+    x, scales = (torch.ones(shape, dtype=torch.bfloat16) for shape in ((1, width), (width // group, width, 2)))
     return torch._weight_int4pack_mm(x.to(device), packed.to(device), group, scales.to(device))
 
 
 def _float8(device: str) -> Any:
     kind = torch.float8_e4m3fnuz if torch.version.hip else torch.float8_e4m3fn
-    x, scale = torch.ones(_WIDTH, _WIDTH).to(kind).to(device), torch.ones((), device=device)
+    x, scale = torch.ones(256, 256).to(kind).to(device), torch.ones((), device=device)
     return torch._scaled_mm(x, x.t(), scale_a=scale, scale_b=scale, out_dtype=torch.float16)

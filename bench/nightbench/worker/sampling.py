@@ -1,4 +1,4 @@
-"""Times callables until the median is known well enough, or the time is spent."""
+"""Takes samples until the median is known well enough, or the time is spent."""
 
 from __future__ import annotations
 
@@ -7,29 +7,18 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from . import protocol, timers, timing
-from .timers import Timer, Work, kernel_timer, wall_timer
+import torch
 
-__all__ = ["Samples", "Timer", "Work", "kernel_timer", "relative_interval", "repeat", "sample", "wall_timer"]
-
-# Given the seconds spent on samples so far, says in a word why they are enough.
-ReasonToStop = Callable[[float], "str | None"]
+from . import protocol, timing
+from .timers import RunningShares, Timer, has_thread_clock
 
 PRECISION = 0.01
-_FEWEST_SAMPLES, _FEWEST_FOR_TIGHT = 3, 10
+_FEWEST_SAMPLES, _FEWEST_FOR_TIGHT, _MOST_SAMPLES = 3, 10, 2000
 _SHORTEST_SECONDS, _BLOCK_SECONDS, _TURN_SECONDS = 1.0, 0.005, 0.02  # shorter turns would be mostly cold samples
 _WARM_UP_SECONDS, _WARM_UP_SECONDS_FOR_TURNS = 0.25, 0.1  # each turn warms up again
 _WARM_UP_CALLS = 3  # CUDA graphs replay from the third call
-_MOST_SAMPLES = 2000
-
-
-@dataclass
-class Samples:
-    seconds: list[list[float]]  # per call, for each callable
-    details: dict[str, Any]
 
 
 def relative_interval(values: Sequence[float]) -> float:
@@ -40,92 +29,49 @@ def relative_interval(values: Sequence[float]) -> float:
     return (ordered[count - 1 - outside] - ordered[outside]) / 2 / median if median else math.inf
 
 
-def _warm_up(work: Work, timer: Timer, max_seconds: float) -> int:
+def sample(
+    timers: Sequence[Timer], max_seconds: float, after_warm_up: timing.Work = lambda: None
+) -> tuple[list[list[float]], dict[str, Any]]:
+    """Returns each timer's seconds per call, and the case's details. The timers alternate, so drift hits all alike."""
+    start = time.perf_counter()
+    blocks = [_warm_up(timer, max_seconds) for timer in timers]
+    details: dict[str, Any] = {"calls_per_sample": blocks, "warm_up_seconds": time.perf_counter() - start}
+    gc.collect()
+    gc.freeze()  # torch's own objects would make each later collection a pause of tens of milliseconds
+    after_warm_up()
+    seconds: list[list[float]] = [[] for _ in timers]
+    is_watched = protocol.takes_turns() and len(timers) == 1 and not _accelerators() and has_thread_clock()
+    watched = RunningShares(timers[0]) if is_watched else None
+
+    def once() -> float:
+        for timer, calls, values in zip(timers, blocks, seconds):
+            values.append((watched or timer)(calls))
+        return seconds[-1][-1] * (watched.shares[-1] if watched else 1.0)
+
+    def warm_up_again() -> None:
+        """The other side has filled the processor's caches. A long call notices that too little to be repeated."""
+        for timer, calls in zip(timers, blocks):
+            if calls > 1:
+                timer(1)
+
+    details |= repeat(once, lambda elapsed: _reason_to_stop(seconds, elapsed, max_seconds), warm_up_again)
+    if watched and "turns" in details:
+        details |= watched.details()
+    return seconds, details | {"interval": max(map(relative_interval, seconds))}
+
+
+def _warm_up(timer: Timer, max_seconds: float) -> int:
     """Returns how many calls make a sample long enough for the clock."""
     least = _WARM_UP_SECONDS_FOR_TURNS if protocol.takes_turns() else _WARM_UP_SECONDS
     start, calls, done = time.perf_counter(), 1, 0
     while True:
         before = time.perf_counter()
-        timer(work, calls)
+        timer(calls)
         after, done = time.perf_counter(), done + calls
         if after - before < _BLOCK_SECONDS:
             calls *= 2
         elif after - start >= (least if done >= _WARM_UP_CALLS else max_seconds / 5):
             return calls
-
-
-def sample(
-    works: Sequence[Work], timer: Timer, max_seconds: float, after_warm_up: Callable[[], None] = lambda: None
-) -> Samples:
-    """Several callables alternate, so that a drift of the machine meets them alike."""
-    start = time.perf_counter()
-    blocks = [_warm_up(work, timer, max_seconds) for work in works]
-    warm_up_seconds = time.perf_counter() - start
-    gc.collect()
-    gc.freeze()  # torch's own objects would make each later collection a pause of tens of milliseconds
-    after_warm_up()
-    seconds: list[list[float]] = [[] for _ in works]
-    is_watched = (
-        protocol.takes_turns() and len(works) == 1 and not timing.accelerators_in_use() and timers.can_be_known()
-    )
-    watched = timers.RunningShares(timer) if is_watched else None
-
-    def once() -> float:
-        for work, calls, values in zip(works, blocks, seconds):
-            values.append((watched or timer)(work, calls))
-        return seconds[-1][-1] * (watched.shares[-1] if watched else 1.0)
-
-    def warm_up_again() -> None:
-        """The other side has filled the processor's caches. A long call notices too little to be repeated."""
-        for work, calls in zip(works, blocks):
-            if calls > 1:
-                timer(work, 1)
-
-    details = _measure(once, lambda elapsed: _reason_to_stop(seconds, elapsed, max_seconds), warm_up_again)
-    details.update(watched.details() if watched and "turns" in details else {})
-    interval = max(map(relative_interval, seconds))
-    return Samples(
-        seconds, {**details, "interval": interval, "calls_per_sample": blocks, "warm_up_seconds": warm_up_seconds}
-    )
-
-
-def repeat(once: Callable[[], float], reason_to_stop: ReasonToStop) -> dict[str, Any]:
-    """For a workload that warms up and keeps its samples itself. `once` takes one, and returns its seconds.
-
-    Returns the case's details. In a comparison the two sides decide together when to stop.
-    """
-    return _measure(once, reason_to_stop, lambda: None)
-
-
-def _measure(once: Callable[[], float], reason_to_stop: ReasonToStop, warm_up: Work) -> dict[str, Any]:
-    timing.finish_queued_work()
-    in_turns = protocol.takes_turns() and protocol.wait_for_turn(has_room=timing.has_room_for_another())
-    timing.queueing.clear()
-    began, start = time.time(), time.perf_counter()
-    if in_turns:
-        details: dict[str, Any] = {"stopped": "turns", "turns": _take_turns(once, reason_to_stop, warm_up)}
-    else:
-        once()
-        while not (stopped := reason_to_stop(time.perf_counter() - start)):
-            once()
-        details = {"stopped": stopped}
-    return {**details, "timed": [[began, time.time()]], **timing.queueing.details()}
-
-
-def _take_turns(once: Callable[[], float], reason_to_stop: ReasonToStop, warm_up: Work) -> list[int]:
-    """Returns how many samples each turn gave."""
-    counts, elapsed = [], 0.0
-    while True:
-        start = time.perf_counter()
-        warm_up()
-        costs = [once()]
-        while time.perf_counter() - start < _TURN_SECONDS:
-            costs.append(once())
-        timing.finish_queued_work()
-        counts.append(len(costs))
-        elapsed += time.perf_counter() - start
-        if not protocol.wait_for_turn(seconds=statistics.median(costs), has_enough=bool(reason_to_stop(elapsed))):
-            return counts
 
 
 def _reason_to_stop(seconds: list[list[float]], elapsed: float, max_seconds: float) -> str | None:
@@ -134,3 +80,49 @@ def _reason_to_stop(seconds: list[list[float]], elapsed: float, max_seconds: flo
     if long_enough and all(relative_interval(values) <= PRECISION for values in seconds):
         return "tight"
     return "time" if count >= _MOST_SAMPLES or (count >= _FEWEST_SAMPLES and elapsed >= max_seconds) else None
+
+
+def repeat(
+    once: Callable[[], float], reason_to_stop: Callable[[float], str | None], begin_turn: timing.Work = lambda: None
+) -> dict[str, Any]:
+    """Calls `once`, which takes a sample and returns its seconds, until the time spent gives a reason to stop.
+
+    In a comparison the host decides for both sides when to stop. Returns the case's details.
+    """
+    _finish_queued_work()
+    in_turns = protocol.takes_turns() and protocol.wait_for_turn(has_room=timing.has_room_for_another())
+    timing.queueing.clear()
+    began, start = time.time(), time.perf_counter()
+    if in_turns:
+        details: dict[str, Any] = {"stopped": "turns", "turns": _take_turns(once, reason_to_stop, begin_turn)}
+    else:
+        once()
+        while not (stopped := reason_to_stop(time.perf_counter() - start)):
+            once()
+        details = {"stopped": stopped}
+    return {**details, "timed": [[began, time.time()]], **timing.queueing.details()}
+
+
+def _take_turns(once: Callable[[], float], reason_to_stop: Callable[[float], Any], begin: timing.Work) -> list[int]:
+    """Returns how many samples each turn gave."""
+    counts, elapsed = [], 0.0
+    while True:
+        start = time.perf_counter()
+        begin()
+        costs = [once()]
+        while time.perf_counter() - start < _TURN_SECONDS:
+            costs.append(once())
+        _finish_queued_work()
+        counts.append(len(costs))
+        elapsed += time.perf_counter() - start
+        if not protocol.wait_for_turn(seconds=statistics.median(costs), has_enough=bool(reason_to_stop(elapsed))):
+            return counts
+
+
+def _accelerators() -> list[str]:
+    return [name for name in ("cuda", "xpu") if hasattr(torch, name) and getattr(torch, name).is_initialized()]
+
+
+def _finish_queued_work() -> None:
+    for device in _accelerators():
+        timing.now(device)

@@ -1,4 +1,7 @@
-"""Turns the profiler's trace into the rows of one call: its operators, and the time between them."""
+"""Says where one call's time goes: to operators, by the profiler's trace, or to Python, by samples of its stack.
+
+Torch's own tracer of Python records every call, so its cost has no bound and swells the very time that is in question.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,7 @@ import sysconfig
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -25,12 +27,19 @@ _WORKER = os.path.dirname(__file__)
 _AROUND_CALLS = [os.path.join(_WORKER, name) for name in ("evidence.py", "timing.py")]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _COMPILER = re.compile(r"/torch/_(dynamo|inductor|functorch)/")
+CALL = "nightbench: one call"
+_OPERATOR = re.compile(r"\w+::[\w.]+")
+_ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
+_DTYPES = {"float": "float32", "double": "float64", "half": "float16", "long int": "int64", "long": "int64"}
+_DTYPES |= {"int": "int32", "short int": "int16", "signed char": "int8", "unsigned char": "uint8"}
+_MOST_ROWS, _MOST_SHOWN = 1500, 5000
 
-# Innermost first: the code, and the line.
-Stack = list[tuple[CodeType, int]]
+Stack = list[tuple[CodeType, int]]  # the code and the line of each frame, innermost first
 
 
 class Owner(NamedTuple):
+    """The code to which a sample's time is charged."""
+
     kind: str  # python, generated (code), compiling, or wrapper (of compiled code)
     name: str = ""
     file: str = ""
@@ -39,6 +48,8 @@ class Owner(NamedTuple):
 
 
 class Sampler:
+    """Samples Python's stack with SIGALRM, unless the user's code handles that signal."""
+
     def __init__(self) -> None:
         self.calls: list[tuple[float, float]] = []  # the start and end of each, on the clock of the samples
         self.samples: list[tuple[float, Stack]] = []
@@ -86,23 +97,17 @@ def _origin(path: str) -> str:
     return "library" if is_library else "user"
 
 
-def is_in_work(stack: Stack) -> bool:
-    """Not in the loop around the calls, nor in its wait for the GPU."""
-    nearest = next((code.co_filename for code, _ in stack if _origin(code.co_filename) != "library"), "")
-    return nearest not in _AROUND_CALLS
-
-
-def owner_of(stack: Stack) -> Owner:
-    """The user's nearest named function, unless the compiler's code comes first."""
+def _owner_of(stack: Stack) -> Owner | None:
+    """The user's nearest named function, unless the compiler's code comes first. None between two calls."""
+    if next((code.co_filename for code, _ in stack if _origin(code.co_filename) != "library"), "") in _AROUND_CALLS:
+        return None
     origins = [_origin(code.co_filename) for code, _ in stack]
     if "compiling" in origins:
         return Owner("compiling")
     users = [place for place, origin in enumerate(origins) if origin == "user"]
     called = origins[: users[0] if users else [*origins, "ours"].index("ours")]
-    if "generated" in called:
-        return Owner("generated")
-    if "wrapper" in called:
-        return Owner("wrapper")
+    if kinds := [kind for kind in ("generated", "wrapper") if kind in called]:
+        return Owner(kinds[0])
     named = [place for place, (code, _) in enumerate(stack) if not name_of(code).startswith("<")]
     # A built-in workload has no code of the user's, so there the nearest outside torch stands for it.
     apart = [place for place in named if "/torch/" not in stack[place][0].co_filename]
@@ -116,64 +121,42 @@ def owner_of(stack: Stack) -> Owner:
     return Owner("python", name, os.path.basename(code.co_filename), line, inside)
 
 
-CALL = "nightbench: one call"
-_OPERATOR = re.compile(r"\w+::[\w.]+")
-_ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
-_OF_INPUTS = ("Input type", "Input Dims", "Input Strides")
-_DTYPES = {"float": "float32", "double": "float64", "half": "float16", "long int": "int64", "long": "int64"}
-_DTYPES |= {"int": "int32", "short int": "int16", "signed char": "int8", "unsigned char": "uint8"}
-_MOST_ROWS, _MOST_SHOWN = 1500, 5000
-
-
-@dataclass
 class Span:
-    name: str
-    category: str
-    thread: Any
-    start: float  # microseconds
-    length: float
-    args: dict[str, Any]
-    own: float = 0.0
-    within: str = ""  # the outermost operator, which is the one that was called
-    kernels: list[str] = field(default_factory=list)
+    """One event of the trace that has a length. Times are in microseconds."""
 
-    @property
-    def end(self) -> float:
-        return self.start + self.length
+    def __init__(self, event: dict[str, Any]) -> None:
+        self.name, self.category, self.thread = event["name"][:200], event.get("cat", ""), event["tid"]
+        self.start, self.length, self.end = event["ts"], event["dur"], event["ts"] + event["dur"]
+        self.args = event.get("args", {})
+        self.own = 0.0  # of an operator: its time without the operators that it calls, or on a GPU its kernels' time
+        self.within = ""  # the outermost operator around it, which is the one that Python called
+        self.kernels: list[str] = []
 
 
-def spans(events: Iterable[dict[str, Any]]) -> list[Span]:
-    """Each before those that it contains."""
-    found = [
-        Span(event["name"], event.get("cat", ""), event["tid"], event["ts"], event["dur"], event.get("args", {}))
-        for event in events
-        if event.get("ph") == "X" and event.get("cat") not in ("Trace", "gpu_user_annotation")
-    ]
-    return sorted(found, key=lambda span: (span.start, span.name != CALL, -span.length))
-
-
-def typical(values: Sequence[float]) -> float:
-    """The lower quartile, since a busy machine only ever adds time."""
+def lower_quartile(values: Sequence[float]) -> float:
+    """Stands for the typical time, since a busy machine only ever adds time."""
     return sorted(values)[len(values) // 4]
 
 
-def summarise(events: list[Span], sampler: Sampler) -> dict[str, Any]:
-    marks, starts = [span for span in events if span.name == CALL], [span.start for span in events]
-    calls = [events[bisect.bisect_left(starts, mark.start) : bisect.bisect_right(starts, mark.end)] for mark in marks]
+def summarise(events: list[dict[str, Any]], sampler: Sampler) -> dict[str, Any]:
+    spans = [Span(e) for e in events if e.get("ph") == "X" and e.get("cat") not in ("Trace", "gpu_user_annotation")]
+    spans.sort(key=lambda span: (span.start, span.name != CALL, -span.length))  # a parent before its children
+    marks, starts = [span for span in spans if span.name == CALL], [span.start for span in spans]
+    calls = [spans[bisect.bisect_left(starts, mark.start) : bisect.bisect_right(starts, mark.end)] for mark in marks]
     operators = [_operators(call) for call in calls]
     lengths = [(end - start) * 1e6 for start, end in sampler.calls]
     between = [max(length - sum(span.own for span in call), 0) for length, call in zip(lengths, operators)]
-    owners = list(_sampled_between(marks, operators, sampler))
+    owners = filter(None, map(_owner_of, _stacks_between(marks, operators, sampler)))
     return {
         "calls": len(calls),
         "operators": _operator_rows(operators),
-        "functions": _function_rows(owners, typical(between) / 1e6),
-        "timeline": _timeline(calls[lengths.index(typical(lengths))]),
+        "functions": _function_rows(Counter(owners), lower_quartile(between) / 1e6),
+        "timeline": list(_timeline(calls[lengths.index(lower_quartile(lengths))])),
     }
 
 
 def _operators(call: list[Span]) -> list[Span]:
-    """With their own time: without that of the operators that they call, or on a GPU that of their kernels."""
+    """The operators among one call's spans, with `own`, `within` and `kernels` filled in."""
     operators = [span for span in call if span.category == "cpu_op" and _OPERATOR.fullmatch(span.name)]
     open_spans: dict[Any, list[Span]] = defaultdict(list)
     for span in operators:
@@ -194,7 +177,7 @@ def _operators(call: list[Span]) -> list[Span]:
         if (launcher := launchers.get(kernel.args.get("External id"), kernel)) is kernel:
             operators.append(kernel)
         launcher.own += kernel.length
-        launcher.kernels.append(kernel.name[:200])
+        launcher.kernels.append(kernel.name)
     return operators
 
 
@@ -218,11 +201,11 @@ def _operator_rows(calls: list[list[Span]]) -> list[dict[str, Any]]:
     known: dict[str, tuple[str, str, str]] = {}  # a model's layers repeat the same few inputs
     for number, call in enumerate(calls):
         for span in call:
-            if (raw := str([span.args.get(key) for key in _OF_INPUTS])) not in known:
+            if (raw := str([span.args.get(f"Input {key}") for key in ("type", "Dims", "Strides")])) not in known:
                 known[raw] = _inputs(span.args)
-            rows[(span.name[:200], span.within, *known[raw])].append(span)
-            by_call[span.name[:200]][number] += max(span.own, 0)
-    scale = {name: typical(times) / (sum(times) or 1) / 1e6 for name, times in by_call.items()}
+            rows[(span.name, span.within, *known[raw])].append(span)
+            by_call[span.name][number] += max(span.own, 0)
+    scale = {name: lower_quartile(times) / (sum(times) or 1) / 1e6 for name, times in by_call.items()}
     found: list[dict[str, Any]] = [
         {
             **dict(zip(("name", "within", "dtypes", "shapes", "strides"), key)),
@@ -235,8 +218,8 @@ def _operator_rows(calls: list[list[Span]]) -> list[dict[str, Any]]:
     return sorted(found, key=lambda row: -row["seconds"])[:_MOST_ROWS]
 
 
-def _sampled_between(marks: list[Span], operators: list[list[Span]], sampler: Sampler) -> Iterator[Owner]:
-    """The owners of the samples that were due inside a call, and outside its operators."""
+def _stacks_between(marks: list[Span], operators: list[list[Span]], sampler: Sampler) -> Iterator[Stack]:
+    """The samples that were due inside a call, and outside its operators."""
     starts = [start for start, _ in sampler.calls]
     # A mark opens just before its call and closes just after, which gives the offset between the two clocks.
     offset = statistics.median(
@@ -248,33 +231,25 @@ def _sampled_between(marks: list[Span], operators: list[list[Span]], sampler: Sa
         call, moment = bisect.bisect(starts, due) - 1, due * 1e6 + offset
         last = bisect.bisect(begins, moment) - 1
         if call >= 0 and due < sampler.calls[call][1] and (last < 0 or moment > outermost[last].end):
-            yield from [owner_of(stack)] if is_in_work(stack) else []
+            yield stack
 
 
-def _function_rows(owners: list[Owner], seconds: float) -> list[dict[str, Any]]:
-    rows: dict[tuple[Any, ...], Counter[Owner]] = defaultdict(Counter)
-    for owner in owners:
-        rows[owner[:3]][owner] += 1
-    found = [
-        {**seen.most_common(1)[0][0]._asdict(), "samples": count, "seconds": round(seconds * count / len(owners), 9)}
-        for seen in rows.values()
-        for count in [sum(seen.values())]
-    ]
+def _function_rows(owners: Counter[Owner], seconds: float) -> list[dict[str, Any]]:
+    """Shares `seconds` out among the functions. Each row names the line that was seen most often."""
+    rows: dict[tuple[Any, ...], dict[str, Any]] = {}
+    total = sum(owners.values())
+    for owner, count in owners.most_common():
+        row = rows.setdefault((owner.kind, owner.name, owner.file), {**owner._asdict(), "samples": 0})
+        row["samples"] += count
+        row["seconds"] = round(seconds * row["samples"] / total, 9)
     unsampled = {**Owner("python")._asdict(), "samples": 0, "seconds": seconds}
-    return sorted(found, key=lambda row: -row["seconds"]) or [unsampled]
+    return sorted(rows.values(), key=lambda row: -row["seconds"]) or [unsampled]
 
 
-def _timeline(call: list[Span]) -> list[list[Any]]:
+def _timeline(call: list[Span]) -> Iterator[list[Any]]:
     """The name, track, start, length and shapes of each span of one call."""
     tracks: dict[Any, int] = {}
-    return [
-        [
-            span.name[:200],
-            f"{kind} {tracks.setdefault((kind, span.thread), len(tracks))}",
-            round(span.start - call[0].start, 3),
-            round(span.length, 3),
-            _inputs(span.args)[1],
-        ]
-        for span in call[:_MOST_SHOWN]
-        for kind in ["stream" if span.category in _ON_DEVICE else "thread"]
-    ]
+    for span in call[:_MOST_SHOWN]:
+        kind = "stream" if span.category in _ON_DEVICE else "thread"
+        track = f"{kind} {tracks.setdefault((kind, span.thread), len(tracks))}"
+        yield [span.name, track, round(span.start - call[0].start, 3), round(span.length, 3), _inputs(span.args)[1]]

@@ -1,7 +1,5 @@
 """Job: rewrite pickled shards as safetensors files, which the host can read without torch."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import struct
@@ -16,20 +14,15 @@ _DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", tor
 
 def run(shards: list[str], targets: list[str]) -> None:
     for shard, target in zip(shards, targets):
-        _write(_load(shard), target)
-
-
-def _load(shard: str) -> dict[str, torch.Tensor]:
-    try:
-        tensors = torch.load(shard, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
-    except Exception as error:
-        raise Problem(
-            f"{shard} is truncated, damaged or holds more than tensors ({type(error).__name__}). "
-            "Delete it and fetch the model again"
-        ) from error
-    if not isinstance(tensors, dict) or not all(isinstance(value, torch.Tensor) for value in tensors.values()):
-        raise Problem(f"{shard} is not a flat dict of tensors")
-    return tensors
+        try:
+            tensors = torch.load(shard, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
+        except Exception as error:
+            what = f"{shard} is truncated, damaged or holds more than tensors ({type(error).__name__})"
+            raise Problem(f"{what}. Delete it and fetch the model again") from error
+        if not isinstance(tensors, dict) or not all(isinstance(value, torch.Tensor) for value in tensors.values()):
+            raise Problem(f"{shard} is not a flat dict of tensors")
+        _write(tensors, target)
+        del tensors  # before the next shard is loaded
 
 
 def _write(tensors: dict[str, torch.Tensor], target: str) -> None:

@@ -1,37 +1,36 @@
 """What a workload is to the host, and the cases that it is given."""
 
-import dataclasses
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
 from nightbench.checkpoints.ref import ModelRef
+from nightbench.checkpoints.source import Source
+from nightbench.guard.runtime import Runtime
 from nightbench.model.run import Metric, Reading, Status
 from nightbench.specs.checkout import Checkout
 from nightbench.specs.documents import Model, Variables, as_text, validate
 from nightbench.specs.requirements import parse_requirement
+from nightbench.specs.settings import Settings
 
 if TYPE_CHECKING:
-    from nightbench.checkpoints.source import Source
-    from nightbench.guard.runtime import Runtime
-    from nightbench.specs.settings import Settings
     from nightbench.workloads.context import CaseContext
 
 Text = Annotated[str, Field(min_length=1)]
-Dtype = Literal["bfloat16", "float16", "float32"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+AUTO_DTYPES = ("bfloat16", "float16")  # what `auto` stands for: usually, and on a GPU that lacks the first
+FileT = TypeVar("FileT", bound="SuiteFile")
 
 
-class SeededParameters(Model):
+class TimedParameters(Model):
     seed: NonNegativeInt = 1234
     profile: bool = False
-
-
-class TimedParameters(SeededParameters):
     max_seconds: PositiveFloat = 5.0
 
 
@@ -45,7 +44,7 @@ class SuiteFile(Model):
     workload: str
     timeout: PositiveFloat = 1800
     packages: list[str] = []
-    params: dict[str, Any] = {}
+    params: dict[str, Any] = {}  # as the user wrote them
     matrix: dict[str, list[Any]] = {}
     metrics: dict[str, MetricOptions] = {}  # by a glob of the metric's name
     checkout: Checkout | None = None
@@ -76,8 +75,7 @@ class Suite:
     path: Path
     workload: "Workload"
     file: SuiteFile
-    # Sets of parameters that are no cross product. Each is crossed with the matrix.
-    rows: list[dict[str, Any]] = field(default_factory=lambda: [{}])
+    rows: tuple[Mapping[str, object], ...] = ({},)  # sets of parameters, each of which is crossed with the matrix
 
     @property
     def folder(self) -> Path:
@@ -87,6 +85,10 @@ class Suite:
     def checkout(self) -> Checkout | None:
         return self.file.checkout.relative_to(self.folder) if self.file.checkout else None
 
+    def file_as(self, kind: type[FileT]) -> FileT:
+        assert isinstance(self.file, kind)
+        return self.file
+
 
 @dataclass(frozen=True)
 class Case:
@@ -94,14 +96,10 @@ class Case:
     name: str
     params: dict[str, Any]
     timeout: float
-    overridden: frozenset[str]
+    overridden: frozenset[str]  # the parameters that `--set` gave
+    version: int
     asked_in: Path = field(default_factory=Path.cwd)
     revisions: Mapping[str, str] = field(default_factory=dict)  # by model, of a run that is measured again
-    own_version: int | None = None  # set by `Workload.fit`, where a change of ours moved only some cases' numbers
-
-    @property
-    def version(self) -> int:
-        return self.own_version or self.workload.version
 
     @property
     def workload(self) -> "Workload":
@@ -111,14 +109,12 @@ class Case:
     def title(self) -> str:
         return self.name if self.name == self.suite.name else f"{self.suite.name}/{self.name}"
 
-    def folder_of(self, parameter: str) -> Path:
-        """Where a relative path starts: at the suite's file, or for `--set` where the user stands."""
-        return self.asked_in if parameter in self.overridden else self.suite.folder
-
     @property
     def model_ref(self) -> ModelRef:
+        """A relative path starts at the suite's file, or for `--set` where the user stands."""
         model = self.params["model"]
-        return ModelRef.parse(model, self.revisions.get(model) or self.params.get("revision"), self.folder_of("model"))
+        folder = self.asked_in if "model" in self.overridden else self.suite.folder
+        return ModelRef.parse(model, self.revisions.get(model) or self.params.get("revision"), folder)
 
 
 @dataclass(frozen=True)
@@ -126,15 +122,14 @@ class Measurement:
     status: Status
     error: str | None = None
     metrics: dict[str, Metric] = field(default_factory=dict)
-    details: dict[str, Any] = field(default_factory=dict)
-    # Named results of the same process, such as each model of a userbenchmark. Each becomes a case entry.
-    parts: list[Reading] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)  # whatever the worker says of itself
+    parts: list[Reading] = field(default_factory=list)  # named results of the same process. Each becomes a case entry
     flags: dict[str, str] = field(default_factory=dict)  # why its numbers are in doubt, by a short name
 
 
 class Workload(ABC):
-    # Raised whenever our code moves the numbers, so that this never reads as a change in torch.
-    version: ClassVar[int]
+    version: ClassVar[int] = 1  # raise it whenever our code moves the numbers, so that torch is never blamed for that
+    version_on_gpu: ClassVar[int | None] = None  # where only a GPU's numbers have moved
     needs_torch: ClassVar[bool] = True
     suite_file: ClassVar[type[SuiteFile]] = SuiteFile
     parameters: ClassVar[type[Model] | None] = None  # None takes any
@@ -143,20 +138,23 @@ class Workload(ABC):
     def parameter_names(self) -> list[str] | None:
         return list(self.parameters.model_fields) if self.parameters else None
 
-    def assignments_from_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """These win over the suite's file. `given` are those of --set, which win over these."""
+    def assignments_from_variables(self, given: Mapping[str, object]) -> Mapping[str, object]:
+        """Parameters that environment variables set. They win over the suite's file, and `--set` (`given`) wins."""
         return {}
 
-    def split(self, params: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def split(self, params: Mapping[str, Any]) -> list[dict[str, str]]:
         """Turns one checked cell of the matrix into any number of cases, each with these further axes."""
         return [{}]
 
-    def case_name(self, axes: Mapping[str, Any], params: Mapping[str, Any]) -> str:
+    def case_name(self, axes: Mapping[str, object], params: Mapping[str, Any]) -> str:
         return ",".join(f"{key}={as_text(value)}" for key, value in axes.items())
 
     def fit(self, case: Case, device: str, torch: Mapping[str, Any]) -> Case:
-        """Settles what depends on the device, such as a dtype of `auto`. `torch` is what the probe saw."""
-        return case
+        """Settles what depends on the device: the version, and a dtype of `auto`. `torch` is what the probe saw."""
+        if self.parameters and case.params.get("dtype") == "auto":
+            is_old = device == "cuda" and tuple(torch["capability"]) < (8, 0)
+            case = replace(case, params=case.params | {"dtype": AUTO_DTYPES[1] if is_old else AUTO_DTYPES[0]})
+        return replace(case, version=self.version_on_gpu) if device == "cuda" and self.version_on_gpu else case
 
     def other_names(self, case: Case) -> list[str]:
         """What `fit` may rename the case to. `--only` takes these too."""
@@ -172,19 +170,18 @@ class Workload(ABC):
 
     def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
         """Returns them with the defaults filled in."""
-        if self.parameters is None:
-            return dict(params)
+        assert self.parameters, "a workload that takes any parameter checks them itself"
         return validate(self.parameters, params, where, "parameter").model_dump()
 
     def check_case(self, case: Case, has_checkout: bool) -> None:  # noqa: B027 (optional)
-        """Refuse what is wrong only in the light of the env spec."""
+        """Refuse a case that cannot run with this env spec, or on this machine's files."""
 
     def packages(self, case: Case) -> list[str]:
         """What the case needs beside torch and its suite's `packages`."""
         return []
 
     def variables(self, case: Case) -> dict[str, str]:
-        """For the case's process."""
+        """The environment variables of the case's process."""
         return case.suite.file.env
 
     def needs_gpu(self, case: Case) -> str | None:
@@ -198,34 +195,22 @@ class Workload(ABC):
     def stays_on_cpu(self, case: Case) -> bool:
         return False
 
-    def folders(self, case: Case, settings: "Settings") -> list[Path]:
+    def folders(self, case: Case, settings: Settings) -> list[Path]:
         """What the case reads beside its suite and its model.pth, for a container to mount."""
         return []
 
-    def prepare(self, case: Case, runtime: "Runtime") -> None:  # noqa: B027 (optional)
+    def prepare(self, case: Case, runtime: Runtime) -> None:  # noqa: B027 (optional)
         """Slow work, such as a download, that must not happen while the GPUs are held."""
 
-    def revision(self, case: Case, runtime: "Runtime") -> str | None:
-        """Of a model that `prepare` fetches for this case alone, as its details name it."""
+    def revision(self, case: Case, runtime: Runtime) -> str | None:
+        """The revision of a model that `prepare` fetches for this case alone."""
         return None
 
     def model(self, case: Case) -> ModelRef | None:
         return None
 
-    def check_model(self, case: Case, source: "Source") -> None:  # noqa: B027 (optional)
+    def check_model(self, case: Case, source: Source) -> None:  # noqa: B027 (optional)
         """Refuse a case that cannot run on this model, before its weights are fetched."""
 
     @abstractmethod
     def measure(self, case: Case, context: "CaseContext") -> Measurement: ...
-
-
-DtypeOrAuto = Literal["auto", "bfloat16", "float16", "float32"]
-USUAL, ON_OLD_CARDS = "bfloat16", "float16"
-_FIRST_WITH_BFLOAT16 = (8, 0)
-
-
-def with_dtype_chosen(case: Case, device: str, torch: Mapping[str, Any]) -> Case:
-    if case.params["dtype"] != "auto":
-        return case
-    is_old = device == "cuda" and tuple(torch["capability"]) < _FIRST_WITH_BFLOAT16
-    return dataclasses.replace(case, params=case.params | {"dtype": ON_OLD_CARDS if is_old else USUAL})

@@ -2,9 +2,8 @@
 
 import signal
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
@@ -37,6 +36,9 @@ class CaseContext:
     def python(self) -> str:
         return self.interpreter.python
 
+    def with_variables(self, variables: Mapping[str, str]) -> "CaseContext":
+        return replace(self, interpreter=self.interpreter.with_variables(variables))
+
     def run(self, argv: Sequence[str], variables: Mapping[str, str], cwd: Path, keep_stdout: bool = False) -> Finished:
         return self.interpreter.run(
             self.runtime.guard,
@@ -50,7 +52,7 @@ class CaseContext:
             log_captured=keep_stdout,
         )
 
-    def run_worker(self, job_name: str, **arguments: Any) -> Measurement:
+    def run_worker(self, job_name: str, **arguments: object) -> Measurement:
         job = Job.create(self.runtime.guard, job_name, arguments)
         return self.run_in_turns(self, job) if self.run_in_turns else self.run_alone(job)
 
@@ -69,13 +71,9 @@ class CaseContext:
 
     def failure(self, finished: Finished) -> Measurement:
         if finished.timed_out:
-            return Measurement(
-                Status.TIMEOUT, f"still running after {self.timeout:g} s. Raise it with `--set timeout=`"
-            )
-        said = finished.last_lines(1)
-        if finished.code == -signal.SIGKILL:
-            said = "perhaps for lack of memory"
+            error = f"still running after {self.timeout:g} s. Raise it with `--set timeout=`"
+            return Measurement(Status.TIMEOUT, error)
+        said = "perhaps for lack of memory" if finished.code == -signal.SIGKILL else finished.last_lines(1)
+        error = f"the process {finished.ending}: {said}" if said else f"the process {finished.ending}"
         ran_out = any(sign in finished.last_lines(3) for sign in ("MemoryError", "CUDA out of memory"))
-        return Measurement(
-            Status.OOM if ran_out else Status.FAILED, f"the process {finished.ending}" + (said and f": {said}")
-        )
+        return Measurement(Status.OOM if ran_out else Status.FAILED, error)

@@ -1,9 +1,8 @@
 """The `function` workload: the user's function makes a callable, and the timing core measures it."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pydantic import PositiveInt, field_validator, model_validator
 
@@ -11,10 +10,8 @@ from nightbench.base.errors import BadInput, suggest
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import as_text, validate
 from nightbench.workloads.base import Case, Measurement, Suite, SuiteFile, TimedParameters
+from nightbench.workloads.context import CaseContext
 from nightbench.workloads.placeholders import BUILT_IN, UsersWorkload, placeholders_in
-
-if TYPE_CHECKING:
-    from nightbench.workloads.context import CaseContext
 
 
 class FunctionFile(SuiteFile):
@@ -41,23 +38,13 @@ class FunctionFile(SuiteFile):
         return entry
 
 
-def _file(suite: Suite) -> FunctionFile:
-    assert isinstance(suite.file, FunctionFile)
-    return suite.file
-
-
-def _entry(suite: Suite) -> tuple[str, str]:
-    source, _, name = _file(suite).entry.rpartition(":")
-    return (str(suite.folder / source) if source.endswith(".py") else source), name
-
-
-def _timing(params: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _timing(params: Mapping[str, Any], where: str) -> TimedParameters:
     ours = {key: value for key, value in params.items() if key in TimedParameters.model_fields}
-    return validate(TimedParameters, ours, where, "parameter").model_dump()
+    return validate(TimedParameters, ours, where, "parameter")
 
 
 class FunctionWorkload(UsersWorkload):
-    version = 1
+    version_on_gpu = 2  # the time leaves out the host's launch, and the peak memory cuBLAS's workspaces
     suite_file = FunctionFile
     reserved_parameters = tuple(TimedParameters.model_fields)
 
@@ -65,55 +52,42 @@ class FunctionWorkload(UsersWorkload):
         return placeholders_in(value for value in params.values() if isinstance(value, str)).intersection(BUILT_IN)
 
     def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
-        source, _ = _entry(suite)
-        if source.endswith(".py") and not (suite.folder / source).is_file():
+        file = suite.file_as(FunctionFile)
+        if (source := suite.folder / file.entry.rpartition(":")[0]).name.endswith(".py") and not source.is_file():
             raise BadInput(f"{suite.path}: 'entry': there is no file {source}. The path starts at the suite's folder")
         _timing(params, where)
-        if processes := _file(suite).processes:
-            # As a parameter, it is part of the series, and can be swept or set.
-            params = {"processes": processes, **params}
+        if file.processes:
+            params = {"processes": file.processes, **params}  # so it is part of the series, and can be swept or set
             if type(params["processes"]) is not int or params["processes"] < 1:
                 raise BadInput(f"{where}: 'processes' should be a number of 1 or more, not {params['processes']!r}")
         return super().check_params(params, suite, where)
 
-    def fit(self, case: Case, device: str, torch: Mapping[str, Any]) -> Case:
-        return dataclasses.replace(case, own_version=2) if device == "cuda" else case
-
     def gpu_count(self, case: Case) -> int:
-        return int(case.params["processes"]) if _file(case.suite).processes else 1
+        return int(case.params["processes"]) if case.suite.file_as(FunctionFile).processes else 1
 
-    def measure(self, case: Case, context: "CaseContext") -> Measurement:
-        file, fill = _file(case.suite), self.filler(case, context, {})
-        source, name = _entry(case.suite)
-
-        def filled(params: Mapping[str, Any]) -> dict[str, Any]:
-            return {key: fill(value) if isinstance(value, str) else value for key, value in params.items()}
-
+    def measure(self, case: Case, context: CaseContext) -> Measurement:
+        file, fill = case.suite.file_as(FunctionFile), self.filler(case, context, {})
+        (source, name), folder, project = file.entry.rsplit(":", 1), case.suite.folder, context.runtime.settings.root
+        source = str(folder / source) if source.endswith(".py") else source
+        params = {key: fill(value) if isinstance(value, str) else value for key, value in case.params.items()}
+        baseline = {key: fill(value) if isinstance(value, str) else value for key, value in file.baseline.items()}
         is_baseline = all(as_text(case.params[key]) == as_text(value) for key, value in file.baseline.items())
-        folders = {"folder": str(case.suite.folder), "project": str(context.runtime.settings.root)}
         measurement = context.run_worker(
             "function",
-            entry={"source": source, "name": name, **folders},
-            params=filled(case.params),
-            options=_timing(case.params, case.title),
+            entry={"source": source, "name": name, "folder": str(folder), "project": str(project)},
+            params=params,
+            options=_timing(case.params, case.title).model_dump(),
             device=context.device,
-            baseline=None if is_baseline else filled(case.params | file.baseline),
+            baseline=None if is_baseline else params | baseline,
             processes=file.processes and case.params["processes"],
         )
         if file.baseline:
             measurement.details["baseline"] = file.baseline
-        return _with_own_metrics(measurement)
+        for name, value in measurement.details.pop("own_metrics", {}).items():
+            from nightbench.formats.readers.report import add
 
-
-def _with_own_metrics(measurement: Measurement) -> Measurement:
-    """Their names say their units and directions, as in a result file."""
-    if not (own := measurement.details.pop("own_metrics", None)):
+            if name in measurement.metrics:
+                return Measurement(Status.FAILED, f"'metrics' gave '{name}', a metric of nightbench's own. Rename it")
+            add(reading := Reading(), name, [value])  # its name says its unit, as in a result file
+            measurement.metrics.update(reading.metrics)
         return measurement
-    from nightbench.formats.readers.report import add
-
-    if taken := sorted(own.keys() & measurement.metrics.keys()):
-        return Measurement(Status.FAILED, f"'metrics' gave '{taken[0]}', which nightbench measures itself. Rename it")
-    reading = Reading()
-    for name, value in own.items():
-        add(reading, name, [value])
-    return dataclasses.replace(measurement, metrics=measurement.metrics | reading.metrics)

@@ -4,28 +4,26 @@ import dataclasses
 import platform
 import random
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from nightbench.base.errors import BadInput, CheckpointFailure
 from nightbench.checkpoints.ref import DEFAULT_MODEL, ModelRef
-from nightbench.workloads.base import Case, DtypeOrAuto, Measurement, Text, TimedParameters, Workload, with_dtype_chosen
+from nightbench.checkpoints.source import Source
+from nightbench.workloads.base import Case, Dtype, Measurement, Text, TimedParameters, Workload
+from nightbench.workloads.context import CaseContext
 from nightbench.workloads.torchao import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
-
-if TYPE_CHECKING:
-    from nightbench.checkpoints.source import Source
-    from nightbench.workloads.context import CaseContext
 
 _DEFAULT_PROMPT = "Hello, my name is"
 _STAND_IN_PROMPT_LENGTH = 6
-_SPINS = 3000  # about 0.1 ms on x86-64, which outlasts the Python between two blocks
+_SHORT_SPINS = {"GOMP_SPINCOUNT": "3000"}  # about 0.1 ms on x86-64, which outlasts the Python between two blocks
 
 
 class Parameters(TimedParameters):
     model: Text = DEFAULT_MODEL
     revision: Text | None = None
-    dtype: DtypeOrAuto = "auto"
+    dtype: Dtype = "auto"
     compile: bool = False
     compile_prefill: bool = False
     compile_scope: Literal["auto", "block", "model"] = "auto"
@@ -51,13 +49,12 @@ class Parameters(TimedParameters):
 
 
 class LlamaWorkload(Workload):
-    version = 1
     parameters = Parameters
 
     def fit(self, case: Case, device: str, torch: Mapping[str, Any]) -> Case:
-        # 2: compiled decoding has inductor's attention on a GPU, and reads two rows at once and spins less on a CPU.
+        # Version 2 has inductor's attention on a GPU. On a CPU it reads two rows at once, and its threads spin less.
         moved = _is_tuned(case) and (device == "cpu" or case.params["matvec"] == "auto")
-        return dataclasses.replace(with_dtype_chosen(case, device, torch), own_version=2 if moved else None)
+        return dataclasses.replace(super().fit(case, device, torch), version=2 if moved else self.version)
 
     def packages(self, case: Case) -> list[str]:
         return [] if case.params["quantization"] == "none" else TORCHAO_PACKAGES
@@ -68,23 +65,17 @@ class LlamaWorkload(Workload):
     def model(self, case: Case) -> ModelRef:
         return case.model_ref
 
-    def check_model(self, case: Case, source: "Source") -> None:
+    def check_model(self, case: Case, source: Source) -> None:
         _check_context(case, source, case.params["prompt_length"] or 1)
 
-    def measure(self, case: Case, context: "CaseContext") -> Measurement:
+    def measure(self, case: Case, context: CaseContext) -> Measurement:
         source = context.sources[self.model(case)]
         prompt = _prompt_tokens(case, source, context)
         _check_context(case, source, len(prompt))
         if context.device == "cpu" and _is_tuned(case):
             context = _with_short_spins(context)
-        measurement = context.run_worker(
-            "llama",
-            params=case.params,
-            device=context.device,
-            pth=str(source.pth),
-            architecture=dataclasses.asdict(source.architecture),
-            prompt=prompt,
-        )
+        model = {"pth": str(source.pth), "architecture": dataclasses.asdict(source.architecture)}
+        measurement = context.run_worker("llama", params=case.params, device=context.device, prompt=prompt, **model)
         measurement.details["checkpoint"] = {"model": case.params["model"], "revision": source.commit}
         return measurement
 
@@ -93,19 +84,16 @@ def _is_tuned(case: Case) -> bool:
     return bool(case.params["compile"] and case.params["matvec"] != "linear")
 
 
-def _with_short_spins(context: "CaseContext") -> "CaseContext":
+def _with_short_spins(context: CaseContext) -> CaseContext:
     """A compiled token passes some 450 OpenMP barriers, and by default a thread spins at each for up to 10 ms.
 
     When another process takes a core, the spinning keeps the awaited thread from running at all.
     """
-    interpreter = context.interpreter
-    given = interpreter.all_variables().keys()
-    if platform.machine() != "x86_64" or given & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}:
-        return context
-    return dataclasses.replace(context, interpreter=interpreter.with_variables({"GOMP_SPINCOUNT": str(_SPINS)}))
+    is_chosen = context.interpreter.all_variables().keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
+    return context if is_chosen or platform.machine() != "x86_64" else context.with_variables(_SHORT_SPINS)
 
 
-def _check_context(case: Case, source: "Source", prompt_length: int) -> None:
+def _check_context(case: Case, source: Source, prompt_length: int) -> None:
     longest = source.architecture.rope.longest_context
     if prompt_length + case.params["max_new_tokens"] > longest:
         raise BadInput(
@@ -114,7 +102,7 @@ def _check_context(case: Case, source: "Source", prompt_length: int) -> None:
         )
 
 
-def _prompt_tokens(case: Case, source: "Source", context: "CaseContext") -> list[int]:
+def _prompt_tokens(case: Case, source: Source, context: CaseContext) -> list[int]:
     length, vocab = case.params["prompt_length"], source.architecture.vocab
     tokenizer_file = source.folder / "tokenizer.json"
     if not tokenizer_file.is_file():

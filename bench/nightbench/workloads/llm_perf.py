@@ -2,22 +2,19 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from nightbench.base.errors import BadInput, CheckpointFailure, suggest
 from nightbench.checkpoints.ref import DEFAULT_MODEL
+from nightbench.checkpoints.snapshot import Snapshot, fetch_snapshot, snapshot_folder
+from nightbench.guard.runtime import Runtime
 from nightbench.specs.settings import Settings
-from nightbench.workloads.base import Case, Dtype, Measurement, Text, TimedParameters, Workload
+from nightbench.workloads.base import Case, Measurement, Text, TimedParameters, Workload
+from nightbench.workloads.context import CaseContext
 from nightbench.workloads.torchao import TORCHAO_PACKAGES, recipe_needs_gpu
-
-if TYPE_CHECKING:
-    from nightbench.checkpoints.snapshot import Snapshot
-    from nightbench.guard.runtime import Runtime
-    from nightbench.workloads.context import CaseContext
 
 # The leaderboard's names. torchao-int8wo is ours: it is the one that a CPU can run.
 _WEIGHTS = {
@@ -44,34 +41,23 @@ class Parameters(TimedParameters):
     model: Text = DEFAULT_MODEL
     revision: Text | None = None
     subset: Literal["unquantized", "torchao", "bnb", "gptq", "awq"] = "unquantized"
-    weights: str | None = None
-    dtype: Dtype | None = None
+    weights: Literal[*_SUBSET_OF] | None = None  # type: ignore[valid-type]
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
     attention: Literal["eager", "sdpa", "flash", "flash_attention_2"] = "sdpa"
     random_weights: bool = True
     trust_remote_code: bool = False
     batch_size: PositiveInt = 1
     prompt_length: PositiveInt = 256
-    max_new_tokens: PositiveInt = 64
+    max_new_tokens: Annotated[int, Field(ge=2)] = 64  # the first is the prefill's, and the rest are the decoding
     max_seconds: PositiveFloat = 10.0
     machine: Text | None = None
 
-    @model_validator(mode="after")
-    def _known_weights(self) -> Self:
-        if self.weights is not None and self.weights not in _SUBSET_OF:
-            raise ValueError(f"unknown weights '{self.weights}'. {suggest(self.weights, _SUBSET_OF)}")
-        if self.max_new_tokens < 2:
-            raise ValueError("max_new_tokens must be at least 2, or there is no decoding to time")
-        return self
-
 
 class LlmPerfWorkload(Workload):
-    version = 1
     parameters = Parameters
 
-    def assignments_from_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        found: dict[str, Any] = {
-            name.lower(): os.environ[name] for name in ("SUBSET", "MACHINE") if os.environ.get(name)
-        }
+    def assignments_from_variables(self, given: Mapping[str, object]) -> Mapping[str, object]:
+        found: dict[str, Any] = {key: os.getenv(key.upper()) for key in ("subset", "machine") if os.getenv(key.upper())}
         if found.get("subset", "unquantized") not in _WEIGHTS and "subset" not in given:
             raise BadInput(f"SUBSET cannot be '{found['subset']}'. {suggest(found['subset'], _WEIGHTS)}")
         if (count := os.environ.get("BENCHMARK_TOP_N", "").strip()) and "model" not in given:
@@ -82,27 +68,23 @@ class LlmPerfWorkload(Workload):
             found["model"] = most_downloaded(int(count))
         return found
 
-    def split(self, params: Mapping[str, Any]) -> list[dict[str, Any]]:
-        names = [params["weights"]] if params["weights"] else _WEIGHTS[params["subset"]]
-        if params["subset"] == "unquantized" and params["dtype"] and not params["weights"]:
-            names = [params["dtype"]]
+    def split(self, params: Mapping[str, Any]) -> list[dict[str, str]]:
+        chosen = params["weights"] or (params["subset"] == "unquantized" and params["dtype"])
         attention = "flash_attention_2" if params["attention"] == "flash" else params["attention"]
         cells = []
-        for name in names:
-            subset = _SUBSET_OF[name]
-            usual = "bfloat16" if subset == "torchao" else "float16"
-            dtype = name if subset == "unquantized" else params["dtype"] or usual
+        for weights in [chosen] if chosen else _WEIGHTS[params["subset"]]:
+            subset = _SUBSET_OF[weights]
+            dtype = weights if subset == "unquantized" else params["dtype"] or _usual_dtype(subset)
             if (dtype, attention) != ("float32", "flash_attention_2"):
-                cells.append({"weights": name, "subset": subset, "dtype": dtype, "attention": attention})
+                cells.append({"weights": weights, "subset": subset, "dtype": dtype, "attention": attention})
         return cells
 
-    def case_name(self, axes: Mapping[str, Any], params: Mapping[str, Any]) -> str:
+    def case_name(self, axes: Mapping[str, object], params: Mapping[str, Any]) -> str:
         others = {key: value for key, value in axes.items() if key not in (*_IN_THE_NAME, "subset", "dtype")}
-        if params["dtype"] not in (params["weights"], "bfloat16" if params["subset"] == "torchao" else "float16"):
+        if params["dtype"] not in (params["weights"], _usual_dtype(params["subset"])):
             others["dtype"] = params["dtype"]
-        return ",".join(
-            filter(None, ("-".join(params[key] for key in _IN_THE_NAME), super().case_name(others, params)))
-        )
+        name = "-".join(params[key] for key in _IN_THE_NAME)
+        return f"{name},{super().case_name(others, params)}" if others else name
 
     def packages(self, case: Case) -> list[str]:
         return ["transformers", *_PACKAGES[case.params["subset"]]]
@@ -115,35 +97,32 @@ class LlmPerfWorkload(Workload):
         return recipe_needs_gpu(case.params["weights"].removeprefix("torchao-"))
 
     def check_case(self, case: Case, has_checkout: bool) -> None:
-        ref = case.model_ref
-        if ref.is_local and not Path(ref.model, "config.json").is_file():
+        if (ref := case.model_ref).is_local and not Path(ref.model, "config.json").is_file():
             raise CheckpointFailure(f"the model {ref.model} is not a folder with a config.json, nor a Hub id")
 
     def folders(self, case: Case, settings: Settings) -> list[Path]:
-        from nightbench.checkpoints.snapshot import snapshot_folder
-
         return [snapshot_folder(case.model_ref, settings)]
 
-    def prepare(self, case: Case, runtime: "Runtime") -> None:
-        # One gated model among fifty costs its own cases, which report the failure.
-        with suppress(CheckpointFailure):
-            _snapshot(case, runtime)
+    def prepare(self, case: Case, runtime: Runtime) -> None:
+        self.revision(case, runtime)  # which fetches the model
 
-    def revision(self, case: Case, runtime: "Runtime") -> str | None:
+    def revision(self, case: Case, runtime: Runtime) -> str | None:
         try:
             return _snapshot(case, runtime).commit
-        except CheckpointFailure:
+        except CheckpointFailure:  # one gated model among fifty fails only its own cases, when they are measured
             return "unknown"
 
-    def measure(self, case: Case, context: "CaseContext") -> Measurement:
+    def measure(self, case: Case, context: CaseContext) -> Measurement:
         snapshot = _snapshot(case, context.runtime)
-        arguments = {"params": case.params, "device": context.device, "folder": str(snapshot.folder)}
-        measurement = context.run_worker("llm_perf", **arguments)
+        folder = str(snapshot.folder)
+        measurement = context.run_worker("llm_perf", params=case.params, device=context.device, folder=folder)
         measurement.details["checkpoint"] = {"model": case.params["model"], "revision": snapshot.commit}
         return measurement
 
 
-def _snapshot(case: Case, runtime: "Runtime") -> "Snapshot":
-    from nightbench.checkpoints.snapshot import fetch_snapshot
+def _usual_dtype(subset: str) -> str:
+    return "bfloat16" if subset == "torchao" else "float16"
 
+
+def _snapshot(case: Case, runtime: Runtime) -> Snapshot:
     return fetch_snapshot(case.model_ref, not case.params["random_weights"], case.params["trust_remote_code"], runtime)

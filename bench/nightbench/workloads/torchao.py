@@ -1,4 +1,4 @@
-"""torchao's microbenchmark YAML, as rows of parameters for the `micro` workload."""
+"""What the host knows of torchao: the names of its recipes, and its microbenchmark YAML as rows for `micro`."""
 
 import itertools
 import re
@@ -20,21 +20,7 @@ _RECIPE = re.compile(
     rf"|{_INTX}-[1-8]-\d+-([Tt]rue|[Ff]alse|[01])"
 )
 _EXAMPLES = ("int8wo", "int8dq", "float8wo", "float8dq-tensor", "float8dq-row", "int4wo-128", f"{_INTX}-4-32-true")
-
-
-def check_recipe(name: str, unquantized: str) -> str:
-    if name != unquantized and not _RECIPE.fullmatch(name):
-        raise ValueError(f"unknown recipe '{name}'. {suggest(name, (unquantized, *_EXAMPLES))}")
-    return name
-
-
-def recipe_needs_gpu(name: str) -> str | None:
-    return name if name.startswith(("int4wo", "float8dq")) else None
-
-
-MOST_CASES = 100_000
-MOST_VALUES = 1_000_000  # with aliases expanded
-
+MOST_VALUES = 1_000_000  # in a YAML file, with its aliases expanded
 _LONG = (16384, 128000)
 # The Ms, and the (K, N) pairs, of each model's linear layers.
 _MODEL_SHAPES = {
@@ -49,16 +35,24 @@ _POWERS = {"pow2": (10, 14), "pow2_extended": (10, 14), "small_sweep": (10, 14),
 _Power = Annotated[int, Field(ge=1, le=30)]
 
 
+def check_recipe(name: str, unquantized: str) -> str:
+    if name != unquantized and not _RECIPE.fullmatch(name):
+        raise ValueError(f"unknown recipe '{name}'. {suggest(name, (unquantized, *_EXAMPLES))}")
+    return name
+
+
+def recipe_needs_gpu(name: str) -> str | None:
+    return name if name.startswith(("int4wo", "float8dq")) else None
+
+
 class _Shapes(Model):
-    name: str
+    name: Literal["custom", *_MODEL_SHAPES, *_POWERS]  # type: ignore[valid-type]
     shapes: list[Annotated[list[PositiveInt], Field(min_length=3, max_length=3)]] = []
     min_power: _Power | None = None
     max_power: _Power | None = None
 
     @model_validator(mode="after")
     def _gives_shapes(self) -> Self:
-        if self.name not in (kinds := ["custom", *_MODEL_SHAPES, *_POWERS]):
-            raise ValueError(f"unknown kind of shape '{self.name}'. {suggest(self.name, kinds)}")
         if not any(self.expand()):
             raise ValueError(f"'{self.name}' gives no shapes. Check `shapes`, or `min_power` and `max_power`")
         return self
@@ -89,7 +83,7 @@ class _Entry(Model):
     enable_profiler: bool = False
     enable_memory_profiler: bool = False  # memory is always measured
 
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, object]:
         return {
             "model_type": self.model_type,
             "dtype": self.high_precision_dtype.removeprefix("torch."),
@@ -106,23 +100,8 @@ class _Config(Model):
     sparsity_config_recipe_names: list[str | None] | None = None
     model_params: Annotated[list[_Entry], Field(min_length=1)]
 
-    def recipes(self) -> Iterator[dict[str, str]]:
-        for name in self.quantization_config_recipe_names or ["baseline"]:
-            yield {"quantization": name}
-        for name in filter(None, self.sparsity_config_recipe_names or []):
-            yield {"sparsity": "2:4" if name.startswith("semi") else name}
-
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """YAML would keep the last of two equal keys without a word."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' stands twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
     def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
         """To YAML 1.1, a bare 2:4 is 124, in base 60."""
         return node.value if ":" in node.value else super().construct_yaml_int(node)
@@ -131,40 +110,39 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 
 
-def _read_yaml(path: Path) -> Any:
+def _check_nodes(root: yaml.Node | None, path: Path) -> None:
+    """Refuses aliases that expand without bounds, and a key that stands twice, of which YAML would keep the last."""
+    waiting = [root]
+    for _ in range(MOST_VALUES + 1):
+        if not waiting:
+            return
+        if isinstance(node := waiting.pop(), yaml.SequenceNode):
+            waiting += node.value
+        elif isinstance(node, yaml.MappingNode):
+            waiting += itertools.chain.from_iterable(node.value)
+            seen: dict[object, yaml.Node] = {}
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode) and seen.setdefault(key.value, key) is not key:
+                    raise BadInput(f"{path}, line {key.start_mark.line + 1}: the key '{key.value}' stands twice")
+    raise BadInput(f"{path}: with its aliases expanded, it has over {MOST_VALUES:,} values, which is the limit")
+
+
+def read_torchao_config(path: Path) -> Iterator[dict[str, object]]:
     try:
         loader = _Loader(read_text(path))
-        root = loader.get_single_node()
-        if root is None:
-            return None
-        if next(itertools.islice(_nodes(root), MOST_VALUES, None), None):
-            raise BadInput(f"{path}: with its aliases expanded, it has over {MOST_VALUES:,} values, which is the limit")
-        return loader.construct_document(root)
+        _check_nodes(root := loader.get_single_node(), path)
+        content = root and loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise BadInput(f"{path}{line}: this is not valid YAML: {error.problem}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid YAML: {error}") from error
-
-
-def _nodes(root: yaml.Node) -> Iterator[yaml.Node]:
-    waiting = [root]
-    while waiting:
-        yield (node := waiting.pop())
-        if not isinstance(node, yaml.ScalarNode):
-            waiting += itertools.chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
-
-
-def read_torchao_config(path: Path) -> list[dict[str, Any]]:
-    content = _read_yaml(path)
     if not isinstance(content, dict):
         raise BadInput(f"{path}: a YAML suite is torchao's microbenchmark config, with 'model_params' at its top")
     config = validate(_Config, content, str(path))
-    rows = (
-        entry.params() | {"shape": "x".join(map(str, shape))} | recipe
-        for entry in config.model_params
-        for shapes in entry.matrix_shapes
-        for shape in shapes.expand()
-        for recipe in config.recipes()
-    )
-    return list(itertools.islice(rows, MOST_CASES + 1))
+    recipes = [{"quantization": name} for name in config.quantization_config_recipe_names or ["baseline"]]
+    for name in filter(None, config.sparsity_config_recipe_names or []):
+        recipes.append({"sparsity": "2:4" if name.startswith("semi") else name})
+    for entry in config.model_params:
+        for shape in itertools.chain.from_iterable(shapes.expand() for shapes in entry.matrix_shapes):
+            yield from ({**entry.params(), "shape": "x".join(map(str, shape)), **recipe} for recipe in recipes)

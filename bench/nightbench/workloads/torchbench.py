@@ -3,9 +3,9 @@
 import dataclasses
 import shlex
 import shutil
-from abc import abstractmethod
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -15,10 +15,8 @@ from nightbench.guard.command import Finished
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import Model
 from nightbench.workloads.base import Case, Measurement, Suite, Workload
+from nightbench.workloads.context import CaseContext
 from nightbench.workloads.outputs import measurement_from_files
-
-if TYPE_CHECKING:
-    from nightbench.workloads.context import CaseContext
 
 _OUTPUT = ".userbenchmark"
 _MODEL_FLAGS = ("--models", "--model", "-m", "--only")
@@ -33,10 +31,21 @@ _Name = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 _Arguments = Annotated[str, AfterValidator(_splits)]
 
 
-class _InCheckout(Workload):
-    @abstractmethod
+class Parameters(Model):
+    userbenchmark: _Name = "test_bench"
+    args: _Arguments = ""
+    install: _Arguments = ""
+
+
+class TorchBenchWorkload(Workload):
+    parameters: ClassVar[type[Model]] = Parameters
+
     def models(self, case: Case) -> list[str]:
-        """Those that the set-up must install. None at all stands for every model."""
+        """The models that the set-up must install. An empty list stands for all."""
+        if case.params["install"]:
+            return shlex.split(case.params["install"].replace(",", " "))
+        words = [part for word in shlex.split(case.params["args"]) for part in word.split("=", 1)]
+        return [model.strip() for flag, names in pairwise(words) if flag in _MODEL_FLAGS for model in names.split(",")]
 
     def check_case(self, case: Case, has_checkout: bool) -> None:
         if not has_checkout:
@@ -52,48 +61,10 @@ class _InCheckout(Workload):
         file = suite.file.model_copy(update={"checkout": checkout.model_copy(update={"setup": setup})})
         return dataclasses.replace(suite, file=file)
 
-    def run_userbenchmark(self, name: str, arguments: list[str], context: "CaseContext") -> Finished:
-        """Whatever it writes under .userbenchmark ends up in the case's folder, also if it fails."""
-        assert context.checkout
-        known = [path.name for path in (context.checkout / "userbenchmark").glob("[!_.]*/")]
-        if name not in known:
-            raise BadInput(f"the checkout has no userbenchmark '{name}'. {suggest(name, known)}")
-        output = context.checkout / _OUTPUT
-        files.remove(output)
-        try:
-            return context.run([context.python, "run_benchmark.py", name, *arguments], {}, context.checkout)
-        finally:
-            _collect(output / name, context.out)
-            files.remove(output / name)
-            _collect(output, context.out)
-
-
-def _collect(source: Path, target: Path) -> None:
-    if source.is_dir():
-        shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
-
-
-class Parameters(Model):
-    userbenchmark: _Name = "test_bench"
-    args: _Arguments = ""
-    install: _Arguments = ""
-
-
-class TorchBenchWorkload(_InCheckout):
-    version = 1
-    parameters = Parameters
-
-    def models(self, case: Case) -> list[str]:
-        if case.params["install"]:
-            return shlex.split(case.params["install"].replace(",", " "))
-        words = [part for word in shlex.split(case.params["args"]) for part in word.split("=", 1)]
-        named = [words[index + 1] for index, word in enumerate(words[:-1]) if word in _MODEL_FLAGS]
-        return [model.strip() for names in named for model in names.split(",")]
-
-    def measure(self, case: Case, context: "CaseContext") -> Measurement:
+    def measure(self, case: Case, context: CaseContext) -> Measurement:
         words = shlex.split(case.params["args"])
         arguments = [word.replace("{device}", context.device).replace("{out}", str(context.out)) for word in words]
-        finished = self.run_userbenchmark(case.params["userbenchmark"], arguments, context)
+        finished = _run_userbenchmark(case.params["userbenchmark"], arguments, context)
         tables = (path for path in context.out.glob("*.csv") if not path.stem.endswith("_compilation_metrics"))
         paths = sorted(context.out.glob("metrics-*.json")) or sorted(tables)
         whole = measurement_from_files(finished, paths, f"metrics-*.json or CSV file under {_OUTPUT}", context)
@@ -102,8 +73,23 @@ class TorchBenchWorkload(_InCheckout):
         return whole
 
 
+def _run_userbenchmark(name: str, arguments: list[str], context: CaseContext) -> Finished:
+    """Whatever it writes under .userbenchmark ends up in the case's folder, also if it fails."""
+    assert context.checkout
+    known = [path.name for path in (context.checkout / "userbenchmark").glob("[!_.]*/")]
+    if name not in known:
+        raise BadInput(f"the checkout has no userbenchmark '{name}'. {suggest(name, known)}")
+    files.remove(output := context.checkout / _OUTPUT)
+    try:
+        return context.run([context.python, "run_benchmark.py", name, *arguments], {}, context.checkout)
+    finally:
+        for folder in filter(Path.is_dir, (output / name, output)):
+            shutil.copytree(folder, context.out, symlinks=True, dirs_exist_ok=True)
+            files.remove(output / name)
+
+
 def drop_gpu_peak_mem(readings: list[Reading]) -> None:
-    """TorchBench asks NVML's first card for it, whichever card the model ran on."""
+    """Removes `gpu_peak_mem`, which TorchBench reads from NVML's first card, whichever card the model ran on."""
     reason = "TorchBench reads the first card, and this case ran on another"
     for reading in readings:
         for name in [name for name in reading.metrics if "gpu_peak_mem" in name]:
@@ -120,23 +106,22 @@ class DynamoParameters(Model):
     args: _Arguments = ""
 
 
-class TorchBenchDynamoWorkload(_InCheckout):
-    version = 1
+class TorchBenchDynamoWorkload(TorchBenchWorkload):
     parameters = DynamoParameters
 
     def models(self, case: Case) -> list[str]:
         return [case.params["model"]]
 
-    def measure(self, case: Case, context: "CaseContext") -> Measurement:
+    def measure(self, case: Case, context: CaseContext) -> Measurement:
         params, table = case.params, context.out / f"dynamo_{case.params['model']}.csv"
         # With no backend named, the runner times nothing.
         flags = ["--performance", "--inductor", f"--{params['mode']}", f"--{params['precision']}"]
         flags += ["--device", context.device, "--only", params["model"], "--output", str(table)]
-        finished = self.run_userbenchmark("dynamo", [*flags, *shlex.split(params["args"])], context)
+        finished = _run_userbenchmark("dynamo", [*flags, *shlex.split(params["args"])], context)
         whole = measurement_from_files(finished, [table] if table.is_file() else [], "row of results", context)
         if whole.status is not Status.OK or len(whole.parts) != 1:
             return whole
         row = whole.parts[0]
-        if row.status != "ok":
+        if row.status is not Status.OK:
             return Measurement(row.status, f"{row.error}. Its last line: {finished.last_lines(1)}")
         return Measurement(Status.OK, None, row.metrics, {"unread": row.unread, **row.params})
