@@ -13,7 +13,7 @@ lowering.pretend()
 
 from nightbench.worker import micro  # noqa: E402
 from nightbench.worker.decoder import Decoder, Dimensions  # noqa: E402
-from nightbench.worker.generation import CompileOptions, Generator  # noqa: E402
+from nightbench.worker.llama import CompileOptions, Generator  # noqa: E402
 from nightbench.worker.protocol import Skip  # noqa: E402
 
 

@@ -11,7 +11,7 @@ from nightbench.base.errors import CheckpointFailure
 from nightbench.checkpoints.config import read_architecture
 from nightbench.checkpoints.tiny import save_tiny_llama
 from nightbench.worker.decoder import Dimensions, load_decoder
-from nightbench.worker.generation import CompileOptions, Generator, sample
+from nightbench.worker.llama import CompileOptions, Generator, sample
 from support.fitted import params_on
 from support.in_process_worker import forget_compiled_code
 from support.models import LAYOUTS, greedy_tokens, reference, save_model

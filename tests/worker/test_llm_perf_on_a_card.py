@@ -41,7 +41,7 @@ def test_llm_perfs_energy_is_that_of_its_own_calls(card, tiny_llama, monkeypatch
 @pytest.fixture
 def load_llm(card, tiny_llama, monkeypatch):
     """GPTQModel's own kernels need a card, so only the list of their names stands in."""
-    from nightbench.worker import llm_loading
+    from nightbench.worker import llm_perf
 
     names = enum.Enum("BACKEND", {name.upper(): name for name in ("gptq_exllama_v2", "awq_gemm", "awq_gemv")})
     monkeypatch.setitem(sys.modules, "gptqmodel.utils.backend", types.SimpleNamespace(BACKEND=names))
@@ -51,7 +51,7 @@ def load_llm(card, tiny_llama, monkeypatch):
             json.dumps(json.loads((tiny_llama / "config.json").read_text()) | config)
         )
         params = params_on("A100", "llm-perf", *SMALL_LLM, f"weights={weights}", *assignments)
-        return llm_loading.load_model(str(tiny_llama), params, "cuda")
+        return llm_perf.load_model(str(tiny_llama), params, "cuda")
 
     return load
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from . import checking, compiler_facts, compiling, evidence, sampling, timing
+from . import checking, compiling, evidence, sampling, timing
 from .timers import wall_timer
 from .timing import metric
 
@@ -105,7 +105,7 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
         "accuracy": metric("dB", None, [agreement]),
         "peak memory": metric("GB", "lower", [peak / 1e9]),
     }
-    details.update(sampled, graphs=compiler_facts.graphs())
+    details.update(sampled, graphs=compiling.graphs())
     flags = compiling.cuda_graph_flags(details, device == "cuda" and params["compile_mode"] in compiling.GRAPH_MODES)
     evidence.record(compiled, device)
     if params["profile"]:

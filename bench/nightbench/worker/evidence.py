@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from . import compiler_facts, environment, timing, traces
+from . import compiling, environment, timing, traces
 from .timing import Work
 
 FORMAT = 1
@@ -55,14 +55,14 @@ def record(work: Work, device: str, reset: Work | None = None) -> None:
     with _optional("the settings", lacks):
         evidence.update(_settings(device))
     with _optional("the compiler's facts", lacks):
-        evidence.update(compiler_facts.describe())
+        evidence.update(compiling.describe())
     with _optional("the file", lacks):
         Path(path).write_text(json.dumps(evidence))  # this one stays if the profiler crashes
     del lacks["the profile"]
     with _optional("the profile", lacks):
-        graphs, yardstick = compiler_facts.graphs(), _yardstick()
+        graphs, yardstick = compiling.graphs(), _yardstick()
         evidence.update(_profile(work, device, reset), yardstick=min(yardstick, _yardstick()))
-        evidence["compiles_in_calls"] = compiler_facts.graphs() > graphs
+        evidence["compiles_in_calls"] = compiling.graphs() > graphs
     with _optional("the file", lacks):
         Path(path).write_text(json.dumps(evidence | {"seconds": time.perf_counter() - start}))
 

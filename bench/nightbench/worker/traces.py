@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from .compiler_facts import generated_files, name_of
+from .compiling import generated_files, name_of
 
 _PERIOD = 0.0002
 _WORKER = os.path.dirname(__file__)
