@@ -13,8 +13,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from . import evidence, quantization, sampling, timing
-from .protocol import Problem, Skip, takes_turns
+from . import evidence, protocol, quantization, sampling, timing
+from .protocol import Problem, Skip
 from .timers import wall_timer
 from .timing import metric
 
@@ -185,7 +185,7 @@ def run(params: dict[str, Any], device: str, folder: str) -> dict[str, Any]:
     (model, details), load_seconds = timing.timed(lambda: load_model(folder, params, device), device)
     generation, batch, count = Generation(model, params, device), params["batch_size"], params["max_new_tokens"]
     joules = timing.joules_counter() if device == "cuda" else None
-    at_start, shares_the_counter = [], takes_turns()  # with the other side of a comparison
+    at_start, shares_the_counter = [], protocol.takes_turns()  # with the other side of a comparison
     calls: list[list[float]] = []
 
     def begin() -> None:
