@@ -80,7 +80,7 @@ def _takes(suite: Suite, key: str) -> bool:
     return key == "timeout" or names is None or key in names
 
 
-def _cases_of(suite: Suite, assignments: Mapping[str, object]) -> list[Case]:
+def _cases_of(suite: Suite, assignments: Mapping[str, Any]) -> list[Case]:
     workload, params, matrix = suite.workload, dict(suite.file.params), dict(suite.file.matrix)
     overrides = {key: value for key, value in assignments.items() if _takes(suite, key)}
     changes = {key.partition(".")[2]: as_text(overrides.pop(key)) for key in _CHECKOUT_KEYS if key in overrides}
@@ -90,7 +90,9 @@ def _cases_of(suite: Suite, assignments: Mapping[str, object]) -> list[Case]:
     overrides = {**workload.assignments_from_variables(overrides), **overrides}
     exclusions, timeout = matrix.pop("exclude", []), suite.file.timeout
     if "timeout" in overrides and "timeout" not in params | matrix:
-        timeout = validate(SuiteFile, {"workload": "", "timeout": overrides.pop("timeout")}, "--set").timeout
+        timeout = overrides.pop("timeout")
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or timeout <= 0:
+            raise BadInput(f"--set: 'timeout' should be a positive number of seconds, not {timeout!r}")
     for key, value in overrides.items():
         # Built-in workloads have no list parameters, so a list can only mean an axis.
         if key in matrix or (isinstance(value, list) and workload.parameters):
