@@ -15,11 +15,9 @@ from nightbench.base.errors import GuardianLost
 from nightbench.base.launch import LIFELINE_VARIABLE
 from nightbench.base.masking import mask
 from nightbench.guard import channel
-from nightbench.guard.background import Beside
-from nightbench.guard.child import Child, Ticker, talking
+from nightbench.guard.child import Beside, Child, Link, Ticker, talking
 from nightbench.guard.command import Command, Finished
 from nightbench.guard.journal import Entry, Journal
-from nightbench.guard.link import Link
 from nightbench.guard.output import Output
 from nightbench.guard.undo import UNDO_COMMAND_SECONDS, Outcome, UndoTable
 
