@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import stat
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,9 +19,13 @@ def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_=,.-]+", "-", text).strip(".-")[:80]
 
 
+def unique_id() -> str:
+    return os.urandom(6).hex()
+
+
 def partial_name(path: Path) -> Path:
     """A unique, hidden name beside `path`, to write to before renaming."""
-    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
+    return path.with_name(f".{path.name[:100]}.{unique_id()}{PARTIAL_SUFFIX}")
 
 
 def write_atomically(path: Path, text: str) -> None:

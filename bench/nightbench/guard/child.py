@@ -1,9 +1,8 @@
-"""The host's hold on one child process, which a guardian runs for it."""
+"""The host's hold on a child process: the link to the guardian that runs it, and waiting for it."""
 
 import json
 import math
 import os
-import select
 import socket
 import subprocess
 import sys
@@ -18,12 +17,16 @@ import psutil
 from nightbench.base import signals
 from nightbench.base.errors import GuardianLost
 from nightbench.base.launch import module_command
-from nightbench.base.masking import mask, public_variables
+from nightbench.base.masking import public_variables
 from nightbench.guard import channel, processes
+from nightbench.guard.channel import Order
 from nightbench.guard.command import Command, Finished
 from nightbench.guard.journal import Journal
-from nightbench.guard.output import LineEcho, Output
-from nightbench.guard.processes import OWNER_VARIABLE
+from nightbench.guard.output import Output
+
+_TICK_SECONDS = 0.25
+_RECOUNT_SECONDS = 1.0  # listing a process tree takes milliseconds
+_LAST_OUTPUT_SECONDS = 2
 
 # A guardian learns of the host's death from a closed socket, which a fork of the user's program would keep open.
 _connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -38,94 +41,78 @@ os.register_at_fork(after_in_child=_close_connections)
 
 
 class Link:
-    def __init__(self, module: str, owner: str, journal: Journal | None = None, lifeline: int | None = None) -> None:
-        self._owner = owner
+    """Starts a guardian process, and talks to it. `on_loss` is called if the guardian turns out to be dead."""
+
+    def __init__(
+        self, module: str, on_loss: Callable[[], None], journal: Journal | None = None, lifeline: int | None = None
+    ) -> None:
+        self._on_loss = on_loss
         self.connection, theirs = socket.socketpair()
         _connections.add(self.connection)
-        setup = {
-            "host": theirs.fileno(),
-            "host_pid": os.getpid(),
-            "lifeline": lifeline,
-            "journal": str(journal.folder) if journal else None,
-            "journal_lock": journal.lock if journal else None,
-        }
+        inherited = {"host": theirs.fileno(), "lifeline": lifeline, "lock": journal.lock if journal else None}
+        setup = inherited | {"host_pid": os.getpid(), "journal": str(journal.folder) if journal else None}
         variables = public_variables()
         # At the end of a job, GitHub's runner kills whatever carries this variable.
         variables.pop("RUNNER_TRACKING_ID", None)
-        inherited = (theirs.fileno(), lifeline, journal.lock if journal else None)
         with theirs:
-            self._guardian = subprocess.Popen(
+            self.guardian = subprocess.Popen(
                 module_command(sys.executable, module, json.dumps(setup)),
                 env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[descriptor for descriptor in inherited if descriptor is not None],
+                pass_fds=[descriptor for descriptor in inherited.values() if descriptor is not None],
                 start_new_session=True,
             )
 
-    def start(self, command: Command, outputs: Sequence[int], lingers: bool = False) -> None:
-        """A child that `lingers` has ended only when its last descendant has."""
-        message = {
-            "do": "start",
-            "argv": list(command.argv),
-            "variables": {**command.variables, OWNER_VARIABLE: self._owner},
-            "cwd": str(command.cwd or os.getcwd()),
-            "lingers": lingers,
-        }
-        channel.send(self.connection, message, outputs)
+    @contextmanager
+    def talking(self) -> Iterator[socket.socket]:
+        """For a message to or from the guardian, which no signal may cut in two."""
+        with signals.deferred():
+            try:
+                yield self.connection
+            except ConnectionError:
+                self._on_loss()
+                raise GuardianLost("the guardian process was killed, so the task was stopped. Run it again") from None
 
-    def descendants(self) -> list[psutil.Process]:
-        """The child's whole tree, parents first. The guardian adopts its orphans."""
-        with suppress(psutil.Error):
-            return psutil.Process(self._guardian.pid).children(recursive=True)
-        return []
+    def send(self, order: Order, descriptors: Sequence[int] = (), **details: object) -> None:
+        with self.talking() as connection:
+            channel.send(connection, descriptors, order=order, **details)
 
     def leave(self) -> None:
-        """Returns when the guardian has ended its child's whole tree, and gone."""
+        """Returns when the guardian has ended its child's whole tree, and has exited."""
         with suppress(ConnectionError):
-            channel.send(self.connection, {"do": "leave"})
-        self._guardian.wait()
-
-
-_RECOUNT_SECONDS = 1.0  # listing a process tree takes milliseconds
-
-
-@contextmanager
-def talking(on_loss: Callable[[], GuardianLost]) -> Iterator[None]:
-    """For a message to or from a guardian, which no signal may cut in two."""
-    with signals.deferred():
-        try:
-            yield
-        except ConnectionError:
-            raise on_loss() from None
+            channel.send(self.connection, order=Order.LEAVE)
+        self.guardian.wait()
+        self.connection.close()
 
 
 class Ticker:
     """Calls `tick` four times a second, for as long as someone waits through it."""
 
-    _SECONDS = 0.25
-
     def __init__(self, tick: Callable[[], None]) -> None:
-        self._tick, self._due = tick, time.monotonic() + self._SECONDS
+        self._tick, self._due = tick, time.monotonic() + _TICK_SECONDS
 
     def seconds_to_next(self) -> float:
         if (now := time.monotonic()) >= self._due:
             self._tick()
-            self._due = now + self._SECONDS
+            self._due = now + _TICK_SECONDS
         return self._due - now
 
 
 class Child:
-    def __init__(self, link: Link, output: Output, on_loss: Callable[[], GuardianLost]) -> None:
-        self._link, self._output, self._on_loss = link, output, on_loss
-        self._report: channel.Message = {}
+    def __init__(self, link: Link, command: Command, owner: str, output: Output) -> None:
+        """`owner` marks the child's processes, so that they can be found even when their guardian is dead."""
+        self.command, self._link, self._owner, self._output = command, link, owner, output
         self._tree: list[psutil.Process] = []
         self._counted = -math.inf
         self.running = self.timed_out = False
 
-    def start(self, command: Command) -> None:
-        with talking(self._on_loss):
-            self._link.start(command, self._output.writers)
+    def start(self, lingers: bool = False) -> None:
+        """A child that `lingers` has ended only when its last descendant has."""
+        argv, cwd = list(self.command.argv), str(self.command.cwd or os.getcwd())
+        variables = {**self.command.variables, processes.OWNER_VARIABLE: self._owner}
+        with signals.deferred():
+            self._link.send(Order.START, self._output.writers, argv=argv, variables=variables, cwd=cwd, lingers=lingers)
             self.running = True
             self._output.close_writers()
 
@@ -141,19 +128,18 @@ class Child:
 
     def _attend(self, seconds: float | None, others: Sequence[int] = ()) -> list[int]:
         guardian = self._link.connection.fileno()
-        ready, _, _ = select.select([guardian, *self._output.readers, *others], [], [], seconds)
-        for reader in set(ready).intersection(self._output.readers):
-            self._output.read(reader)
-        if guardian in ready:
-            with talking(self._on_loss):
+        if guardian in (ready := self._output.read(seconds, [guardian, *others])):
+            with self._link.talking() as connection:
                 self.running = False
-                self._report = channel.receive(self._link.connection)[0]
+                self._report, _ = channel.receive(connection)
         return ready
 
     def suspend(self, recount: bool = False) -> None:
         """Stops the child and all its descendants, so that not even a spinning thread takes time from others."""
         if recount or time.monotonic() - self._counted > _RECOUNT_SECONDS:
-            self._tree, self._counted = self._link.descendants(), time.monotonic()
+            with suppress(psutil.Error):
+                self._tree = psutil.Process(self._link.guardian.pid).children(recursive=True)
+            self._counted = time.monotonic()
         processes.suspend(self._tree)
 
     def resume(self) -> None:
@@ -163,48 +149,37 @@ class Child:
 
     def stop(self) -> None:
         """When this returns, the child's whole process tree is gone."""
-        if self.running:
-            with talking(self._on_loss):
-                self.running = False
-                channel.send(self._link.connection, {"do": "stop"})
-                self.running = True
+        with signals.deferred():
+            if self.running:
+                with suppress(ConnectionError):  # a dead guardian is noticed below
+                    channel.send(self._link.connection, order=Order.STOP)
             while self.running:
                 # A log that cannot be written must not keep the child alive.
                 with suppress(OSError):
                     self._attend(None)
 
     def finished(self) -> Finished:
-        report = self._report
-        if problem := report.get("problem"):
-            self._output.add(os.fsencode(mask(problem + "\n")))
-        return Finished(report["code"], self.timed_out, report["seconds"], *self._output.drain())
+        return Finished(self._report["code"], self.timed_out, self._report["seconds"], *self._output.drain())
 
 
-_LAST_WORDS_SECONDS = 2
+class BackgroundChild(Child):
+    """A child that runs beside the chain, such as a server. A thread passes its output on."""
 
+    ended: Finished | None = None  # set if it ended by itself
 
-class Beside:
-    def __init__(self, link: Link, command: Command, echo: Callable[[str], None]) -> None:
-        self.command, self._link = command, link
-        self.ended: Finished | None = None  # set if it ended by itself
-        reader, writer = os.pipe()
-        try:
-            link.start(command, [writer, writer], lingers=True)
-        finally:
-            os.close(writer)
-        self._thread = threading.Thread(target=self._follow, args=(reader, LineEcho(echo)), daemon=True)
+    def start(self, lingers: bool = True) -> None:
+        super().start(lingers)
+        self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
 
-    def _follow(self, reader: int, echo: LineEcho) -> None:
-        with open(reader, "rb", buffering=0) as output:
-            while chunk := output.read(65_536):
-                echo.feed(chunk)
-        echo.finish()
-        with suppress(OSError):
+    def _follow(self) -> None:
+        while self._output.readers:
+            self._output.read(None)
+        output = self._output.drain()
+        with suppress(OSError):  # not through `talking`, which is for the main thread
             report, _ = channel.receive(self._link.connection)
-            self.ended = Finished(report["code"], False, report["seconds"], report.get("problem", ""), "")
+            self.ended = Finished(report["code"], False, report["seconds"], *output)
 
     def end(self) -> None:
         self._link.leave()
-        self._thread.join(_LAST_WORDS_SECONDS)
-        self._link.connection.close()
+        self._thread.join(_LAST_OUTPUT_SECONDS)

@@ -4,18 +4,17 @@ import math
 import os
 import shlex
 import tempfile
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from nightbench.base import files, signals
-from nightbench.base.errors import GuardianLost
 from nightbench.base.launch import LIFELINE_VARIABLE
 from nightbench.base.masking import mask
 from nightbench.guard import channel
-from nightbench.guard.child import Beside, Child, Link, Ticker, talking
+from nightbench.guard.channel import Order
+from nightbench.guard.child import BackgroundChild, Child, Link, Ticker
 from nightbench.guard.command import Command, Finished
 from nightbench.guard.journal import Entry, Journal
 from nightbench.guard.output import Output
@@ -27,15 +26,17 @@ class Guard:
         """With no `state_dir` nothing is journalled: that is for tasks which change nothing."""
         self.table = table
         self.journal = Journal.create(state_dir) if state_dir else None
-        self._owner = self.journal.name if self.journal else uuid.uuid4().hex
+        self._owner = self.journal.folder.name if self.journal else files.unique_id()
         self.until_closed = ExitStack()  # unwound after the cleanup
-        self.beside: list[Beside] = []
+        self.beside: list[BackgroundChild] = []
         self._spare_links: list[Link] = []  # to guardians that have no child just now
         self._kept = 0  # the journal's entries up to this number outlast the task that made them
         self._scratch: Path | None = None
         lifeline = os.environ.pop(LIFELINE_VARIABLE, None)
         self._lifeline = int(lifeline) if lifeline else None
-        self._link = Link(table.guardian_module, self._owner, self.journal, self._lifeline)
+        self._link: Link | None = None
+        if self.journal or lifeline:  # otherwise a guardian has nothing to do until a child starts
+            self._guardian()
         if self.journal:
             self.record("processes", owner=self._owner)
 
@@ -45,7 +46,7 @@ class Guard:
 
     def hold(self, lock: int) -> None:
         """Share a lock with the guardian, so that it lasts until the task has been cleaned up after."""
-        self._send({"do": "hold"}, [lock])
+        self._guardian().send(Order.HOLD, [lock])
 
     def remove_at_end(self, path: Path) -> Entry:
         """`path` must not exist yet: the cleanup deletes only what we created."""
@@ -60,14 +61,13 @@ class Guard:
         try:
             yield path
         finally:
-            with signals.deferred():
-                self.undo([entry])
+            self.undo([entry])
 
     @property
     def scratch(self) -> Path:
         """A private temporary folder for this task."""
         if self._scratch is None:
-            folder = Path(tempfile.gettempdir(), f"nightbench-{uuid.uuid4().hex[:12]}")
+            folder = Path(tempfile.gettempdir(), f"nightbench-{files.unique_id()}")
             if self.journal:
                 self.remove_at_end(folder)
             else:
@@ -85,26 +85,24 @@ class Guard:
         *,
         log: Path | None = None,
         timeout: float | None = None,
-        capture_stdout: bool = False,
-        log_captured: bool = False,
         tick: Callable[[], None] = lambda: None,
-        echo: Callable[[str], None] | None = None,
+        **output: Any,
     ) -> Finished:
-        """Run a child to its end. When this returns or raises, its whole process tree is gone."""
-        with self._child(
-            self._link, command, log, capture_stdout=capture_stdout, echo=echo, log_captured=log_captured
-        ) as child:
+        """Run a child to its end. When this returns or raises, its whole process tree is gone.
+
+        `output` takes the options of `Output`: `capture_stdout`, `log_captured` and `echo`.
+        """
+        with self._child(self._guardian(), command, log, **output) as child:
             child.wait(timeout or math.inf, Ticker(tick))
-            with signals.deferred():
-                child.stop()
+            child.stop()
             return child.finished()
 
     @contextmanager
     def child(self, command: Command, log: Path) -> Iterator[Child]:
-        """A child that lives beside others, and is gone after the block. Each needs a guardian of its own."""
+        """A child that lives beside others, and is gone after the block."""
         with ExitStack() as stack:
             with signals.deferred():
-                link = self._spare_links.pop() if self._spare_links else Link(self.table.guardian_module, self._owner)
+                link = self._spare_links.pop() if self._spare_links else self._extra_guardian()
                 stack.callback(self._spare_links.append, link)
             yield stack.enter_context(self._child(link, command, log))
 
@@ -114,37 +112,39 @@ class Guard:
             log_file = stack.enter_context(log.open("ab")) if log else None
             if log_file:
                 log_file.write(os.fsencode(mask(f"$ {shlex.join(command.argv)}\n")))
-            child = Child(link, stack.enter_context(closing(Output(log_file, **output))), self._lost_guardian)
-            try:
-                child.start(command)
-                yield child
-            finally:
-                with signals.deferred():
-                    child.stop()
+            child = Child(link, command, self._owner, stack.enter_context(closing(Output(log_file, **output))))
+            stack.callback(child.stop)
+            child.start()
+            yield child
 
     def start(self, command: Command, echo: Callable[[str], None]) -> None:
         """Start a child that runs until `close`."""
         with signals.deferred():
-            self.beside.append(Beside(Link(self.table.guardian_module, self._owner), command, echo))
+            child = BackgroundChild(self._extra_guardian(), command, self._owner, Output(echo=echo))
+            child.start()
+            self.beside.append(child)
 
     def run_briefly(self, argv: Sequence[str], cwd: str | None = None) -> tuple[int, str]:
         finished = self.run(Command(argv, cwd=Path(cwd) if cwd else None), timeout=UNDO_COMMAND_SECONDS)
         return finished.code, finished.output
 
-    def _send(self, message: channel.Message, descriptors: Sequence[int] = ()) -> None:
-        with talking(self._lost_guardian):
-            channel.send(self._link.connection, message, descriptors)
+    def _guardian(self) -> Link:
+        with signals.deferred():
+            self._link = self._link or Link(self.table.guardian_module, self._on_loss, self.journal, self._lifeline)
+        return self._link
 
-    def _lost_guardian(self) -> GuardianLost:
-        """The task cannot go on, as its child's fate is unknown. The cleanup gets a new guardian."""
-        self._link.leave()
-        self._link.connection.close()
-        self._link = Link(self.table.guardian_module, self._owner, self.journal, self._lifeline)
+    def _extra_guardian(self) -> Link:
+        """A guardian ends all that is below it after each child, so children that live at once need one each."""
+        return Link(self.table.guardian_module, self._on_loss)
+
+    def _on_loss(self) -> None:
+        """Ends what the dead guardian had started. The cleanup gets a new guardian."""
+        self._dismiss_guardian()
+        self._guardian()
         if self.journal:
             self.undo([entry for entry in self.journal.entries() if entry.kind == "processes"])
             with suppress(OSError):
                 self.record("processes", owner=self._owner)
-        return GuardianLost("the guardian process was killed, so the task was stopped. Run it again")
 
     def undo(self, entries: Sequence[Entry]) -> Outcome:
         with signals.deferred():
@@ -153,7 +153,7 @@ class Guard:
     def keep(self) -> None:
         """What has been journalled and locked so far lasts until `close`, not only until `end_task`."""
         self._kept = self.journal.written if self.journal else 0
-        self._send({"do": "keep"})
+        self._guardian().send(Order.KEEP)
 
     def entries_of_task(self) -> list[Entry]:
         return self.journal.due(after=self._kept) if self.journal else []
@@ -163,16 +163,19 @@ class Guard:
         self.undo([entry for entry in self.entries_of_task() if entry.kind != "processes"])
         self._scratch = None
         self._dismiss_spare_guardians()
-        with talking(self._lost_guardian):
-            channel.send(self._link.connection, {"do": "let go"})
-            channel.receive(self._link.connection)
+        with self._guardian().talking() as connection:
+            channel.send(connection, order=Order.RELEASE)
+            channel.receive(connection)
         self.keep()
 
     def _dismiss_spare_guardians(self) -> None:
         while self._spare_links:
-            link = self._spare_links.pop()
-            link.leave()
-            link.connection.close()
+            self._spare_links.pop().leave()
+
+    def _dismiss_guardian(self) -> None:
+        if self._link:
+            self._link.leave()
+            self._link = None
 
     def close(self) -> Outcome:
         """Undo all that the journal still holds, and let the guardian go."""
@@ -184,6 +187,5 @@ class Guard:
             if self.journal:
                 outcome = self.undo(self.journal.due())
                 self.journal.close()
-        self._link.leave()
-        self._link.connection.close()
+        self._dismiss_guardian()
         return outcome

@@ -16,17 +16,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from nightbench.guard import channel, processes
+from nightbench.guard.channel import Order
 from nightbench.guard.journal import Journal
 from nightbench.guard.undo import UNDO_COMMAND_SECONDS, UndoTable
 
 _HOST_GRACE_SECONDS = 5.0
+_NOT_STARTED = 127  # as in a shell
 
 
 class Guardian:
     def __init__(self, host: socket.socket, host_pid: int, lifeline: int | None) -> None:
-        self._host = host
-        self._host_pid = host_pid
-        self._lifeline = lifeline
+        """`lifeline` becomes readable when the nox session that started the host has died."""
+        self._host, self._host_pid, self._lifeline = host, host_pid, lifeline
         self._child: subprocess.Popen[bytes] | None = None
         self._started = 0.0
         self._lingers = False
@@ -38,17 +39,14 @@ class Guardian:
         for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
 
-    def serve(self) -> bool:
-        """Run the host's children until it leaves. Returns whether it had cleaned up by then."""
+    def serve(self) -> None:
+        """Run the host's children until it leaves. Raises ConnectionError if it dies instead."""
         try:
             while self._attend():
                 pass
-        except ConnectionError:
-            return False
         finally:
             if self._child:
                 processes.end_tree(self._child)
-        return True
 
     def _attend(self) -> bool:
         watched = [self._host.fileno(), self._signals, *([] if self._lifeline is None else [self._lifeline])]
@@ -66,39 +64,32 @@ class Guardian:
 
     def _obey(self) -> bool:
         message, descriptors = channel.receive(self._host)
-        if message["do"] == "start":
-            self._start_child(message, *descriptors)
-        elif message["do"] == "stop":
-            self._finish_child()
-        elif message["do"] == "hold":
-            self._locks_of_task += descriptors
-        elif message["do"] == "keep":
-            self._locks_of_task.clear()  # they stay open for as long as this process lives
-        elif message["do"] == "let go":
-            while self._locks_of_task:
-                os.close(self._locks_of_task.pop())
-            channel.send(self._host, {})
-        return bool(message["do"] != "leave")
+        match message["order"]:
+            case Order.START:
+                self._lingers = message["lingers"]
+                self._start_child(message["argv"], message["variables"], message["cwd"], *descriptors)
+            case Order.STOP:
+                self._finish_child()
+            case Order.HOLD:
+                self._locks_of_task += descriptors
+            case Order.KEEP:
+                self._locks_of_task.clear()  # they stay open for as long as this process lives
+            case Order.RELEASE:
+                while self._locks_of_task:
+                    os.close(self._locks_of_task.pop())
+                channel.send(self._host)
+        return bool(message["order"] != Order.LEAVE)
 
-    def _start_child(self, message: channel.Message, stdout: int, stderr: int) -> None:
-        self._lingers = message["lingers"]
-        try:
-            self._child = processes.spawn(message["argv"], message["variables"], message["cwd"], stdout, stderr)
-            self._started = time.perf_counter()
-        except (OSError, ValueError) as error:
-            problem = f"cannot start {message['argv'][0]}: {error}"
-            channel.send(self._host, {"code": 127, "problem": problem, "seconds": 0})
-        finally:
-            os.close(stdout)
-            os.close(stderr)
+    def _start_child(self, argv: list[str], variables: dict[str, str], cwd: str, stdout: int, stderr: int) -> None:
+        self._child, self._started = processes.spawn(argv, variables, cwd, stdout, stderr), time.perf_counter()
+        if not self._child:
+            channel.send(self._host, code=_NOT_STARTED, seconds=0)
 
     def _finish_child(self) -> None:
         if child := self._child:
             seconds = time.perf_counter() - self._started
-            processes.end_tree(child)
-            self._child = None
-            code = -signal.SIGKILL if child.returncode is None else child.returncode
-            channel.send(self._host, {"code": code, "seconds": seconds})
+            code, self._child = processes.end_tree(child), None
+            channel.send(self._host, code=code, seconds=seconds)
 
     def _ask_host_to_end(self) -> None:
         if self._kill_host_at is None:
@@ -116,35 +107,28 @@ def _run_for_undo(argv: Sequence[str], cwd: str | None = None) -> tuple[int, str
     # A pipe, not a file: the disk may be full.
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as output:
-        try:
-            child = processes.spawn(argv, os.environ, cwd, writer, writer)
-        except OSError as error:
-            return 127, f"cannot start {argv[0]}: {error}"
-        finally:
-            os.close(writer)
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(UNDO_COMMAND_SECONDS)
-        processes.end_tree(child)
+        code = _NOT_STARTED
+        if child := processes.spawn(argv, os.environ, cwd, writer, os.dup(writer)):
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(UNDO_COMMAND_SECONDS)
+            code = processes.end_tree(child)
         os.set_blocking(reader, False)
-        code = -signal.SIGKILL if child.returncode is None else child.returncode
         return code, (output.read() or b"").decode(errors="replace")
 
 
-def _clean_up_for_host(journal: Journal, table: UndoTable) -> None:
-    outcome = table.undo(journal.due(), _run_for_undo)
-    journal.close()
-    with suppress(OSError):
-        for step in outcome.failed:
-            print(f"nightbench: could not {step}. Run `cleanup` to try again.", file=sys.stderr, flush=True)
-
-
 def keep_watch(table: UndoTable) -> None:
+    """A guardian's whole life. Unless the host takes its leave, this undoes what the host's journal holds."""
     setup = json.loads(sys.argv[1])
+    journal = Journal(Path(setup["journal"]), setup["lock"]) if setup["journal"] else None
     processes.adopt_orphans()
-    guardian = Guardian(socket.socket(fileno=setup["host"]), setup["host_pid"], setup["lifeline"])
-    tidy = False
     try:
-        tidy = guardian.serve()
+        with suppress(ConnectionError):
+            Guardian(socket.socket(fileno=setup["host"]), setup["host_pid"], setup["lifeline"]).serve()
+            journal = None  # the host has cleaned up
     finally:
-        if not tidy and setup["journal"]:
-            _clean_up_for_host(Journal(Path(setup["journal"]), setup["journal_lock"]), table)
+        if journal:
+            outcome = table.undo(journal.due(), _run_for_undo)
+            journal.close()
+            with suppress(OSError):
+                for step in outcome.failed:
+                    print(f"nightbench: could not {step}. Run `cleanup` to try again.", file=sys.stderr, flush=True)

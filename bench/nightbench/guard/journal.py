@@ -7,13 +7,13 @@ disk. The owner and its guardian share a lock on the folder, so a journal that c
 import os
 import socket
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import psutil
 
 from nightbench.base import files
 
@@ -27,13 +27,10 @@ def boot_id() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
-        import psutil
-
         return str(round(psutil.boot_time()))
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):  # no dataclass: importing those would delay every guardian
     kind: str
     data: dict[str, Any]
     file: Path
@@ -42,17 +39,15 @@ class Entry:
         self.file.unlink(missing_ok=True)
 
 
-@dataclass
 class Journal:
-    folder: Path
-    lock: int
-    written: int = 0
+    def __init__(self, folder: Path, lock: int) -> None:
+        self.folder, self.lock, self.written = folder, lock, 0
 
     @classmethod
     def create(cls, state_dir: Path) -> Self:
         root = _root(state_dir)
         root.mkdir(parents=True, exist_ok=True, mode=0o700)
-        folder = root / f"{time.time_ns():020}-{uuid.uuid4().hex[:12]}"
+        folder = root / f"{time.time_ns():020}-{files.unique_id()}"
         folder.mkdir(mode=0o700)
         try:
             lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
@@ -64,16 +59,8 @@ class Journal:
             raise
         return cls(folder, lock)
 
-    @property
-    def name(self) -> str:
-        return self.folder.name
-
-    @property
-    def standing(self) -> bool:
-        """Whether its GPU settings are meant to outlive their owner, as those of `tune-gpu` are."""
-        return (self.folder / _STANDING).exists()
-
     def make_standing(self) -> None:
+        """Let its GPU settings outlive their owner, as those of `tune-gpu` do."""
         (self.folder / _STANDING).touch()
 
     def record(self, kind: str, **data: Any) -> Entry:
@@ -97,7 +84,8 @@ class Journal:
 
     def due(self, after: int = 0) -> list[Entry]:
         """The entries to undo when the owner ends."""
-        return [entry for entry in self.entries(after) if not (entry.kind == "gpu" and self.standing)]
+        is_standing = (self.folder / _STANDING).exists()
+        return [entry for entry in self.entries(after) if not (entry.kind == "gpu" and is_standing)]
 
     def close(self) -> None:
         if not self.entries():

@@ -1,7 +1,8 @@
-"""Carries a child's output to its log, masked, in constant memory."""
+"""Carries a child's output to its log and to the console, masked, in constant memory."""
 
 import os
-from collections.abc import Callable
+import select
+from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 from nightbench.base.masking import StreamMasker
@@ -11,99 +12,77 @@ _TAIL_BYTES = 32_768
 _READ_BYTES = 65_536
 
 
-class LineEcho:
-    """Passes a child's output on in whole, masked lines."""
-
-    def __init__(self, echo: Callable[[str], None]) -> None:
-        self._echo, self._masker, self._rest = echo, StreamMasker(), b""
-
-    def feed(self, chunk: bytes) -> None:
-        lines, _, self._rest = (self._rest + self._masker.feed(chunk)).rpartition(b"\n")
-        if len(self._rest) > _READ_BYTES:
-            lines, self._rest = lines + b"\n" + self._rest, b""
-        if lines:
-            self._echo(lines.decode(errors="replace"))
-
-    def finish(self) -> None:
-        if rest := self._rest + self._masker.finish():
-            self._echo(rest.decode(errors="replace"))
-
-
 class Output:
+    """The pipes of one child. `echo` is called with whole lines.
+
+    A captured stdout is kept whole and unmasked. With `log_captured` it is logged too, and only its end is kept.
+    """
+
     def __init__(
         self,
-        log: BinaryIO | None,
+        log: BinaryIO | None = None,
         capture_stdout: bool = False,
         echo: Callable[[str], None] | None = None,
         log_captured: bool = False,
     ) -> None:
-        """With `log_captured`, a captured stdout goes to the log too, and only its end is kept."""
-        self._log = log
-        self._captured_masker = StreamMasker() if log_captured else None
-        self._echo = LineEcho(echo) if echo else None
-        self._masker = StreamMasker()
-        self._tail = b""
-        self._total = 0
-        self._captured = bytearray()
-        self._logged, stderr = os.pipe()
-        self.readers = [self._logged]
-        if capture_stdout:
-            captured, stdout = os.pipe()
-            self.readers.append(captured)
-        else:
-            stdout = os.dup(stderr)
+        self._log, self._echo, self._log_captured = log, echo, log_captured
+        self._tail, self._unechoed, self._captured, self._total = b"", b"", bytearray(), 0
+        self._stderr, stderr = os.pipe()
+        reader, stdout = os.pipe() if capture_stdout else (self._stderr, os.dup(stderr))
         self.writers = [stdout, stderr]
-        for reader in self.readers:
-            os.set_blocking(reader, False)
+        self.readers = {pipe: StreamMasker() for pipe in (reader, self._stderr)}
 
     def close_writers(self) -> None:
         while self.writers:
             os.close(self.writers.pop())
 
-    def read(self, reader: int) -> bool:
-        """Returns whether there may be more to read right now."""
-        try:
-            chunk = os.read(reader, _READ_BYTES)
-        except BlockingIOError:
-            return False
-        if not chunk:
-            self.readers.remove(reader)
-            os.close(reader)
-        elif reader == self._logged:
-            self.add(self._masker.feed(chunk))
-            if self._echo:
-                self._echo.feed(chunk)
-        else:
-            self._captured += chunk
-            if self._captured_masker:
-                self.add(self._captured_masker.feed(chunk))
-                del self._captured[:-MOST_LOG_BYTES]
-        return bool(chunk)
+    def read(self, seconds: float | None, others: Sequence[int] = ()) -> list[int]:
+        """Wait for output, or for one of `others` to be readable. Returns the descriptors that were."""
+        ready, _, _ = select.select([*self.readers, *others], [], [], seconds)
+        for reader in self.readers.keys() & ready:
+            if not (chunk := os.read(reader, _READ_BYTES)):
+                self._close(reader)
+            elif reader == self._stderr:
+                self._pass_on(self.readers[reader].feed(chunk))
+            else:
+                self._captured += chunk
+                if self._log_captured:
+                    self._pass_on(self.readers[reader].feed(chunk))
+                    del self._captured[:-MOST_LOG_BYTES]
+        return ready
 
-    def add(self, masked: bytes) -> None:
+    def _close(self, reader: int) -> None:
+        masker = self.readers.pop(reader)
+        os.close(reader)
+        self._pass_on(masker.finish())
+
+    def _pass_on(self, masked: bytes) -> None:
         self._tail = (self._tail + masked)[-_TAIL_BYTES:]
         room, self._total = MOST_LOG_BYTES - self._total, self._total + len(masked)
         if self._log and room > 0:
             self._log.write(masked[:room])
             self._log.flush()
+        if self._echo:
+            lines, _, self._unechoed = (self._unechoed + masked).rpartition(b"\n")
+            if len(self._unechoed) > _READ_BYTES:
+                lines, self._unechoed = lines + b"\n" + self._unechoed, b""
+            if lines:
+                self._echo(lines.decode(errors="replace"))
 
     def drain(self) -> tuple[str, str]:
-        """Returns the end of the logged output, and the captured stdout."""
+        """Take what the ended child has left in the pipes. Returns the end of the output, and the captured stdout."""
+        while self.read(0):
+            pass
         for reader in list(self.readers):
-            while self.read(reader):
-                pass
-        for masker in filter(None, (self._captured_masker, self._masker)):
-            self.add(masker.finish())
-        if self._echo:
-            self._echo.finish()
+            self._close(reader)
+        if self._echo and self._unechoed:
+            self._echo(self._unechoed.decode(errors="replace"))
         if self._log and (beyond := self._total - MOST_LOG_BYTES) > 0:
-            left_out = max(0, beyond - len(self._tail))
-            self._log.write(
-                f"\n[the log is at its limit: {left_out:,} bytes are left out]\n".encode() + self._tail[-beyond:]
-            )
+            note = f"\n[the log is at its limit: {max(0, beyond - len(self._tail)):,} bytes are left out]\n"
+            self._log.write(note.encode() + self._tail[-beyond:])
         return self._tail.decode(errors="replace"), os.fsdecode(bytes(self._captured))
 
     def close(self) -> None:
         self.close_writers()
         while self.readers:
-            os.close(self.readers.pop())
+            os.close(self.readers.popitem()[0])

@@ -31,17 +31,26 @@ def adopt_orphans() -> None:
 
 def spawn(
     argv: Sequence[str], variables: Mapping[str, str], cwd: str | None, stdout: int, stderr: int
-) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        argv,
-        env=variables,
-        cwd=cwd,
-        stdin=subprocess.DEVNULL,
-        stdout=stdout,
-        stderr=stderr,
-        start_new_session=True,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-    )
+) -> subprocess.Popen[bytes] | None:
+    """Closes `stdout` and `stderr` here. Returns None if the program cannot start, with the reason on its stderr."""
+    try:
+        return subprocess.Popen(
+            argv,
+            env=variables,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+    except (OSError, ValueError) as error:
+        with suppress(OSError):
+            os.write(stderr, os.fsencode(f"cannot start {argv[0]}: {error}\n")[:4096])
+        return None
+    finally:
+        os.close(stdout)
+        os.close(stderr)
 
 
 def suspend(processes: Sequence[psutil.Process]) -> None:
@@ -59,8 +68,8 @@ def suspend(processes: Sequence[psutil.Process]) -> None:
                 time.sleep(0.0001)
 
 
-def end_tree(child: subprocess.Popen[bytes]) -> None:
-    """End the child and everything else below this process."""
+def end_tree(child: subprocess.Popen[bytes]) -> int:
+    """End the child and everything else below this process. Returns the child's exit code."""
 
     def remaining() -> list[psutil.Process]:
         if child.poll() is not None and not reap_orphans():
@@ -72,10 +81,11 @@ def end_tree(child: subprocess.Popen[bytes]) -> None:
         # With no subreaper, the process group is the only hold on orphans.
         with suppress(OSError):
             os.killpg(child.pid, signal.SIGKILL)
+    return -signal.SIGKILL if child.returncode is None else child.returncode
 
 
 def reap_orphans() -> bool:
-    """Returns whether any child is left."""
+    """Collect the children that have ended. Returns whether any is left."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -1,9 +1,8 @@
 """Carries out journal entries. The host, its guardian and a later `cleanup` all come here."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nightbench.base import files
 from nightbench.base.errors import CleanupIncomplete, Failure, explain_os_error
@@ -18,11 +17,13 @@ class RunCommand(Protocol):
         """Runs a short command, and returns its exit code and output."""
 
 
-@dataclass
 class Outcome:
-    undone: list[str] = field(default_factory=list)
-    failed: list[str] = field(default_factory=list)
-    postponed: list[str] = field(default_factory=list)
+    """The descriptions of the steps that a cleanup came to."""
+
+    def __init__(self) -> None:
+        self.undone: list[str] = []
+        self.failed: list[str] = []
+        self.postponed: list[str] = []
 
     def extend(self, other: "Outcome") -> None:
         self.undone += other.undone
@@ -37,16 +38,14 @@ class Outcome:
             )
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """How to undo one kind of journal entry."""
 
     description: str  # filled in from the entry's data
     carry_out: Callable[[dict[str, Any], RunCommand], None]
 
 
-@dataclass(frozen=True)
-class UndoTable:
+class UndoTable(NamedTuple):
     steps: Mapping[str, Step]  # by the entry's kind, in the order of undoing
     guardian_module: str  # its main() starts a guardian with this table
 
