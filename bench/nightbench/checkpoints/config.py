@@ -1,15 +1,135 @@
 """Reads a model's architecture from config.json, never from its name."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nightbench.base.errors import BadInput, CheckpointFailure
-from nightbench.checkpoints.rope import Rope, read_rope
 from nightbench.specs.documents import Model, validate
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: list[float]  # one for each pair of a head's rows that turns
+    amplitude: float
+    longest_context: int
+    # LongRoPE has other frequencies for a sequence longer than `short_context`.
+    long_frequencies: list[float] | None = None
+    short_context: int | None = None
+
+
+class _Settings(Model):
+    model_config = ConfigDict(extra="ignore")
+
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
+    rope_theta: float = Field(default=10000.0, gt=1)
+    factor: PositiveFloat | None = None
+    max_position_embeddings: PositiveInt
+    original_max_position_embeddings: PositiveInt | None = None
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
+    short_factor: list[PositiveFloat] = []
+    long_factor: list[PositiveFloat] = []
+    low_freq_factor: PositiveFloat | None = None
+    high_freq_factor: PositiveFloat | None = None
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+    @property
+    def trained_context(self) -> int:
+        return self.original_max_position_embeddings or self.max_position_embeddings
+
+
+def read_rope(config: Mapping[str, Any], head_dim: int, where: str) -> Rope:
+    settings = _read_settings(config, where)
+    turning = int(head_dim * settings.partial_rotary_factor)
+    if turning % 2 or not turning:
+        raise BadInput(f"{where}: RoPE would turn {turning} of a head's {head_dim} rows, and needs an even number")
+    plain = [settings.rope_theta ** (-2 * pair / turning) for pair in range(turning // 2)]
+    context = settings.max_position_embeddings
+    # Dynamic scaling begins beyond the trained context, where we do not go.
+    if settings.rope_type in ("default", "dynamic"):
+        return Rope(plain, 1.0, context)
+    if settings.rope_type == "yarn":
+        return _yarn(plain, settings)
+    if settings.rope_type == "longrope":
+        return _longrope(plain, settings, where)
+    if not settings.factor:
+        raise BadInput(f"{where}: {settings.rope_type} RoPE needs a 'factor'")
+    if settings.rope_type == "linear":
+        return Rope([frequency / settings.factor for frequency in plain], 1.0, int(context * settings.factor))
+    low, high = settings.low_freq_factor, settings.high_freq_factor
+    if not (low and high and low <= high):
+        raise BadInput(f"{where}: llama3 RoPE needs a 'low_freq_factor' and a 'high_freq_factor' no smaller")
+    turns = [settings.trained_context * frequency / math.tau for frequency in plain]
+    return Rope(_slowed(plain, [1 - _ramp(count, low, high) for count in turns], settings.factor), 1.0, context)
+
+
+def _read_settings(config: Mapping[str, Any], where: str) -> _Settings:
+    table = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(table, dict):
+        raise BadInput(f"{where}: the RoPE settings should be a JSON object, not {table!r}")
+    shared = {key: config.get(key) for key in ("rope_theta", "max_position_embeddings", "partial_rotary_factor")}
+    trained = {"original_max_position_embeddings": config.get("original_max_position_embeddings")}
+    sources = (shared, {"rope_type": table.get("type")}, table, trained)
+    given = {key: value for source in sources for key, value in source.items() if value is not None}
+    is_phi3 = config.get("model_type") == "phi3"
+    if is_phi3 and given.get("rope_type") in ("su", "yarn"):  # its first releases' names
+        given["rope_type"] = "longrope"
+    settings = validate(_Settings, given, where)
+    if settings.partial_rotary_factor != 1 and not is_phi3:
+        raise BadInput(f"{where}: partial rotary embeddings are not supported")
+    return settings
+
+
+def _ramp(value: float, low: float, high: float) -> float:
+    return min(1.0, max(0.0, (value - low) / ((high - low) or 1e-3)))
+
+
+def _slowed(frequencies: list[float], shares: list[float], factor: float) -> list[float]:
+    """A share of 1 divides a frequency by `factor`, and 0 leaves it."""
+    return [f * (1 - share + share / factor) for f, share in zip(frequencies, shares, strict=True)]
+
+
+def _longrope(plain: list[float], settings: _Settings, where: str) -> Rope:
+    if not len(settings.short_factor) == len(settings.long_factor) == len(plain):
+        raise BadInput(f"{where}: longrope needs a 'short_factor' and a 'long_factor' of {len(plain)} numbers each")
+    short, long = (
+        [frequency / factor for frequency, factor in zip(plain, factors, strict=True)]
+        for factors in (settings.short_factor, settings.long_factor)
+    )
+    context, trained = settings.max_position_embeddings, settings.trained_context
+    stretch = max(settings.factor or context / trained, 1)
+    amplitude = settings.attention_factor or math.sqrt(1 + math.log(stretch, max(trained, 2)))
+    return Rope(short, amplitude, context, long, trained)
+
+
+def _yarn(plain: list[float], settings: _Settings) -> Rope:
+    factor = settings.factor or settings.max_position_embeddings / settings.trained_context
+
+    def pair_that_turns(times: float) -> float:
+        return len(plain) * math.log(settings.trained_context / (times * math.tau), settings.rope_theta)
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(settings.beta_fast), pair_that_turns(settings.beta_slow)
+    if settings.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    shares = [_ramp(pair, max(first, 0), min(last, 2 * len(plain) - 1)) for pair in range(len(plain))]
+    amplitude = magnitude(1)
+    if settings.mscale and settings.mscale_all_dim:
+        amplitude = magnitude(settings.mscale) / magnitude(settings.mscale_all_dim)
+    context = max(settings.max_position_embeddings, int(settings.trained_context * factor))
+    return Rope(_slowed(plain, shares, factor), settings.attention_factor or amplitude, context)
+
 
 # What transformers assumes where a config is silent.
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {

@@ -16,7 +16,7 @@ from nightbench.base.console import Console
 from nightbench.base.errors import CheckpointFailure
 from nightbench.base.masking import declare_secret
 from nightbench.base.retrying import retried
-from nightbench.checkpoints.origin import RemoteFile
+from nightbench.checkpoints.download import RemoteFile
 
 T = TypeVar("T")
 _TIMEOUT_SECONDS = 30

@@ -8,8 +8,7 @@ from nightbench.base import files
 from nightbench.base.console import Console
 from nightbench.base.errors import CheckpointFailure, failing_as
 from nightbench.checkpoints.convert import Unpickle, convert, is_converted
-from nightbench.checkpoints.copies import Copies
-from nightbench.checkpoints.download import download, wanted_files
+from nightbench.checkpoints.download import Copies, download, wanted_files
 from nightbench.checkpoints.source import Source
 from nightbench.guard.runtime import Runtime
 

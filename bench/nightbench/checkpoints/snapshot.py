@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightbench.base.errors import CheckpointFailure, failing_as
-from nightbench.checkpoints.copies import MAIN, finished_download, is_commit
-from nightbench.checkpoints.download import download_files
-from nightbench.checkpoints.origin import Origin, in_users_cache
+from nightbench.checkpoints.download import MAIN, Origin, download_files, finished_download, in_users_cache, is_commit
 from nightbench.checkpoints.prepare import alone_with
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.shards import choose_weights

@@ -10,8 +10,15 @@ from nightbench.base import files
 from nightbench.base.errors import CheckpointFailure, failing_as
 from nightbench.checkpoints.config import Architecture, read_architecture
 from nightbench.checkpoints.convert import is_foreign
-from nightbench.checkpoints.copies import MAIN, Copies, finished_download, is_commit
-from nightbench.checkpoints.origin import LocalCopy, Origin, in_users_cache
+from nightbench.checkpoints.download import (
+    MAIN,
+    Copies,
+    LocalCopy,
+    Origin,
+    finished_download,
+    in_users_cache,
+    is_commit,
+)
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.shards import WeightSet, choose_weights
 from nightbench.specs.settings import Settings
