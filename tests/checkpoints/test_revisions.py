@@ -11,7 +11,7 @@ import pytest
 
 from nightbench.base.console import Console
 from nightbench.checkpoints.ref import ModelRef
-from nightbench.checkpoints.snapshot import fetch_snapshot
+from nightbench.checkpoints.source import fetch_snapshot
 
 OLD, NEW = "a" * 40, "b" * 40
 WEIGHTS = r"\.safetensors$"

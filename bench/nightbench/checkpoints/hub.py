@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -40,9 +41,7 @@ class HubRepository:
     """One model at one commit."""
 
     def __init__(self, repo: str, revision: str | None) -> None:
-        self.repo = repo
-        self._asked_revision = revision
-        self._token = huggingface_hub.get_token()
+        self.repo, self._asked_revision, self._token = repo, revision, huggingface_hub.get_token()
         declare_secret(self._token)
         with self._explained():
             info = _patiently(lambda: huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS))
@@ -69,8 +68,8 @@ class HubRepository:
                 f"{remote.name} of {self.repo} is over {files.human_size(limit)}, which the Hub does not serve by "
                 "HTTP. Fetch the model with `hf download`, and give its folder"
             )
-        partial = remote.partial_in(folder)
-        with partial.open("ab") as file, console.transfer(remote.name, remote.size) as progress, self._explained():
+        unfinished = remote.partial_in(folder)
+        with unfinished.open("ab") as file, console.transfer(remote.name, remote.size) as progress, self._explained():
             if done := file.tell():
                 console.say(f"resuming {remote.name} at {files.human_size(done)}")
             while remote.size is None or file.tell() < remote.size:
@@ -84,10 +83,10 @@ class HubRepository:
                     break
             file.flush()
             os.fsync(file.fileno())
-        if not remote.matches(partial):
-            partial.unlink()
+        if not remote.matches(unfinished):
+            unfinished.unlink()
             raise CheckpointFailure(f"{remote.name} of {self.repo} arrived damaged (wrong checksum). Run again")
-        partial.replace(folder / remote.name)
+        unfinished.replace(folder / remote.name)
 
     def _send_rest(self, remote: RemoteFile, file: BinaryIO, progress: Callable[[int], None]) -> None:
         """Returns early if the connection breaks after some bytes, so that only fruitless tries are counted."""
@@ -150,23 +149,18 @@ class HubRepository:
 
 
 def _limit_waiting(request: httpx2.Request) -> None:
+    """list_models takes no timeout, and overrides the session's."""
     request.extensions["timeout"] = httpx2.Timeout(_TIMEOUT_SECONDS).as_dict()
-
-
-def _listed(count: int) -> list[str]:
-    listed = huggingface_hub.list_models(
-        pipeline_tag="text-generation", filter="transformers", sort="downloads", limit=count
-    )
-    return [model.id for model in listed]
 
 
 def most_downloaded(count: int) -> list[str]:
     declare_secret(huggingface_hub.get_token())
     advice = "Give the models outright, as in `--set 'model=[\"owner/name\"]'`"
     hooks = huggingface_hub.get_session().event_hooks["request"]
-    hooks.append(_limit_waiting)  # list_models takes no timeout, and overrides the session's
+    hooks.append(_limit_waiting)
     try:
-        models = _patiently(lambda: _listed(count))
+        ask = partial(huggingface_hub.list_models, pipeline_tag="text-generation", filter="transformers", limit=count)
+        models = _patiently(lambda: [model.id for model in ask(sort="downloads")])
     except (httpx2.HTTPError, OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise CheckpointFailure(f"BENCHMARK_TOP_N: the Hub did not list its models ({reason}). {advice}") from error

@@ -3,52 +3,76 @@
 import math
 import pickle
 import struct
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from nightbench.checkpoints.archive import LOCAL_HEADER_BYTES, Archive
+from zlib_ng.zlib_ng import crc32
 
-# torch ignores the name of the archive's one folder, so it can say who wrote the file.
-_FOLDER = "nightbench"
-_STORAGES = {"F64": "DoubleStorage", "F32": "FloatStorage", "F16": "HalfStorage", "BF16": "BFloat16Storage"}
+# zlib's checksum takes as long as the copying, and zipfile has no option for another. This one gives the same numbers.
+zipfile.crc32 = crc32  # type: ignore[attr-defined]
+
+_FOLDER = "nightbench"  # torch ignores the name of the archive's one folder, so it can say who wrote the file
+_HEADER_BYTES, _ZIP64_BYTES = 30, 20  # of an entry, without its name
+_ALIGNMENT = 64  # torch.load(mmap=True) uses the bytes where they lie
 
 
-def is_ours(path: Path) -> bool:
-    """Looks at the first entry only, so a truncated file of ours is still recognised."""
+class Dtype(NamedTuple):
+    item_bytes: int
+    torch_name: str  # of its storage class. The types of one byte have none, and go by their dtype
+
+
+# By safetensors' name.
+DTYPES = {
+    "F64": Dtype(8, "DoubleStorage"),
+    "F32": Dtype(4, "FloatStorage"),
+    "F16": Dtype(2, "HalfStorage"),
+    "BF16": Dtype(2, "BFloat16Storage"),
+    "F8_E4M3": Dtype(1, "float8_e4m3fn"),
+    "F8_E5M2": Dtype(1, "float8_e5m2"),
+    "F8_E4M3FNUZ": Dtype(1, "float8_e4m3fnuz"),
+    "F8_E5M2FNUZ": Dtype(1, "float8_e5m2fnuz"),
+}
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether something is there that we did not write. A truncated file of ours is still recognised."""
+    if not path.is_file():
+        return path.exists()
     with path.open("rb") as file:
-        return file.read(LOCAL_HEADER_BYTES + 20)[LOCAL_HEADER_BYTES:].startswith(f"{_FOLDER}/".encode())
+        return not file.read(_HEADER_BYTES + 20)[_HEADER_BYTES:].startswith(f"{_FOLDER}/".encode())
 
 
-class PthWriter:
+class PthWriter(zipfile.ZipFile):
     def __init__(self, file: BinaryIO) -> None:
-        self._archive = Archive(file)
-        self._pickled: dict[str, bytes] = {}
-        self._write("version", [b"3\n"])
-        self._write("byteorder", [b"little"])
+        super().__init__(file, "w")
+        self._file = file
+        self.pickled: dict[str, bytes] = {}  # by the tensor's name
+        self._add_entry("version", [b"3\n"])
+        self._add_entry("byteorder", [b"little"])
 
-    def add(self, name: str, dtype: str, shape: tuple[int, ...], chunks: Iterable[bytes | memoryview]) -> None:
-        key = str(len(self._pickled))
-        self._write(f"data/{key}", chunks)
-        self._pickled[name] = _tensor(key, dtype, shape)
+    def add_tensor(self, name: str, dtype: str, shape: tuple[int, ...], chunks: Iterable[bytes | memoryview]) -> None:
+        key = str(len(self.pickled))
+        self._add_entry(f"data/{key}", chunks)
+        self.pickled[name] = _tensor(key, DTYPES[dtype], shape)
 
-    def alias(self, name: str, of: str) -> None:
-        """A second name for the same storage, as tied weights have."""
-        self._pickled[name] = self._pickled[of]
-
-    def finish(self) -> None:
-        items = b"".join(_text(name) + tensor for name, tensor in self._pickled.items())
+    def add_state_dict(self) -> None:
+        items = b"".join(_text(name) + tensor for name, tensor in self.pickled.items())
         state_dict = pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
-        self._write("data.pkl", [pickle.PROTO + b"\x02" + state_dict + pickle.STOP])
-        self._archive.finish()
+        self._add_entry("data.pkl", [pickle.PROTO + b"\x02" + state_dict + pickle.STOP])
 
-    def _write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        self._archive.add(f"{_FOLDER}/{name}", chunks)
+    def _add_entry(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        info = zipfile.ZipInfo(f"{_FOLDER}/{name}")
+        padding = -(self._file.tell() + _HEADER_BYTES + len(info.filename) + _ZIP64_BYTES + 4) % _ALIGNMENT
+        info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)  # as torch pads
+        with self.open(info, "w", force_zip64=True) as entry:
+            for chunk in chunks:
+                entry.write(chunk)
 
 
 def _text(text: str) -> bytes:
-    encoded = text.encode()
-    return pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
+    return pickle.BINUNICODE + struct.pack("<I", len(text.encode())) + text.encode()
 
 
 def _number(number: int) -> bytes:
@@ -63,12 +87,13 @@ def _name(module: str, name: str) -> bytes:
     return pickle.GLOBAL + f"{module}\n{name}\n".encode()
 
 
-def _tensor(key: str, dtype: str, shape: tuple[int, ...]) -> bytes:
-    kind = _name("torch", _STORAGES[dtype])
+def _tensor(key: str, dtype: Dtype, shape: tuple[int, ...]) -> bytes:
+    """The call with which torch rebuilds a tensor: storage, offset, shape, strides, requires_grad and hooks."""
+    rebuild, kind, extra = "_rebuild_tensor_v2", _name("torch", dtype.torch_name), b""
+    if dtype.item_bytes == 1:
+        rebuild, kind, extra = "_rebuild_tensor_v3", _name("torch.storage", "UntypedStorage"), kind
     storage = _tuple(_text("storage"), kind, _text(key), _text("cpu"), _number(math.prod(shape))) + pickle.BINPERSID
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     no_hooks = _name("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
-    offset, requires_grad = _number(0), pickle.NEWFALSE
-    geometry = (_tuple(*map(_number, shape)), _tuple(*map(_number, strides)))
-    arguments = _tuple(storage, offset, *geometry, requires_grad, no_hooks)
-    return _name("torch._utils", "_rebuild_tensor_v2") + arguments + pickle.REDUCE
+    geometry = (_number(0), _tuple(*map(_number, shape)), _tuple(*map(_number, strides)))
+    return _name("torch._utils", rebuild) + _tuple(storage, *geometry, pickle.NEWFALSE, no_hooks, extra) + pickle.REDUCE

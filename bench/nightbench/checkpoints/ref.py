@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAIN = "main"
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """A tiny Llama with random weights, to try the workloads without a download. It is written without torch."""
 
 import json
-import struct
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from nightbench.checkpoints.config import read_architecture
 from nightbench.checkpoints.layout import layout
@@ -27,13 +27,7 @@ def save_tiny_llama(folder: Path) -> None:
     """Writes config.json and model.safetensors, as transformers would."""
     config, random = json.dumps(_CONFIG), np.random.default_rng(0)
     parts = (part for parts in layout(read_architecture(config.encode(), "config.json")).values() for part in parts)
-    header, data = {}, bytearray()
-    for part in parts:
-        values = random.normal(1.0 if "norm" in part.name else 0.0, 0.05, part.shape).astype("<f4").tobytes()
-        header[part.name] = {"dtype": "F32", "shape": part.shape, "data_offsets": [len(data), len(data) + len(values)]}
-        data += values
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    weights = {p.name: random.normal(1.0 if "norm" in p.name else 0.0, 0.05, p.shape).astype("float32") for p in parts}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(config)
-    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+    save_file(weights, folder / "model.safetensors")

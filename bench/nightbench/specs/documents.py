@@ -77,6 +77,14 @@ def read_toml(path: Path, parse_float: type[float] = float) -> dict[str, Any]:
         raise BadInput(f"{path} is not valid TOML: {error}") from error
 
 
+def read_stored(model: type[ModelT], path: Path) -> ModelT | None:
+    """A JSON file of our own. None where it is missing, damaged or of another format."""
+    try:
+        return model.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
 def validate(model: type[ModelT], content: Mapping[str, Any], where: str, noun: str = "key") -> ModelT:
     try:
         return model.model_validate(content)

@@ -28,11 +28,12 @@ class Convert(Download):
 
 
 def convert(options: Convert, call: Call) -> object:
-    from nightbench.checkpoints.prepare import describe_conversion, describe_fetch, fetch, make_pth
+    from nightbench.checkpoints.convert import describe_conversion, make_pth
+    from nightbench.checkpoints.source import describe_fetch, fetch
 
     source, runtime = options.source(call.runtime.settings), call.runtime
     if out := options.out:
-        if source.weights is None:
+        if not source.weights:
             raise BadInput(f"{source.pth} is already converted, so there is nothing to write to --out")
         source = dataclasses.replace(source, pth=Path(out).expanduser().resolve())
     if options.plan:

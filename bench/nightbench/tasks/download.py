@@ -35,7 +35,7 @@ def described(source: Source) -> dict[str, str | None]:
 
 
 def download(options: Download, call: Call) -> object:
-    from nightbench.checkpoints.prepare import describe_fetch, fetch
+    from nightbench.checkpoints.source import describe_fetch, fetch
 
     source, console = options.source(call.runtime.settings), call.runtime.console
     if options.plan:
