@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nightbench.base.errors import BadInput
-from nightbench.envs import cpu_builds
+from nightbench.envs import family as cpu_builds
 from nightbench.specs.requirements import applicable, parse_arguments
 from support.channels import bench, packages, write_spec
 from support.wheels import add_wheel

@@ -14,8 +14,9 @@ from packaging.utils import canonicalize_name
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure, failing_as
 from nightbench.base.masking import declare_secret, declare_secrets_in
-from nightbench.envs import activate, ages, clones, container, slots
-from nightbench.envs.cached import cached_environment
+from nightbench.envs import activate, ages, clones, container
+from nightbench.envs import cache as slots
+from nightbench.envs.cache import cached_environment
 from nightbench.envs.checkouts import Repository
 from nightbench.envs.environment import CheckedOut, Environment, Inventory, compile_caches, setup_log
 from nightbench.envs.installer import installer_for

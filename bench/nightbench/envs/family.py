@@ -1,20 +1,23 @@
 """Resolves a spec's `torch` line to one consistent set of versions, and installs exactly that set."""
 
 import dataclasses
+import os
 import re
+import sys
 from dataclasses import dataclass, field
 from datetime import date
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from nightbench.base.errors import BadInput, EnvironmentFailure
+from nightbench.base.errors import BadInput, EnvironmentFailure, IndexUnreachable
 from nightbench.envs import ages
 from nightbench.envs.index import Index, nightly_date
-from nightbench.envs.installer import Installer, InstallerError, Pins, Request, real_url
+from nightbench.envs.installer import SOURCE_OPTIONS, Installer, InstallerError, Pins, Request, real_url
 from nightbench.envs.nightlies import Channel, is_pinned
 from nightbench.specs.envspec import EnvSpec
 from nightbench.specs.requirements import Requirements
+from nightbench.specs.settings import OFFICIAL_TORCH_INDEX
 
 _FAMILY = re.compile(r"torch(vision|audio|rec|ao|text|codec)?|(pytorch-)?triton(-nightly|-rocm|-xpu)?|fbgemm-gpu")
 
@@ -168,3 +171,32 @@ def install_family(family: Family, torch: Requirements, installer: Installer) ->
     installer.install(dataclasses.replace(request, lines=[family.pins[name] for name in sorted(own)]))
     if borrowed := [pin for name, pin in family.pins.items() if name not in own]:
         installer.install(dataclasses.replace(_with_usual_sources(request), lines=borrowed))
+
+
+CPU_INDEX = f"{OFFICIAL_TORCH_INDEX}/cpu"
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, AMD
+
+
+def with_cpu_builds(spec: EnvSpec, uses_gpu: bool, python: str, installer: Installer) -> EnvSpec | None:
+    """The spec with the CPU index beside PyPI, where a `+cpu` version outranks the plain one. None if it has no use."""
+    torch = spec.torch
+    wanted = torch.named().get("torch") if torch else None
+    if not (torch and wanted) or wanted.url or sys.platform != "linux" or installer.interpreter.container:
+        return None
+    if installer.config.names_sources or any(map(torch.has, SOURCE_OPTIONS)):
+        return None
+    may_choose = not (spec.file.lock or uses_gpu or any(map(os.path.exists, _GPU_DEVICES)))
+    if not (may_choose or "+cpu" in str(wanted.specifier)):
+        return None
+    say, index = installer.runtime.console.say, Index(real_url(CPU_INDEX, installer.runtime.settings), installer.config)
+    try:
+        offered = list(wanted.specifier.filter(wheel.version for wheel in index.wheels("torch") if wheel.fits(python)))
+    except IndexUnreachable:
+        say(f"{index.url} is unreachable, so torch comes from PyPI, with its CUDA libraries")
+        return None
+    if not offered:
+        return None
+    # The bound keeps out a release that PyPI has and the CPU index has not yet.
+    constraints = [*torch.constraints, f"torch<={max(offered).public}"]
+    options = [*torch.options, ("--extra-index-url", CPU_INDEX)]
+    return dataclasses.replace(spec, torch=dataclasses.replace(torch, options=options, constraints=constraints))

@@ -10,8 +10,7 @@ from typing import Any
 from nightbench.base import files
 from nightbench.base.masking import without_url_credentials
 from nightbench.envs.checkouts import Repository, content_digest
-from nightbench.envs.cpu_builds import CPU_INDEX, with_cpu_builds
-from nightbench.envs.family import Family, resolve_family
+from nightbench.envs.family import CPU_INDEX, Family, resolve_family, with_cpu_builds
 from nightbench.envs.installer import Installer
 from nightbench.envs.pipconfig import SOURCE_KEYS
 from nightbench.specs.checkout import Checkout

@@ -10,8 +10,8 @@ from packaging.version import InvalidVersion, Version
 from nightbench.base import files
 from nightbench.base.cpus import usable_cpus
 from nightbench.base.errors import EnvironmentFailure, failing_as
+from nightbench.envs.cache import Slot
 from nightbench.envs.environment import Environment
-from nightbench.envs.slots import Slot
 from nightbench.guard.journal import boot_id
 from nightbench.guard.runtime import Runtime
 
