@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nightbench.base.errors import BadInput
-from nightbench.envs import family as cpu_builds
+from nightbench.envs import family
 from nightbench.specs.requirements import applicable, parse_arguments
 from support.channels import bench, packages, write_spec
 from support.wheels import add_wheel
@@ -17,7 +17,7 @@ OFFICIAL = "https://download.pytorch.org/whl"
 @pytest.fixture
 def unconfigured(project, index, monkeypatch):
     """pip has no configuration, and the machine no GPU. uv's own file makes the loopback index stand in for PyPI."""
-    monkeypatch.setattr(cpu_builds, "_GPU_DEVICES", ())
+    monkeypatch.setattr(family, "_GPU_DEVICES", ())
     config = project.write("uv.toml", {"index": [{"url": f"{index.url}/simple", "default": True}]})
     project.env |= {"PIP_CONFIG_FILE": os.devnull, "UV_CONFIG_FILE": str(config)}
     for name, version in (("torch", "2.13.0"), ("torchvision", "0.28.0")):
@@ -32,7 +32,7 @@ def test_with_no_gpu_the_cpu_builds_are_taken_and_the_lock_finds_them_again(proj
     write_spec(project, torch="torch", install=["torchvision"])
     result = bench(project)
     assert packages(result) == {"torch": "2.13.0+cpu", "torchvision": "0.28.0+cpu"}
-    monkeypatch.setattr(cpu_builds, "_GPU_DEVICES", (os.devnull,))
+    monkeypatch.setattr(family, "_GPU_DEVICES", (os.devnull,))
     bench(project, "--plan").expect(0, "install torch==2.14.0")
     lock = project.results / result.json["id"] / "lock"
     project.invoke("bench", "--env", lock, "--plan").expect(0, "install torch==2.13.0+cpu")

@@ -122,6 +122,15 @@ def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
     return True
 
 
+def lock_if_free(path: Path, permissions: int) -> int | None:
+    """The descriptor of the locked file, which is created if need be. None if someone else holds it."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, permissions)
+    if try_lock(descriptor):
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
     with path.open("a") as file:

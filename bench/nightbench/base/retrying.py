@@ -19,26 +19,26 @@ def retried(
     say: Callable[[str], object] = lambda text: None,
 ) -> T:
     """One more try after each of the `pauses`. The last error is raised as it is."""
-    import tenacity
-
-    def pause(state: tenacity.RetryCallState) -> float:
-        error = state.outcome.exception() if state.outcome else None
-        return max([_wait_asked_by(error), *pauses[state.attempt_number - 1 : state.attempt_number]])
-
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda e: is_passing(e) and _wait_asked_by(e) <= LONGEST_WAIT_SECONDS),
-        stop=tenacity.stop_after_attempt(len(pauses) + 1),
-        wait=pause,
-        before_sleep=lambda state: _announce(state.upcoming_sleep, say),
-        reraise=True,
-    )(request)
+    for pause in pauses:
+        try:
+            return request()
+        except Exception as error:
+            if not is_passing(error) or (seconds := max(pause, _wait_asked_by(error))) > LONGEST_WAIT_SECONDS:
+                raise
+        say(f"the server had a passing error; trying again in {seconds:.3g} s")
+        time.sleep(seconds)
+    return request()
 
 
-def _announce(seconds: float, say: Callable[[str], object]) -> None:
-    say(f"the server had a passing error; trying again in {seconds:.3g} s")
+def is_passing_http_error(error: BaseException) -> bool:
+    """A broken connection or a busy server, as httpx2 and huggingface_hub report them."""
+    import httpx2
+
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    return isinstance(error, httpx2.TransportError) or status in (408, 429) or status >= 500
 
 
-def _wait_asked_by(error: BaseException | None) -> float:
+def _wait_asked_by(error: Exception) -> float:
     """Reads the response that an error of httpx2 or huggingface_hub carries."""
     headers: Mapping[str, str] = getattr(getattr(error, "response", None), "headers", {})
     text = headers.get("retry-after", "").strip()

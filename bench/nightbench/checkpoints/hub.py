@@ -16,23 +16,20 @@ from nightbench.base import files
 from nightbench.base.console import Console
 from nightbench.base.errors import CheckpointFailure
 from nightbench.base.masking import declare_secret
-from nightbench.base.retrying import retried
+from nightbench.base.retrying import is_passing_http_error, retried
 from nightbench.checkpoints.download import RemoteFile
 
 T = TypeVar("T")
 _TIMEOUT_SECONDS = 30
 _PAUSES = (0.5, 1, 2)
 _RESUME_PAUSES = (1, 1, 2, 4, 8)
-_BUSY = (408, 429, 500, 502, 503, 504)
 
 
 def _patiently(request: Callable[[], T]) -> T:
     """For the calls that huggingface_hub does not repeat by itself."""
 
     def is_passing(error: BaseException) -> bool:
-        if isinstance(error, hub_errors.HfHubHTTPError):
-            return error.response.status_code in _BUSY
-        return isinstance(error, httpx2.NetworkError | httpx2.RemoteProtocolError)
+        return is_passing_http_error(error) and not isinstance(error, httpx2.TimeoutException)  # that took long enough
 
     return retried(request, is_passing, _PAUSES, huggingface_hub.logging.get_logger().warning)
 

@@ -1,20 +1,26 @@
-"""Git checkouts at a recorded commit."""
+"""Source folders: git checkouts at a recorded commit, and telling whether a folder must be built again."""
 
-import hashlib
+import itertools
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure
 from nightbench.base.masking import public_variables, without_url_credentials
+from nightbench.envs.environment import Interpreter
 from nightbench.envs.installer import real_url
 from nightbench.guard.command import Command, Finished
 from nightbench.guard.runtime import Runtime
-from nightbench.specs.checkout import Checkout
+from nightbench.specs.envspec import Checkout
 
-_NOT_SOURCE = re.compile(r"\.git|__pycache__|build|dist|.*\.egg-info")
+_BUILD_OUTPUT = re.compile(r"^build/|\.egg-info/")
+_USUALLY_IGNORED = re.compile(r"(^|/)(__pycache__|build|dist)/")
+_BUILD_VARIABLE = re.compile(r"CC|CXX|(C|CPP|LD)FLAGS|CMAKE_|NVCC|CUDA_HOME|TORCH_CUDA_ARCH_LIST|USE_|BUILD_|DEBUG")
+_CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".rs", ".so")
 
 
 class Repository:
@@ -44,16 +50,9 @@ class Repository:
             return ref
         listing = self._git(self._runtime.guard.scratch, "ls-remote", self._url, ref, f"{ref}^{{}}").stdout
         commits = {name: commit for commit, name in (line.split("\t") for line in listing.splitlines())}
-        for name in (
-            f"{ref}^{{}}",
-            ref,
-            f"refs/tags/{ref}^{{}}",
-            f"refs/tags/{ref}",
-            f"refs/heads/{ref}",
-            f"refs/{ref}",
-        ):
+        for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}", f"refs/{ref}"):
             if name in commits:
-                return commits[name]
+                return commits.get(f"{name}^{{}}", commits[name])  # an annotated tag's commit, not the tag itself
         if re.fullmatch(r"[0-9a-f]{6,}", ref):
             return ref
         raise EnvironmentFailure(f"{self._url} has no branch, tag or commit '{ref}'. Correct `ref` in [checkout]")
@@ -78,30 +77,46 @@ def content_digest(folder: Path, runtime: Runtime) -> str:
     """Identifies a source folder by content. git knows which files are build output; without it we guess."""
     command = Command(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=folder)
     listed = runtime.guard.run(command, capture_stdout=True)
-    names = sorted(set(filter(None, listed.stdout.split("\0")))) if listed.ok else []
-    digest = hashlib.sha256()
-    for name in names or _walk(folder):
-        path = folder / name
-        if any(part.endswith(".egg-info") for part in Path(name).parts) or name.startswith("build/"):
-            continue
-        if is_our_output(path, folder, runtime):
+    names = set(filter(None, listed.stdout.split("\0"))) if listed.ok else set()
+    digests = {}
+    for name in names or itertools.filterfalse(_USUALLY_IGNORED.search, _walk(folder, runtime)):
+        if _BUILD_OUTPUT.search(name) or _is_our_output(path := folder / name, folder, runtime):
             continue
         if path.is_file():
-            digest.update(os.fsencode(f"{name}\0{files.sha256_of(path)}"))
-        elif path.is_dir() and not path.is_symlink():
-            digest.update(os.fsencode(f"{name}\0{content_digest(path, runtime) if (path / '.git').exists() else ''}"))
-    return digest.hexdigest()
+            digests[name] = files.sha256_of(path)
+        elif (path / ".git").exists() and not path.is_symlink():  # a submodule
+            digests[name] = content_digest(path, runtime)
+    return files.short_digest(digests)
 
 
-def is_our_output(path: Path, project: Path, runtime: Runtime) -> bool:
+def build_inputs(folder: Path, interpreter: Interpreter, runtime: Runtime) -> str:
+    """Taken before a build, so that an edit made meanwhile is not missed."""
+    variables = {name: value for name, value in interpreter.all_variables().items() if _BUILD_VARIABLE.match(name)}
+    return files.short_digest([content_digest(folder, runtime), variables])
+
+
+def code_stamp(folder: Path, runtime: Runtime) -> str:
+    """Taken after a build. It covers code that git ignores, such as an extension that another torch built in place."""
+    stamps = {}
+    for name in _walk(folder, runtime):
+        with suppress(OSError):
+            if name.endswith(_CODE):
+                found = (folder / name).stat()
+                stamps[name] = found.st_size, found.st_mtime_ns
+    return files.short_digest(stamps)
+
+
+def _walk(top: Path, runtime: Runtime) -> Iterator[str]:
+    """The relative names of its files, except those in hidden folders, environments and our own output."""
+    for parent, folders, names in os.walk(top):
+        if "pyvenv.cfg" in names or "conda-meta" in folders or _is_our_output(Path(parent), top, runtime):
+            folders.clear()
+        else:
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            yield from (os.path.relpath(os.path.join(parent, name), top) for name in names)
+
+
+def _is_our_output(path: Path, project: Path, runtime: Runtime) -> bool:
     settings = runtime.settings
     ours = (settings.results, settings.cache_dir, settings.checkpoint_dir, settings.state_dir)
     return any(path.is_relative_to(folder) and not project.is_relative_to(folder) for folder in ours)
-
-
-def _walk(folder: Path) -> list[str]:
-    names = []
-    for parent, folders, found in os.walk(folder):
-        folders[:] = [name for name in folders if not _NOT_SOURCE.fullmatch(name)]
-        names += [os.path.relpath(os.path.join(parent, name), folder) for name in found]
-    return sorted(names)

@@ -5,12 +5,22 @@ import os
 import shutil
 from pathlib import Path
 
+from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure, suggest
-from nightbench.envs import activate
-from nightbench.envs.interpreter import Interpreter
+from nightbench.envs.environment import Interpreter, setup_log
 from nightbench.guard.runtime import Runtime
 
 _LARGEST_SCRIPT = 1 << 20
+
+
+def clone(kind: str, name: str, base: Interpreter, folder: Path, runtime: Runtime) -> Interpreter:
+    """Copy the environment that `from` names into `folder`."""
+    target = folder / "venv"
+    if kind == "conda":
+        base = _clone_conda(name, base, target, runtime)
+    else:
+        copy_prefix(find_venv(name, runtime.settings.root), target, link=False)
+    return base.in_prefix(target)
 
 
 def find_venv(name: str, root: Path) -> Path:
@@ -22,22 +32,11 @@ def find_venv(name: str, root: Path) -> Path:
 
 def copy_prefix(source: Path, target: Path, link: bool) -> None:
     """`link` shares the files, for a copy that only an installer will change: it never edits in place."""
-
-    def link_or_copy(file: str, copy: str) -> None:
-        try:
-            os.link(file, copy)
-        except OSError:
-            shutil.copy2(file, copy)
-
     try:
-        shutil.copytree(source, target, symlinks=True, copy_function=link_or_copy if link else shutil.copy2)
+        shutil.copytree(source, target, symlinks=True, copy_function=files.link_or_copy if link else shutil.copy2)
     except shutil.Error as error:
         raise EnvironmentFailure(f"cannot copy {source}: {error.args[0][0][2]}") from error
-    _point_at_copy(source, target)
-
-
-def _point_at_copy(source: Path, target: Path) -> None:
-    """Left alone, the copy's `pip` would install into the original."""
+    # Left alone, the copy's `pip` would install into the original.
     for path in (*target.iterdir(), *(target / "bin").iterdir()):
         if path.is_symlink():
             if (pointed_at := path.readlink()).is_relative_to(source):
@@ -63,50 +62,33 @@ def _rewrite_script(path: Path, source: Path, target: Path) -> None:
         path.chmod(mode)
 
 
-class Conda:
-    def __init__(self, base: Interpreter, runtime: Runtime) -> None:
-        self._base, self._runtime = base, runtime
-        variables = base.all_variables()
-        candidates = (variables.get("CONDA_EXE"), variables.get("MAMBA_EXE"), "conda", "mamba", "micromamba")
-        found = (shutil.which(name, path=variables.get("PATH")) for name in candidates if name)
-        if not (program := next(filter(None, found), None)):
-            raise EnvironmentFailure(
-                "the spec starts from a conda environment: put conda, mamba or micromamba on the PATH"
-            )
-        self._program = program
+def _clone_conda(name: str, base: Interpreter, target: Path, runtime: Runtime) -> Interpreter:
+    variables = base.all_variables()
+    candidates = filter(None, (variables.get("CONDA_EXE"), variables.get("MAMBA_EXE"), "conda", "mamba", "micromamba"))
+    if not (program := next(filter(None, (shutil.which(c, path=variables.get("PATH")) for c in candidates)), "")):
+        raise EnvironmentFailure("the spec starts from a conda environment: put conda, mamba or micromamba on the PATH")
 
-    def _run(self, doing: str, *arguments: str, log: Path | None = None) -> str:
+    def conda(*words: str) -> str:
         # An unregistered copy leaves no line in ~/.conda/environments.txt.
-        variables = {"CONDA_REGISTER_ENVS": "false", "MAMBA_REGISTER_ENVS": "false"}
-        guard = self._runtime.guard
-        finished = self._base.run(
-            guard, [self._program, *arguments], variables, guard.scratch, capture_stdout=not log, log=log
-        )
+        quiet, log = {"CONDA_REGISTER_ENVS": "false", "MAMBA_REGISTER_ENVS": "false"}, setup_log(target.parent)
+        finished = base.run(runtime.guard, [program, *words], quiet, capture_stdout=True, log_captured=True, log=log)
         if not finished.ok:
-            raise EnvironmentFailure(f"cannot {doing}: {self._program} {finished.ending}\n{finished.last_lines()}")
+            raise EnvironmentFailure(f"cannot clone {name}: {program} {finished.ending}\n{finished.last_lines()}")
         return finished.stdout
 
-    def find(self, name: str) -> Path:
-        if "/" in name:
-            folder = (self._runtime.settings.root / Path(name).expanduser()).resolve()
-            if not (folder / "conda-meta").is_dir():
-                raise EnvironmentFailure(f"{folder} is not a conda environment")
-            return folder
-        prefixes = [Path(path) for path in json.loads(self._run("list environments", "env", "list", "--json"))["envs"]]
-        by_name = {prefix.name: prefix for prefix in reversed(prefixes)}
-        if roots := [prefix for prefix in prefixes if (prefix / "condabin").is_dir()]:
-            by_name["base"] = roots[0]
+    if "/" in name:
+        if not ((source := (runtime.settings.root / Path(name).expanduser()).resolve()) / "conda-meta").is_dir():
+            raise EnvironmentFailure(f"{source} is not a conda environment")
+    else:
+        prefixes = [Path(path) for path in reversed(json.loads(conda("env", "list", "--json"))["envs"])]
+        by_name = {prefix.name: prefix for prefix in prefixes}
+        by_name.update(("base", prefix) for prefix in prefixes if (prefix / "condabin").is_dir())
         if name not in by_name:
             raise EnvironmentFailure(f"there is no conda environment '{name}'. {suggest(name, by_name)}")
-        return by_name[name]
-
-    def clone(self, source: Path, target: Path, log: Path) -> Interpreter:
-        self._run(
-            f"clone {source}", "create", "--yes", "--quiet", "--prefix", str(target), "--clone", str(source), log=log
-        )
-        _copy_pip_packages(source, target)
-        launcher = [self._program, "run", "--prefix", str(target)]
-        return activate.activated(self._base, activate.inside(launcher), str(target), self._runtime).in_prefix(target)
+        source = by_name[name]
+    conda("create", "--yes", "--quiet", "--prefix", str(target), "--clone", str(source))
+    _copy_pip_packages(source, target)
+    return base.activated(runtime, str(target), launcher=[program, "run", "--prefix", str(target)])
 
 
 def _copy_pip_packages(source: Path, target: Path) -> None:

@@ -1,21 +1,118 @@
-"""An environment that is ready for cases."""
+"""An environment that is ready for cases: its interpreter, how processes start in it, and what is installed."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
 from nightbench.base.cpus import instruction_sets
+from nightbench.base.errors import EnvironmentFailure, Failure
 from nightbench.base.files import short_digest
-from nightbench.envs.interpreter import Interpreter
+from nightbench.base.masking import declare_secrets_in, is_secret, public_variables
+from nightbench.envs.container import Container
+from nightbench.envs.jobs import Job
 from nightbench.guard.client import Guard
-from nightbench.specs.checkout import Checkout
-from nightbench.specs.envspec import EnvSpec
+from nightbench.guard.command import Command, Finished
+from nightbench.guard.runtime import Runtime
+from nightbench.specs.envspec import Checkout, EnvSpec
+
+# These would let code from outside into an environment that we built. With the last one set, every case would spend
+# seconds compiling torch, as uv installs no bytecode.
+_LEAKS = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "PYTHONDONTWRITEBYTECODE")
+_SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD", "NIGHTBENCH_OWNER")
+_JOB_SECONDS, _ACTIVATION_SECONDS = 600, 1800
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """A Python under test, on this machine or in a container."""
+
+    python: str
+    variables: Mapping[str, str] = field(default_factory=dict)
+    secrets: Sequence[str] = ()  # the names of the secret variables that its processes may see
+    isolated: bool = True
+    container: Container | None = None
+
+    def with_variables(self, variables: Mapping[str, str]) -> Self:
+        return replace(self, variables={**self.variables, **variables})
+
+    def in_prefix(self, prefix: Path) -> Self:
+        """The Python of a venv or conda environment, first on the PATH."""
+        path = os.pathsep.join([str(prefix / "bin"), self.variables.get("PATH", os.environ.get("PATH", ""))])
+        marker = "CONDA_PREFIX" if (prefix / "conda-meta").is_dir() else "VIRTUAL_ENV"
+        variables = {**self.variables, "PATH": path, marker: str(prefix), "PYTHONNOUSERSITE": "1"}
+        return replace(self, python=str(prefix / "bin" / "python"), variables=variables)
+
+    def all_variables(self) -> dict[str, str]:
+        """What a process gets on this machine: our own variables that may be passed on, and the interpreter's."""
+        inherited = public_variables(self.secrets).items()
+        return {name: value for name, value in inherited if not (self.isolated and name in _LEAKS)} | {**self.variables}
+
+    def command(
+        self, argv: Sequence[str], variables: Mapping[str, str], cwd: Path, without: tuple[str, ...] = ()
+    ) -> Command:
+        """Variables that begin with one of `without` come only through `variables`. A container inherits none."""
+        usual = self.variables if self.container else self.all_variables()
+        kept = {name: value for name, value in usual.items() if not name.startswith(without)}
+        return Command(argv, {**kept, "PYTHONUNBUFFERED": "1", **variables}, cwd)
+
+    def run(
+        self,
+        guard: Guard,
+        argv: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        without: tuple[str, ...] = (),
+        **options: Any,
+    ) -> Finished:
+        """By default in the task's scratch folder. `options` are those of `Guard.run`."""
+        command = self.command(argv, variables or {}, cwd or guard.scratch, without)
+        if self.container:
+            secrets = {name: os.environ[name] for name in self.secrets if name in os.environ}
+            return self.container.run(guard, command, secrets, **options)
+        return guard.run(command, **options)
+
+    def ask(
+        self,
+        guard: Guard,
+        job_name: str,
+        arguments: Mapping[str, object],
+        failure: str,
+        kind: type[Failure] = EnvironmentFailure,
+        timeout: float | None = _JOB_SECONDS,
+    ) -> Any:
+        """The result of a worker job that is not a case. `failure` begins the message if there is none."""
+        job = Job.create(guard, job_name, arguments)
+        finished = self.run(guard, job.argv(self.python), timeout=timeout)
+        if (reply := job.take_reply()) and reply["status"] == "ok":
+            return reply["result"]
+        reason = reply["error"] if reply else f"the process {finished.ending}\n{finished.last_lines(8)}"
+        raise kind(f"{failure}: {reason}".rstrip())
+
+    def activated(self, runtime: Runtime, what: str, script: str = os.devnull, launcher: Sequence[str] = ()) -> Self:
+        """With the variables that sourcing a bash script, or a launcher such as `conda run`, would set."""
+
+        def variables_after(script: str, launcher: Sequence[str]) -> dict[str, str]:
+            # The path is an argument, never part of the shell's text; the script itself sees no arguments.
+            text = r'nightbench_script=$1; shift; . "$nightbench_script" && printf "\0nightbench\0" && env -0'
+            argv, root = [*launcher, "bash", "-c", text, "bash", script], runtime.settings.root
+            finished = self.run(runtime.guard, argv, {}, root, capture_stdout=True, timeout=_ACTIVATION_SECONDS)
+            if not (finished.ok and (listing := finished.stdout.partition("\0nightbench\0")[2])):
+                raise EnvironmentFailure(f"cannot activate {what}: it {finished.ending}\n{finished.last_lines()}")
+            pairs = (line.partition("=") for line in listing.split("\0"))
+            return {name: value for name, equals, value in pairs if equals and name not in _SHELLS_OWN}
+
+        changed = dict(variables_after(script, launcher).items() - variables_after(os.devnull, ()).items())
+        declare_secrets_in(changed)
+        return self.with_variables({k: v for k, v in changed.items() if k in self.secrets or not is_secret(k, v)})
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """What is installed, as the worker's `inventory` job reports it."""
+
     python: str
     prefix: str
     site_packages: str
@@ -68,7 +165,7 @@ def setup_log(folder: Path) -> Path:
 
 
 def compile_caches(folder: Path) -> dict[str, str]:
-    """Each build gets its own, and the user's are never touched."""
+    """The variables that give a build compile caches of its own. The user's are never touched."""
     # torch would run code that it compiled for another CPU, and a cache can lie on a shared disk.
     caches = folder / "compile-cache" / short_digest([instruction_sets(), os.environ.get("ATEN_CPU_CAPABILITY")])
     return {"TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"), "TRITON_CACHE_DIR": str(caches / "triton")}

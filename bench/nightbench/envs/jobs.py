@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ class Job:
     folder: Path
 
     @classmethod
-    def create(cls, guard: Guard, name: str, arguments: dict[str, Any]) -> "Job":
+    def create(cls, guard: Guard, name: str, arguments: Mapping[str, object]) -> "Job":
         job = cls(guard.scratch_folder(name))
         request = {"format": FORMAT, "job": name, "arguments": arguments, "reply": str(job.folder / "reply.json")}
         (job.folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
@@ -54,6 +54,8 @@ def pipes_in(folder: Path) -> Iterator[list[int]]:
 
 
 class Player:
+    """A worker that takes turns with another, and is stopped in between."""
+
     def __init__(self, child: Child, pipes: list[int], timeout: float, ticker: Ticker) -> None:
         """Only the time in which it may run counts against its `timeout`."""
         self.child, (self._reports, self._words) = child, pipes

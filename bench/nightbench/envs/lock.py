@@ -2,13 +2,12 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 from packaging.utils import canonicalize_name
 
 from nightbench.base.masking import is_secret, mask, without_url_credentials
-from nightbench.envs.environment import Environment
+from nightbench.envs.environment import Environment, Inventory
 from nightbench.specs.envspec import LOCK_FORMAT, EnvSpec
 from nightbench.specs.requirements import Requirements, parse_requirement
 
@@ -18,10 +17,11 @@ def lock_text(environment: Environment, swap: Environment | None, root: Path) ->
     inventory, spec = environment.inventory, environment.spec
     # What came from a folder, a file or a URL is named by the lines that install it.
     packages = {name: version for name, version in inventory.packages.items() if name not in inventory.origins}
-    content = _from_spec(spec, environment, swap, root) if spec else _from_packages(packages)
-    content["python"] = ".".join(inventory.python.split(".")[:2]) + "t" * bool(
-        spec and (spec.file.python or "").endswith("t")
-    )
+    content: dict[str, object] = {"torch": f"torch=={packages['torch']}"} if "torch" in packages else {}
+    if spec:
+        content = _pinned_spec(spec, environment, swap, root)
+    free_threaded = "t" if spec and (spec.file.python or "").endswith("t") else ""
+    content["python"] = ".".join(inventory.python.split(".")[:2]) + free_threaded
     content["lock"] = {
         "format": LOCK_FORMAT,
         "name": environment.name,
@@ -32,11 +32,7 @@ def lock_text(environment: Environment, swap: Environment | None, root: Path) ->
     return "\n".join(line if "${" in line else mask(line) for line in text.split("\n"))
 
 
-def _from_packages(packages: dict[str, str]) -> dict[str, Any]:
-    return {"torch": f"torch=={packages['torch']}"} if "torch" in packages else {}
-
-
-def _from_spec(spec: EnvSpec, environment: Environment, swap: Environment | None, root: Path) -> dict[str, Any]:
+def _pinned_spec(spec: EnvSpec, environment: Environment, swap: Environment | None, root: Path) -> dict[str, object]:
     content = spec.file.model_dump(by_alias=True, exclude_defaults=True, exclude={"lock"})
     hidden = [name for name, value in spec.file.env.items() if name in spec.file.secrets or is_secret(name, value)]
     content["env"] = {name: value for name, value in spec.file.env.items() if name not in hidden}
@@ -55,27 +51,24 @@ def _pinned(entry: Requirements, environment: Environment, root: Path) -> str:
     def path(target: Path) -> str:
         return f"./{target.relative_to(root)}".removesuffix("/.") if target.is_relative_to(root) else str(target)
 
-    words = [
-        word
-        for line in entry.for_python(environment.inventory.python).lines
-        for word in _pinned_line(line, environment)
-    ]
+    lines = entry.for_python(environment.inventory.python).lines
+    words = [word for line in lines for word in _pinned_line(line, environment.inventory)]
     words += map(path, entry.archives)
     for project in entry.projects:
-        words += ["-e"] * project.editable + [path(project.folder) + project.extras]
+        target = path(project.folder) + project.extras
+        words += ["-e", target] if project.editable else [target]
     options = [word for option in entry.options if option[0] != "--require-hashes" for word in option]
     return shlex.join([*words, *options]) if words else ""
 
 
-def _pinned_line(line: str, environment: Environment) -> list[str]:
+def _pinned_line(line: str, inventory: Inventory) -> list[str]:
     if line.startswith("-"):
         return line.split(" ", 1)
-    inventory, requirement = environment.inventory, parse_requirement(line)
     for name, origin in inventory.origins.items():
         if "vcs_info" in origin and origin["url"].removesuffix(".git") in without_url_credentials(line):
             fragment = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
             return [f"{name} @ {origin['vcs_info']['vcs']}+{origin['url']}@{origin['vcs_info']['commit_id']}{fragment}"]
-    if requirement is None or requirement.url:
+    if (requirement := parse_requirement(line)) is None or requirement.url:
         return [line]
     version = inventory.packages.get(canonicalize_name(requirement.name))
     extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""

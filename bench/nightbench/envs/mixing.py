@@ -7,14 +7,12 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure, failing_as
-from nightbench.envs.build import temporary_folder
-from nightbench.envs.clones import copy_prefix
+from nightbench.envs.build import linked_copy
 from nightbench.envs.environment import Environment, Inventory, compile_caches
 from nightbench.envs.jobs import WORKER
 from nightbench.guard.runtime import Runtime
@@ -34,19 +32,18 @@ def why_not_mixable(one: Environment, other: Environment) -> str | None:
 def with_packages_of(base: Environment, donor: Environment, names: Collection[str], runtime: Runtime) -> Environment:
     """The files are taken from the donor, so no index need still have them. A package that it lacks is removed."""
     with failing_as(EnvironmentFailure, f"swap {', '.join(names)}"):
-        folder, prefix = temporary_folder(runtime), Path(base.inventory.prefix)
-        copy_prefix(prefix, folder / "venv", link=True)
-        target = folder / "venv" / Path(base.inventory.site_packages).relative_to(prefix)
+        copy, source = linked_copy(base, runtime), Path(donor.inventory.site_packages)
+        target = copy.folder / "venv" / Path(base.inventory.site_packages).relative_to(base.inventory.prefix)
         _remove(list(_files_of(names, target)), target)
-        source = Path(donor.inventory.site_packages)
         for path in _files_of(names, source):
-            _link(source / path, target / path)
-    interpreter = base.interpreter.in_prefix(folder / "venv").with_variables(compile_caches(folder))
-    inventory = Inventory.of(interpreter, runtime.guard)
+            if (source / path).is_file() and path.suffix != ".pyc":
+                (target / path).parent.mkdir(parents=True, exist_ok=True)
+                files.link_or_copy(source / path, target / path)
+    inventory = Inventory.of(copy.interpreter, runtime.guard)
     for name in names:
         if inventory.packages.get(name) != donor.inventory.packages.get(name):
             raise EnvironmentFailure(f"cannot swap {name}: it is not installed in the environment's own folder")
-    return dataclasses.replace(base, interpreter=interpreter, inventory=inventory, folder=folder, reused=False)
+    return dataclasses.replace(copy, inventory=inventory)
 
 
 def _files_of(names: Collection[str], site_packages: Path) -> Iterator[Path]:
@@ -65,22 +62,12 @@ def _remove(paths: list[Path], site_packages: Path) -> None:
             folder.rmdir()
 
 
-def _link(source: Path, target: Path) -> None:
-    if source.is_file() and source.suffix != ".pyc":
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.unlink(missing_ok=True)  # it may be a link to the original's file
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copy2(source, target)
-
-
-def config_defaults(environment: Environment, runtime: Runtime) -> dict[str, Any]:
+def config_defaults(environment: Environment, runtime: Runtime) -> dict[str, object]:
     """Of inductor and dynamo, by full name."""
     return dict(environment.interpreter.ask(runtime.guard, "configs", {}, "cannot read torch's config"))
 
 
-def with_defaults(environment: Environment, values: Mapping[str, Any], runtime: Runtime) -> Environment:
+def with_defaults(environment: Environment, values: Mapping[str, object], runtime: Runtime) -> Environment:
     with failing_as(EnvironmentFailure, "write the changed defaults"):
         folder = runtime.guard.scratch_folder("preset")
         shutil.copyfile(WORKER / "preset.py", folder / "sitecustomize.py")

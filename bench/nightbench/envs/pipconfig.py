@@ -18,6 +18,7 @@ _UV_SOURCES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_U
 # These would send the install somewhere other than our environment, or hide its errors.
 _NOT_PASSED_ON = ("target", "prefix", "root", "user", "python", "require-virtualenv", "config-file", "quiet")
 _UV_NOT_PASSED_ON = ("UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_OVERRIDE", "UV_TORCH_BACKEND")
+_ON = ("1", "true", "yes", "on", "y", "t")
 _UV_NAMES = {
     "index-url": "UV_INDEX_URL",
     "extra-index-url": "UV_EXTRA_INDEX_URL",
@@ -41,6 +42,10 @@ def _config_files(variables: Mapping[str, str]) -> list[Path]:
         user_folders = (Path.home() / ".pip", platformdirs.user_config_path("pip"))
         paths += [folder / "pip.conf" for folder in user_folders]
     return [*paths, Path(sys.prefix, "pip.conf"), *([Path(named)] if named else [])]
+
+
+def _absolute(location: str) -> str:
+    return location if "://" in location else os.path.abspath(location)
 
 
 def _key(name: str) -> str:
@@ -76,22 +81,18 @@ class PipConfig:
     def names_sources(self) -> bool:
         return any(key in self.options for key in SOURCE_KEYS) or any(map(self.uv_variables.get, _UV_SOURCES))
 
-    def is_on(self, key: str) -> bool:
-        return self.options.get(key, "").lower() in ("1", "true", "yes", "on", "y", "t")
-
     def values(self, key: str) -> list[str]:
         return self.options.get(key, "").split()
 
-    def replacing(self, key: str, value: str) -> Self:
-        uv = {
-            name: text
-            for name, text in self.uv_variables.items()
-            if key != "index-url" or name not in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
-        }
-        return type(self)({**self.options, key: value}, uv)
-
-    def adding(self, key: str, value: str) -> Self:
-        return self.replacing(key, " ".join([*self.values(key), value]))
+    def with_option(self, key: str, value: str) -> Self:
+        """As on pip's command line: an index replaces the configured one, and other values join those there are."""
+        if key == "index-url":
+            uv = {k: v for k, v in self.uv_variables.items() if k not in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")}
+            return type(self)({**self.options, key: value}, uv)
+        if key == "find-links" and "://" not in value:
+            value = Path(value).as_uri()  # the list is split at spaces
+        values = [value] if key == "no-index" else [*self.values(key), value]
+        return type(self)({**self.options, key: " ".join(values)}, self.uv_variables)
 
     def without_sources(self) -> Self:
         options = {key: value for key, value in self.options.items() if key not in SOURCE_KEYS}
@@ -101,14 +102,17 @@ class PipConfig:
     def for_pip(self) -> dict[str, str]:
         return {f"PIP_{key.upper().replace('-', '_')}": value for key, value in self.options.items()}
 
+    def uv_flags(self) -> list[str]:
+        """The options for which uv has no variable."""
+        flags = [f"--{key}" for key in ("no-index", "pre") if self.options.get(key, "").lower() in _ON]
+        flags += [f"--constraint={_absolute(name)}" for name in self.values("constraint")]
+        return flags + [f"--{key}={value}" for key in ("only-binary", "no-binary") for value in self.values(key)]
+
     def for_uv(self) -> dict[str, str]:
         """What the user set for uv itself wins; lists of further sources are joined."""
-        variables = {_UV_NAMES[key]: value for key, value in self.options.items() if key in _UV_NAMES}
-        for name in ("UV_EXTRA_INDEX_URL", "UV_INSECURE_HOST"):
-            if name in variables:
-                variables[name] = " ".join(variables[name].split())
+        variables = {name: " ".join(self.values(key)) for key, name in _UV_NAMES.items() if key in self.options}
         if links := [link for link in self.values("find-links") if "://" in link or os.path.exists(link)]:
-            variables["UV_FIND_LINKS"] = ",".join(link if "://" in link else os.path.abspath(link) for link in links)
+            variables["UV_FIND_LINKS"] = ",".join(map(_absolute, links))
         if self.options.get("keyring-provider") in ("import", "subprocess"):
             variables["UV_KEYRING_PROVIDER"] = "subprocess"  # the only way that uv has
         if timeout := self.options.get("timeout", "").partition(".")[0]:

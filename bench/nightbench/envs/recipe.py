@@ -1,23 +1,27 @@
-"""Everything that goes into an environment, resolved. Equal recipes give equal environments."""
+"""Decides what goes into an environment: the Python, the torch family and the commits."""
 
-import dataclasses
-import os
-from dataclasses import dataclass
+import platform
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from nightbench.base import files
-from nightbench.base.masking import without_url_credentials
-from nightbench.envs.checkouts import Repository, content_digest
-from nightbench.envs.family import CPU_INDEX, Family, resolve_family, with_cpu_builds
-from nightbench.envs.installer import Installer
-from nightbench.envs.pipconfig import SOURCE_KEYS
-from nightbench.specs.checkout import Checkout
-from nightbench.specs.envspec import EnvSpec
-from nightbench.specs.requirements import LocalProject, Requirements, applicable
+from uv import find_uv_bin
 
-_PROJECT_METADATA = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
+from nightbench.base.errors import EnvironmentFailure
+from nightbench.envs.checkouts import Repository
+from nightbench.envs.environment import Interpreter
+from nightbench.envs.family import Family, resolve_family, with_cpu_builds
+from nightbench.envs.installer import Installer, InstallerError, Uv
+from nightbench.guard.command import Finished
+from nightbench.guard.runtime import Runtime
+from nightbench.specs.envspec import OLDEST_PYTHON, Checkout, EnvSpec
+from nightbench.specs.requirements import applicable
+
+_FETCH_SECONDS = 300
+_NEWER_PYTHONS_TRIED = 2
 
 
 @dataclass(frozen=True)
@@ -29,79 +33,95 @@ class Needs:
     day: date | None = None
     uses_gpu: bool = False
 
+    def checkouts_with(self, spec: EnvSpec) -> list[Checkout]:
+        every = [spec.checkout, *self.checkouts] if spec.checkout else self.checkouts
+        return [checkout for position, checkout in enumerate(every) if checkout not in every[:position]]
+
 
 @dataclass(frozen=True)
 class Recipe:
+    """Everything that goes into an environment, resolved. Equal recipes give equal environments."""
+
     spec: EnvSpec
-    packages: list[str]
+    packages: list[str]  # of the suites
     family: Family
     commits: list[tuple[Checkout, str]]
-    # For every later install too: PyPI's torchvision does not load beside a CPU build of torch.
-    extra_index: str | None = None
-
-    @property
-    def locked(self) -> list[str]:
-        return locked_pins(self.spec)
-
-
-def locked_pins(spec: EnvSpec) -> list[str]:
-    return [f"{name}=={version}" for name, version in spec.file.lock.packages.items()] if spec.file.lock else []
-
-
-def checkouts_of(spec: EnvSpec | None, needs: Needs) -> list[Checkout]:
-    every = [*([spec.checkout] if spec and spec.checkout else []), *needs.checkouts]
-    return [checkout for position, checkout in enumerate(every) if checkout not in every[:position]]
+    installer: Installer  # with the Python and the indexes that were chosen
 
 
 def resolve_recipe(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> Recipe:
-    spec, packages = spec.for_python(python), applicable(needs.packages, python)
-    on_cpu = with_cpu_builds(spec, needs.uses_gpu, python, installer)
-    spec, family = resolve_family(on_cpu or spec, packages, needs.day, python, installer, locked_pins(spec))
+    """`python` is the version of the installer's. A spec that names none gets another if its torch needs that."""
+    try:
+        return _resolve(spec, needs, python, installer)
+    except InstallerError as error:
+        may_choose = error.unsolvable and not (spec.file.python or spec.file.base)
+        if not (may_choose and (supported := _other_pythons(spec, python, installer))):
+            raise
+    base, runtime = installer.interpreter, installer.runtime
+    version = next((version for version in supported if find_python(version, base, runtime, False)), supported[0])
+    runtime.console.say(f"{spec.file.torch} has no wheel for Python {python}, so Python {version} is used")
+    if not (found := find_python(version, base, runtime, fetch=installer.log is not None)):
+        raise EnvironmentFailure(f"the plan needs Python {version}, which is not installed. A run would fetch it")
+    return _resolve(spec, needs, found.version, replace(installer, interpreter=replace(base, python=found.path)))
+
+
+def _resolve(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> Recipe:
+    packages = applicable(needs.packages, python)
+    spec, installer = with_cpu_builds(spec.for_python(python), needs.uses_gpu, python, installer)
+    spec, family = resolve_family(spec, packages, needs.day, python, installer)
     locked = spec.file.lock.commits if spec.file.lock else {}
     commits = [
         (checkout, locked.get(checkout.label) or Repository(checkout, installer.runtime).resolve())
-        for checkout in checkouts_of(spec, needs)
+        for checkout in needs.checkouts_with(spec)
     ]
-    return Recipe(spec, packages, family, commits, CPU_INDEX if on_cpu else None)
+    return Recipe(spec, packages, family, commits, installer)
 
 
-def written_key(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> str:
-    """The inputs that are known without asking any index."""
-    runtime, torch = installer.runtime, spec.torch
-    sources = {key: installer.config.options.get(key) for key in (*SOURCE_KEYS, "constraint", "pre")}
-    inputs = {
-        "python": (installer.interpreter.python, python),
-        "installer": runtime.settings.installer,
-        "sources": without_url_credentials(f"{sources} {runtime.settings.torch_index}"),
-        "torch": torch and (_described(torch), [content_digest(project.folder, runtime) for project in torch.projects]),
-        "install": [_described(entry) | _wherever(entry, runtime.settings.root) for entry in spec.install],
-        "packages": needs.packages,
-        "checkouts": [checkout.model_dump() for checkout in checkouts_of(spec, needs)],
-        "variables": (
-            spec.file.env,
-            spec.file.activate and files.sha256_of(spec.activate_script(runtime.settings.root)),
-        ),
-        "lock": locked_pins(spec),
-    }
-    return files.short_digest(inputs)
+def _other_pythons(spec: EnvSpec, python: str, installer: Installer) -> list[str]:
+    """Those for which torch has a wheel, nearest first. Empty if `python` has one, as the fault then lies elsewhere."""
+    uv = Uv(installer.interpreter, installer.runtime, installer.config, installer.log)
+
+    def has_wheel(version: str) -> bool:
+        with suppress(InstallerError):
+            torch = spec.for_python(version).torch
+            return bool(torch and "torch" in uv.resolve(torch.with_options("--no-deps", f"--python-version={version}")))
+        return False
+
+    ours = int(python.split(".")[1])
+    minors = (*range(ours - 1, OLDEST_PYTHON - 1, -1), *range(ours + 1, ours + 1 + _NEWER_PYTHONS_TRIED))
+    return [] if has_wheel(f"3.{ours}") else [f"3.{minor}" for minor in minors if has_wheel(f"3.{minor}")]
 
 
-def resolved_key(written: str, recipe: Recipe) -> str:
-    return files.short_digest([written, recipe.family.pins, [commit for _, commit in recipe.commits]])
+class Python(NamedTuple):
+    path: str
+    version: str  # in full, and with a `t` if it is free-threaded
 
 
-def _described(entry: Requirements) -> dict[str, Any]:
-    return dataclasses.asdict(entry) | {
-        "archives": [files.sha256_of(archive) for archive in entry.archives],
-        "metadata": [_metadata_digests(project) for project in entry.projects],
-    }
+def satisfies(version: str, wanted: str | None) -> bool:
+    return wanted is None or f"{version}.".startswith(f"{wanted.removesuffix('t')}.")
 
 
-def _wherever(entry: Requirements, root: Path) -> dict[str, Any]:
-    """The project at another commit lies in a new folder each time. It is rebuilt, so one environment serves all."""
-    return {"projects": [(os.path.relpath(p.folder, root), p.extras, p.editable) for p in entry.projects]}
+def find_python(wanted: str | None, base: Interpreter, runtime: Runtime, fetch: bool) -> Python | None:
+    """The host's if that will do, else one that uv finds or fetches. None if it is missing and may not be fetched."""
+    if wanted is None or (satisfies(platform.python_version(), wanted) and not wanted.endswith("t")):
+        return Python(str(Path(sys.executable).resolve()), platform.python_version())
+    ours = {"UV_PYTHON_INSTALL_DIR": str(runtime.settings.cache_dir / "pythons")}
 
+    def uv_python(variables: dict[str, str], *arguments: str) -> Finished:
+        argv = [find_uv_bin(), "python", *arguments, wanted, "--no-cache", "--color", "never"]
+        return base.run(runtime.guard, argv, variables, capture_stdout=True, timeout=_FETCH_SECONDS)
 
-def _metadata_digests(project: LocalProject) -> list[str]:
-    """Its code is rebuilt when it changes, but a dependency that it drops must leave the environment too."""
-    return [files.sha256_of(path) for name in _PROJECT_METADATA if (path := project.folder / name).is_file()]
+    def find(variables: dict[str, str]) -> Python | None:
+        if not (found := uv_python(variables, "find", "--no-project", "--system", "--resolve-links")).ok:
+            return None
+        version = uv_python(variables, "find", "--no-project", "--system", "--show-version").stdout.strip()
+        return Python(found.stdout.strip(), f"{version}t" if wanted.endswith("t") else version)
+
+    if (found := find({}) or find(ours)) or not fetch:
+        return found
+    runtime.console.say(f"Python {wanted} is not installed; fetching it with uv")
+    fetched = uv_python(ours, "install", "--no-bin", *(["--offline"] if runtime.settings.offline else []))
+    if found := find(ours):
+        return found
+    advice = f"Install it, or change `python` in the spec:\n{fetched.last_lines(4)}"
+    raise EnvironmentFailure(f"Python {wanted} is not installed, and uv could not fetch it. {advice}")

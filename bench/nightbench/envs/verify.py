@@ -1,6 +1,6 @@
 """Proves that the torch imported is the one asked for, and that it computes on the device."""
 
-import os
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 from nightbench.base import files
 from nightbench.base.cpus import usable_cpus
 from nightbench.base.errors import EnvironmentFailure, failing_as
-from nightbench.envs.cache import Slot
+from nightbench.envs.cache import MANIFEST
 from nightbench.envs.environment import Environment
 from nightbench.guard.journal import boot_id
 from nightbench.guard.runtime import Runtime
@@ -19,15 +19,14 @@ from nightbench.guard.runtime import Runtime
 def check_torch(
     environment: Environment, device: str, variables: Mapping[str, str], runtime: Runtime
 ) -> dict[str, Any]:
+    """Returns the answer of the worker's `probe` job."""
     with failing_as(EnvironmentFailure, "check torch"):
-        memo = environment.folder / "checked.json"
-        circumstances = _circumstances(environment, device)
+        memo, circumstances = environment.folder / "checked.json", _circumstances(environment, device)
         earlier = files.read_json_object(memo) if environment.reused and not variables else None
-        if earlier and earlier.get("circumstances") == circumstances and earlier["torch"]["device"] == "cpu":
-            torch: dict[str, Any] = earlier["torch"]
-        else:
+        torch: dict[str, Any] = (earlier or {}).get(circumstances, {})
+        if torch.get("device") != "cpu":
             torch = _probe(environment, device, variables, runtime)
-            Slot(environment.folder).write(memo.name, {"circumstances": circumstances, "torch": torch})
+            memo.write_text(json.dumps({circumstances: torch}), "utf-8")  # in place: a kill leaves no temporary file
     runtime.console.say(f"torch {torch['version']} works on {torch['device_name'] or torch['device']}")
     return torch
 
@@ -36,34 +35,26 @@ def _circumstances(environment: Environment, device: str) -> str:
     """While these stay the same, an unchanged environment is not checked again on a CPU."""
     variables = environment.interpreter.all_variables()
     relevant = {k: v for k, v in variables.items() if k.startswith(("LD_", "OMP_", "MKL_", "PYTHON", "CUDA_", "TORCH"))}
-    package = Path(environment.inventory.site_packages, "torch")
-    top_level = (
-        sorted((entry.name, entry.stat().st_size) for entry in os.scandir(package) if entry.is_file())
-        if package.is_dir()
-        else None
-    )
-    return files.short_digest([boot_id(), usable_cpus(), device, relevant, top_level])
+    top_level = Path(environment.inventory.site_packages, "torch").glob("*")
+    sizes = {path.name: path.stat().st_size for path in top_level if path.is_file()}
+    return files.short_digest([boot_id(), usable_cpus(), device, relevant, sizes])
 
 
 def _probe(environment: Environment, device: str, variables: Mapping[str, str], runtime: Runtime) -> dict[str, Any]:
-    installed = environment.inventory.packages.get("torch")
-    where = environment.name if environment.spec else environment.interpreter.python
-    failure = (
-        f"torch {installed} does not work in {where}" if installed else f"the suite needs torch, and {where} has none"
-    )
-    interpreter = environment.interpreter.with_variables(variables)
+    inventory, interpreter = environment.inventory, environment.interpreter.with_variables(variables)
+    installed, where = inventory.packages.get("torch"), environment.name if environment.spec else interpreter.python
+    failure = f"the suite needs torch, and {where} has none"
+    if installed:
+        failure = f"torch {installed} does not work in {where}"
     torch: dict[str, Any] = interpreter.ask(runtime.guard, "probe", {"device": device}, failure)
-    if environment.installs_torch and installed:
-        is_editable = environment.inventory.origins.get("torch", {}).get("dir_info", {}).get("editable")
-        in_place = (
-            is_editable or interpreter.container or Path(torch["file"]).is_relative_to(environment.inventory.prefix)
+    is_editable = inventory.origins.get("torch", {}).get("dir_info", {}).get("editable")
+    in_place = is_editable or interpreter.container or Path(torch["file"]).is_relative_to(inventory.prefix)
+    if environment.installs_torch and installed and not (in_place and _same_build(torch["version"], installed)):
+        (environment.folder / MANIFEST).unlink(missing_ok=True)  # so that it is not reused
+        raise EnvironmentFailure(
+            f"{where} has torch {installed}, but `import torch` gives {torch['version']} from {torch['file']}. "
+            "Something shadows it: look at PYTHONPATH in the spec, and at what `install` adds"
         )
-        if not in_place or not _same_build(torch["version"], installed):
-            Slot(environment.folder).unfinish()
-            raise EnvironmentFailure(
-                f"{where} has torch {installed}, but `import torch` gives {torch['version']} from {torch['file']}. "
-                "Something shadows it: look at PYTHONPATH in the spec, and at what `install` adds"
-            )
     return torch
 
 

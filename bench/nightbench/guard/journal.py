@@ -108,11 +108,9 @@ def dead_journals(state_dir: Path, tidy: bool = True) -> Iterator[Journal]:
             # A home folder may be shared between hosts. Containers change the name, but share the boot.
             if owner and owner.get("host") != socket.gethostname() and owner.get("boot_id") != boot_id():
                 continue
-            lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+            if (lock := files.lock_if_free(folder / _LOCK, 0o600)) is None:
+                continue
         except (FileNotFoundError, NotADirectoryError):
-            continue
-        if not files.try_lock(lock):
-            os.close(lock)
             continue
         journal = Journal(folder, lock)
         try:

@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 
 from nightbench.base.errors import BadInput
 from nightbench.base.launch import shipped_envspecs
-from nightbench.specs.checkout import Checkout
+from nightbench.base.masking import without_url_credentials
 from nightbench.specs.documents import Model, VariableName, Variables, WrittenFloat, find_named, read_toml, validate
-from nightbench.specs.requirements import Requirements, parse_arguments
+from nightbench.specs.requirements import Requirements, parse_arguments, pins
 
 LOCK_FORMAT = 1
 MAX_AGE_DAYS = 7
@@ -26,6 +26,24 @@ def _python_version(value: object) -> object:
     if int(found[1]) < OLDEST_PYTHON:
         raise ValueError(f"Python {text} is too old: cases need 3.{OLDEST_PYTHON} or later")
     return text
+
+
+class Checkout(Model):
+    """The [checkout] table, which may also stand in a suite. git must not take `repo` or `ref` for an option."""
+
+    repo: Annotated[str, Field(pattern=r"^[^-]")]
+    ref: Annotated[str, Field(pattern=r"^[^-]")] = "HEAD"
+    submodules: bool = False
+    setup: list[Annotated[list[str], Field(min_length=1)]] = []
+
+    @property
+    def label(self) -> str:
+        return f"{without_url_credentials(self.repo)} at {self.ref}"
+
+    def relative_to(self, folder: Path) -> Self:
+        if ":" in self.repo.split("/")[0] or self.repo.startswith("${"):  # a URL
+            return self
+        return self.model_copy(update={"repo": str((folder / Path(self.repo).expanduser()).resolve())})
 
 
 class Swap(Model):
@@ -109,13 +127,18 @@ class EnvSpec:
         """All that it installs, in either variant."""
         return [entry for entry in (self.torch, *self.install, self.swap_install) if entry]
 
+    @property
+    def folders(self) -> list[Path]:
+        return [project.folder for entry in self.entries for project in entry.projects]
+
+    @property
+    def locked(self) -> list[str]:
+        return pins(self.file.lock.packages) if self.file.lock else []
+
     def for_python(self, python: str) -> Self:
         """Without the requirements whose markers rule them out."""
-        return replace(
-            self,
-            torch=self.torch and self.torch.for_python(python),
-            install=[entry.for_python(python) for entry in self.install],
-        )
+        install = [entry.for_python(python) for entry in self.install]
+        return replace(self, torch=self.torch and self.torch.for_python(python), install=install)
 
     def activate_script(self, root: Path) -> Path:
         return root / Path(self.file.activate or "").expanduser()
@@ -132,14 +155,8 @@ def load_envspec(name: str, root: Path) -> EnvSpec:
     in_image = (file.base or "").startswith("image:")
     if file.activate and not in_image and not (root / Path(file.activate).expanduser()).is_file():
         raise BadInput(f"{path}: 'activate': there is no file {root / file.activate}")
-    return EnvSpec(
-        name=file.lock.name if file.lock else path.stem,
-        path=path,
-        file=file,
-        torch=None if file.torch is None else parse_arguments(file.torch, root, f"{path}: 'torch'", own_index=True),
-        install=[parse_arguments(text, root, f"{path}: 'install'") for text in file.install],
-        swap_install=parse_arguments(file.swap.install, root, f"{path}: 'swap.install'", own_index=True)
-        if file.swap
-        else None,
-        checkout=file.checkout.relative_to(root) if file.checkout else None,
-    )
+    torch = None if file.torch is None else parse_arguments(file.torch, root, f"{path}: 'torch'", own_index=True)
+    install = [parse_arguments(text, root, f"{path}: 'install'") for text in file.install]
+    swap = parse_arguments(file.swap.install, root, f"{path}: 'swap.install'", own_index=True) if file.swap else None
+    checkout = file.checkout.relative_to(root) if file.checkout else None
+    return EnvSpec(file.lock.name if file.lock else path.stem, path, file, torch, install, swap, checkout)

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -25,6 +26,8 @@ _SWITCHES = {"--pre", "--no-deps", "--no-index", "--no-build-isolation", "--requ
 # Common in workflows, and without meaning for an environment that is built from nothing.
 _IGNORED = {"--upgrade", "--force-reinstall", "--no-cache-dir", "--verbose", "--quiet", "--prefer-binary"}
 _IGNORED |= {"--system", "--reinstall", "--no-cache"}
+SOURCE_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--no-index")
+TORCH_BACKEND = r"cpu|xpu|cu\d+|rocm[\d.]+"
 _PRERELEASE = ("allow", "disallow", "if-necessary", "explicit", "if-necessary-or-explicit")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
@@ -46,6 +49,7 @@ class Requirements:
     projects: list[LocalProject] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
     options: list[tuple[str, ...]] = field(default_factory=list)
+    own_index: bool = False  # whether an --index-url shuts out the configured sources, as it does for torch
 
     def has(self, option: str) -> bool:
         return any(given[0] == option for given in self.options)
@@ -53,6 +57,20 @@ class Requirements:
     @property
     def index_url(self) -> str | None:
         return next((option[1] for option in reversed(self.options) if option[0] == "--index-url"), None)
+
+    @property
+    def is_exclusive(self) -> bool:
+        return self.own_index and self.index_url is not None
+
+    def only(self, lines: list[str]) -> Self:
+        """Other requirements, from the same sources."""
+        return replace(self, lines=lines, archives=[], projects=[])
+
+    def within(self, constraints: Iterable[str]) -> Self:
+        return replace(self, constraints=[*self.constraints, *constraints])
+
+    def with_options(self, *words: str) -> Self:
+        return replace(self, options=[*self.options, *((word,) for word in words)])
 
     def named(self) -> dict[str, Requirement]:
         parsed = (parse_requirement(line) for line in self.lines)
@@ -77,6 +95,14 @@ def parse_requirement(line: str) -> Requirement | None:
         return None
 
 
+def is_pinned(requirement: Requirement) -> bool:
+    return any(part.operator in ("==", "===") and "*" not in part.version for part in requirement.specifier)
+
+
+def pins(versions: Mapping[str, str]) -> list[str]:
+    return [f"{name}=={version}" for name, version in versions.items()]
+
+
 def expand_variables(text: str) -> str:
     """`${NAME}`, as in requirements files: the way to keep an index's password out of a spec."""
 
@@ -90,7 +116,7 @@ def expand_variables(text: str) -> str:
 
 def parse_arguments(text: str, root: Path, where: str, own_index: bool = False) -> Requirements:
     """With `own_index`, the index that uv would look in first becomes the `--index-url`."""
-    parser = _Parser(Requirements(text), root)
+    parser = _Parser(Requirements(text, own_index=own_index), root)
     # One requirement may hold spaces and quotes that a shell would need quoted: "a >= 1; os_name == 'posix'".
     if " -" not in text and parse_requirement(text):
         parser.add_requirement(text.strip(), where)
@@ -98,15 +124,14 @@ def parse_arguments(text: str, root: Path, where: str, own_index: bool = False) 
         parser.add_words(_split(text, where), root, where)
     if not (parser.found.lines or parser.found.archives or parser.found.projects or parser.files_read):
         raise BadInput(f"{where}: {text!r} names nothing to install")
-    return replace(parser.found, options=_with_uvs_indexes(parser.found.options, parser.uv_indexes, own_index))
+    options, uv_indexes = parser.found.options, parser.uv_indexes
+    if own_index and uv_indexes:
+        options = [*as_extra_indexes(options), ("--index-url", uv_indexes.pop(0))]
+    return replace(parser.found, options=[*options, *(("--extra-index-url", url) for url in uv_indexes)])
 
 
-def _with_uvs_indexes(options: list[tuple[str, ...]], urls: list[str], own_index: bool) -> list[tuple[str, ...]]:
-    extra = [("--extra-index-url", url) for url in urls]
-    if not (urls and own_index):
-        return [*options, *extra]
-    others = [("--extra-index-url", *option[1:]) if option[0] == "--index-url" else option for option in options]
-    return [*others, *extra[1:], ("--index-url", urls[0])]
+def as_extra_indexes(options: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    return [("--extra-index-url", *option[1:]) if option[0] == "--index-url" else option for option in options]
 
 
 def _split(text: str, where: str) -> list[str]:
@@ -154,20 +179,17 @@ class _Parser:
         elif name == "--index":
             self.uv_indexes += [re.sub(r"^[\w.-]+=", "", index) for index in value.split()]
         elif name == "--torch-backend":
-            self._add_backend(value, where)
+            if re.fullmatch(TORCH_BACKEND, value):
+                self.uv_indexes.insert(0, f"{OFFICIAL_TORCH_INDEX}/{value}")
+            elif value != "auto":  # which is what happens without the option
+                raise BadInput(f"{where}: --torch-backend takes auto, cpu or a name such as cu130, not {value!r}")
         elif name == "--prerelease":
             if value not in _PRERELEASE:
                 raise BadInput(f"{where}: --prerelease cannot be {value!r}. {suggest(value, _PRERELEASE)}")
-            self.found.options += [("--pre",)] * (value == "allow")
+            if value == "allow":
+                self.found.options.append(("--pre",))
         elif name != "--index-strategy":  # pip's rule always holds, and the torch family has one index
             self.found.options.append(("--index-url" if name == "--default-index" else name, value))
-
-    def _add_backend(self, backend: str, where: str) -> None:
-        """`auto` is what happens without the option."""
-        if not re.fullmatch(r"auto|cpu|xpu|cu\d+|rocm[\d.]+", backend):
-            raise BadInput(f"{where}: --torch-backend takes auto, cpu or a name such as cu130, not {backend!r}")
-        if backend != "auto":
-            self.uv_indexes.insert(0, f"{OFFICIAL_TORCH_INDEX}/{backend}")
 
     def _add_file(self, path: Path, where: str) -> None:
         if path.resolve() in self.files_read:
@@ -198,6 +220,7 @@ class _Parser:
 
 
 def _logical_lines(path: Path, where: str) -> list[tuple[str, str]]:
+    """A requirements file's lines, each with its place, joined at backslashes and without comments."""
     if not path.is_file():
         raise BadInput(f"{where}: there is no file {path}")
     lines, pending = [], ""
