@@ -137,15 +137,17 @@ class Index:
     def _request(self, method: str, url: str) -> _Page:
         import httpx2
 
-        given, login = urlsplit(self._given_url), None
-        if urlsplit(url).netloc == urlsplit(self.url).netloc:  # the login goes to that host alone
+        given, asked, options, login = urlsplit(self._given_url), urlsplit(url), self._config.options, None
+        if asked.netloc == urlsplit(self.url).netloc:  # the login goes to that host alone
             with suppress(OSError, netrc.NetrcParseError):
                 user, password = unquote(given.username or ""), unquote(given.password or "")
                 login = httpx2.BasicAuth(user, password) if user else httpx2.NetRCAuth()
-        if (proxy := self._config.options.get("proxy")) and "://" not in proxy:
+        if (proxy := options.get("proxy")) and "://" not in proxy:
             proxy = f"http://{proxy}"
+        is_trusted = any(host in (asked.hostname, asked.netloc) for host in self._config.values("trusted-host"))
+        tls = _tls(options.get("cert"), options.get("client-cert"), is_trusted)
         headers = {"Accept": "text/html", "User-Agent": "nightbench"}
-        with httpx2.Client(auth=login, verify=self._certificates(url), proxy=proxy, timeout=_TIMEOUT_SECONDS) as client:
+        with httpx2.Client(auth=login, verify=tls, proxy=proxy, timeout=_TIMEOUT_SECONDS) as client:
             response = client.request(method, url, headers=headers, follow_redirects=True)
         # S3, which serves PyTorch's index, answers 403 for what it does not have.
         is_hidden = response.status_code == 403 and (method == "HEAD" or "AccessDenied" in response.text)
@@ -154,11 +156,12 @@ class Index:
         response.raise_for_status()
         return _Page(response.text, str(response.url), response.headers.get("Last-Modified", ""))
 
-    def _certificates(self, url: str) -> ssl.SSLContext:
-        options, parts = self._config.options, urlsplit(url)
-        context = ssl.create_default_context(cafile=options.get("cert"))
-        if {parts.hostname, parts.netloc} & set(self._config.values("trusted-host")):
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        if "client-cert" in options:
-            context.load_cert_chain(options["client-cert"])
-        return context
+
+@cache  # loading the certificates takes longer than a request
+def _tls(authorities: str | None, client_certificate: str | None, is_trusted: bool) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=authorities)
+    if is_trusted:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if client_certificate:
+        context.load_cert_chain(client_certificate)
+    return context
