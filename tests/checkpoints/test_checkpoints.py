@@ -102,6 +102,51 @@ def test_the_layout_is_gpt_fasts_and_loads_by_mmap(project, model):
 
 
 @pytest.mark.in_process
+@pytest.mark.parametrize(
+    "dtype", ["float64", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
+)
+def test_each_dtype_is_kept_bit_for_bit_beside_tensors_of_another(project, model, dtype):
+    theirs = load_file(model / "model.safetensors")
+    theirs = {name: rows if "norm" in name else rows.to(getattr(torch, dtype)) for name, rows in theirs.items()}
+    save_file({name: rows.clone() for name, rows in theirs.items()}, model / "model.safetensors")
+    project.invoke("convert", "--model", model).expect(0)
+    ours = torch.load(model / "model.pth", mmap=True, weights_only=True)
+    q, k, v = (theirs[f"model.layers.1.self_attn.{name}_proj.weight"].double() for name in "qkv")
+    rotated = (rows.view(-1, 2, 8, 64).transpose(1, 2).reshape(-1, 64) for rows in (q, k))
+    assert ours["layers.1.attention.wqkv.weight"].dtype == getattr(torch, dtype)
+    assert torch.equal(ours["layers.1.attention.wqkv.weight"].double(), torch.cat([*rotated, v]))
+    assert torch.equal(ours["output.weight"].double(), theirs["model.embed_tokens.weight"].double())
+    assert torch.equal(ours["norm.weight"], theirs["model.norm.weight"])
+
+
+def rewrite_header(shard, change):
+    content = shard.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    change(*[entry for name, entry in header.items() if name != "__metadata__"][:2])
+    encoded = json.dumps(header).encode()
+    shard.write_bytes(struct.pack("<Q", len(encoded)) + encoded + content[end:])
+
+
+@pytest.mark.in_process
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda one, other: other.update(one), "damaged"),  # two tensors in the same bytes
+        (lambda one, other: one.update(data_offsets=[0, 2**63]), "damaged"),
+        (lambda one, other: one.update(shape=[2**40, 2**40]), "damaged"),
+        (lambda one, other: one.update(shape=[-1]), "damaged"),
+        (lambda one, other: one.update(dtype="F128"), "damaged"),
+        (lambda one, other: one.update(dtype={"F32": "I32"}.get(one["dtype"], "I16")), "not supported"),
+    ],
+)
+def test_a_header_that_lies_is_refused(project, model, change, message):
+    rewrite_header(model / "model.safetensors", change)
+    project.invoke("convert", "--model", model).expect(5, "model.safetensors", message)
+    assert not list(model.glob("*model.pth*"))
+
+
+@pytest.mark.in_process
 def test_conversion_is_redone_when_either_side_has_changed(project, model):
     project.invoke("convert", "--model", model).expect(0, "converted:")
     (model / "model.pth").write_bytes((model / "model.pth").read_bytes()[:5000])
@@ -125,6 +170,9 @@ def test_a_file_of_the_users_is_never_overwritten(project, model):
     [
         ("llama-3", lambda shard: shard.write_bytes(shard.read_bytes()[:-10]), "truncated"),
         ("llama-3", lambda shard: shard.write_bytes(b""), "truncated"),
+        ("llama-3", lambda shard: shard.write_bytes(shard.read_bytes() + b"more"), "damaged"),
+        ("llama-3", lambda shard: shard.write_bytes(b"\xff" * 8 + shard.read_bytes()[8:]), "damaged"),
+        ("phi-3", lambda shard: edit_config(shard.parent, num_key_value_heads=2), "qkv_proj.weight of shape"),
         ("llama-3", lambda shard: shard.unlink(), "lacks model-00002"),
         ("llama-3", lambda shard: shard.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
         ("llama-3", lambda shard: edit_config(shard.parent, num_hidden_layers=3), "is missing"),

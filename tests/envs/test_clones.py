@@ -5,8 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import pip
 import pytest
+from uv import find_uv_bin
 
 from support import needs
 from support.channels import FAMILY, bench, packages, stock, write_spec
@@ -15,9 +18,9 @@ from support.project import wait_until
 from support.wheels import add_wheel, nightly
 
 
-def pip_install(prefix, wheel):
-    pip = [sys.executable, "-m", "pip", "--isolated", "--python", prefix / "bin/python"]
-    subprocess.run([*pip, "install", "--quiet", "--no-index", "--no-compile", wheel], check=True)
+def install(prefix, *wheels):
+    uv = [find_uv_bin(), "pip", "install", "--quiet", "--no-cache", "--no-config", "--no-index"]
+    subprocess.run([*uv, "--python", prefix / "bin/python", *wheels], check=True, env={})
 
 
 def snapshot(prefix):
@@ -30,13 +33,10 @@ def tool_wheel(folder):
 
 
 def assert_clone_works(project, index, prefix, base):
-    pip_install(prefix, add_wheel(project.folder / "wheels", "torch", "2.10.0"))
-    pip_install(prefix, tool_wheel(project.folder / "wheels"))
+    install(prefix, add_wheel(project.folder / "wheels", "torch", "2.10.0"), tool_wheel(project.folder / "wheels"))
     before = snapshot(prefix)
     stock(index, 0)
     script = "import subprocess, tool; subprocess.run(['tool'], check=True); open(tool.__file__, 'a').write('#')"
-    write_spec(project, script=script, **{"from": base})
-    assert packages(bench(project))["torch"] == "2.10.0"
     write_spec(project, script=script, torch=FAMILY, **{"from": base})
     result = bench(project)
     assert packages(result)["torch"] == nightly("2.15.0", 0)
@@ -50,13 +50,15 @@ def assert_clone_works(project, index, prefix, base):
 def test_a_venv_is_copied_and_left_unchanged(project, index, installer):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", project.root / "my venv"], check=True)
     assert_clone_works(project, index, project.root / "my venv", "venv:my venv")
+    write_spec(project, **{"from": "venv:my venv"})
+    assert packages(bench(project))["torch"] == "2.10.0"
 
 
 @pytest.mark.slow
 @pytest.mark.in_process
 def test_a_real_micromamba_environment_is_cloned_and_left_unchanged(project, index):
     project.env |= {"MAMBA_ROOT_PREFIX": str(project.folder / "mamba"), "MAMBA_EXE": needs.program("micromamba")}
-    project.env |= {"HOME": str(project.folder), "CONDA_EXE": ""}
+    project.env |= {"HOME": str(project.folder), "CONDA_EXE": "", "MAMBA_ADD_PIP_AS_PYTHON_DEPENDENCY": "false"}
     create = ["micromamba", "create", "--quiet", "--yes", "--name", "bench", "--channel", "conda-forge", "python=3.12"]
     subprocess.run(create, env=project.env, check=True)
     assert_clone_works(project, index, project.folder / "mamba/envs/bench", "conda:bench")
@@ -124,7 +126,8 @@ class TestContainers:
 
     @pytest.mark.slow
     def test_torch_and_a_swap_are_installed_inside(self, project, index):
-        subprocess.run([self.state / "image/bin/python", "-m", "ensurepip"], check=True)
+        [site_packages] = self.state.glob("image/lib/*/site-packages")
+        (site_packages / "pip").symlink_to(Path(pip.__file__).parent)
         stock(index, 0)
         wheel = add_wheel(project.root / "dist", "triton", "4.0")
         write_spec(

@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 
-from support.channels import CHANNEL, INSTALLS, bench, packages, pip_is_extended, stock, write_spec
+from support.channels import CHANNEL, INSTALLS, bench, packages, stock, write_spec
 from support.project import commit_all, git, wait_until
 from support.servers import PackageIndex
 from support.wheels import add_wheel, nightly, write_project
@@ -29,8 +29,7 @@ def log(project, result):
     return project.log_of(result.expect(0).json)
 
 
-@pip_is_extended
-def test_reuse_is_exact(project, index, usual, installer):
+def test_reuse_is_exact(project, index, usual):
     add_wheel(usual, "helper", "1.0", ["leaf"])
     add_wheel(usual, "leaf", "1.0")
     add_wheel(usual, "other", "1.0")
@@ -52,6 +51,22 @@ def test_reuse_is_exact(project, index, usual, installer):
     assert reused(bench(project, "--offline"))
 
 
+def test_pip_builds_reuses_and_rebuilds_as_uv_does(project, index):
+    """A call of pip costs as much as thirty of uv, so one night after another covers all that we ask of it."""
+    project.env["NIGHTBENCH_INSTALLER"] = "pip"
+    add_wheel(index.folder / "simple", "leaf", "1.0")
+    wheel = add_wheel(project.root / "dist", "torch", "2.16.0a0+git1")
+    write_project(project, code="WORD = 'one'", requires=["torch", "leaf"])
+    script = "import leaf, mine; print(mine.WORD, mine.BUILT_AGAINST, leaf.__version__)"
+    write_spec(project, torch=str(wheel.relative_to(project.root)), install=["."], script=script)
+    assert "one 2.16.0a0+git1 1.0" in log(project, bench(project))
+    project.write("source.txt", "WORD = 'two'")
+    result = bench(project)
+    assert reused(result) and "two 2.16.0a0+git1 1.0" in log(project, result)
+    add_wheel(index.folder / "simple", "leaf", "1.1")
+    assert "two 2.16.0a0+git1 1.1" in log(project, bench(project))
+
+
 def test_pips_configuration_is_honoured(project, index, installer):
     add_wheel(index.folder / "simple", "torch", "2.12.0")
     for version in ("2.13.0", "2.14.0"):
@@ -62,8 +77,7 @@ def test_pips_configuration_is_honoured(project, index, installer):
     assert packages(bench(project)) == {"torch": "2.13.0"}
 
 
-@pip_is_extended
-def test_a_local_project_is_todays_code_built_against_the_environments_torch(project, index, usual, installer):
+def test_a_local_project_is_todays_code_built_against_the_environments_torch(project, index, usual):
     add_wheel(usual, "leaf", "1.0")
     write_project(project, code="WORD = 'one'", requires=["torch", "leaf"])
     write_spec(project, install=["."], script="import leaf, mine; print(mine.WORD, mine.BUILT_AGAINST)")
@@ -75,16 +89,19 @@ def test_a_local_project_is_todays_code_built_against_the_environments_torch(pro
     assert f"two {nightly('2.15.0', 0)}" in log(project, bench(project))
 
 
-@pip_is_extended
-@pytest.mark.parametrize("entry", [".", "-e ."])
-def test_a_setuptools_project_leaves_no_build_folder_to_go_stale(project, installer, entry):
+@pytest.mark.parametrize(
+    ("installer", "entry", "words"),
+    [("uv", ".", ["one", "three"]), ("uv", "-e .", ["one", "three"]), ("pip", "-e .", ["one"])],
+    indirect=["installer"],
+)
+def test_a_setuptools_project_leaves_no_build_folder_to_go_stale(project, installer, entry, words):
     index = PackageIndex(project.folder / "index")
     # setuptools comes through this machine's own pip configuration, which may hold torch below some release.
     add_wheel(index.folder / "whl/nightly/cpu", "torch", nightly("2.12.0", 0))
     project.env["NIGHTBENCH_TORCH_INDEX"] = f"{index.url}/whl"
     project.write("setup.py", "import setuptools, torch\nsetuptools.setup(name='mine', py_modules=['mine'])")
     write_spec(project, torch=f"--pre torch --index-url {CHANNEL}", install=[entry], script="import mine")
-    for word in ("one", "three"):
+    for word in words:
         project.write("mine.py", f"print({word!r})")
         os.utime(project.root / "mine.py", (1e9, 1e9))
         assert word in log(project, bench(project))
@@ -92,8 +109,7 @@ def test_a_setuptools_project_leaves_no_build_folder_to_go_stale(project, instal
     assert not (project.root / "build").exists()
 
 
-@pip_is_extended
-def test_a_torch_from_a_wheel_or_a_folder_is_identified_by_content(project, index, installer):
+def test_a_torch_from_a_wheel_or_a_folder_is_identified_by_content(project, index):
     add_wheel(index.folder / "simple", "helper", "1.0", ["torch"])
     wheel = add_wheel(project.root / "dist", "torch", "2.16.0a0+git1")
     write_spec(project, torch=str(wheel.relative_to(project.root)), install=["helper"])
@@ -122,8 +138,7 @@ def test_a_project_is_built_again_for_code_that_git_ignores_and_for_a_build_flag
     bench(project).expect(0, "building")
 
 
-@pip_is_extended
-def test_a_suites_packages_never_replace_the_users_own(project, usual, installer):
+def test_a_suites_packages_never_replace_the_users_own(project, usual):
     add_wheel(usual, "torchao", "0.18.0")
     add_wheel(usual, "tool", "1.0", ["torchao"])
     add_wheel(usual, "tool", "2.0", ["torchao>=0.18"])
@@ -164,6 +179,15 @@ def test_variables_secrets_and_an_activate_script(project, usual):
     )
     write_spec(project, script=script, env={"MODE": 1}, activate="set up.sh", secrets=["HF_TOKEN"])
     assert r"['1', 'two\nlines', '***', None, None]" in log(project, bench(project))
+
+
+def test_a_cache_that_is_not_understood_is_rebuilt(project, usual):
+    write_spec(project)
+    bench(project).expect(0)
+    [manifest] = project.cache.glob("envs/*/finished.json")
+    manifest.write_text('{"format": 1, "key": "0"}')
+    bench(project, "--offline").expect(3, "has not been built")
+    assert not reused(bench(project))
 
 
 def test_a_missing_python_is_an_error_and_never_a_skip(project, usual):
@@ -208,22 +232,16 @@ def test_a_checkout_is_set_up_recorded_and_follows_its_ref(project, usual, upstr
 def test_a_set_up_command_cannot_replace_torch(project, usual, upstream):
     add_wheel(usual, "pip", "1.0")
     add_wheel(usual, "torch", "2.13.0")
-    for flags, message in (([], "exited with code 1"), (["--isolated", "uninstall", "-y"], "tried to replace torch")):
-        command = [
-            sys.executable,
-            "-m",
-            "pip",
-            "--python",
-            "{python}",
-            *(flags or ["install"]),
-            "torch" + "==2.13.0" * (not flags),
-        ]
+    for words, message in (
+        (["install", "torch==2.13.0"], "exited with code 1"),
+        (["--isolated", "uninstall", "-y", "torch"], "tried to replace torch"),
+    ):
+        command = [sys.executable, "-m", "pip", "--python", "{python}", *words]
         write_spec(project, checkout={"repo": str(upstream), "setup": [command]})
         bench(project).expect(3, message)
 
 
-@pip_is_extended
-def test_a_runs_lock_rebuilds_the_same_environment(project, index, usual, upstream, installer):
+def test_a_runs_lock_rebuilds_the_same_environment(project, index, usual, upstream):
     add_wheel(usual, "helper", "1.0", ["leaf"])
     add_wheel(usual, "leaf", "1.0")
     add_wheel(usual, "tool", "1.0")

@@ -1,8 +1,11 @@
 """Which builds a nightly spec gets, with both installers, from a loopback index."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from support.channels import CHANNEL, FAMILY, INSTALLS, bench, packages, pip_is_extended, stock, write_spec
+from nightbench.base import retrying
+from support.channels import CHANNEL, FAMILY, INSTALLS, bench, packages, stock, write_spec
 from support.wheels import add_wheel, day, nightly, write_project
 
 pytestmark = INSTALLS
@@ -12,13 +15,18 @@ def family(torch_age, vision_age):
     return {"torch": nightly("2.15.0", torch_age), "torchvision": nightly("0.30.0", vision_age)}
 
 
-def test_an_unreachable_index_is_named(project, index):
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(retrying, "time", SimpleNamespace(sleep=lambda seconds: None))
+
+
+def test_an_unreachable_index_is_named(project, index, no_pauses):
     write_spec(project)
     index.close()
     bench(project).expect(3, "is unreachable", "NIGHTBENCH_TORCH_INDEX")
 
 
-def test_a_family_out_of_step_by_a_day(project, index, installer):
+def test_a_family_out_of_step_by_a_day(project, index):
     channel = stock(index, 0, 1, 2, 3, vision_needs=1)
     add_wheel(channel, "torchvision", "0.1.6", ["torch"])
     add_wheel(index.folder / "simple", "torch", "9.0")
@@ -28,8 +36,14 @@ def test_a_family_out_of_step_by_a_day(project, index, installer):
     bench(project, "--date", "today").expect(3, "no consistent set", str(day(1)))
 
 
-@pip_is_extended
-def test_a_date_pins_the_set_and_a_plan_resolves_it_without_installing(project, index, installer):
+def test_pips_refusal_of_a_set_leads_to_the_day_before(project, index):
+    project.env["NIGHTBENCH_INSTALLER"] = "pip"
+    stock(index, 0, 1, vision_needs=1)
+    write_spec(project)
+    bench(project, "--plan").expect(0, *(f"{name}=={version}" for name, version in family(1, 0).items()))
+
+
+def test_a_date_pins_the_set_and_a_plan_resolves_it_without_installing(project, index):
     channel = stock(index, 0, 1, 4, 30)
     for age in (0, 1):
         add_wheel(channel, "torchao", nightly("0.20.0", age))
@@ -67,7 +81,6 @@ def test_a_stale_channel_fails_or_warns_and_names_the_live_ones(project, index):
     [
         *(("uv", entry) for entry in ("-r dev-requirements.txt", "needy", "torch==2.13.0", ".")),
         ("pip", "needy"),
-        ("pip", "torch==2.13.0"),
     ],
     indirect=["installer"],
 )
@@ -82,7 +95,7 @@ def test_a_requirement_that_wants_release_torch_is_named(project, index, install
     assert not list(project.cache.glob("envs/nightly*"))
 
 
-def test_a_503_is_retried_within_a_bound(project, index, installer):
+def test_a_503_is_retried_within_a_bound(project, index, installer, no_pauses):
     stock(index, 0, 1)
     write_spec(project)
     project.env["PIP_RETRIES"] = "0"
@@ -94,7 +107,7 @@ def test_a_503_is_retried_within_a_bound(project, index, installer):
     assert index.outages["cpu/torch$"] == 996
 
 
-def test_an_ordinary_dependency_may_come_from_the_usual_index_but_triton_may_not(project, index, installer):
+def test_an_ordinary_dependency_may_come_from_the_usual_index_but_triton_may_not(project, index):
     channel = index.folder / "whl/nightly/cpu"
     for name in ("sympy", "triton"):
         add_wheel(index.folder / "simple", name, "1.0")

@@ -8,7 +8,7 @@ import pytest
 
 from nightbench.cli import sessions
 from nightbench.guard.processes import suspend
-from support.channels import FAMILY, bench, pip_is_extended, stock, write_spec
+from support.channels import FAMILY, bench, stock, write_spec
 from support.gpus import A100
 from support.project import REPOSITORY, wait_until
 from support.servers import PackageIndex
@@ -62,8 +62,7 @@ def test_a_driver_too_old_is_named_before_any_download(project, index):
     assert not index.requests
 
 
-@pip_is_extended
-def test_an_install_killed_half_way_is_never_reused(project, index, installer):
+def test_an_install_killed_half_way_is_never_reused(project, index):
     stock(index, 0)
     write_project(project, before_build="import time; open('building', 'w'); time.sleep(300 * os.path.exists('slow'))")
     write_spec(project, install=["."], script="import mine")
@@ -79,6 +78,8 @@ def test_an_install_killed_half_way_is_never_reused(project, index, installer):
     assert not project.leftovers()
 
 
+@pytest.mark.slow
+@pytest.mark.in_process
 def test_index_credentials_reach_no_log_record_or_case(project, index, installer):
     stock(index, 0)
     index.login = "robot:pa55-w0rd-of-the-index"

@@ -58,6 +58,12 @@ def test_a_torch_with_no_wheel_for_the_host_names_a_python_that_has_one(project,
     add_wheel(index.folder / "simple", "torch", "2.13.0", tag="cp39-none-any")
     write_spec(project, torch="torch==2.13.0")
     assert "so Python 3.9 is used" in bench(project, "--plan").output
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+def test_a_torch_that_no_python_has_is_an_error_of_its_own(project, index):
+    add_wheel(index.folder / "simple", "torch", "2.13.0", tag="cp39-none-any")
     write_spec(project, torch="torch==2.12.0")
     assert "is used" not in bench(project).expect(3, "2.12.0").output
 

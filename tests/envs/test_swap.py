@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.channels import CHANNEL, INSTALLS, bench, pip_is_extended, write_spec
+from support.channels import CHANNEL, INSTALLS, bench, write_spec
 from support.wheels import add_wheel, day, nightly
 
 pytestmark = INSTALLS
@@ -33,8 +33,9 @@ def swap(project, install=f"--pre triton --index-url {CHANNEL}", *flags, remove=
     return bench(project, *flags, session="bench-triton")
 
 
-def test_both_variants_run_and_the_unswapped_environment_stays_intact(project, channel, installer):
-    for attempt in range(2):
+@pytest.mark.parametrize(("installer", "attempts"), [("uv", 2), ("pip", 1)], indirect=["installer"])
+def test_both_variants_run_and_the_unswapped_environment_stays_intact(project, channel, installer, attempts):
+    for attempt in range(attempts):
         result = swap(project).expect(0, "median (base)", "median (swap)", "`import triton` gives 3.7.0+gitaaaa")
         assert f"3.7.0+gitaaaa was built on {day(1)}, 1 day ago" in result.output and "stale" not in result.output
         assert ("reusing" in result.output) == bool(attempt)
@@ -48,8 +49,7 @@ def test_both_variants_run_and_the_unswapped_environment_stays_intact(project, c
     assert not project.leftovers()
 
 
-@pip_is_extended
-def test_a_wheel_or_a_url_can_be_swapped_in_without_naming_what_to_remove(project, index, channel, installer):
+def test_a_wheel_or_a_url_can_be_swapped_in_without_naming_what_to_remove(project, index, channel):
     wheel = add_wheel(project.root / "dist", "triton", "4.0")
     url = f"{index.url}/whl/nightly/cpu/triton/triton-3.7.0%2Bgitcccc-py3-none-any.whl"
     for install, version in ((str(wheel.relative_to(project.root)), "4.0"), (url, "3.7.0+gitcccc")):

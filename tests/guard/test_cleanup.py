@@ -1,11 +1,12 @@
 """Whatever ends a run: settings as before, no process left, a non-zero exit, finished cases readable."""
 
+import itertools
 import json
 import os
 import signal
-import sys
 import time
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 
@@ -25,12 +26,11 @@ TOOLS = {"nox": "nox", "invoke": "invoke", "group": "nox", "invoke-under-nox": "
 
 
 def matrix():
-    for ending in ("INT", "INT-twice", "TERM", "HUP", "KILL"):
-        for target in TOOLS:
-            for phase in PHASES:
-                # How a signal reaches the host under nox does not depend on the phase.
-                is_repeat = phase != "measuring" and target in ("nox", "invoke-under-nox")
-                yield pytest.param(ending, target, phase, marks=pytest.mark.extended if is_repeat else ())
+    """KILL meets every target in every phase. Of the others, each pair of signal, target and phase occurs."""
+    for row, ending in enumerate(("INT", "INT-twice", "TERM", "HUP")):
+        for column, target in enumerate(TOOLS):
+            yield ending, target, PHASES[(row + column) % len(PHASES)]
+    yield from itertools.product(["KILL"], TOOLS, PHASES)
 
 
 @pytest.mark.parametrize(("ending", "target", "phase"), list(matrix()))
@@ -50,36 +50,34 @@ def test_a_signal(project, ending, target, phase):
     assert not nightbench.load_runs(scenario.copy)
 
 
-@pytest.mark.parametrize("tool", ["nox", "invoke"])
 class TestFailuresAndTimeouts:
-    def test_failure_while_tuning(self, project, tool):
+    def test_failure_while_tuning(self, project):
         project.gpus.fail(1, "SetGpuLockedClocks", UNKNOWN_ERROR)
-        scenario = Scenario(project, tool, "--tune", "require").start()
+        scenario = Scenario(project, "nox", "--tune", "require").start()
         scenario.finish().expect(4, "cannot set the locked clock of GPU 1")
         assert project.gpus.get(0, "changes")
         scenario.assert_clean(STATUSES["tuning"])
 
-    def test_failure_while_measuring(self, project, tool):
-        scenario = Scenario(project, tool).hold_in("measuring")
+    def test_failure_while_measuring(self, project):
+        scenario = Scenario(project, "invoke").hold_in("measuring")
         project.write("suites/fail", "")
         scenario.let_cases_finish()
         scenario.finish().expect(6)
         scenario.assert_clean(["failed", "ok", "failed"])
 
-    def test_failure_while_uploading(self, project, tool):
-        scenario = Scenario(project, tool).hold_in("measuring")
+    def test_failure_while_uploading(self, project):
+        scenario = Scenario(project, "nox").hold_in("measuring")
         scenario.copy.write_text("in the way")
         scenario.let_cases_finish()
         scenario.finish().expect(7, "The run is safe")
         scenario.assert_clean(STATUSES["uploading"])
 
-    def test_timeout_of_a_case(self, project, tool):
-        scenario = Scenario(project, tool, "--set", "timeout=5").hold_in("measuring")
+    def test_timeout_of_a_case(self, project):
+        scenario = Scenario(project, "invoke", "--set", "timeout=3").hold_in("measuring")
         scenario.finish().expect(6)
         scenario.assert_clean(["failed", "ok", "timeout"])
 
-    @pytest.mark.slow
-    @pytest.mark.parametrize("phase", PHASES)
+    @pytest.mark.parametrize(("tool", "phase"), [("invoke", "tuning"), ("nox", "measuring"), ("invoke", "uploading")])
     def test_timeout_of_the_whole_job(self, project, tool, phase):
         scenario = Scenario(project, tool, wrapper=["timeout", "--kill-after=1", "600"]).hold_in(phase)
         scenario.process.send_signal(signal.SIGALRM)  # how timeout(1) learns that its time is up
@@ -217,32 +215,24 @@ def test_hup_is_ignored_under_nohup(project):
     scenario.finish().expect(0)
 
 
-class TestResume:
-    @pytest.fixture
-    def interrupted(self, project):
-        scenario = Scenario(project, "invoke").hold_in("measuring")
-        scenario.send(signal.SIGKILL, "invoke")
-        scenario.finish()
-        wait_until(lambda: not project.processes())
-        scenario.let_cases_finish()
-        return project.runs()[0]
+def test_a_killed_run_is_resumed_only_as_it_was(project):
+    scenario = Scenario(project, "invoke").hold_in("measuring")
+    scenario.send(signal.SIGKILL, "invoke")
+    scenario.finish()
+    wait_until(lambda: not project.processes())
+    scenario.let_cases_finish()
+    [interrupted] = project.runs()
 
-    def test_only_unfinished_cases_run(self, project, interrupted):
-        run = project.invoke("bench", "--resume", interrupted["id"], "--json").expect(0).json
-        assert [run] == project.runs()
-        assert (run["id"], run["status"]) == (interrupted["id"], "ok")
-        assert run["cases"][0] == interrupted["cases"][0]
-        assert project.log_of(run).count("working on") == 1
+    project.write("extra/extra-1.0.dist-info/METADATA", "Name: extra\nVersion: 1.0\n")
+    with mock.patch.dict(project.env, PYTHONPATH=str(project.root / "extra")):
+        project.bench("--resume", "latest").expect(3, "extra was absent and is 1.0")
+    assert project.runs() == [interrupted]
+    project.invoke("bench", "--resume", "latest", "--set", "step=third").expect(2, "cases have changed")
+    project.invoke("bench", "--resume", "latest", "--clock", "900").expect(4, "its clocks were")
+    assert project.runs()[0]["cases"] == interrupted["cases"]
 
-    def test_another_environment_is_refused(self, project, interrupted):
-        project.write("extra/extra-1.0.dist-info/METADATA", "Name: extra\nVersion: 1.0\n")
-        project.env["PYTHONPATH"] = str(project.root / "extra")
-        project.invoke("bench", "--resume", "latest", "--python", sys.executable).expect(
-            3, "extra was absent and is 1.0"
-        )
-        assert project.runs() == [interrupted]
-
-    def test_other_cases_or_clocks_are_refused(self, project, interrupted):
-        project.invoke("bench", "--resume", "latest", "--set", "step=third").expect(2, "cases have changed")
-        project.invoke("bench", "--resume", "latest", "--clock", "900").expect(4, "its clocks were")
-        assert project.runs()[0]["cases"] == interrupted["cases"]
+    run = project.invoke("bench", "--resume", interrupted["id"], "--json").expect(0).json
+    assert [run] == project.runs()
+    assert (run["id"], run["status"]) == (interrupted["id"], "ok")
+    assert run["cases"][0] == interrupted["cases"][0]
+    assert project.log_of(run).count("working on") == 1

@@ -10,9 +10,6 @@ FAMILY = f"--pre torch torchvision --index-url {CHANNEL}"
 
 # For a test that runs an installer, but needs no nox, no GPU and no signal.
 INSTALLS = [pytest.mark.slow, pytest.mark.in_process]
-pip_is_extended = pytest.mark.parametrize(
-    "installer", ["uv", pytest.param("pip", marks=[pytest.mark.slow, pytest.mark.extended])], indirect=True
-)
 
 
 def stock(index, *days_ago, channel="cpu", vision_needs=0):
