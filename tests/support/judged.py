@@ -1,9 +1,9 @@
 """The verdicts of `check` on a project's store, without the processes that a task starts."""
 
-from nightbench.history.digest import digest
-from nightbench.history.histories import histories_from
 from nightbench.history.store import read_run
-from nightbench.judge.checking import Checker
+from nightbench.judge.histories import histories_from
+from nightbench.judge.night import Checker
+from nightbench.model.digest import digest
 
 
 def judged(project):

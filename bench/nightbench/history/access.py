@@ -9,12 +9,12 @@ from nightbench.base.console import Console
 from nightbench.base.errors import BadInput, UploadFailure
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
-from nightbench.history.digest import Digest, Row
 from nightbench.history.entries import Summary, likeness
 from nightbench.history.index import Index
 from nightbench.history.mirror import Mirror, record_key
-from nightbench.history.syncing import NOTE_FOLDERS, Sync
+from nightbench.history.sync import NOTE_FOLDERS, Sync
 from nightbench.model.dates import newest_run
+from nightbench.model.digest import Digest, Row
 from nightbench.model.run import Run
 from nightbench.stores import open_store
 from nightbench.stores.base import HistoryStore

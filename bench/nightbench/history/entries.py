@@ -10,7 +10,7 @@ from nightbench.base import files
 from nightbench.base.errors import BadInput, failing_as
 from nightbench.history import store
 from nightbench.history.bulk import has_telemetry
-from nightbench.history.digest import DIGEST_VERSION, digest
+from nightbench.model.digest import DIGEST_VERSION, digest
 from nightbench.model.run import Run, RunStatus
 
 # In the names of index files, so that releases which derive other things keep apart. Raise it with any change here.

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, TypeVar
 from nightbench.base import files
 from nightbench.base.errors import BadInput, failing_as
 from nightbench.history import store
-from nightbench.history.digest import Digest
 from nightbench.history.entries import VERSION, Entry, Head, Summary, read_entry
 from nightbench.history.excluded import excluded_runs
 from nightbench.history.upgrade import parse_json
 from nightbench.model.dates import moment
+from nightbench.model.digest import Digest
 
 FOLDER, _FILE = ".index", f"runs-{VERSION}.sqlite"
 _BATCH = 50  # a kill costs the work on so many runs

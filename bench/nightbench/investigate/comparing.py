@@ -6,16 +6,16 @@ from pathlib import Path
 
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import open_history
-from nightbench.history.digest import digest
-from nightbench.history.histories import histories_from
 from nightbench.history.store import read_run
 from nightbench.investigate.sides import require_one_torch
+from nightbench.judge.histories import histories_from
 from nightbench.judge.judging import Judge, NoiseOf
 from nightbench.measure.measure import measure
 from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side, prepare
 from nightbench.measure.workbench import Workbench
+from nightbench.model.digest import digest
 from nightbench.model.run import Run
 from nightbench.model.verdict import IsClear, Verdict
 from nightbench.stats.history import costs_of

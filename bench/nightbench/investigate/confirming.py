@@ -8,7 +8,7 @@ from nightbench.base.errors import BadInput, CleanupIncomplete, Failure
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import fetch_records
 from nightbench.investigate.comparing import compare_requests
-from nightbench.judge.checking import Checked
+from nightbench.judge.night import Checked
 from nightbench.machine.drivers import driver
 from nightbench.machine.host import cpu_model
 from nightbench.measure.request import stored_request

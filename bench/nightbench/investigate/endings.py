@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from nightbench.history.accepted import entries_for
+from nightbench.judge.baseline import with_unusual_flags
 from nightbench.judge.checked import Checked
-from nightbench.judge.checking import Checker
-from nightbench.judge.flags import with_unusual_flags
 from nightbench.judge.incidents import kind_of
-from nightbench.judge.metrics import Line
+from nightbench.judge.night import Checker
+from nightbench.judge.shifts import Line
 from nightbench.judge.silence import RETIRED
 from nightbench.model import units
 from nightbench.model.run import Status

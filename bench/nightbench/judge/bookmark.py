@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from nightbench.base import files
 from nightbench.judge.checked import Checked
-from nightbench.judge.checking import Checker
+from nightbench.judge.night import Checker
 from nightbench.model.dates import moment
 from nightbench.model.series import CaseHistory
 from nightbench.stats.history import WINDOW

@@ -5,9 +5,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from nightbench.history.digest import LARGEST_VALUE
 from nightbench.judge.checked import Checked
-from nightbench.judge.metrics import Line, MetricJudge
+from nightbench.judge.shifts import Line, MetricJudge
+from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.run import comes_and_goes
 from nightbench.model.series import Point, RunInfo
 from nightbench.model.verdict import Outcome, differing_packages

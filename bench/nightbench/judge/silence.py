@@ -8,7 +8,7 @@ from statistics import median
 
 from nightbench.judge.cases import news, on_top_of
 from nightbench.judge.checked import Checked
-from nightbench.judge.metrics import Line
+from nightbench.judge.shifts import Line
 from nightbench.model.series import CaseHistory, Point, RunInfo
 from nightbench.model.verdict import Outcome
 

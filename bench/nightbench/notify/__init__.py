@@ -10,6 +10,6 @@ def open_target(word: str) -> Target:
         from nightbench.notify.github import GitHub
 
         return GitHub()
-    from nightbench.notify.others import AppriseTarget
+    from nightbench.notify.apprise_target import AppriseTarget
 
     return AppriseTarget(expand_variables(word))

@@ -11,7 +11,7 @@ from nightbench.tasks.shared import Budget, FailOn, Format
 
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
-    from nightbench.judge.checking import Checked
+    from nightbench.judge.night import Checked
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 

@@ -15,7 +15,7 @@ from nightbench.tasks.shared import MinChange, Results
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
     from nightbench.history.accepted import Accepted
-    from nightbench.judge.checking import Checked, Checker
+    from nightbench.judge.night import Checked, Checker
     from nightbench.model.series import CaseHistory
 
 _MOST_WARNINGS, _MOST_EXPLAINED = 20, 10
@@ -76,7 +76,7 @@ def with_causes(checks: list[Checked], checker: Checker, runtime: Runtime) -> li
 
 def _from_csv(path: Path) -> list[CaseHistory]:
     from nightbench.formats.history_csv import read_history_csv
-    from nightbench.history.strays import move_strays
+    from nightbench.judge.baseline import move_strays
 
     histories = read_history_csv(path)
     for history in histories:
@@ -87,8 +87,8 @@ def _from_csv(path: Path) -> list[CaseHistory]:
 def _judge_store(options: History, runtime: Runtime, whole: bool) -> tuple[Checker, list[Checked]]:
     from nightbench.history import accepted
     from nightbench.history.access import open_history
-    from nightbench.history.histories import histories_from
     from nightbench.judge.bookmark import Bookmark
+    from nightbench.judge.histories import histories_from
 
     settings, place = runtime.settings, runtime.settings.remote_results or runtime.settings.results
     with open_history(runtime) as index:
@@ -110,7 +110,7 @@ def _judge_store(options: History, runtime: Runtime, whole: bool) -> tuple[Check
 
 
 def _checker(histories: list[CaseHistory], accepted: Accepted | None, options: History, runtime: Runtime) -> Checker:
-    from nightbench.judge.checking import Checker
+    from nightbench.judge.night import Checker
 
     @functools.cache
     def commits_of(branch: str) -> set[str]:

@@ -12,7 +12,7 @@ from nightbench.tasks.options import Value
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
     from nightbench.investigate.past_comparisons import Sides
-    from nightbench.judge.checking import Checked, Checker
+    from nightbench.judge.night import Checked, Checker
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -46,7 +46,7 @@ def report(options: Report, call: Call) -> object:
     except NoRuns:
         if not comparisons:
             raise
-        from nightbench.judge.checking import Checker
+        from nightbench.judge.night import Checker
 
         checker, checks = Checker([], 1, runtime.settings.min_change), []
     out = Path(options.out or "report.html").expanduser().absolute() if options.out or kind == "html" else None

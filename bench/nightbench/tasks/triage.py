@@ -38,8 +38,8 @@ class Triage(History, FailOn, Format):
 def triage(options: Triage, call: Call) -> object:
     from nightbench.history.excluded import excluded_runs
     from nightbench.investigate import triage as triaging
+    from nightbench.investigate.announcing import Teller
     from nightbench.investigate.endings import Endings
-    from nightbench.investigate.telling import Teller
     from nightbench.notify import open_target
     from nightbench.tasks.exit_codes import raise_for_verdicts
 

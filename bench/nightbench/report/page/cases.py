@@ -5,9 +5,9 @@ from typing import Any
 
 from nightbench.base import files
 from nightbench.guard.runtime import Runtime
-from nightbench.judge.checking import Checked, Checker
-from nightbench.judge.flags import with_unusual_flags
-from nightbench.judge.metrics import LabelledShift
+from nightbench.judge.baseline import with_unusual_flags
+from nightbench.judge.night import Checked, Checker
+from nightbench.judge.shifts import LabelledShift
 from nightbench.model.series import CaseHistory, Point, RunInfo, Setting
 from nightbench.model.verdict import Outcome, Verdict, worsening_of
 from nightbench.report.page.details import newest_details, plain

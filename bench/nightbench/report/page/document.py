@@ -9,8 +9,8 @@ from typing import Any
 
 from nightbench.guard.runtime import Runtime
 from nightbench.history.store import timestamp
-from nightbench.judge.checking import Checked, Checker
 from nightbench.judge.incidents import Incident
+from nightbench.judge.night import Checked, Checker
 from nightbench.report.page.cases import Cases
 from nightbench.report.page.night import describe_environments, describe_incident
 from nightbench.report.page.packing import encoded

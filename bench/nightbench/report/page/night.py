@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nightbench.judge.checking import Checker
+from nightbench.judge.branches import FUTURE
 from nightbench.judge.incidents import Incident, kind_of
-from nightbench.judge.lines import FUTURE
+from nightbench.judge.night import Checker
 from nightbench.judge.silence import DAY
 from nightbench.model.series import Point, RunInfo, Setting
 from nightbench.report import incidents, triage, verdicts

@@ -1,6 +1,6 @@
 """Which values of a series are no measurements."""
 
-from nightbench.history.strays import _strays
+from nightbench.judge.baseline import _strays
 
 
 def test_return_codes_after_a_history_of_times_are_strays_but_a_signed_overhead_is_not():

@@ -1,19 +1,75 @@
 """Brings a mirror up to date with few requests, and keeps the remote's packs fit for the next runner."""
 
-from collections.abc import Iterator, Sequence
+import re
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from pathlib import Path
 
 from nightbench.base import files
 from nightbench.base.errors import UploadFailure
 from nightbench.guard.client import Guard
-from nightbench.history import accepted, excluded, packs, store
-from nightbench.history.entries import Entry
+from nightbench.history import accepted, excluded, store
+from nightbench.history.entries import VERSION, Entry
 from nightbench.history.index import Index, Source
 from nightbench.history.mirror import Mirror, is_record
-from nightbench.history.packs import Pack
 from nightbench.model.dates import newest_first
 from nightbench.stores.items import Item, safe_key
+
+_PACKS = ".index"
+_NAME = re.compile(rf"{re.escape(_PACKS)}/pack-{re.escape(VERSION)}-[0-9a-f]{{32}}\.zip")
+# A new pack takes in the smaller ones, until the next is this many times its size. So there are never more than a few.
+_GROWTH = 3
+
+
+def is_pack(key: str) -> bool:
+    return bool(_NAME.fullmatch(key))
+
+
+def new_key() -> str:
+    return f"{_PACKS}/pack-{VERSION}-{uuid.uuid4().hex}.zip"
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError):
+        return False
+
+
+class Pack:
+    def __init__(self, key: str, path: Path) -> None:
+        self.key, self._archive = key, zipfile.ZipFile(path)
+        self.versions = {member.filename: member.comment.decode() for member in self._archive.infolist()}
+
+    def read(self, key: str) -> bytes:
+        return self._archive.read(key)
+
+    def close(self) -> None:
+        self._archive.close()
+
+
+def write_pack(path: Path, members: Iterable[tuple[str, str, bytes]]) -> None:
+    """Each member is a key, a version and the content."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for key, version, content in members:
+            member = zipfile.ZipInfo(key)
+            member.comment = version.encode()
+            archive.writestr(member, content)
+
+
+def to_replace(packs: list[Pack], outdated: list[Pack], new_members: int) -> list[Pack]:
+    replaced, size = list(outdated), new_members + sum(len(pack.versions) for pack in outdated)
+    for pack in sorted(packs, key=lambda pack: len(pack.versions)):
+        if pack not in outdated and len(pack.versions) <= _GROWTH * size:
+            replaced.append(pack)
+            size += len(pack.versions)
+    return replaced
+
 
 # Beside the runs: folders of notes, which are small files that are written once under a name of their own.
 NOTE_FOLDERS = (accepted.FOLDER, excluded.FOLDER, "triage", "notified")
@@ -27,8 +83,8 @@ class Sync:
 
     def __init__(self, mirror: Mirror, opened: ExitStack) -> None:
         self._mirror, self._remote, self._opened = mirror, mirror.remote, opened
-        found = self._remote.survey(store.RECORD, [*NOTE_FOLDERS, packs.FOLDER])
-        self._pack_keys = list(filter(packs.is_pack, found))
+        found = self._remote.survey(store.RECORD, [*NOTE_FOLDERS, _PACKS])
+        self._pack_keys = list(filter(is_pack, found))
         # By key, the remote's records and notes. None until we learn the version.
         self.present = {key: version for key, version in found.items() if key == safe_key(key) and key[0] != "."}
         self._packs: list[Pack] = []
@@ -77,11 +133,11 @@ class Sync:
         size = sum((self._mirror.folder / key).stat().st_size for key in loose)
         if not (outdated or self._damaged or len(loose) > _MOST_LOOSE or size > _MOST_LOOSE_BYTES):
             return
-        replaced = packs.to_replace(self._packs, outdated, len(loose))
+        replaced = to_replace(self._packs, outdated, len(loose))
         with suppress(UploadFailure), self._mirror.incoming() as folder:
-            packs.write(path := folder / "pack", self._members(loose, replaced, index))
-            self._remote.send([Item(key := packs.new_key(), path)], "an index", guard)
-            (self._mirror.folder / packs.FOLDER).mkdir(exist_ok=True)
+            write_pack(path := folder / "pack", self._members(loose, replaced, index))
+            self._remote.send([Item(key := new_key(), path)], "an index", guard)
+            (self._mirror.folder / _PACKS).mkdir(exist_ok=True)
             path.replace(self._mirror.folder / key)
             self._remote.delete([*self._damaged, *(pack.key for pack in replaced)])
 
@@ -125,12 +181,12 @@ class Sync:
 
     def _open_packs(self) -> None:
         folder = self._mirror.folder
-        for path in set(folder.glob(f"{packs.FOLDER}/pack-*.zip")) - {folder / key for key in self._pack_keys}:
+        for path in set(folder.glob(f"{_PACKS}/pack-*.zip")) - {folder / key for key in self._pack_keys}:
             path.unlink()
         # Another runner may have replaced a pack since our look. Its runs then cost a request each.
-        self._mirror.fetch([key for key in self._pack_keys if not packs.is_whole(folder / key)], is_tracked=False)
+        self._mirror.fetch([key for key in self._pack_keys if not is_whole(folder / key)], is_tracked=False)
         for key in (key for key in self._pack_keys if (folder / key).exists()):
-            if packs.is_whole(folder / key):
+            if is_whole(folder / key):
                 self._packs.append(self._opened.enter_context(closing(Pack(key, folder / key))))
             else:
                 self._damaged.append(key)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nightbench.history.accepted import Accepted, entries_for
+from nightbench.judge.baseline import OF_THE_BUILD, with_unusual_flags
 from nightbench.judge.checked import Checked
-from nightbench.judge.flags import OF_THE_BUILD, with_unusual_flags
 from nightbench.model.dates import moment
 from nightbench.model.series import CaseHistory, Point, RunInfo
 from nightbench.model.verdict import Doubt, Outcome, Verdict, differing_packages

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from nightbench.base.errors import BadInput, suggest
 from nightbench.history.accepted import Accepted
-from nightbench.history.digest import FINISHED_EARLIER, LARGEST_VALUE
+from nightbench.judge.branches import FUTURE, OnBranch, assign_lines
 from nightbench.judge.cases import check_case
 from nightbench.judge.checked import Checked as Checked
 from nightbench.judge.incidents import Incident, find_incidents
-from nightbench.judge.lines import FUTURE, OnBranch, assign_lines
-from nightbench.judge.metrics import LabelledShift, Line, shifts_of
+from nightbench.judge.shifts import LabelledShift, Line, shifts_of
 from nightbench.judge.silence import RETIRED, Silence, describe_age, retirement
+from nightbench.model.digest import FINISHED_EARLIER, LARGEST_VALUE
 from nightbench.model.series import CaseHistory, Point, RunInfo, Setting, all_runs
 from nightbench.model.verdict import Outcome
 from nightbench.specs.documents import as_text
