@@ -29,6 +29,10 @@ def test_pure_noise_seldom_alerts(noise, last, most):
     assert verdicts.count("regressed") <= most * len(verdicts)
 
 
+def test_a_long_history_of_noise_is_not_taken_for_a_lasting_step():
+    assert sum(judged(noisy([1] * 200, 0.1, seed), 3).finding.verdict == "regressed" for seed in range(300)) <= 6
+
+
 def test_a_slowdown_beyond_min_change_is_never_the_same():
     for seed in range(300):
         result = judged(noisy([1] * (6 + seed % 30), 0.04, seed))

@@ -24,7 +24,7 @@ FEWEST_RUNS = 5
 WINDOW = LOOKBACK + 20  # no judgement depends on runs further than this before the shift that it finds
 _BRIEF = 5  # runs: a shorter good spell makes no baseline to return from
 _CLEARLY = 4.0  # noises
-_LARGEST_SHOWN, _LARGEST_SAME = 20.0, 0.1  # as logarithms
+_LARGEST_SHOWN = 20.0  # as a logarithm
 
 
 @dataclass(frozen=True)
@@ -121,8 +121,8 @@ class _Judge:
             return self._finding(Outcome.INCONCLUSIVE, reason, change)
         if abs(change) <= self.margin:
             return self._finding(Outcome.SAME, f"within {_percent(self.margin)}", change)
-        if -min(self._reach(), _LARGEST_SAME) <= change < 0:
-            return self._finding(Outcome.SAME, "no worse, and within its usual noise", change)
+        if change < 0:
+            return self._finding(Outcome.SAME, "no worse than its level", change)
         return self._finding(
             Outcome.INCONCLUSIVE, f"not clearly beyond the {_percent(self._needed())} that its noise allows", change
         )
@@ -172,11 +172,22 @@ class _Judge:
         steps = self._without_brief_spells(steps)
         drifts = [d for d in drifts if d.gradual or not any(abs(d.start - step.start) < _BRIEF for step in steps)]
         shifts = merged(self.costs, steps, drifts)
-        found = [lasting for shift in shifts if shift.change > 0 and (lasting := self._lasting(shift, steps))]
+        worse = [shift for shift in shifts if shift.change > 0 and (shift is leap or self._is_borne_out(shift))]
+        found = [lasting for shift in worse if (lasting := self._lasting(shift, steps))]
         found = sorted({shift.start: shift for shift in reversed(found)}.values())  # two may have relapsed together
         if leap and leap.change > 0 and not found and not self._ends_brief_spell(leap):
             return [leap]
         return at_their_edges(self.costs, found, self.margin, self.floor)
+
+    def _is_borne_out(self, shift: Shift) -> bool:
+        """In a long history, noise sooner or later looks like a small step. A real one also shows over more runs."""
+        typical = noise_around(self.costs, shift.start)
+        if shift.gradual or shift.change > _CLEARLY * typical:
+            return True
+        edges = [step.start for step in self.steps if abs(step.change) > _CLEARLY * typical]
+        first = max([0, self.floor, shift.start - sudden.NOISE_RUNS, *(edge for edge in edges if edge < shift.start)])
+        before, since = self.costs[first : shift.start], self.costs[shift.start : shift.start + sudden.NOISE_RUNS]
+        return median(since) - median(before) > _CLEARLY * error_between(typical, len(before), len(since))
 
     def _young_drift(self) -> list[Shift]:
         """The newest runs can be worse than their level some nights before a running median shows the slope."""

@@ -122,14 +122,24 @@ def is_jump(costs: Sequence[float], step: Shift) -> bool:
 
 
 def at_their_edges(costs: Sequence[float], shifts: Sequence[Shift], margin: float, floor: int) -> list[Shift]:
-    """A fit may miss the start by a run or two. Where one run plainly left the old level for good, that is it."""
+    """A fit may miss the start by a run or two. Where one run plainly left the old level for good, that is it.
+
+    If the fitted start is plainly worse again, these are two shifts.
+    """
     found: list[Shift] = []
     for shift, end in zip(shifts, [*(later.start for later in shifts[1:]), len(costs)], strict=False):
         typical = noise_around(costs, shift.start)
-        level, above = shift.before + max(margin, 3 * typical), shift.before + 2 * max(margin, _PLAIN * typical)
+        level, plainly = shift.before + max(margin, 3 * typical), 2 * max(margin, _PLAIN * typical)
         near = range(max(shift.start - 2, (found[-1].start if found else floor) + 1), min(shift.start + 3, end))
-        edges = (i for i in near if costs[i - 1] <= level and min(costs[i : i + SHORTEST_LEVEL]) > above)
-        found.append(shift._replace(start=next(edges, shift.start)) if shift.change > 0 else shift)
+        edges = (
+            i for i in near if costs[i - 1] <= level and min(costs[i : i + SHORTEST_LEVEL]) > shift.before + plainly
+        )
+        start = next(edges, shift.start) if shift.change > 0 else shift.start
+        between = max(costs[start : shift.start], default=math.inf)
+        if not shift.gradual and min(costs[shift.start], shift.after) > between + plainly:
+            found += [Shift(start, shift.before, between), shift._replace(before=between)]
+        else:
+            found.append(shift._replace(start=start))
     return found
 
 

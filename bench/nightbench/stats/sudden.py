@@ -8,7 +8,7 @@ from statistics import median
 
 NOISE_RUNS, LEVEL_RUNS = 30, 12
 # For 1, 2, and 3 or more new runs. They must always lie this many noises above the level.
-_NOISES = (2.3, 1.7, 1.0)
+_NOISES = (2.3, 1.7, 1.1)
 # Real noise has long tails, so they must also top this many noises and this earlier spike, by rank.
 _TAIL_NOISES, _SPIKE_RANK = (6.0, 2.0, 0.0), (1, 1, 2)
 # Rare spikes must not blind a series for a month, so they raise the threshold only this far. Frequent ones have no cap.
