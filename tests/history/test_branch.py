@@ -1,6 +1,8 @@
 """A history on a branch of a real bare repository."""
 
 import json
+import re
+import shlex
 import shutil
 
 import pytest
@@ -111,7 +113,38 @@ def test_acceptances_are_shared_and_a_deleted_run_leaves_the_history(project, re
     commit_all(other)
     git(other, "push", remote, "results")
     assert [verdict["verdict"] for verdict in project.invoke("check", "--json").expect(0).json["verdicts"]] == ["same"]
-    assert not [*project.cache.glob(f"results/*/{slow}"), *project.cache.glob("results/*/accepted/*")]
+    assert not list(project.cache.glob("results/*/accepted/*"))
+
+
+@pytest.mark.parametrize("loss", ["deleted", "pushed back"])
+def test_a_branch_that_has_lost_runs_gets_them_back_from_the_mirror(project, remote, loss):
+    git(project.folder, "init", "--initial-branch=results", other := project.folder / "other")
+    store_nights(other, [10] * 3)
+    early = commit_all(other)
+    store_nights(other, [10] * 5 + [20], 3)
+    commit_all(other)
+    git(other, "push", remote, "results")
+    project.invoke("check", "--accept").expect(0, "Accepted: 1")
+    before = [key for key in on_branch(remote) if not key.startswith(".index")]
+    git(remote, "update-ref", *(["-d", "refs/heads/results"] if loss == "deleted" else ["refs/heads/results", early]))
+    for _ in range(2):
+        said = project.invoke("runs").expect(0, f"lacks {9 if loss == 'deleted' else 6} runs", "only on this machine")
+    project.invoke(*shlex.split(re.search("`nightbench (upload.*?)`", said.output)[1])).expect(0)
+    assert [key for key in on_branch(remote) if not key.startswith(".index")] == before
+    assert "lacks" not in project.invoke("check").expect(0, "1 same").output
+
+
+@pytest.mark.parametrize("write", ["bench", "accept"])
+def test_what_was_not_sent_goes_with_the_next_write(project, remote, write):
+    (hook := remote / "hooks/pre-receive").write_text("#!/bin/sh\nexit 1")
+    hook.chmod(0o755)
+    unsent = [project.bench("--suite", "mine", "--json").expect(7).json["id"] for _ in range(2)]
+    project.invoke("exclude", "--run", unsent[0], "--why", "the fan had failed").expect(7)
+    hook.unlink()
+    (project.bench("--suite", "mine") if write == "bench" else project.invoke("check", "--accept")).expect(0)
+    shutil.rmtree(project.cache)
+    runs = project.invoke("runs", "--json").expect(0).json["runs"]
+    assert {run["id"]: run["excluded"] for run in runs[:2]} == {unsent[0]: "the fan had failed", unsent[1]: None}
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def reads(monkeypatch):
 
 def values(results, warn=pytest.fail, may_write=True):
     with closing(Index(results, results.parent / "cache" if may_write else None, warn)) as index:
-        return [value for _, digest in index.digests() for value in digest["values"]]
+        return [value for digest in index.digests({head.id for head in index.heads()}) for value in digest.values]
 
 
 def test_only_new_and_changed_records_are_read_and_removed_ones_are_forgotten(results, reads):

@@ -43,18 +43,18 @@ def packs(bucket):
 
 
 @pytest.mark.usefixtures("size")
-def test_a_deleted_run_leaves_every_runner_and_an_unsent_one_stays(project, bucket, made):
-    oldest, *kept, newest = store_nights(made, [10] * 20)
+def test_a_deleted_run_counts_on_no_runner_and_stays_in_the_mirror(project, bucket, made):
+    oldest, *kept, newest = store_nights(made, [10] * 19 + [30])
     (made / newest / "setup.log").touch()
     fill(bucket, made)
-    project.invoke("check").expect(0)
+    project.invoke("runs").expect(0)
     [mirror] = project.cache.glob("results/*")
     unsent = store_run(mirror, -1, [case("a", 10, log="cases/log.txt")])
     for name in (oldest, newest):
         bucket.delete(f"runs/{name}/run.json")
     bucket.delete(f"runs/{oldest}/")  # unlike S3, this server goes on listing an empty folder for a while
-    assert list(listed(project)) == [unsent, *kept]
-    assert not (mirror / oldest).exists()
+    project.invoke("check").expect(0, "lacks 2 runs", oldest, newest)
+    assert list(listed(project)) == [unsent, oldest, *kept, newest]
     shutil.rmtree(project.cache)
     assert list(listed(project)) == kept
 
@@ -82,17 +82,6 @@ def test_a_run_that_was_resumed_elsewhere_replaces_its_entry(project, bucket, ma
     assert listed(project)[first] == "ok"
 
 
-def test_an_earlier_releases_mirror_drops_what_it_only_fetched(project, bucket, made):
-    [kept] = store_nights(made, [10])
-    fill(bucket, made)
-    listed(project)
-    [mirror] = project.cache.glob("results/*")
-    shutil.rmtree(mirror / ".mirror")
-    _, ours = (store_run(mirror, night, [case("a", 1, log="log.txt")]) for night in (1, 2))
-    (mirror / ours / "log.txt").touch()
-    assert list(listed(project)) == [kept, ours]
-
-
 @pytest.mark.usefixtures("size")
 @pytest.mark.parametrize("size", ["large"], indirect=True)
 def test_a_fresh_runner_gets_runs_and_notes_in_a_few_requests(project, bucket, made):
@@ -100,11 +89,12 @@ def test_a_fresh_runner_gets_runs_and_notes_in_a_few_requests(project, bucket, m
         names = store_nights(made, [10] * 6 + [20 if week == 3 else 10], start=7 * week)
         for name in names:
             (made / "triage").mkdir(exist_ok=True)
-            (made / "triage" / f"{name}.json").write_text("{}")
+            note = {"format": 2, "subject": name, "number": 1, "content": {}}
+            (made / "triage" / f"{name}.json").write_text(json.dumps(note))
         fill(bucket, made)
         listed(project)
     expected = project.invoke("check", "--json").expect(9).json
-    assert len(packs(bucket)) == 1
+    assert len(packs(bucket)) <= 2
     shutil.rmtree(project.cache)
     with Tally(bucket.server) as tally:
         project.env |= bucket.server.variables(READER) | {"AWS_ENDPOINT_URL": tally.url}

@@ -1,6 +1,5 @@
 """The night runs itself. `nox -s perf -- rehearsal` adds quiet nights between these."""
 
-import dataclasses
 import json
 import re
 import shlex
@@ -9,9 +8,10 @@ import sys
 import pytest
 
 from nightbench.investigate import triage
+from nightbench.model.incident import Retest, State
 from nightbench.notify import github_api
 from support.histories import case, checked, days_ago, store_run, words
-from support.project import commit_all
+from support.project import Project, commit_all
 from support.rehearsal import rehearse
 
 
@@ -69,9 +69,9 @@ class Nights:
     def measure_again(self, good, bad, suspects, runtime):
         self.measured.append((good.id, bad.id))
         differs = bad.sha[0] in self.slow and good.sha[0] not in self.slow
-        return [dataclasses.replace(suspects[0].verdict, reason=triage.CONFIRMED if differs else triage.CLEARED)]
+        return [Retest(c.series, State.CONFIRMED if differs else State.DISMISSED, c.verdict, bad) for c in suspects]
 
-    def bisect_runs(self, good, bad, *rest):
+    def trace_between(self, good, bad, *rest):
         self.bisected.append((good.name, bad.name))
         raise triage.NothingToFind("made up")
 
@@ -85,7 +85,7 @@ def nights(project, github, monkeypatch):
     nights = Nights(project)
     monkeypatch.setattr(github_api, "_BETWEEN_WRITES_SECONDS", 0)
     monkeypatch.setattr(triage, "measure_again", nights.measure_again)
-    monkeypatch.setattr(triage, "bisect_runs", nights.bisect_runs)
+    monkeypatch.setattr(triage, "trace_between", nights.trace_between)
     return nights
 
 
@@ -157,13 +157,67 @@ def test_an_incident_of_a_noisy_series_is_closed_on_evidence(project, nights, ho
         project.write("pyproject.toml", {"tool": {"nightbench": {"mute": ["s/a"]}}})
     elif how == "excluded":
         project.invoke("exclude", "--run", slow, "--why", "a test").expect(0)
-    elif how == "replaced":
-        nights.add([case("a", 20, params={"size": 2})])
     else:
-        if how == "gone":
-            nights.add([case("b", 1)])
+        if how != "accepted":
+            nights.add([case("b", 1) if how == "gone" else case("a", 20, params={"size": 2})])
+            assert "closed" not in nights.told()
         project.invoke("check", "--accept").expect(0)
-    assert nights.told() == ["closed"]
+    assert set(nights.told()) == {"closed"}
+
+
+@pytest.mark.in_process
+@pytest.mark.parametrize("is_accepted", [True, False])
+def test_a_slowdown_on_top_of_one_that_was_told_is_told_too(project, nights, is_accepted):
+    nights.slow = {"b", "c"}
+    nights.add(*[10] * 10)
+    nights.add(11, commit="b")
+    assert nights.told() == ["opened"]
+    if is_accepted:
+        project.invoke("check", "--accept").expect(0)
+    nights.slow = {"c"}
+    nights.add(33, commit="c")
+    assert nights.told() == (["opened", "closed"] if is_accepted else ["opened"])
+
+
+@pytest.mark.in_process
+def test_a_failure_after_a_night_that_did_not_build_is_told(github, nights):
+    nights.slow = {"b"}
+    nights.add(*[10] * 10)
+    failed = [case("a", 0, status="failed")]
+    nights.add(failed, status="failed", error="no wheel", environment={"packages": {}})
+    assert nights.told() == ["opened"]
+    nights.add(failed, commit="b")
+    assert nights.told() == ["opened", "closed"]
+    assert [(issue["title"].split(":")[1], issue["state"]) for issue in github.ours()] == [
+        (" not built", "closed"),
+        (" failed", "open"),
+    ]
+
+
+@pytest.mark.in_process
+def test_only_what_was_measured_is_dismissed(project, nights, monkeypatch):
+    nights.add(*[[case(name, 10) for name in "abcd"]] * 10)
+    nights.add([case(name, 13) for name in "abc"])
+    monkeypatch.setattr(triage, "measure_again", lambda *_: pytest.fail("there is no budget"))
+    assert len(project.invoke("triage", "--json").expect(9).json["incidents"][0]["series"]) == 4
+    monkeypatch.setattr(triage, "measure_again", nights.measure_again)
+    document = project.invoke("triage", "--budget=1h", "--json").expect(9).json
+    [incident] = document["incidents"]
+    assert (incident["kind"], len(incident["series"]), len(incident["measured"])) == ("missing", 1, 3)
+    assert words(document) == ["inconclusive"] * 3 + ["missing"]
+
+
+@pytest.mark.in_process
+def test_an_acceptance_that_is_given_while_triage_measures_is_not_lost(project, nights, monkeypatch):
+    def accept_meanwhile(*arguments):
+        Project.invoke(project, "check", "--accept").expect(0, "Accepted: 1")
+        return nights.measure_again(*arguments)
+
+    nights.slow = {"b"}
+    nights.add(*[10] * 8)
+    nights.add(15, commit="b")
+    monkeypatch.setattr(triage, "measure_again", accept_meanwhile)
+    assert (nights.told(), nights.told()) == (["opened"], ["closed"])
 
 
 @pytest.mark.in_process

@@ -121,6 +121,12 @@ def test_a_csv_is_judged_in_the_order_of_its_runs(project):
         project.invoke("check", "--csv", project.write("h.csv", f"series,run,value,better\n{text}")).expect(2, message)
 
 
+def test_a_csv_without_dates_tells_of_a_value_that_is_no_number(project):
+    rows = "".join(f"a,{run},{10 if run < 8 else 'OOM'},lower\n" for run in range(10))
+    [verdict] = check(project, 9, "--csv", project.write("h.csv", f"series,run,value,better\n{rows}"))
+    assert (verdict["verdict"], verdict["since"]) == ("failed", "8")
+
+
 def test_a_csv_whose_unit_changes_is_converted_or_refused(project):
     def table(unit, last):
         rows = [f"a,{run},250,lower,{unit if run else 'ms'}\n" for run in range(9)]

@@ -89,7 +89,7 @@ def test_check_reads_a_window_unless_something_older_is_still_wrong(project, mon
     assert (checked(project, 0)["verdicts"], accepted["incidents"]) == (accepted["verdicts"], [])
     shutil.rmtree(project.results / "accepted")
     assert checked(project, 9) == whole
-    assert read == [400, *[1 + 255 + WINDOW] * 3, 1 + 2 * WINDOW, 400]
+    assert read == [400, *[1 + 250 + WINDOW] * 3, 1 + 2 * WINDOW, 400]
 
 
 def test_an_old_regression_that_comes_back_after_a_good_night_is_found_from_the_bookmark(project):

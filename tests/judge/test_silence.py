@@ -67,10 +67,10 @@ def test_a_case_that_was_skipped_as_finished_is_not_overdue(project):
     assert words(checked(project, 0, "--max-age", "2d")) == ["same"]
 
 
-def test_an_environment_that_is_no_longer_run_fails_nothing_and_can_be_retired(project):
+def test_an_environment_that_is_no_longer_run_keeps_its_incident_until_it_is_retired(project):
     store_nights(project.results, [10] * 8 + [15], days_ago(40), gpu="V100")
     store_nights(project.results, [5] * 8, days_ago(7.5))
-    project.invoke("check").expect(0, "no longer run since", "overdue: s/a")
+    project.invoke("check").expect(9, "its series has ended", "overdue: s/a")
     project.invoke("check", "--accept").expect(0, "Retired until they run again: 1")
     result = project.invoke("check", "--json", "--max-age", "2d").expect(0)
     assert (words(result.json), "overdue" in result.output) == (["same"], False)

@@ -10,12 +10,14 @@ import math
 import random
 from statistics import fmean, median
 
+from support.histories import case, checked, days_ago, store_run, words
 from support.project import SHARED
 from support.release import RELEASE, on_release
 
 EARLIER, FEWEST_WINDOWS, MOST_WINDOWS, NOISY_SERIES = 30, 50, 500, 2000
 # For each --last: by how much the new runs are made worse, and the target for the share that alerts.
 TARGETS = {3: {1: 0.005, 1.1: 0.95, 1.03: 0.75}, 1: {1: 0.02, 1.1: 0.95}}
+NIGHTS, STORED_SERIES = 100, 400
 NOISE_TARGETS = {3: 0.02, 1: 0.04}
 
 
@@ -78,7 +80,21 @@ def _on_noise(ours, theirs):
             yield f"{text}; target at most {target:.0%}", share <= target
 
 
+def _night_after_night(project, noise):
+    """In a store an alert lasts until it is mended, and old runs can be taken for a step. Both add to the share."""
+    chance, alerts = random.Random(2), []
+    for night in range(NIGHTS):
+        cases = [case(f"c{number}", math.exp(chance.gauss(0, noise))) for number in range(STORED_SERIES)]
+        store_run(project.results, days_ago(NIGHTS - night), cases)
+        if night >= 7:
+            alerts.append(words(checked(project, 0, "--last=3", "--fail-on=none")).count("regressed") / STORED_SERIES)
+    shares = f"{fmean(alerts):.2%} alert, and {fmean(alerts[-30:]):.2%} in the last 30"
+    is_met = max(fmean(alerts), fmean(alerts[-30:])) < NOISE_TARGETS[3]
+    return f"--last 3, pure noise of {noise:.0%} on each of {NIGHTS} stored nights: {shares}; target under 2%", is_met
+
+
 def measure(new_project):
     ours, theirs = new_project(), on_release(new_project())
     yield from _on_real_histories(ours, theirs)
     yield from _on_noise(ours, theirs)
+    yield from (_night_after_night(new_project(), noise) for noise in (0.05, 0.15))

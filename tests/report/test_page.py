@@ -1,6 +1,7 @@
 """The HTML report, in real Chromium at desktop and phone size."""
 
 import json
+import shutil
 
 import pytest
 
@@ -274,6 +275,17 @@ def test_what_triage_found_is_at_the_top(page, project):
     assert has_all(page.inner_text(".night"), "1 incident", "unconfirmed")  # the newest build is not yet cleared
     note("not confirmed: within 2%", heads={found["verdicts"][0]["series"]: newest})
     assert has_all(page.inner_text(".night"), "No incident", "Series: 1 inconclusive", "1 dismissed by triage")
+
+
+@pytest.mark.in_process
+def test_an_incident_whose_runs_are_gone_is_still_shown(page, project):
+    runs = store_nights(project.results, [10] * 8 + [13])
+    store_run(project.results, 0, [case("b", 1)], gpu="T4")
+    project.invoke("check").expect(9)
+    for run in runs:
+        shutil.rmtree(project.results / run)
+    assert has_all(load(page, written(project)).inner_text("#incidents"), "Slower: s/a", "Since")
+    assert "s/a: time" in follow(page, "Slower").inner_text("main")
 
 
 @pytest.mark.in_process

@@ -1,13 +1,17 @@
-"""The verdicts of `check` on a project's store, without the processes that a task starts."""
+"""The verdicts of `check` on a project's store, without the index, the notes or a task around them."""
+
+import time
 
 from nightbench.history.store import read_run
-from nightbench.judge.histories import histories_from
-from nightbench.judge.night import Checker
+from nightbench.judge.branches import order_by_date
+from nightbench.judge.histories import build_histories
+from nightbench.judge.night import Night, Rules
 from nightbench.model.digest import digest
 
 
 def judged(project):
-    """As `check --json` prints them, with no acceptances."""
-    runs = [(path.parent, digest(read_run(path.parent))) for path in project.results.glob("*/run.json")]
-    checks = Checker(histories_from(runs, one_project=True), 1, 0.02, accepted={}).check()
-    return {"verdicts": [checked.verdict.as_json() for checked in checks]}
+    """As `check --json` prints them."""
+    digests = [digest(read_run(path.parent)) for path in project.results.glob("*/run.json")]
+    order_by_date([found.run for found in digests], (), time.time())
+    night = Night(build_histories(digests, one_project=True), Rules(time.time(), 0.02), [])
+    return {"verdicts": [verdict.as_json() for verdict in night.verdicts]}

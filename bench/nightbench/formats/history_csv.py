@@ -14,8 +14,7 @@ from nightbench.formats.readers.documents import text_of
 from nightbench.formats.readers.report import Malformed, as_direction, moment, number
 from nightbench.formats.readers.tables import Row, parse_table
 from nightbench.model import units
-from nightbench.model.run import Better, Metric
-from nightbench.model.series import CaseHistory, Point, RunInfo, Setting
+from nightbench.model.units import Better
 
 _COLUMNS = ("series", "run", "value", "better")
 _YEAR_FIRST = re.compile(r"^(\d{4})([-/.])(\d\d?)\2(\d\d?)(?=$|[T ])")
@@ -105,17 +104,3 @@ def _row(row: Row, named: list[str]) -> TableRow:
     if isinstance(value, float):
         return TableRow(run, date, value * factor, None)
     return TableRow(run, date, None, f"line {row.line} has {value!r} for its value")
-
-
-def read_history_csv(path: Path) -> list[CaseHistory]:
-    runs: dict[tuple[str, datetime | None], RunInfo] = {}
-    histories = []
-    for series in read_series_table(path):
-        histories.append(history := CaseHistory(Setting("", "", "", ""), "", series.name, {}, series.name))
-        history.metrics["value"] = Metric(unit=series.unit, better=series.better, samples=[])
-        for row in series.rows:
-            if (run := runs.get(row[:2])) is None:
-                run = runs[row[:2]] = RunInfo(row.run, row.date.isoformat() if row.date else "")
-            values = {} if row.value is None else {"value": row.value}
-            history.points.append(Point(run, "ok" if values else "failed", values, {}, row.error))
-    return histories

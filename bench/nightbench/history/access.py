@@ -1,24 +1,26 @@
 """The history that `--results` names. A bucket or a branch is read through its mirror in the cache."""
 
-import json
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from nightbench.base.console import Console
 from nightbench.base.errors import BadInput, UploadFailure
+from nightbench.base.words import counted, listed
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
-from nightbench.history.entries import Summary, likeness
 from nightbench.history.index import Index
 from nightbench.history.mirror import Mirror, record_key
-from nightbench.history.sync import NOTE_FOLDERS, Sync
+from nightbench.history.notes import NOTE_FOLDERS
+from nightbench.history.sync import Sync
 from nightbench.model.dates import newest_run
-from nightbench.model.digest import Digest, Row
-from nightbench.model.run import Run
+from nightbench.model.digest import describe, parse_rows
+from nightbench.model.run import Run, Status
+from nightbench.model.series import RunInfo
 from nightbench.stores import open_store
 from nightbench.stores.base import HistoryStore
-from nightbench.stores.items import Item, safe_key
+from nightbench.stores.items import safe_key
 
 _MOST_AFTER_AN_UPLOAD = 50  # a job that only measures does not fetch a whole history to index it
 _connected: dict[tuple[str, Console], HistoryStore] = {}  # each task has a console of its own
@@ -44,7 +46,9 @@ def open_history(runtime: Runtime) -> Iterator[Index]:
         if mirror := open_mirror(runtime):
             with mirror.held():
                 sync = Sync(mirror, opened)
-                index = _synced(sync, sync.lacking(), runtime, opened)
+                index = _synced(sync, sync.to_download(), runtime, opened)
+            if mirror.lacking:
+                runtime.console.warn(_describe_lacking(mirror, runtime))
         else:
             index = opened.enter_context(
                 closing(Index(runtime.settings.results, _cache(runtime), runtime.console.warn))
@@ -52,12 +56,23 @@ def open_history(runtime: Runtime) -> Iterator[Index]:
         yield index
 
 
+def _describe_lacking(mirror: Mirror, runtime: Runtime) -> str:
+    command = shlex.join(["nightbench", "upload", "--lacking", *runtime.settings.results_as_flag])
+    return (
+        f"{mirror.remote} lacks {counted(len(mirror.lacking), 'run')} that it had, and what it lacks is not judged: "
+        f"{listed(mirror.lacking, 3)}. Send this machine's copies again with `{command}`, "
+        f"or delete them from {mirror.folder}"
+    )
+
+
 def _cache(runtime: Runtime) -> Path | None:
     return runtime.settings.cache_dir if runtime.guard.journal else None  # a plan writes no index
 
 
-def _synced(sync: Sync, lacking: list[str], runtime: Runtime, opened: ExitStack) -> Index:
-    index = Index(runtime.settings.results, _cache(runtime), runtime.console.warn, sync.complete(lacking))
+def _synced(sync: Sync, missing: list[str], runtime: Runtime, opened: ExitStack) -> Index:
+    index = Index(
+        runtime.settings.results, _cache(runtime), runtime.console.warn, sync.complete(missing), sync.mirror.lacking
+    )
     opened.callback(index.close)
     if runtime.guard.journal:
         sync.repack(index, runtime.guard)
@@ -69,6 +84,17 @@ def sync_history(runtime: Runtime) -> None:
     if runtime.settings.remote_results:
         with open_history(runtime):
             pass
+
+
+def lacking_runs(runtime: Runtime) -> list[Path]:
+    """Those that the remote history has lost. The notes that went with them become unsent again."""
+    mirror = open_mirror(runtime)
+    assert mirror
+    with mirror.held(), ExitStack() as opened:
+        Sync(mirror, opened).to_download()
+        if runtime.guard.journal:
+            mirror.take_back_lost_notes()
+    return [mirror.folder / name for name in mirror.lacking]
 
 
 def fetch_named(words: Iterable[str | None], runtime: Runtime) -> None:
@@ -119,15 +145,14 @@ def stored_run(name: str, runtime: Runtime, only: Sequence[str] | None = None) -
     return folder
 
 
-def fetch_newest(count: int, fits: Callable[[Summary], bool], runtime: Runtime) -> None:
+def fetch_newest(count: int, fits: Callable[[RunInfo], bool], runtime: Runtime) -> None:
     """Of the runs that fit, fetches the newest records for each hardware, clock policy and choice of suites."""
     if not runtime.settings.remote_results:
         return
     kinds: dict[tuple[str, ...], list[Path]] = {}
     with open_history(runtime) as index:
-        for folder, run in index.runs():
-            if fits(run):
-                kinds.setdefault((run["hardware"], *run["suites"]), []).append(folder)
+        for run in filter(fits, index.runs()):
+            kinds.setdefault((run.hardware, *run.suites), []).append(index.results / run.folder)
     fetch_records((folder for folders in kinds.values() for folder in folders[-count:]), runtime)
 
 
@@ -136,35 +161,20 @@ def runs_alike(run: Run, wanted: set[str], same_commit: bool, runtime: Runtime) 
 
     `wanted` holds case keys. Take out those that you have found, and the search ends early.
     """
-    alike, sha = likeness(run), run.source.sha
+    own = describe(run)
     with open_history(runtime) as index:
-        for _, summary in reversed(index.runs()):
-            fits = summary["likeness"] == alike and (summary["sha"] == sha or not same_commit)
-            if wanted and fits and summary["id"] not in (run.id, *index.excluded):
-                for folder, digest in index.digests([summary["id"]]):
-                    if not wanted.isdisjoint(_good_cases(digest)):
-                        fetch_records([folder], runtime)
+        for other in reversed(index.runs()):
+            fits = other.likeness == own.likeness and (other.sha == own.sha or not same_commit)
+            if wanted and fits and other.id not in (run.id, *index.excluded):
+                for found in index.digests([other.id]):
+                    rows, failed = (
+                        parse_rows(found.rows),
+                        {n for n, r in found.remarks.items() if r.status != Status.OK},
+                    )
+                    if any(row.measures in wanted for number, row in enumerate(rows) if number not in failed):
+                        fetch_records([folder := index.results / other.folder], runtime)
                         with suppress(BadInput):
                             yield store.read_run(folder)
-
-
-def _good_cases(digest: Digest) -> set[str]:
-    others = {number for number, status, *_ in digest["notes"] if status != "ok"}
-    return {Row(*row).key for number, row in enumerate(json.loads(digest["rows"])) if number not in others}
-
-
-def share(paths: Sequence[Path], runtime: Runtime) -> None:
-    """Sends notes that were written into the mirror to the history, with any that an earlier failure left behind."""
-    if mirror := open_mirror(runtime):
-        assert all(path.parent.name in NOTE_FOLDERS for path in paths), "nobody would fetch it"
-        with mirror.held():
-            earlier = sorted(path for name in NOTE_FOLDERS for path in (mirror.folder / name).glob("[!.]*.json"))
-            keys = (path.relative_to(mirror.folder).as_posix() for path in (*earlier, *paths))
-            if new := [key for key in dict.fromkeys(keys) if key not in mirror.ledger]:
-                mirror.remote.send(
-                    [Item(key, mirror.folder / key) for key in new], new[-1].replace("/", " "), runtime.guard
-                )
-                mirror.note_sent(new)
 
 
 def note_uploads(runs: Sequence[Path], runtime: Runtime) -> None:
@@ -175,5 +185,5 @@ def note_uploads(runs: Sequence[Path], runtime: Runtime) -> None:
         mirror.note_sent([record_key(run.name) for run in runs if run.parent == mirror.folder])
         sync = Sync(mirror, opened)
         sync.fetch([record_key(run.name) for run in runs])
-        if len(lacking := sync.lacking()) <= _MOST_AFTER_AN_UPLOAD:
-            _synced(sync, lacking, runtime, opened)
+        if len(missing := sync.to_download()) <= _MOST_AFTER_AN_UPLOAD:
+            _synced(sync, missing, runtime, opened)

@@ -13,10 +13,6 @@ def is_log_or_trace(name: str) -> bool:
     return bool(_LOG_OR_TRACE.search(name))
 
 
-def has_telemetry(run: Run) -> bool:
-    return any(case.telemetry for case in run.cases)
-
-
-def without_telemetry(run: Run) -> Run:
-    """The flags that were derived from it stay."""
-    return run.model_copy(update={"cases": [case.without("telemetry") for case in run.cases]})
+def without_telemetry(run: Run) -> object:
+    """The run's document. The flags that were derived from the telemetry stay."""
+    return run.model_copy(update={"cases": [case.without("telemetry") for case in run.cases]}).as_json()

@@ -1,5 +1,6 @@
 """An SQLite index of a results folder. The records stay the truth: whoever opens the index makes it catch up."""
 
+import functools
 import itertools
 import json
 import os
@@ -14,23 +15,56 @@ from typing import Any, NamedTuple, TypeVar
 from nightbench.base import files
 from nightbench.base.errors import BadInput, failing_as
 from nightbench.history import store
-from nightbench.history.entries import VERSION, Entry, Head, Summary, read_entry
-from nightbench.history.excluded import excluded_runs
+from nightbench.history.notes import excluded_runs
 from nightbench.history.upgrade import parse_json
-from nightbench.model.dates import moment
-from nightbench.model.digest import Digest
+from nightbench.model.digest import Digest, Remark, digest, parse_rows
+from nightbench.model.run import RunStatus, Status
+from nightbench.model.series import Head, RunInfo
 
-FOLDER, _FILE = ".index", f"runs-{VERSION}.sqlite"
+FOLDER = ".index"
+VERSION = 4  # in the names of index files, so that releases keep apart. Raise it when a digest changes
+_FILE = f"runs-{VERSION}.sqlite"
 _BATCH = 50  # a kill costs the work on so many runs
 # Every task reads all of `runs`, so the large values lie apart.
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS runs (name BLOB PRIMARY KEY, stamp TEXT, head BLOB) WITHOUT ROWID;
-    CREATE TABLE IF NOT EXISTS details (name BLOB PRIMARY KEY, summary BLOB, digest BLOB);
+    CREATE TABLE IF NOT EXISTS details (name BLOB PRIMARY KEY, info BLOB, numbers BLOB, rows BLOB);
     CREATE TABLE IF NOT EXISTS memory (name TEXT PRIMARY KEY, value TEXT);
 """
 _DAMAGE = (sqlite3.DatabaseError, zlib.error, ValueError, TypeError)
 
 T = TypeVar("T")
+
+
+class Entry(NamedTuple):
+    """What the index holds of one run. All but the rows are JSON."""
+
+    head: bytes
+    info: bytes
+    numbers: bytes
+    rows: bytes
+
+
+def read_entry(folder: Path) -> Entry:
+    with failing_as(BadInput, f"read the run {folder}"):
+        found = digest(store.read_run(folder), folder.name)
+    run = found.run
+    head = Head(run.id, run.time, "" if run.purpose or run.status is RunStatus.RUNNING else run.lane)
+    info = {name: value for name, value in vars(run).items() if name != "titles"}
+    parts = (head, info, [found.values, list(found.remarks.items())])
+    return Entry(*(json.dumps(part, separators=(",", ":")).encode() for part in parts), found.rows)  # type: ignore[call-arg]
+
+
+def _info(text: bytes) -> RunInfo:
+    run = RunInfo(**parse_json(text))
+    run.status = RunStatus(run.status)
+    return run
+
+
+def _digest(info: bytes, numbers: bytes, rows: bytes) -> Digest:
+    values, remarks = parse_json(numbers)
+    parse_rows(rows)  # so that damage is found here, where the index can be made anew
+    return Digest(_info(info), rows, values, {row: Remark(Status(status), *rest) for row, (status, *rest) in remarks})
 
 
 class Source(NamedTuple):
@@ -47,12 +81,14 @@ class Index:
         cache: Path | None,
         warn: Callable[[str], None],
         absent: Mapping[str, Source] | None = None,
+        lacking: Collection[str] = (),
     ) -> None:
         """The index lies in `results`; if that is read-only, in `cache`; with no `cache`, or no room, in memory.
 
-        `absent` are the runs of a remote history whose records are not here.
+        `absent` are the runs of a remote history whose records are not here, and `lacking` those that are only here.
         """
         self.results, self._warn, self._absent = results, warn, absent or {}
+        self.lacking, self.unreadable = lacking, dict[str, str]()  # by folder, why
         self._places: list[Path | None] = [None]
         with failing_as(BadInput, f"read the runs in {results}"):
             if cache and (self._absent or store.folder_names(results)):
@@ -63,23 +99,23 @@ class Index:
         self._database.close()
 
     def heads(self) -> list[Head]:
-        """Of the runs that make the history, oldest first: not running, not of a comparison, and not excluded."""
-        return [head for head in self._heads.values() if head.lane and head.id not in self.excluded]
+        """Of the runs that are neither running nor of a comparison, oldest first. Some may be excluded."""
+        return [head for name, head in self._heads.items() if head.lane and name not in self.lacking]
 
-    def digests(self, ids: Collection[str] | None = None) -> Iterator[tuple[Path, Digest]]:
-        """Oldest first, each with the run's folder. With no `ids`, those of `heads`."""
-        wanted = {head.id for head in self.heads()} if ids is None else set(ids)
-        for name in [name for name, head in self._heads.items() if head.id in wanted]:
-            if found := self._detail(name, "digest", lambda content: parse_json(zlib.decompress(content))):
-                yield self.results / name, found
+    def digests(self, ids: Collection[str]) -> Iterator[Digest]:
+        """Oldest first."""
+        return self._details(
+            [name for name, head in self._heads.items() if head.id in ids], "info, numbers, rows", _digest
+        )
 
-    def runs(self) -> list[tuple[Path, Summary]]:
+    def runs(self) -> list[RunInfo]:
         """All that can be read, oldest first."""
-        summaries = ((name, self._detail(name, "summary", parse_json)) for name in list(self._heads))
-        return [(self.results / name, summary) for name, summary in summaries if summary]
+        return list(self._details(list(self._heads), "info", _info))
 
     def entry(self, name: str) -> Entry | None:
-        query = "SELECT head, summary, digest FROM runs JOIN details USING (name) WHERE name = ? AND stamp IS NOT NULL"
+        query = (
+            "SELECT head, info, numbers, rows FROM runs JOIN details USING (name) WHERE name = ? AND stamp IS NOT NULL"
+        )
         row = self._healing(lambda: self._database.execute(query, [os.fsencode(name)]).fetchone())
         return Entry(*row) if row else None
 
@@ -98,12 +134,13 @@ class Index:
                 return json.loads(text)
         return None
 
-    def _detail(self, name: str, column: str, parse: Callable[[bytes], T]) -> T | None:
-        def read() -> T | None:
-            rows = self._database.execute(f"SELECT {column} FROM details WHERE name = ?", [os.fsencode(name)])
-            return next((parse(content) for (content,) in rows.fetchall()), None)
+    def _details(self, names: list[str], columns: str, parse: Callable[..., T]) -> Iterator[T]:
+        def read(name: str) -> list[T]:
+            rows = self._database.execute(f"SELECT {columns} FROM details WHERE name = ?", [os.fsencode(name)])
+            return [parse(*row) for row in rows.fetchall()]
 
-        return self._healing(read)
+        for name in names:
+            yield from self._healing(functools.partial(read, name))
 
     def _healing(self, read: Callable[[], T]) -> T:
         try:
@@ -139,19 +176,20 @@ class Index:
         sources = {**self._absent, **_sources(self.results)}
         stale = (name for name, (stamp, _) in sources.items() if stamp is None or stamp != known.get(name))
         changes = itertools.chain(known.keys() - sources.keys(), stale)
-        while batch := {name: self._read(sources.get(name)) for name in itertools.islice(changes, _BATCH)}:
+        while batch := {name: self._read(name, sources.get(name)) for name in itertools.islice(changes, _BATCH)}:
             with database:
                 for name, entry in batch.items():
                     _store(database, os.fsencode(name), sources[name].stamp if entry else None, entry)
         rows = database.execute("SELECT name, head FROM runs")
         heads = [(os.fsdecode(name), Head(*parse_json(head))) for name, head in rows]
-        self._heads = dict(sorted(heads, key=lambda pair: (moment(pair[1].started), pair[1].id)))
+        self._heads = dict(sorted(heads, key=lambda pair: (pair[1].time, pair[1].id)))
 
-    def _read(self, source: Source | None) -> Entry | None:
+    def _read(self, name: str, source: Source | None) -> Entry | None:
         try:
             return source.read() if source else None
         except BadInput as error:
             self._warn(str(error))
+            self.unreadable[name] = str(error)
             return None
 
 
@@ -173,7 +211,7 @@ def _sources(results: Path) -> dict[str, Source]:
 def _store(database: sqlite3.Connection, name: bytes, stamp: str | None, entry: Entry | None) -> None:
     if entry:
         database.execute("REPLACE INTO runs VALUES (?, ?, ?)", [name, stamp, entry.head])
-        database.execute("REPLACE INTO details VALUES (?, ?, ?)", [name, entry.summary, entry.digest])
+        database.execute("REPLACE INTO details VALUES (?, ?, ?, ?)", [name, *entry[1:]])
     else:
         for table in ("runs", "details"):
             database.execute(f"DELETE FROM {table} WHERE name = ?", [name])

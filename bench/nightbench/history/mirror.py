@@ -1,6 +1,6 @@
-"""The folder in the cache that mirrors a remote history, and the ledger of what in it the remote has too.
+"""The folder in the cache that mirrors a remote history, and the ledger of what the remote has had of it.
 
-Only a file that is in the ledger, unchanged, is ever removed. So a run that was not uploaded yet is never lost.
+No run is ever removed from it, as it may be the last copy.
 """
 
 import os
@@ -13,10 +13,12 @@ from nightbench.base import files
 from nightbench.base.errors import BadInput, UploadFailure, failing_as
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
+from nightbench.history.notes import NOTE_FOLDERS, note_files
 from nightbench.model.run import RunStatus
 from nightbench.stores.base import HistoryStore
 
 _OWN = ".mirror"
+_NEWEST_RESUMED = 20  # so many records are compared with what was sent, in case they were resumed since
 
 
 class Copy(NamedTuple):
@@ -37,6 +39,8 @@ class Mirror:
         self.remote, self.folder, self._guard = remote, runtime.settings.results, runtime.guard
         self.own = self.folder / _OWN
         self.ledger: dict[str, Copy] = {}
+        self.lacking: list[str] = []  # the runs that the remote had, and has no longer
+        self.lost_notes = self.own / "lost"
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -44,7 +48,6 @@ class Mirror:
             self.own.mkdir(parents=True, exist_ok=True)
             with files.locked(self.own / "lock", lambda: None):
                 stored = files.read_json_object(self.own / "ledger.json")
-                self._has_ledger = stored is not None
                 self.ledger = {key: Copy(*copy) for key, copy in (stored or {}).items()}
                 before = dict(self.ledger)
                 try:
@@ -109,21 +112,34 @@ class Mirror:
             return run.status is RunStatus.RUNNING or len(run.resumed) > len(other.get("resumed", []))
         return False
 
-    def drop_all_but(self, present: Mapping[str, object]) -> None:
-        """Removes what has been deleted from the remote."""
-        for key in self.ledger.keys() - present.keys():
-            if not self.is_unsent(key):
-                (self.folder / key).unlink(missing_ok=True)
-                if is_record(key):
-                    files.remove((self.folder / key).parent)
+    def note_lacking(self, present: Mapping[str, object]) -> None:
+        """What has left the remote no longer counts. Notes that left it together with runs are kept aside."""
+        gone = sorted(self.ledger.keys() - present.keys())
+        records = [key for key in gone if is_record(key) and self.version_here(key) is not None]
+        self.lacking = [key.partition("/")[0] for key in records if not self.is_unsent(key)]
+        for key in (key for key in gone if key.partition("/")[0] not in self.lacking):
+            if not is_record(key) and (self.folder / key).exists():
+                if self.lacking:
+                    os.renames(self.folder / key, self.lost_notes / key)
+                else:
+                    (self.folder / key).unlink()
             del self.ledger[key]
-        if not self._has_ledger:
-            self._set_aside_unlisted(present)
 
-    def _set_aside_unlisted(self, present: Mapping[str, object]) -> None:
-        """Earlier releases kept no ledger. A record that names logs and lies alone in its folder was fetched."""
-        for folder in store.run_folders(self.folder):
-            if record_key(folder.name) not in present and os.listdir(folder) == [store.RECORD]:
+    def unsent_notes(self) -> list[str]:
+        keys = (f"{name}/{path.name}" for name in NOTE_FOLDERS for path in note_files(self.folder, name))
+        return [key for key in keys if key not in self.ledger]
+
+    def unsent_runs(self) -> list[Path]:
+        """Those of the history that have ended. A comparison's runs are sent only when something cites them."""
+        folders, found = store.run_folders(self.folder), []
+        for folder in folders:
+            key = record_key(folder.name)
+            if key not in self.ledger or (folder in folders[-_NEWEST_RESUMED:] and self.is_unsent(key)):
                 with suppress(BadInput):
-                    if any(case.log is not None for case in store.read_run(folder).cases):
-                        folder.rename(self.own / f"deleted-{folder.name}")
+                    if not (run := store.read_run(folder)).purpose and run.status is not RunStatus.RUNNING:
+                        found.append(folder)
+        return found
+
+    def take_back_lost_notes(self) -> None:
+        for path in self.lost_notes.glob("*/*.json"):
+            os.renames(path, self.folder / path.relative_to(self.lost_notes))

@@ -14,7 +14,6 @@ from nightbench.history import store
 from nightbench.history.access import open_history, open_mirror, sync_history
 from nightbench.history.bulk import is_log_or_trace, without_telemetry
 from nightbench.history.mirror import Mirror, record_key
-from nightbench.model.dates import moment
 from nightbench.stores.items import Item
 
 _BATCH = 50
@@ -37,14 +36,14 @@ class Bulk:
 
 def find_bulk(before: datetime, runtime: Runtime) -> Bulk:
     with open_history(runtime) as index:
-        runs = [(folder, run) for folder, run in index.runs() if moment(run["started"]) < before]
-    closed = {folder: run for folder, run in runs if not (folder / store.SIDE_FILE).exists()}
+        runs = {index.results / run.folder: run for run in index.runs() if run.time < before.timestamp()}
+    closed = {folder: run for folder, run in runs.items() if not (folder / store.SIDE_FILE).exists()}
     mirror = open_mirror(runtime)
     remote = mirror.remote.keys([folder.name for folder in closed]) if mirror else []
     return Bulk(
         here=[key for folder in closed for key in _keys_here(folder) if is_log_or_trace(key)],
         remote=list(filter(is_log_or_trace, remote)),
-        telemetry=[folder.name for folder, run in closed.items() if run["has_telemetry"]],
+        telemetry=[folder.name for folder, run in closed.items() if run.has_telemetry],
     )
 
 
@@ -83,7 +82,7 @@ def _slim_in_mirror(keys: list[str], mirror: Mirror, runtime: Runtime) -> None:
 
 
 def _slimmed(record: Path) -> str:
-    return json.dumps(without_telemetry(store.read_run(record.parent)).as_json(), indent=1) + "\n"
+    return json.dumps(without_telemetry(store.read_run(record.parent)), indent=1) + "\n"
 
 
 def _write(records: dict[str, str], results: Path) -> None:

@@ -1,4 +1,9 @@
-"""Brings a mirror up to date with few requests, and keeps the remote's packs fit for the next runner."""
+"""Brings a mirror up to date with few requests, and keeps the remote's packs fit for the next runner.
+
+A pack is a ZIP file that spares a fresh runner one request for each run. A member has the key of a file in the history.
+For a record it holds the run's entry in the index, and for a note the note itself. Its comment is the version of the
+file that it was made from. Packs are written once, and may be deleted at any time.
+"""
 
 import re
 import uuid
@@ -12,15 +17,15 @@ from pathlib import Path
 from nightbench.base import files
 from nightbench.base.errors import UploadFailure
 from nightbench.guard.client import Guard
-from nightbench.history import accepted, excluded, store
-from nightbench.history.entries import VERSION, Entry
-from nightbench.history.index import Index, Source
+from nightbench.history import store
+from nightbench.history.index import VERSION, Entry, Index, Source
 from nightbench.history.mirror import Mirror, is_record
+from nightbench.history.notes import NOTE_FOLDERS
 from nightbench.model.dates import newest_first
 from nightbench.stores.items import Item, safe_key
 
 _PACKS = ".index"
-_NAME = re.compile(rf"{re.escape(_PACKS)}/pack-{re.escape(VERSION)}-[0-9a-f]{{32}}\.zip")
+_NAME = re.compile(rf"{re.escape(_PACKS)}/pack-{VERSION}-[0-9a-f]{{32}}\.zip")
 # A new pack takes in the smaller ones, until the next is this many times its size. So there are never more than a few.
 _GROWTH = 3
 
@@ -71,8 +76,6 @@ def to_replace(packs: list[Pack], outdated: list[Pack], new_members: int) -> lis
     return replaced
 
 
-# Beside the runs: folders of notes, which are small files that are written once under a name of their own.
-NOTE_FOLDERS = (accepted.FOLDER, excluded.FOLDER, "triage", "notified")
 # A large bucket is listed by folder, which does not show a record that was replaced. The newest are asked about.
 _NEWEST_ASKED = 12
 _MOST_LOOSE, _MOST_LOOSE_BYTES = 5, 8_000_000
@@ -82,7 +85,7 @@ class Sync:
     """One look at the remote. The mirror must be held, and `opened` unwinds when the index is done with."""
 
     def __init__(self, mirror: Mirror, opened: ExitStack) -> None:
-        self._mirror, self._remote, self._opened = mirror, mirror.remote, opened
+        self.mirror, self._remote, self._opened = mirror, mirror.remote, opened
         found = self._remote.survey(store.RECORD, [*NOTE_FOLDERS, _PACKS])
         self._pack_keys = list(filter(is_pack, found))
         # By key, the remote's records and notes. None until we learn the version.
@@ -90,19 +93,19 @@ class Sync:
         self._packs: list[Pack] = []
         self._damaged: list[str] = []
         self._packed: dict[tuple[str, str | None], Pack] = {}
-        mirror.drop_all_but(self.present)
+        mirror.note_lacking(self.present)
 
     def fetch(self, keys: Sequence[str]) -> None:
         """Makes these the remote's, where they are not known to be."""
         keys = [key for key in keys if key in self.present]
-        self._ask([key for key in keys if self._mirror.version_here(key)])
+        self._ask([key for key in keys if self.mirror.version_here(key)])
         self._download([key for key in keys if not self._is_here(key)])
 
-    def lacking(self) -> list[str]:
+    def to_download(self) -> list[str]:
         """Reads the packs, and returns the files that neither they nor the mirror hold."""
         self._open_packs()
         self._ask([f"{name}/{store.RECORD}" for name in self._newest_runs()])
-        known: dict[str, set[str | None]] = {key: {self._mirror.version_here(key)} - {None} for key in self.present}
+        known: dict[str, set[str | None]] = {key: {self.mirror.version_here(key)} - {None} for key in self.present}
         for key, version in self._packed:
             known.get(key, set()).add(version)
         for key, versions in known.items():
@@ -110,35 +113,35 @@ class Sync:
                 self.present[key] = versions.pop() or None
         return [key for key in self.present if not self._is_here(key) and not self._is_served_by_a_pack(key)]
 
-    def complete(self, lacking: list[str]) -> dict[str, Source]:
+    def complete(self, missing: list[str]) -> dict[str, Source]:
         """Returns the runs whose entries come from packs, since their records are not here."""
-        self._download(lacking)
+        self._download(missing)
         absent = {}
         for key, version in self.present.items():
             if version and not self._is_here(key) and self._is_served_by_a_pack(key):
-                pack, path = self._packed[key, version], self._mirror.folder / key
+                pack, path = self._packed[key, version], self.mirror.folder / key
                 if is_record(key):
                     absent[key.partition("/")[0]] = Source(version, partial(_entry, pack, key))
                 else:
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    (unfinished := self._mirror.own / "note").write_bytes(pack.read(key))
+                    (unfinished := self.mirror.own / "note").write_bytes(pack.read(key))
                     unfinished.replace(path)
-                    self._mirror.note(key, version)
+                    self.mirror.note(key, version)
         return absent
 
     def repack(self, index: Index, guard: Guard) -> None:
         """Whoever may write does this. The new pack arrives before the old ones go."""
         outdated = [p for p in self._packs if any(self.present.get(key) != v for key, v in p.versions.items())]
         loose = [key for key, v in self.present.items() if (key, v) not in self._packed and self._content(key, index)]
-        size = sum((self._mirror.folder / key).stat().st_size for key in loose)
+        size = sum((self.mirror.folder / key).stat().st_size for key in loose)
         if not (outdated or self._damaged or len(loose) > _MOST_LOOSE or size > _MOST_LOOSE_BYTES):
             return
         replaced = to_replace(self._packs, outdated, len(loose))
-        with suppress(UploadFailure), self._mirror.incoming() as folder:
+        with suppress(UploadFailure), self.mirror.incoming() as folder:
             write_pack(path := folder / "pack", self._members(loose, replaced, index))
             self._remote.send([Item(key := new_key(), path)], "an index", guard)
-            (self._mirror.folder / _PACKS).mkdir(exist_ok=True)
-            path.replace(self._mirror.folder / key)
+            (self.mirror.folder / _PACKS).mkdir(exist_ok=True)
+            path.replace(self.mirror.folder / key)
             self._remote.delete([*self._damaged, *(pack.key for pack in replaced)])
 
     def _members(self, loose: list[str], replaced: list[Pack], index: Index) -> Iterator[tuple[str, str, bytes]]:
@@ -149,10 +152,10 @@ class Sync:
 
     def _content(self, key: str, index: Index) -> bytes | None:
         """Only what the remote has goes into a pack."""
-        if not self._is_here(key) or self._mirror.is_unsent(key):
+        if not self._is_here(key) or self.mirror.is_unsent(key):
             return None
         if not is_record(key):
-            return (self._mirror.folder / key).read_bytes()
+            return (self.mirror.folder / key).read_bytes()
         entry = index.entry(key.partition("/")[0])
         return b"\n".join(entry) if entry else None
 
@@ -160,10 +163,10 @@ class Sync:
         return newest_first(key.partition("/")[0] for key in self.present)[:_NEWEST_ASKED]
 
     def _is_here(self, key: str) -> bool:
-        return bool(version := self.present.get(key)) and self._mirror.version_here(key) == version
+        return bool(version := self.present.get(key)) and self.mirror.version_here(key) == version
 
     def _is_served_by_a_pack(self, key: str) -> bool:
-        return (key, self.present[key]) in self._packed and not (self._mirror.folder / key).exists()
+        return (key, self.present[key]) in self._packed and not (self.mirror.folder / key).exists()
 
     def _ask(self, keys: list[str]) -> None:
         if unsure := [key for key in keys if self.present.get(key, "") is None]:
@@ -171,20 +174,20 @@ class Sync:
 
     def _download(self, keys: list[str]) -> None:
         keys = [key for key in keys if key in self.present]
-        self._learn(keys, self._mirror.fetch(keys))
+        self._learn(keys, self.mirror.fetch(keys))
 
     def _learn(self, asked: list[str], versions: dict[str, str]) -> None:
         self.present.update(versions)
         if gone := set(asked) - versions.keys():
             self.present = {key: version for key, version in self.present.items() if key not in gone}
-            self._mirror.drop_all_but(self.present)
+            self.mirror.note_lacking(self.present)
 
     def _open_packs(self) -> None:
-        folder = self._mirror.folder
+        folder = self.mirror.folder
         for path in set(folder.glob(f"{_PACKS}/pack-*.zip")) - {folder / key for key in self._pack_keys}:
             path.unlink()
         # Another runner may have replaced a pack since our look. Its runs then cost a request each.
-        self._mirror.fetch([key for key in self._pack_keys if not is_whole(folder / key)], is_tracked=False)
+        self.mirror.fetch([key for key in self._pack_keys if not is_whole(folder / key)], is_tracked=False)
         for key in (key for key in self._pack_keys if (folder / key).exists()):
             if is_whole(folder / key):
                 self._packs.append(self._opened.enter_context(closing(Pack(key, folder / key))))
@@ -195,4 +198,4 @@ class Sync:
 
 
 def _entry(pack: Pack, key: str) -> Entry:
-    return Entry(*pack.read(key).split(b"\n", 2))
+    return Entry(*pack.read(key).split(b"\n", 3))

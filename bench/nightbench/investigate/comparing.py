@@ -8,14 +8,14 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history.access import open_history
 from nightbench.history.store import read_run
 from nightbench.investigate.sides import require_one_torch
-from nightbench.judge.histories import histories_from
+from nightbench.judge.histories import build_histories
 from nightbench.judge.judging import Judge, NoiseOf
 from nightbench.measure.measure import measure
 from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side, prepare
 from nightbench.measure.workbench import Workbench
-from nightbench.model.digest import digest
+from nightbench.model.digest import describe
 from nightbench.model.run import Run
 from nightbench.model.verdict import IsClear, Verdict
 from nightbench.stats.history import costs_of
@@ -53,13 +53,12 @@ def compare_requests(
 
 
 def _noise_in_history(base: Run, head: Run, runtime: Runtime) -> NoiseOf:
-    lane = digest(base)["lane"]
+    lane = describe(base).lane
     with open_history(runtime) as index:
-        stored = histories_from(
-            index.digests([run.id for run in index.heads() if run.lane == lane][-2 * _NOISE_RUNS :])
-        )
+        earlier = [run.id for run in index.heads() if run.lane == lane and run.id not in index.excluded]
+        stored = build_histories(index.digests(earlier[-2 * _NOISE_RUNS :])).cases
     # Where threads or clocks have changed, a case has several series. The base's comes last, and wins.
-    histories = {h.key: h for h in sorted(stored, key=lambda h: any(p.run.id == base.id for p in h.points))}
+    histories = {h.measures: h for h in sorted(stored, key=lambda h: any(p.run.id == base.id for p in h.points))}
 
     def noise_of(key: str, metric: str) -> tuple[float, int]:
         points = histories[key].points if key in histories else []

@@ -94,7 +94,7 @@ def runs_of_comparison(folder: Path, runtime: Runtime) -> list[Path]:
     run, group = read_run(folder), dict[Path, Run]()
     if runtime.settings.remote_results:
         with open_history(runtime) as index:
-            fetch_records([place for place, summary in index.runs() if summary["group"] == run.group], runtime)
+            fetch_records([index.results / other.folder for other in index.runs() if other.group == run.group], runtime)
     began = run.group.partition("-")[0]  # the base's id names the group, and the head's begins with no earlier time
     for place in run_folders(folder.parent):
         with suppress(BadInput):

@@ -1,4 +1,4 @@
-"""Which of a series' runs were disturbed, judged by what is usual for that series."""
+"""What stays out of a series' baseline: runs that were disturbed, and values that are no measurements."""
 
 from collections import Counter
 from statistics import median
@@ -8,24 +8,28 @@ from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.series import CaseHistory, Point
 from nightbench.stats.history import FEWEST_RUNS
 
-_RECENT = 20
+_RECENT, _LASTING = 20, 7  # runs
 _SLOW_CLOCK = 0.95  # of the usual one
 OF_THE_BUILD = {"no-cuda-graphs"}  # these say why the build is slow, not that the measurement was disturbed
 _NEVER_USUAL = {"incomplete"}  # the numbers of a process that failed
 
 
 def with_unusual_flags(points: list[Point]) -> list[Point]:
-    """The points, less the flags that the series nearly always has: a busy runner's, or a card's at its cap."""
+    """The points, less the flags that have become usual, as on a busy runner or a card at its power cap.
+
+    A series that is nearly always flagged, or has been for a week, would otherwise never be judged.
+    """
     points = _by_clock(points)
     if not any(point.flags for point in points):
         return points
     points = [_without(point, OF_THE_BUILD) for point in points]
     recent = points[-_RECENT:]
     flagged = [point for point in recent if point.flags]
-    if len(recent) - len(flagged) >= FEWEST_RUNS or len(flagged) < FEWEST_RUNS:
+    has_few_clean = len(flagged) >= FEWEST_RUNS > len(recent) - len(flagged)
+    if not has_few_clean and sum(bool(point.flags) for point in points[-_LASTING:]) < _LASTING:
         return points
     counts = Counter(flag for point in flagged for flag in point.flags)
-    usual = {flag for flag, count in counts.items() if 2 * count >= len(recent)} - _NEVER_USUAL
+    usual = {flag for flag, count in counts.items() if 3 * count >= len(flagged)} - _NEVER_USUAL
     return [_without(point, usual) for point in points]
 
 
@@ -61,7 +65,7 @@ def move_strays(history: CaseHistory) -> None:
         points = [point for point in history.points if metric in point.values]
         values = [point.values[metric] for point in points]
         is_time = about.better != "higher" and units.measures_time(
-            f"{history.name * (not history.suite)} {metric}", about.unit
+            metric if history.key.suite else history.key.case, about.unit
         )
         for index in _strays(values, is_time, about.better):
             history.strays[points[index].run, metric] = points[index].values.pop(metric)

@@ -1,100 +1,116 @@
-"""The verdicts on one case. A failure, a skip or a lost metric stays news until it is mended or accepted."""
+"""The verdicts on one case. Whatever went wrong lasts until a later run mends it, or someone accepts it."""
 
-import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from nightbench.judge.checked import Checked
 from nightbench.judge.shifts import Line, MetricJudge
 from nightbench.model.digest import LARGEST_VALUE
-from nightbench.model.run import comes_and_goes
-from nightbench.model.series import Point, RunInfo
-from nightbench.model.verdict import Outcome, differing_packages
+from nightbench.model.incident import Change, Kind, State
+from nightbench.model.run import Status, comes_and_goes
+from nightbench.model.series import Point
+from nightbench.model.verdict import Verdict
 
-UNBUILT = "not built"
+
+@dataclass(eq=False)
+class Checked:
+    """The verdict on a metric, or on a whole case that gave no numbers."""
+
+    line: Line
+    own: Verdict
+    changes: list[Change] = field(default_factory=list)  # that it stands for, oldest first
+
+    @property
+    def verdict(self) -> Verdict:
+        """That of its newest change which stands. A new measurement may have cleared some."""
+        verdicts = [change.verdict for change in self.changes]
+        return next((v for v in reversed(verdicts) if v.verdict.is_bad), verdicts[-1] if verdicts else self.own)
 
 
-def check_case(line: Line, last: int, min_change: float) -> list[Checked]:
-    if not line.points:
-        return []
-    newest = line.points[-1]
-    if line.baseline:
-        line = dataclasses.replace(
-            line, baseline=[point for point in line.baseline if point.run.time < newest.run.time]
-        )
-    if not newest.run.built:
-        what, streak = UNBUILT, _streak(line.points, lambda point: not point.run.built)
-    else:
-        line = dataclasses.replace(line, points=[point for point in line.points if point.run.built])
-        if newest.status == "ok":
-            return list(_check_metrics(line, last, min_change))
-        what = "failed" if newest.status in ("failed", "oom", "timeout") else "skipped"
-        streak = _streak(
-            line.points, lambda point: point.status != "ok" and (point.status == "skipped") == (what == "skipped")
-        )
-    earlier = dataclasses.replace(line, points=line.points[: -len(streak)])
-    good = next((point.run for point in reversed([*line.baseline, *earlier.points]) if point.status == "ok"), None)
-    error = (newest.error or newest.run.error or "no reason was stored").partition("\n")[0][:200]
-    if what == "skipped" and not good:
-        return []
-    reason = (
-        f"it is now skipped: {error}"
-        if what == "skipped"
-        else error
-        if what == UNBUILT
-        else f"{newest.status}: {error}"
+def judge_case(line: Line, last: int, min_change: float) -> tuple[list[Checked], list[Change]]:
+    """The verdicts, and all that is wrong. What was wrong before a case stopped giving numbers is still wrong."""
+    checks, changes = [], list[Change]()
+    measured = [point for point in line.points if point.status is Status.OK]
+    for metric in [name for name, about in line.history.metrics.items() if about.better and measured]:
+        if any(metric in point.values for point in reversed(measured)):
+            verdict, shifts = MetricJudge(line, metric, last, min_change).judge()
+            changes += shifts
+        if metric in measured[-1].values:
+            checks.append(Checked(line, verdict, shifts))
+        elif not comes_and_goes(metric) and (lost := _trouble(line, Kind.MISSING, metric, measured)):
+            changes.append(lost)
+            if lost.state is State.OPEN:
+                checks.append(Checked(line, lost.verdict, [lost]))
+    if not line.points or (newest := line.points[-1]).status is Status.OK:
+        return checks, changes
+    troubles = list(_troubles(line))
+    current = [trouble for trouble in troubles if trouble.kind is _kind_of(newest)]
+    if not current or (newest.status is None and current[0].state is State.ACCEPTED):
+        return [], changes + troubles
+    return [Checked(line, current[0].verdict, current)], changes + troubles
+
+
+def mends(point: Point, kind: Kind, metric: str | None) -> bool:
+    """Whether this run shows that such a trouble is over."""
+    if kind is Kind.NOT_BUILT:
+        return point.run.built
+    if kind is Kind.FAILED:
+        return point.status is Status.OK
+    if metric:
+        return metric in point.values
+    return point.run.built and point.status is not None and point.status.has_run
+
+
+def _kind_of(point: Point) -> Kind:
+    """Of a point that is not ok, or that lacks a metric."""
+    if not point.run.built:
+        return Kind.NOT_BUILT
+    if point.status and (point.status.has_failed or point.status is Status.INTERRUPTED):
+        return Kind.FAILED
+    return Kind.MISSING
+
+
+def _troubles(line: Line) -> Iterator[Change]:
+    return filter(
+        None, (_trouble(line, kind, None, line.points) for kind in (Kind.NOT_BUILT, Kind.FAILED, Kind.MISSING))
     )
-    checked = news(line, None, what, reason, good, streak[0].run, newest.run)
-    if what != UNBUILT:  # of what came before, only its regressions are still unknown
-        last_good = len(earlier.points) - len(_streak(earlier.points, lambda point: point.status != "ok"))
-        earlier = dataclasses.replace(earlier, points=earlier.points[:last_good])
-    return [on_top_of(checked, check_case(earlier, last, min_change))]
 
 
-def on_top_of(checked: Checked, hidden: Sequence[Checked]) -> Checked:
-    """What was wrong before a case stopped giving numbers is not mended by that."""
-    return dataclasses.replace(checked, older=tuple(alert for found in hidden for alert in found.alerts()))
+def _trouble(line: Line, kind: Kind, metric: str | None, points: list[Point]) -> Change | None:
+    """It began with the first of the points that show it, after the last one that would mend it."""
+    since = itertools.takewhile(lambda point: not mends(point, kind, metric), reversed(points))
+    good = next((point.run for point in reversed([*line.baseline, *points]) if mends(point, kind, metric)), None)
+    if not (bad := [point for point in since if _kind_of(point) is kind][::-1]):
+        return None
+    stray = line.history.strays.get((bad[-1].run, metric or ""))
+    if kind is Kind.MISSING and not good and stray is None and points[-1].status is not Status.PENDING:
+        return None  # it never ran here
+    verdict = line.verdict(metric, kind.outcome, _lost_metric(stray) if metric else _reason(bad[-1]))
+    change = line.change(kind, verdict, good, bad[0].run, bad[-1].run)
+    if any(found.until > (good.time if good else -math.inf) for found in line.accepted(kind, metric, line.branch)):
+        change.state = State.ACCEPTED
+        change.verdict = verdict.held_back(f"accepted: {verdict.reason}")
+    return change
 
 
-def news(
-    line: Line, metric: str | None, what: str, reason: str, good: RunInfo | None, first: RunInfo, newest: RunInfo
-) -> Checked:
-    """An acceptance holds until the series is good again."""
-    if line.accepted_at(metric, ("news",), line.suffix, what) > (good.time if good else -math.inf):
-        return Checked(line.verdict(metric, Outcome.INCONCLUSIVE, f"accepted: {reason}"), line.history, newest, good)
-    verdict = line.verdict(metric, Outcome.FAILED if what in ("failed", UNBUILT) else Outcome.MISSING, reason)
-    packages = differing_packages(good.packages, first.packages) if good and first.built else {}
-    acceptance = {"kind": "news", "run": newest.started, "what": what}
-    return Checked(
-        dataclasses.replace(verdict, since=first.id, packages=packages), line.history, newest, good, acceptance, first
-    )
+def _lost_metric(stray: float | None) -> str:
+    if stray is None:
+        return "the metric is gone"
+    value = f"{stray:g}" if abs(stray) < LARGEST_VALUE else "too large or not a number"
+    return f"its value is {value}, which is no measurement"
 
 
-def _streak(points: list[Point], belongs: Callable[[Point], bool]) -> list[Point]:
-    return list(itertools.takewhile(belongs, reversed(points)))[::-1]
-
-
-def _check_metrics(line: Line, last: int, min_change: float) -> Iterator[Checked]:
-    judge, newest = MetricJudge(line, last, min_change), line.points[-1]
-    for metric in (name for name, about in line.history.metrics.items() if about.better):
-        if metric in newest.values:
-            yield judge.check(metric)
-        elif not comes_and_goes(metric):
-            yield from _lost(line, metric, judge)
-
-
-def _lost(line: Line, metric: str, judge: MetricJudge) -> Iterator[Checked]:
-    newest = line.points[-1].run
-    had = [point.run for point in (*line.baseline, *line.points) if metric in point.values]
-    stray = line.history.strays.get((newest, metric))
-    if not had and stray is None:
-        return
-    first = _streak([point for point in line.points if point.status == "ok"], lambda p: metric not in p.values)[0].run
-    value = "too large or not a number" if stray is None or not abs(stray) < LARGEST_VALUE else f"{stray:g}"
-    reason = "the metric is gone" if stray is None else f"its value is {value}, which is no measurement"
-    checked = news(line, metric, "gone", reason, had[-1] if had else None, first, newest)
-    if any(metric in point.values for point in line.points):
-        checked = on_top_of(checked, [judge.check(metric)])
-    if checked.acceptance or first is newest:
-        yield checked
+def _reason(point: Point) -> str:
+    error = (point.error or point.run.error or "no reason was stored").partition("\n")[0][:200]
+    if not point.run.built:
+        return error
+    match point.status:
+        case None:
+            return "the case is gone"
+        case Status.SKIPPED:
+            return f"it is now skipped: {error}"
+        case Status.PENDING:
+            return f"the run was cut short before this case: {error}"
+        case _:
+            return f"{point.status}: {error}"

@@ -1,150 +1,193 @@
-"""Incidents: what began on one run, in one environment on one kind of machine."""
+"""Brings the stored incidents up to date with tonight's verdicts.
+
+A stored change keeps its incident while the history shows it, even if its start is dated anew. That the history no
+longer shows it proves nothing: a runner may lack its runs, or a flag may hide it. It ends only on evidence.
+"""
 
 import dataclasses
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 from nightbench.base import files
-from nightbench.judge.checked import Checked
-from nightbench.model.series import RunInfo, Setting
-from nightbench.model.verdict import Outcome, Verdict, differing_packages, worsening_of
+from nightbench.judge.cases import Checked, mends
+from nightbench.judge.night import Judged, Night
+from nightbench.judge.shifts import Line
+from nightbench.model.dates import DAY
+from nightbench.model.incident import Change, Findings, Incident, Kind, State
+from nightbench.model.run import Status
+from nightbench.model.series import Point
+from nightbench.model.verdict import Doubt, worsening_of
 
-KINDS = ("not built", "failed", "slower", "more memory", "worse", "missing", "overdue")
 _NEARLY_ALL, _FEWEST_CASES = 0.8, 3
-_ONE_DRIFT = 10 * 86400  # noise blurs where each series of a drift began, by up to so many seconds
+_ONE_DRIFT = 10 * DAY  # noise blurs where each series of a drift began, by up to so long
 
 
-@dataclass(frozen=True)
-class Incident:
-    id: str
-    kind: str  # of the worst of its changes; one of KINDS
-    changes: Sequence[Checked]  # one for each series, the worst first
-    first_bad: RunInfo  # of an overdue series: its newest run
-    last_good: RunInfo | None
-    likely_machine: bool = False
+def update_incidents(night: Night, stored: Iterable[Incident], excluded: Collection[str] = ()) -> None:
+    incidents = {incident.id: incident for incident in stored}
+    cases = {change: judged for judged in night.judged.values() for change in judged.changes}
+    found = dict.fromkeys(change for change in cases if change.state is State.OPEN and not change.verdict.muted)
+    owners = {c: incident for incident in incidents.values() for c in incident.changes if c.state is not State.MENDED}
+    cases |= {old: night.judged_for(old) for old in owners}
+    for old in owners:
+        _conclude(old, cases[old], night, excluded)
+    for is_same in (_has_same_start, _has_moved):
+        for old, incident in list(owners.items()):
+            alike = (c for c in cases[old].changes if (c.kind, c.series.metric) == (old.kind, old.series.metric))
+            if new := next((c for c in alike if c in found and is_same(old, c, cases[old].line)), None):
+                incident.changes[incident.changes.index(old)], new.series = new, old.series
+                del found[new], owners[old]
+    for new in sorted(found, key=lambda change: change.first_bad.time):
+        name = _identifier(new, incidents.values())
+        incident = incidents.setdefault(name, Incident(name))
+        earlier = [c for c in incident.changes if (c.series, c.kind) == (new.series, new.kind)]
+        incident.changes = [*(change for change in incident.changes if change not in earlier), new]
+    for incident in incidents.values():
+        for change in incident.open:
+            judged = cases[change]
+            if change not in owners or _stands(change, judged, night, bool(incident.deliveries)):
+                change.is_shown = night.shows(judged) and night.chooses(judged.line.history, change.series.metric)
+        _drop_outdated_findings(incident, excluded)
+    night.incidents = list(incidents.values())
+    _blame_machines(night)
 
-    @property
-    def worst(self) -> Verdict:
-        return self.changes[0].verdict
 
-    @property
-    def series(self) -> list[str]:
-        return [checked.verdict.series for checked in self.changes]
+def hold_back_dismissed(night: Night) -> None:
+    """For `triage` and the report. `check` goes on reporting a slowdown that lasts, whatever its cause."""
+    for incident in night.shown:
+        for change in (change for change in incident.shown if incident.state_of(change) is State.DISMISSED):
+            change.verdict = change.verdict.held_back(
+                "not confirmed: measured again, it shows no change", Doubt.CLEARED
+            )
 
-    @property
-    def environment(self) -> str:
-        settings = [checked.history.setting for checked in self.changes]
-        variants = sorted({setting.variant for setting in settings} - {""})
-        return " ".join(
-            filter(None, (settings[0].env, " and ".join(variants), settings[0].apart and f"({settings[0].apart})"))
+
+def _has_same_start(old: Change, new: Change, _: Line) -> bool:
+    return old.first_bad.id == new.first_bad.id
+
+
+def _has_moved(old: Change, new: Change, line: Line) -> bool:
+    """More runs, or an exclusion, can date a change anew. One that came after a good run, or on top, is another."""
+    if old.state is State.ACCEPTED:
+        return False
+    if not new.last_good or new.last_good.time < old.first_bad.time:
+        return old.kind is not Kind.OVERDUE
+    if old.kind is not Kind.WORSE or old.verdict.base is None or old.verdict.head is None:
+        return False
+    between = [point for point in _since(old, line) if point.run.time < new.first_bad.time]
+    was_back = not (old.gradual or new.gradual) and any(_is_back(old, point, line) for point in between)
+    base, head = (
+        line.in_own_unit(old.series.metric or "", v, old.verdict.unit) for v in (old.verdict.base, old.verdict.head)
+    )
+    return not was_back and abs((new.verdict.base or 0) - base) < abs((new.verdict.base or 0) - head)
+
+
+def _since(change: Change, line: Line) -> list[Point]:
+    """The points that can tell what became of it, from its first bad run on."""
+    points = line.points
+    if change.kind is Kind.WORSE:
+        own = (point for point in line.measured if point.run.line == line.branch)
+        points = [point for point in own if change.series.metric in point.values and not point.flags]
+    return [point for point in points if point.run.time >= change.first_bad.time]
+
+
+def _is_back(change: Change, point: Point, line: Line) -> bool:
+    """Better than the bad level, and within its noise of the good one."""
+    metric, was = change.series.metric or "", change.verdict
+    base, head = (line.in_own_unit(metric, level, was.unit) for level in (was.base, was.head))
+    worse_by = math.copysign(1, head - base) * (point.values[metric] - base)
+    return worse_by <= abs(base) * line.tolerance(metric, change.min_change) and worse_by < abs(head - base)
+
+
+def _conclude(change: Change, judged: Judged, night: Night, excluded: Collection[str]) -> None:
+    """Sets the state that a stored change has unless the history shows it again. An acceptance can be undone."""
+    line, kind, metric = judged.line, change.kind, change.series.metric
+    later = _since(change, line)  # with the first bad run, which may have been resumed since
+    if kind is Kind.WORSE:
+        before_others = {other.last_good for other in judged.changes if other.series.metric == metric}
+        telling = (point for point in later if point is later[-1] or point.run in before_others)
+        is_mended = any(_is_back(change, point, line) for point in telling)
+    elif kind is Kind.OVERDUE:
+        is_mended = bool(line.points) and judged.newest.time > change.first_bad.time
+    elif kind is Kind.MISSING and not change.last_good and not metric:
+        is_mended = any(point.status is not Status.PENDING for point in later)  # it had only not been reached
+    else:
+        is_mended = any(mends(point, kind, metric) for point in later) or (
+            kind is Kind.NOT_BUILT and bool(judged.later)
         )
-
-    @property
-    def machine(self) -> str:
-        return self.changes[0].history.setting.hardware
-
-    @property
-    def branch(self) -> str | None:
-        """None for the default branch."""
-        return self.first_bad.line
-
-    @property
-    def packages(self) -> Mapping[str, list[str | None]]:
-        known = self.last_good and self.first_bad.built
-        return differing_packages(self.last_good.packages, self.first_bad.packages) if known and self.last_good else {}
-
-    @property
-    def commits(self) -> list[str | None] | None:
-        """The last good run's and the first bad run's, if they differ."""
-        differs = self.last_good and self.last_good.sha != self.first_bad.sha
-        return [self.last_good.sha, self.first_bad.sha] if differs and self.last_good else None
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "id": self.id,
-            "since": self.first_bad.id,
-            "series": self.series,
-            "started": self.first_bad.started or None,
-            "last_good": self.last_good and self.last_good.id,
-            **{
-                key: getattr(self, key)
-                for key in ("kind", "environment", "machine", "branch", "commits", "likely_machine")
-            },
-            "packages": dict(self.packages),
-            "worst": {key: getattr(self.worst, key) for key in ("series", "ratio", "base", "head", "unit", "reason")},
-        }
+    is_unjudged = metric in line.history.metrics and not line.history.metrics[metric].better
+    is_accepted = any(found.until >= change.first_bad.time for found in line.accepted(kind, metric, change.branch))
+    if is_accepted or is_unjudged or judged.is_retired or change.verdict.matches(night.rules.mute):
+        change.state = State.ACCEPTED
+    elif is_mended or change.first_bad.id in excluded:
+        change.state, change.ended = State.MENDED, later[-1].run.time if later else change.first_bad.time
+    else:
+        change.state = State.OPEN
 
 
-def kind_of(checked: Checked) -> str:
-    verdict = checked.verdict
-    if verdict.verdict is Outcome.FAILED:
-        return "failed" if checked.newest.built else "not built"
-    if verdict.verdict is Outcome.MISSING:
-        return "overdue" if checked.first is checked.before else "missing"
-    return worsening_of(verdict)
+def _stands(change: Change, judged: Judged, night: Night, was_told: bool) -> bool:
+    """Adds an open change that the history does not show to tonight's verdicts, unless today's flags hide it.
+
+    One that nobody has heard of also waits while its bad runs are deleted and the good ones are not.
+    """
+    line, metric, rules = judged.line, change.series.metric, night.rules
+    points = _since(change, line)
+    is_withdrawn = line.points and not (points or was_told or change.first_bad.id in night.histories.by_id)
+    if change.kind is Kind.OVERDUE or is_withdrawn:
+        return False
+    if change.kind is Kind.WORSE:
+        about = line.history.metrics.get(metric or "")
+        is_too_young = 0 < len(points) < rules.last and not judged.has_ended
+        if is_too_young or change.verdict.severity < math.log1p((about and about.min_change) or rules.min_change):
+            return False
+    change.newest = points[-1].run if points else change.newest
+    reason = "no later run shows that it is mended" if line.points else "its series has ended, and its runs are gone"
+    change.verdict = night.described(dataclasses.replace(change.verdict, reason=reason), judged)
+    if not (checked := next((checked for checked in judged.checks if checked.own.metric == metric), None)):
+        judged.checks.append(checked := Checked(line, change.verdict))
+    checked.changes.insert(0, change)
+    return True
 
 
-def _rank(checked: Checked) -> tuple[int, float]:
-    kind = kind_of(checked)
-    return KINDS.index("slower" if checked.verdict.verdict is Outcome.REGRESSED else kind), -checked.verdict.severity
-
-
-def find_incidents(checks: Sequence[Checked], judged: Sequence[Checked]) -> list[Incident]:
-    """The worst first. `judged` are all verdicts, also those that `checks` leaves out. Muted series open none."""
-    alerts = [alert for checked in checks if not checked.verdict.muted for alert in checked.alerts()]
-    groups: dict[str, list[Checked]] = {}
-    drifts: dict[object, Checked] = {}
-    for alert in sorted(alerts, key=lambda alert: (_first(alert).time, _first(alert).id)):
-        leader = drifts.get(_first(alert).setting) if alert.gradual else None
-        if not leader or _first(alert).time - _first(leader).time > _ONE_DRIFT or not _first(alert).started:
-            leader = alert
-        if alert.gradual:
-            drifts[_first(alert).setting] = leader
-        groups.setdefault(_identifier(leader), []).append(alert)
-    timed = {c.history for c in judged if c.verdict.ratio and worsening_of(c.verdict) == "slower"}
-    cases = Counter(history.setting for history in timed)
-    slower: dict[Setting, list[Checked]] = {}
-    for alert in (alert for alert in alerts if kind_of(alert) == "slower"):
-        slower.setdefault(alert.history.setting, []).append(alert)
-    incidents = []
-    for name, group in groups.items():
-        changes = sorted(group, key=_rank)
-        incident = Incident(name, kind_of(changes[0]), changes, _first(group[0]), _last_good(group))
-        setting = changes[0].history.setting
-        is_machine = _is_machine(incident, slower.get(setting, []), cases[setting])
-        incidents.append(dataclasses.replace(incident, likely_machine=is_machine))
-    return sorted(incidents, key=lambda incident: _rank(incident.changes[0]))
-
-
-def _first(alert: Checked) -> RunInfo:
-    assert alert.first
-    return alert.first
-
-
-def _identifier(alert: Checked) -> str:
+def _identifier(change: Change, incidents: Iterable[Incident]) -> str:
     """A branch is judged anew at each of its runs, so there the branch stands for the first run."""
-    first = _first(alert)
-    began = [first.line, *first.setting[1:]] if first.line else first.group or first.id
-    return files.short_digest([began, kind_of(alert) == "overdue"])[:12]
+    first, setting = change.first_bad, change.series.setting
+    for incident in incidents if change.gradual and first.started else ():
+        for other in incident.open:
+            is_near = abs(other.first_bad.time - first.time) <= _ONE_DRIFT
+            if other.gradual and is_near and (other.series.setting, other.branch) == (setting, change.branch):
+                return incident.id
+    on_branch = [change.branch, setting.env, setting.variant, first.hardware, change.apart]
+    return files.short_digest([on_branch if change.branch else first.group or first.id, change.kind is Kind.OVERDUE])[
+        :12
+    ]
 
 
-def _last_good(group: list[Checked]) -> RunInfo | None:
-    befores = [alert.before for alert in group if alert.before and alert.first is group[0].first]
-    return max(befores, key=lambda run: run.time, default=None)
+def _drop_outdated_findings(incident: Incident, excluded: Collection[str]) -> None:
+    """Where the traced series is mended and others are not, they have another cause."""
+    findings, starts = incident.findings, {change.series: change.first_bad.time for change in incident.open}
+    retests = [r for r in findings.retests if r.bad.id not in excluded and r.bad.time >= starts.get(r.series, math.inf)]
+    is_traced = any(retest.series == findings.traced for retest in retests)
+    incident.findings = dataclasses.replace(findings, retests=retests) if is_traced else Findings(retests)
 
 
-def _is_machine(incident: Incident, slower: Sequence[Checked], cases: int) -> bool:
-    """Nearly all that is timed there became slower, with the packages and the commit that it had before."""
-    good, worst = incident.last_good, incident.changes[0]
-    bad = worst.newest if worst.gradual else incident.first_bad
-    moved = {checked.history for checked in incident.changes if kind_of(checked) == "slower"}
-    if not moved or not good or not (good.sha or good.packages) or bad.dirty:
-        return False
-    # A night may be several runs, each with an incident of its own.
-    moved |= {c.history for c in slower if c.before and c.before.time < bad.time and _first(c).time > good.time}
-    if len(moved) < max(_FEWEST_CASES, _NEARLY_ALL * cases):
-        return False
-    code = [(run.packages, run.sha, run.source.get("untracked")) for run in (good, bad)]
-    return code[0] == code[1]
+def _blame_machines(night: Night) -> None:
+    """The machine is the likely cause where nearly all that is timed on it became slower, on the same build."""
+    if not (slower := [change for incident in night.incidents for change in incident.open if change.word == "slower"]):
+        return
+    timed = (j for j in night.judged.values() if any(c.own.ratio and worsening_of(c.own) == "slower" for c in j.checks))
+    cases = Counter(history.where for history in {judged.line.history for judged in timed})
+    for incident in night.shown:
+        worst, good = incident.shown[0], incident.earliest.last_good
+        bad = worst.newest if worst.gradual else incident.earliest.first_bad
+        if worst in slower and good and good.build and good.build == bad.build:
+            moved = _moved_between(good.time, bad.time, worst, slower)
+            where = night.judged_for(worst).line.history.where
+            incident.likely_machine = moved >= max(_FEWEST_CASES, _NEARLY_ALL * cases[where])
+
+
+def _moved_between(start: float, end: float, worst: Change, slower: Sequence[Change]) -> int:
+    """How many cases. A night may be several runs, each with an incident of its own."""
+    own = (c for c in slower if (str(c.series.setting), c.apart) == (str(worst.series.setting), worst.apart))
+    return len(
+        {c.series.for_metric(None) for c in own if c.last_good and c.last_good.time < end and c.first_bad.time > start}
+    )

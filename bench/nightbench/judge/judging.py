@@ -8,18 +8,18 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from nightbench.base.errors import BadInput
+from nightbench.judge.baseline import OF_THE_BUILD
 from nightbench.judge.pairs import Pairs, Process
 from nightbench.model import units
+from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.run import CaseRecord, Metric, Run, Status, comes_and_goes
-from nightbench.model.series import series_name, setting_of
+from nightbench.model.series import SeriesKey
 from nightbench.model.verdict import Doubt, Finding, Outcome, Verdict, any_matches, differing_packages
 from nightbench.stats.finding import error_shares
 from nightbench.stats.unpaired import judge_runs
 
 # A case's key and a metric give the series' noise between runs, and from how many runs it is known.
 NoiseOf = Callable[[str, str], tuple[float, int]]
-_OF_THE_BUILD = {"no-cuda-graphs"}  # a flag that may be the regression itself, where others doubt the machine
-_LARGEST_VALUE = 1e100  # beyond it, sums and ratios overflow
 _NO_MEASUREMENT = "value is 0 or less, or absurdly large, and so no measurement"
 
 
@@ -32,6 +32,7 @@ class Circumstance(StrEnum):
     ACCELERATOR = "the accelerator"
     THREADS = "the number of threads"
     PYTHON = "Python"
+    CONDITIONS = "the choice of conditions"
     WORKLOAD = "the workload's version"
 
 
@@ -68,7 +69,7 @@ class Judge:
         # Whoever measures two sides together has chosen how they differ, so only stored runs must agree in more.
         self._must_agree = {Circumstance.HARDWARE, Circumstance.WORKLOAD}
         if not self._together:
-            self._must_agree |= {Circumstance.ACCELERATOR, Circumstance.THREADS}
+            self._must_agree |= {Circumstance.ACCELERATOR, Circumstance.THREADS, Circumstance.CONDITIONS}
             old, new = ((run.environment.name, run.interpreter_places()) for run in (self.base, self.head))
             if old == new:  # between two environments, the Python is often the question
                 self._must_agree.add(Circumstance.PYTHON)
@@ -96,8 +97,8 @@ class Judge:
         return (list(self._case(*sides)) for sides in by_case.values())
 
     def _verdict(self, entries: list[CaseRecord], metric: str | None, word: Outcome, reason: str = "") -> Verdict:
-        case, key = entries[-1], entries[-1].key
-        series = series_name(setting_of(self.head, case), case.title, key, case.workload_version, metric)
+        case, key = entries[-1], SeriesKey.of(self.head, entries[-1])
+        series = key.name(str(key.setting), metric)
         packages = differing_packages(self.base.environment.packages, self.head.environment.packages)
         flags = {name: text for entry in entries for name, text in entry.flags.items()}
         return Verdict(series, case.suite, case.name, metric, word, reason, packages=packages, flags=flags)
@@ -179,7 +180,7 @@ class Judge:
             reason = "no pairs were measured, and the first pass ran on cold caches"
             return replace(verdict, interval=None).held_back(reason)
         slower = {Outcome.REGRESSED: new, Outcome.IMPROVED: old}.get(verdict.verdict)
-        if slower and all(entry.flags.keys() - _OF_THE_BUILD for entry in slower):
+        if slower and all(entry.flags.keys() - OF_THE_BUILD for entry in slower):
             reason = f"it looks {verdict.verdict}, but the slower side was flagged ({', '.join(verdict.flags)})"
             return verdict.held_back(reason, Doubt.FLAGGED)
         return verdict
@@ -190,7 +191,7 @@ def _measured(side: list[CaseRecord], other: list[CaseRecord], name: str) -> lis
     theirs = [sample for entry in other if name in entry.metrics for sample in entry.metrics[name].samples]
 
     def is_measured(metric: Metric) -> bool:
-        if not all(abs(sample) < _LARGEST_VALUE for sample in metric.samples):
+        if not all(abs(sample) < LARGEST_VALUE for sample in metric.samples):
             return False
         value = metric.median
         is_code = value < 0 and (units.is_size(metric.unit) or (value % 1 == 0 and min(theirs, default=0) > 0))
@@ -212,6 +213,7 @@ def _circumstances(run: Run, case: CaseRecord) -> dict[Circumstance, object]:
         Circumstance.ACCELERATOR: run.accelerator if case.device != "cpu" else None,
         Circumstance.THREADS: run.threads(case) if case.device == "cpu" else None,
         Circumstance.PYTHON: run.environment.minor_python,
+        Circumstance.CONDITIONS: run.conditions_label or "the default",
         Circumstance.WORKLOAD: case.workload_version,
     }
 

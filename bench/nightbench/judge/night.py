@@ -1,101 +1,140 @@
-"""`check`: has every series judged, on the default branch and on each other branch that is current."""
+"""Judges every series of a history: on the default branch, and on each other branch that is current."""
 
 import dataclasses
-import fnmatch
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-from nightbench.base.errors import BadInput, suggest
-from nightbench.history.accepted import Accepted
+from nightbench.base.words import listed
 from nightbench.judge.branches import FUTURE, OnBranch, assign_lines
-from nightbench.judge.cases import check_case
-from nightbench.judge.checked import Checked as Checked
-from nightbench.judge.incidents import Incident, find_incidents
-from nightbench.judge.shifts import LabelledShift, Line, shifts_of
-from nightbench.judge.silence import RETIRED, Silence, describe_age, retirement
-from nightbench.model.digest import FINISHED_EARLIER, LARGEST_VALUE
-from nightbench.model.series import CaseHistory, Point, RunInfo, Setting, all_runs
-from nightbench.model.verdict import Outcome
-from nightbench.specs.documents import as_text
+from nightbench.judge.cases import Checked, judge_case
+from nightbench.judge.shifts import Line
+from nightbench.judge.silence import Successors, describe_age, usual_silence
+from nightbench.judge.where import Where
+from nightbench.model.digest import LARGEST_VALUE
+from nightbench.model.incident import Acceptance, Change, Incident, Kind
+from nightbench.model.run import Status
+from nightbench.model.series import CaseHistory, Histories, Point, RunInfo
+from nightbench.model.verdict import Outcome, Verdict
 
 _KEYS = ("repo", "env", "variant", "hardware", "gpu", "suite", "case", "metric", "series", "branch")
 _MOST_NAMED = 3
-_DID_NOT_RUN = ("pending", "interrupted", FINISHED_EARLIER)
 
 
-class Environment(NamedTuple):
-    setting: Setting
-    newest: RunInfo  # on the default branch
-    overdue: bool
-
-
-@dataclass
-class Checker:
-    histories: list[CaseHistory]
-    last: int
+@dataclass(frozen=True)
+class Rules:
+    now: float
     min_change: float
-    where: Sequence[str] = ()
-    branch: str | None = None  # the default branch
-    accepted: Accepted | None = None  # none for a CSV, which has nowhere to keep them
+    last: int = 1
+    where: Where = field(default_factory=Where)
+    default_branch: str | None = None
     mute: Sequence[str] = ()
     max_age: float | None = None
     on_branch: OnBranch = lambda sha, branch: False
-    runs: list[RunInfo] = field(init=False)  # oldest first
-    judged: list[Checked] = field(init=False, default_factory=list)  # all that `check` judged, whatever `where` says
-    _rules: dict[str, list[str]] = field(init=False, default_factory=dict)
 
-    def __post_init__(self) -> None:
-        known = {*_KEYS, *(key for history in self.histories for key in history.params)}
-        for key, equals, pattern in (rule.partition("=") for rule in self.where):
-            if not equals or key not in known:
-                raise BadInput(f"--where takes KEY=GLOB, and '{key}' is no key. {suggest(key, known)}")
-            self._rules.setdefault(key, []).append(pattern)
-        self.runs = all_runs(self.histories)
-        self._defaults = assign_lines(self.runs, self.branch, self.on_branch)
-        self.branch = self._defaults[self.runs[-1].setting.repo] if self.runs else self.branch
-        self.silence = Silence([run for run in self.runs if run.line != FUTURE], self.max_age)
 
-    def _fits(self, facts: dict[str, Any]) -> bool:
-        texts = {key: as_text(value) for key, value in facts.items() if key in self._rules}
-        return all(any(text == p or fnmatch.fnmatch(text, p) for p in self._rules[key]) for key, text in texts.items())
+@dataclass(eq=False)
+class Judged:
+    """All that is known of one case on one branch."""
+
+    line: Line
+    is_current: bool  # another branch is of interest until the default branch has run again
+    checks: list[Checked] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    later: Sequence[RunInfo] = ()  # the runs that should have continued it
+    has_ended: bool = False  # the project has gone on without it
+    is_overdue: bool = False
+    is_retired: bool = False
+
+    @property
+    def newest(self) -> RunInfo:
+        return next(point.run for point in reversed(self.line.history.points) if point.run.line == self.line.branch)
+
+
+class Night:
+    """`--where` chooses only what is shown. Everything is judged, so that no flag closes an incident."""
+
+    def __init__(self, histories: Histories, rules: Rules, acceptances: Sequence[Acceptance] | None) -> None:
+        """A table has no `acceptances`, so only its newest runs can regress."""
+        self.histories, self.rules, self.runs = histories, rules, histories.runs
+        self.incidents: list[Incident] = []  # all, also those that are over. `judge.incidents` sets them
+        self.acceptances = acceptances
+        rules.where.require_keys_among([*_KEYS, *(key for history in histories.cases for key in history.params)])
+        self._defaults = assign_lines(self.runs, rules.default_branch, rules.on_branch)
+        self._successors = Successors([run for run in self.runs if run.line != FUTURE])
+        self._newest = {run.repo: run.time for run in self.runs if run.line is None}
+        self._accepted: dict[CaseHistory | None, list[Acceptance]] = {}
+        for acceptance in acceptances or ():
+            self._accepted.setdefault(histories.find(acceptance.series, acceptance.until), []).append(acceptance)
+        self._namesakes: dict[tuple[str, str], list[CaseHistory]] = {}
+        for history in (history for history in histories.cases if history.points):
+            self._namesakes.setdefault((history.where, history.key.title), []).append(history)
+        self.judged = {(j.line.history, j.line.branch): j for history in histories.cases for j in self._judge(history)}
+
+    @property
+    def checks(self) -> list[Checked]:
+        chosen = (judged for judged in self.judged.values() if self.shows(judged))
+        return [c for judged in chosen for c in judged.checks if self.chooses(c.line.history, c.own.metric)]
+
+    @property
+    def has_series(self) -> bool:
+        """Whether anything that is chosen could be judged, even if it has been accepted since."""
+        chosen = (j.line.history for j in self.judged.values() if self.shows(j))
+        directed = ((history, name) for history in chosen for name, about in history.metrics.items() if about.better)
+        return any(self.chooses(*series) for series in directed) or bool(self.checks or self.shown)
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [checked.verdict for checked in self.checks]
+
+    @property
+    def shown(self) -> list[Incident]:
+        """The worst first."""
+        return sorted((incident for incident in self.incidents if incident.shown), key=lambda i: i.shown[0].rank)
+
+    @property
+    def standing(self) -> list[Incident]:
+        return [incident for incident in self.shown if incident.standing]
 
     def chooses(self, history: CaseHistory, metric: str | None) -> bool:
-        if not self._rules:
+        if not (where := self.rules.where).globs:
             return True
-        facts = dict.fromkeys(self._rules.keys() - {"branch"}, "") | history.params | history.setting._asdict()
-        facts |= {"gpu": history.setting.hardware, "suite": history.suite, "case": history.name, "metric": metric}
-        if "series" in self._rules:
-            facts["series"] = history.series(metric)
-        return self._fits({key: value for key, value in facts.items() if key != "metric" or metric})
+        key, setting = history.key, history.key.setting
+        facts = dict.fromkeys(where.globs.keys() - {"branch", "metric"}) | history.params
+        facts |= {"repo": setting.repo, "env": setting.env, "variant": setting.variant, "suite": key.suite}
+        facts |= {"gpu": setting.hardware, "hardware": setting.hardware, "case": key.case}
+        return where.allows(facts | {"series": history.series(metric)} | ({"metric": metric} if metric else {}))
 
-    def check(self) -> list[Checked]:
-        self.judged = [checked for history in self.histories for checked in self._check_history(history)]
-        chosen = [checked for checked in self.judged if self.chooses(checked.history, checked.verdict.metric)]
-        namesakes: dict[tuple[Setting, str], set[CaseHistory]] = {}
-        for history in (checked.history for checked in chosen):
-            namesakes.setdefault((history.setting, history.title), set()).add(history)
-        return [self._marked(c, namesakes[c.history.setting, c.history.title]) for c in chosen]
+    def shows(self, judged: Judged) -> bool:
+        line = judged.line
+        branch = self._defaults.get(line.history.key.setting.repo)
+        if line.branch:
+            branch = line.points[-1].run.branch if line.points else line.branch
+        return judged.is_current and self.rules.where.allows({"branch": branch})
 
-    def incidents(self, checks: Sequence[Checked]) -> list[Incident]:
-        """Of these checks, whose verdicts may have been changed since, as by measuring again."""
-        return find_incidents(checks, self.judged)
+    def judged_for(self, change: Change) -> Judged:
+        """The case of a stored change, even if the history has none of its runs any more."""
+        key = change.series.for_metric(None)
+        history = self.histories.find(key, change.first_bad.time)
+        if not history or (history, change.branch) not in self.judged:
+            acceptances = [a for a in self._accepted.get(history, ()) if history or a.series.for_metric(None) == key]
+            line = Line(history or CaseHistory(key, apart=change.apart), change.branch, [], [], acceptances)
+            history = line.history
+            self.judged[history, change.branch] = Judged(line, not change.branch or "branch" in self.rules.where.globs)
+        return self.judged[history, change.branch]
 
-    def shifts(self, history: CaseHistory, metric: str) -> list[LabelledShift]:
-        return shifts_of(history, metric, self.min_change)
+    def overdue(self) -> list[Judged]:
+        return [
+            j for j in self.judged.values() if j.is_overdue and self.shows(j) and self.chooses(j.line.history, None)
+        ]
 
-    def environments(self) -> list[Environment]:
-        newest = {run.setting: run for run in self.runs if run.line is None}
-        overdue = set(self.silence.overdue.values())
-        return [Environment(setting, run, run in overdue) for setting, run in newest.items()]
-
-    def overdue(self) -> dict[CaseHistory, RunInfo]:
-        """The chosen cases whose newest run is too old, with that run."""
-        return {history: run for history, run in self.silence.overdue.items() if self.chooses(history, None)}
-
-    def retirements(self) -> dict[str, dict[str, Any]]:
-        return {history.series(None) + RETIRED: retirement(run) for history, run in self.overdue().items()}
+    def to_accept(self) -> list[Acceptance]:
+        """For all that is shown. Series that are overdue are retired, unless only some of their metrics are chosen."""
+        changes = (c for incident in self.shown for c in incident.standing if c.kind is not Kind.OVERDUE)
+        found = [change.acceptance() for change in changes]
+        for judged in self.overdue() if "metric" not in self.rules.where.globs else ():
+            time = judged.newest.time
+            found.append(Acceptance(series=judged.line.history.key, kind=Kind.OVERDUE, since=time, until=time))
+        return found
 
     def warnings(self) -> Iterator[str]:
         for run in (run for run in self.runs if run.line == FUTURE):
@@ -103,51 +142,87 @@ class Checker:
                 f"the run {run.id} is dated {run.started[:16]}, in the future, so it is in no baseline. "
                 "Mend that machine's clock; `exclude` removes the run from the history"
             )
-        for history in self.histories:
+        chosen = [history for history in self.histories.cases if history.points and self.chooses(history, None)]
+        undirected = {history.points[-1].run for history in chosen if history.points[-1].status is Status.OK}
+        for history in chosen:
+            if any(about.better for about in history.metrics.values()):
+                undirected.discard(history.points[-1].run)
             for (run, metric), value in history.strays.items():
                 if not abs(value) < LARGEST_VALUE:
-                    yield f"'{metric}' of {history.title} in the run {run.id} is left out: no usable number"
-        late: dict[tuple[Setting, RunInfo], list[str]] = {}
-        for history, run in self.overdue().items():
-            late.setdefault((history.setting, run), []).append(history.title)
-        for (setting, run), titles in late.items():
-            more = f" and {len(titles) - _MOST_NAMED} more" * (len(titles) > _MOST_NAMED)
+                    yield f"'{metric}' of {history.key.title} in the run {run.id} is left out: no usable number"
+        for run in sorted(undirected.intersection({run.lane: run for run in self.runs}.values()), key=lambda r: r.time):
             yield (
-                f"overdue: {', '.join(titles[:_MOST_NAMED])}{more} ({setting}) last ran on {run.started[:10]}, "
-                f"{describe_age(time.time() - run.time)} ago. `check --accept` retires what is no longer run"
+                f"nothing of the run {run.id} is judged: none of its metrics is known to be better higher or lower. "
+                "Say which with `ingest --better`, or in the suite's [metrics]"
+            )
+        late: dict[tuple[str, RunInfo], list[str]] = {}
+        for judged in self.overdue():
+            late.setdefault((judged.line.history.where, judged.newest), []).append(judged.line.history.key.title)
+        for (where, run), titles in late.items():
+            yield (
+                f"overdue: {listed(titles, _MOST_NAMED)} ({where}) last ran on {run.started[:10]}, "
+                f"{describe_age(self.rules.now - run.time)} ago. `check --accept` retires what is no longer run"
             )
 
-    def _marked(self, checked: Checked, namesakes: set[CaseHistory]) -> Checked:
-        """`--set` makes another series under the same name. Its verdicts get the parameters in which it differs."""
-        own = {k: v for k, v in checked.history.params.items() if any(other.params.get(k) != v for other in namesakes)}
-        muted = checked.verdict.matches(self.mute) if self.mute else False
-        if not (own or self.mute):
-            return checked
-        older = (self._marked(found, namesakes) for found in checked.older)
-        verdict = dataclasses.replace(checked.verdict, differs_in=own, muted=muted)
-        return dataclasses.replace(checked, verdict=verdict, older=tuple(c for c in older if not c.verdict.muted))
-
-    def _check_history(self, history: CaseHistory) -> Iterator[Checked]:
-        lines: dict[str | None, list[Point]] = {}
+    def _judge(self, history: CaseHistory) -> Iterator[Judged]:
+        by_branch: dict[str | None, list[Point]] = {}
         for point in history.points:
-            lines.setdefault(point.run.line, []).append(point)
-        mainline = lines.pop(None, [])
-        if mainline and self._fits({"branch": self._defaults[mainline[-1].run.setting.repo]}):
-            yield from self._check_line(history, None, mainline, [])
-        for name, points in lines.items():
-            newest = points[-1].run
-            # Unless it is asked for, a branch is of interest until the default branch has run again.
-            is_current = "branch" in self._rules or not mainline or newest.time > mainline[-1].run.time
-            if is_current and self._fits({"branch": newest.branch}):
-                checks = self._check_line(history, name, points, mainline)
-                # A wrong date must not hide a regression. All else of such a run is unsure.
-                yield from (
-                    c for c in checks if name != FUTURE or c.verdict.verdict is Outcome.REGRESSED or not mainline
-                )
+            by_branch.setdefault(point.run.line, []).append(point)
+        mainline = [point for point in by_branch.get(None, ()) if not point.was_finished]
+        acceptances = None if self.acceptances is None else self._accepted.get(history, [])
+        for branch, points in by_branch.items():
+            newest, ran = points[-1].run, [point for point in points if not point.was_finished]
+            baseline = [point for point in mainline if point.run.time < newest.time] if branch else []
+            is_current = not branch or len(baseline) == len(mainline) or "branch" in self.rules.where.globs
+            judged = Judged(Line(history, branch, ran, baseline, acceptances), is_current)
+            if is_current:
+                self._judge_line(judged, points)
+            if branch == FUTURE and mainline:  # a wrong date must not hide a regression, but all else is unsure
+                judged.checks = [checked for checked in judged.checks if checked.own.verdict is Outcome.REGRESSED]
+                judged.changes = [change for change in judged.changes if change.kind is Kind.WORSE]
+            yield judged
 
-    def _check_line(
-        self, history: CaseHistory, name: str | None, own: list[Point], baseline: list[Point]
-    ) -> list[Checked]:
-        ran = [point for point in own if point.status not in _DID_NOT_RUN]
-        line = Line(history, name, ran, baseline, self.accepted)
-        return self.silence.amend(line, own, check_case(line, self.last, self.min_change))
+    def _judge_line(self, judged: Judged, points: list[Point]) -> None:
+        line, later = judged.line, self._successors.after(points)
+        if later and not any(line.history.key.title in run.titles for run in later):
+            line.points = [*line.points, *(Point(run, None, {}, {}) for run in later)]
+        judged.later, judged.has_ended = later, bool(later)
+        judged.checks, judged.changes = judge_case(line, self.rules.last, self.rules.min_change)
+        if later:  # the environment builds again, even if the cases that were planned then have other parameters now
+            judged.changes = [change for change in judged.changes if change.kind is not Kind.NOT_BUILT]
+        namesakes = self._namesakes[line.history.where, line.history.key.title]
+        is_replaced = any(point.run is run for run in later[:1] for other in namesakes for point in other.points)
+        if is_replaced or (later and not points[-1].run.built):
+            judged.checks = [c for c in judged.checks if c.own.verdict.is_bad and c.changes[-1] in judged.changes]
+        elif judged.checks and line.branch is None and points[-1].run.started and line.points[-1].status:
+            self._judge_age(judged, [point.run for point in points])
+        for checked in judged.checks:
+            checked.own = self.described(checked.own, judged)
+        for change in judged.changes:
+            change.verdict = self.described(change.verdict, judged)
+
+    def _judge_age(self, judged: Judged, runs: list[RunInfo]) -> None:
+        line, newest, usual, max_age = judged.line, runs[-1], usual_silence(runs), self.rules.max_age
+        age = self.rules.now - newest.time
+        if age <= (usual if max_age is None else max_age) or (max_age is None and line.acceptances is None):
+            return
+        judged.has_ended |= (is_behind := self._newest[newest.repo] - newest.time > usual)
+        if not any(found.until >= newest.time for found in line.accepted(Kind.OVERDUE, None, None)):
+            judged.is_overdue = True
+        elif max_age is not None or is_behind:
+            judged.is_retired, judged.checks, judged.changes = True, [], []
+        if judged.is_overdue and max_age is not None:
+            reason = f"its newest run, of {newest.started[:10]}, is {describe_age(age)} old: more than --max-age"
+            change = line.change(Kind.OVERDUE, line.verdict(None, Outcome.MISSING, reason), newest, newest, newest)
+            judged.checks, judged.changes = [Checked(line, change.verdict, [change])], [*judged.changes, change]
+
+    def described(self, verdict: Verdict, judged: Judged) -> Verdict:
+        """`--set` makes another series under the same name, so a verdict gets the parameters in which it differs."""
+        history = judged.line.history
+        others = self._namesakes.get((history.where, history.key.title), ())
+        own = {key: value for key, value in history.params.items() if any(o.params.get(key) != value for o in others)}
+        if own or self.rules.mute:
+            verdict = dataclasses.replace(verdict, differs_in=own, muted=verdict.matches(self.rules.mute))
+        if judged.has_ended and verdict.verdict in (Outcome.REGRESSED, Outcome.FAILED):
+            return verdict.noting(f"its series has ended, with the run of {judged.newest.started[:10]}")
+        return verdict

@@ -2,59 +2,87 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import median
+from typing import NamedTuple
 
-from nightbench.history.accepted import Accepted, entries_for
 from nightbench.judge.baseline import OF_THE_BUILD, with_unusual_flags
-from nightbench.judge.checked import Checked
-from nightbench.model.dates import moment
-from nightbench.model.series import CaseHistory, Point, RunInfo
+from nightbench.model import units
+from nightbench.model.incident import Acceptance, Change, Kind
+from nightbench.model.run import Status
+from nightbench.model.series import CaseHistory, Point, RunInfo, RunRef
 from nightbench.model.verdict import Doubt, Outcome, Verdict, differing_packages
 from nightbench.stats.drift import all_shifts
 from nightbench.stats.history import FEWEST_RUNS, Scale, floor_for, judge_history
-from nightbench.stats.steps import Shift
+from nightbench.stats.steps import SHORTEST_LEVEL
+from nightbench.stats.sudden import noise
+
+_NOISES = 2  # within so many of a level, a value is at that level
 
 
-@dataclass(frozen=True)
+@dataclass
 class Line:
     """One case on one branch."""
 
     history: CaseHistory
-    name: str | None  # none for the default branch
+    branch: str | None  # none for the default branch
     points: list[Point]  # its own, oldest first
-    baseline: list[Point]  # for another branch: the default branch's
-    accepted: Accepted | None
+    baseline: list[Point] = field(default_factory=list)  # for another branch: the default branch's earlier ones
+    acceptances: Sequence[Acceptance] | None = ()  # of the case on any branch. None for a table, which cannot hold any
 
-    @property
-    def suffix(self) -> str:
-        return f" @ {self.name}" if self.name else ""
+    @cached_property
+    def measured(self) -> list[Point]:
+        """The points that have numbers, with only the flags that cast doubt on them."""
+        return with_unusual_flags([point for point in (*self.baseline, *self.points) if point.status is Status.OK])
 
-    def verdict(
-        self, metric: str | None, word: Outcome = Outcome.INCONCLUSIVE, reason: str = "", **figures: Any
-    ) -> Verdict:
-        history = self.history
-        return Verdict(
-            history.series(metric) + self.suffix,
-            history.suite,
-            history.name,
-            metric,
-            word,
-            reason,
-            where=" @ ".join(filter(None, (str(history.setting), self.name))),
-            **figures,
+    def verdict(self, metric: str | None, outcome: Outcome = Outcome.INCONCLUSIVE, reason: str = "") -> Verdict:
+        key, suffix = self.history.key, f" @ {self.branch}" if self.branch else ""
+        where = self.history.where + suffix if key.suite else ""
+        return Verdict(self.history.series(metric) + suffix, key.suite, key.case, metric, outcome, reason, where=where)
+
+    def change(self, kind: Kind, verdict: Verdict, good: RunInfo | None, first: RunInfo, newest: RunRef) -> Change:
+        packages = differing_packages(good.packages, first.packages) if good and first.built else {}
+        return Change(
+            series=self.history.key.for_metric(verdict.metric),
+            branch=self.branch,
+            apart=self.history.apart,
+            kind=kind,
+            verdict=dataclasses.replace(verdict, since=first.id, packages=packages),
+            last_good=good,
+            first_bad=first,
+            newest=newest,
         )
 
-    def accepted_at(self, metric: str | None, kinds: tuple[str, ...], suffix: str, what: str | None = None) -> float:
-        """The time of the newest run that an acceptance of these kinds concerns."""
-        entries = entries_for(self.accepted or {}, self.history, metric, suffix)
-        fitting = (e for e in entries if e["kind"] in kinds and (what is None or e.get("what", what) == what))
-        return max((moment(entry["run"]).timestamp() for entry in fitting), default=-math.inf)
+    def accepted(self, kind: Kind, metric: str | None, branch: str | None) -> list[Acceptance]:
+        fitting = (a for a in self.acceptances or () if (a.kind, a.series.metric, a.branch) == (kind, metric, branch))
+        return [acceptance for acceptance in fitting if kind is not Kind.WORSE or self._holds(acceptance)]
+
+    def _holds(self, acceptance: Acceptance) -> bool:
+        """An acceptance is of a level. Where its runs are excluded, it holds only if the next ones have that level."""
+        metric = acceptance.series.metric or ""
+        points = [point for point in self.measured if metric in point.values and point.run.line == acceptance.branch]
+        later = [point for point in points if point.run.time >= acceptance.since][:SHORTEST_LEVEL]
+        if not later or later[0] is points[0] or later[0].run.time <= acceptance.until:
+            return True
+        level = self.in_own_unit(metric, acceptance.level, acceptance.unit)
+        return abs(median(point.values[metric] for point in later) - level) <= abs(level) * self.tolerance(metric, 0.02)
+
+    def in_own_unit(self, metric: str, value: float | None, unit: str) -> float:
+        """NaN where it does not convert, so that every comparison with it fails."""
+        scale = units.factor(unit, self.history.metrics[metric].unit)
+        return value * scale if value is not None and scale else math.nan
+
+    def tolerance(self, metric: str, min_change: float) -> float:
+        """How far a value may lie from a level and still be at it, as a share of that level."""
+        values = [point.values[metric] for point in self.measured if metric in point.values and not point.flags]
+        return max(min_change, _NOISES * noise(Scale.of(values, None).costs(values))) if values else min_change
 
 
 class LabelledShift(NamedTuple):
-    before: RunInfo
-    first: RunInfo
+    before: RunRef
+    first: RunRef
     base: float
     head: float
     gradual: bool
@@ -68,133 +96,104 @@ def shifts_of(history: CaseHistory, metric: str, min_change: float) -> list[Labe
     if len(points) <= FEWEST_RUNS:
         return []
     scale = Scale.of(values := [point.values[metric] for point in points], about.better)
-    return [
-        LabelledShift(
-            points[s.start - 1].run,
-            points[s.start].run,
-            scale.value(s.before),
-            scale.value(s.after),
-            s.gradual,
-            s.change > 0,
-        )
-        for s in all_shifts(scale.costs(values), math.log1p(about.min_change or min_change))
-    ]
+    found = []
+    for shift in all_shifts(scale.costs(values), math.log1p(about.min_change or min_change)):
+        before, first = points[shift.start - 1].run, points[shift.start].run
+        levels = scale.value(shift.before), scale.value(shift.after)
+        found.append(LabelledShift(before, first, *levels, shift.gradual, shift.change > 0))
+    return found
 
 
+@dataclass
 class MetricJudge:
-    def __init__(self, line: Line, last: int, min_change: float) -> None:
-        self._line, self._last, self._min_change = line, last, min_change
-        good = [point for point in (*line.baseline, *line.points) if point.status == "ok"]
-        self._points = with_unusual_flags(good)
-        self._has_flags = any(point.flags for point in self._points)
-        self._of_the_build = {name: text for name, text in line.points[-1].flags.items() if name in OF_THE_BUILD}
+    line: Line
+    metric: str
+    last: int
+    min_change: float
 
-    def check(self, metric: str) -> Checked:
-        """Flagged runs speak only where no clean run is new, and they neither begin nor end a regression."""
-        points, last, floor = self._chosen(metric)
-        earlier, new = points[:-last], points[-last:]
-        if self._has_flags:
-            earlier = [point for point in earlier if not point.flags]
+    def judge(self) -> tuple[Verdict, list[Change]]:
+        """The verdict, and every shift for the worse that still lasts, oldest first.
+
+        Flagged runs speak only where no clean run is new, and they neither begin nor end a regression.
+        """
+        points, last, since = self._chosen()
+        earlier, new = [point for point in points[:-last] if not point.flags], points[-last:]
         if clean := [point for point in new if not point.flags]:
-            checked = self._judge(metric, earlier + clean, len(clean), floor)
-        elif earlier and (lasting := self._judge(metric, earlier, 1, floor)).verdict.verdict is Outcome.REGRESSED:
-            checked = lasting
+            verdict, changes = self._judge(earlier + clean, len(clean), since)
+        elif earlier and (lasting := self._judge(earlier, 1, since))[1]:
+            verdict, changes = lasting
         else:
-            checked = _held_back(self._judge(metric, earlier + new, len(new), floor))
-        if self._of_the_build:
-            verdict = dataclasses.replace(checked.verdict, flags={**checked.verdict.flags, **self._of_the_build})
-            checked = dataclasses.replace(checked, verdict=verdict)
-        if len(earlier) < FEWEST_RUNS and checked.verdict.ratio is None:
-            reason = "; ".join([checked.verdict.reason, *self._why_so_few(metric, len(earlier) + last)])
-            checked = dataclasses.replace(checked, verdict=dataclasses.replace(checked.verdict, reason=reason))
-        return checked
+            verdict, changes = _doubted(self._judge(earlier + new, len(new), since)[0]), []
+        if len(earlier) < FEWEST_RUNS and verdict.ratio is None:
+            verdict = verdict.noting(*self._why_so_few(len(earlier) + last))
+        return verdict, changes
 
-    def _chosen(self, metric: str) -> tuple[list[Point], int, float]:
+    def _chosen(self) -> tuple[list[Point], int, float]:
         """The points, how many of them are new, and the time since which the level has been accepted."""
-        line, points = self._line, [point for point in self._points if metric in point.values]
-        floor = line.accepted_at(metric, ("shift", "drift"), "")
-        if line.name is None:
-            return points, min(self._last, len(points)), floor
-        own = [point for point in points if point.run.line]
-        new = own[-self._last :]
-        if (since := line.accepted_at(metric, ("shift", "drift"), line.suffix)) > floor:
-            kept = [point for point in points if (point.run.line is None) == (point.run.time < since)]
-            return sorted({p.run: p for p in (*kept, *new)}.values(), key=lambda p: p.run.time), len(new), since
-        return [*(point for point in points if point.run.line is None), *new], len(new), floor
+        line, points = self.line, [point for point in self.line.measured if self.metric in point.values]
+        since = self._accepted_since(None)
+        if line.branch is None:
+            return points, min(self.last, len(points)), since
+        new = [point for point in points if point.run.line][-self.last :]
+        if (own := self._accepted_since(line.branch)) > since:
+            kept = [point for point in points if (point.run.line is None) == (point.run.time < own)]
+            return sorted({p.run: p for p in (*kept, *new)}.values(), key=lambda p: p.run.time), len(new), own
+        return [*(point for point in points if point.run.line is None), *new], len(new), since
 
-    def _why_so_few(self, metric: str, counted: int) -> list[str]:
-        history = self._line.history
-        others = sum(metric in point.values for point in history.points) - counted
-        reasons = [
-            history.restarts.get(metric),
-            history.setting.apart and f"it is a series of its own for {history.setting.apart}",
-            others > 0 and f"flagged, dirty or of another branch: {others} more",
-        ]
-        return [reason for reason in reasons if isinstance(reason, str) and reason]
+    def _accepted_since(self, branch: str | None) -> float:
+        return max((found.since for found in self.line.accepted(Kind.WORSE, self.metric, branch)), default=-math.inf)
 
-    def _judge(self, metric: str, points: list[Point], last: int, since: float) -> Checked:
-        line, about = self._line, self._line.history.metrics[metric]
-        scale = Scale.of(values := [point.values[metric] for point in points], about.better)
-        floor = sum(point.run.time < since for point in points) if since > points[0].run.time else 0
-        persistent = line.accepted is not None and line.name is None
-        min_change = about.min_change or self._min_change
-        result = judge_history(
-            costs := scale.costs(values), last, min_change, persistent, floor * (floor < len(points))
-        )
-        verdict = line.verdict(
-            metric,
+    def _why_so_few(self, counted: int) -> list[str]:
+        history, reasons = self.line.history, []
+        if restart := history.restarts.get(self.metric):
+            reasons.append(restart)
+        if history.apart:
+            reasons.append(f"it is a series of its own for {history.apart}")
+        if (others := sum(self.metric in point.values for point in history.points) - counted) > 0:
+            reasons.append(f"flagged, dirty or of another branch: {others} more")
+        return reasons
+
+    def _judge(self, points: list[Point], last: int, since: float) -> tuple[Verdict, list[Change]]:
+        line, about = self.line, self.line.history.metrics[self.metric]
+        min_change, runs = about.min_change or self.min_change, [point.run for point in points]
+        scale = Scale.of(values := [point.values[self.metric] for point in points], about.better)
+        floor = sum(run.time < since for run in runs) if runs[0].time < since <= runs[-1].time else 0
+        persistent = line.acceptances is not None and line.branch is None
+        result = judge_history(costs := scale.costs(values), last, min_change, persistent, floor)
+        of_the_build = {name: text for name, text in line.points[-1].flags.items() if name in OF_THE_BUILD}
+        verdict = dataclasses.replace(
+            line.verdict(self.metric),
             unit=about.unit,
             better=about.better,
             base=None if result.before is None else scale.value(result.before),
             head=scale.value(result.now),
-            flags=points[-1].flags,
+            flags=points[-1].flags | of_the_build,
         ).found(result.finding)
         if scale.size:
-            verdict = dataclasses.replace(
-                verdict, ratio=verdict.ratio and _ratio(verdict.base, verdict.head), interval=None
-            )
-        if result.start is None:
-            return Checked(verdict, line.history, points[-1].run)
-        if not result.unmended:
-            return self._shift(verdict, points, result.start)
-        *older, newest = (
-            dataclasses.replace(
-                self._shift(
-                    verdict if shift is result.unmended[-1] else _older(verdict, scale, shift), points, shift.start
-                ),
-                acceptance=_acceptance(points[floor_for(costs, shift, min_change)].run, shift),
-                gradual=shift.gradual,
-            )
-            for shift in result.unmended
-        )
-        return dataclasses.replace(newest, older=tuple(older))
-
-    def _shift(self, verdict: Verdict, points: list[Point], start: int) -> Checked:
-        before, first = points[start - 1].run, points[start].run
-        verdict = dataclasses.replace(
-            verdict, since=first.id, packages=differing_packages(before.packages, first.packages)
-        )
-        return Checked(verdict, self._line.history, points[-1].run, before, first=first)
+            verdict = dataclasses.replace(verdict, ratio=verdict.ratio and _ratio(verdict), interval=None)
+        if result.start is not None and not result.unmended:  # it has improved
+            verdict = line.change(Kind.WORSE, verdict, runs[result.start - 1], runs[result.start], runs[-1]).verdict
+        changes: list[Change] = []
+        for shift in reversed(result.unmended):
+            own, newest = verdict, runs[-1]
+            if changes:
+                own = dataclasses.replace(verdict, base=scale.value(shift.before), head=scale.value(shift.after))
+                reason = "it is not mended, and a later shift came on top of it"
+                own = dataclasses.replace(own, ratio=_ratio(own), interval=None, reason=reason)
+                newest = runs[max(shift.start, result.unmended[-len(changes)].start - 1)]
+            change = line.change(Kind.WORSE, own, runs[shift.start - 1], runs[shift.start], newest)
+            change.gradual, change.min_change = shift.gradual, min_change
+            change.settled = runs[floor_for(costs, shift, min_change)].time
+            changes.insert(0, change)
+        return changes[-1].verdict if changes else verdict, changes
 
 
-def _acceptance(run: RunInfo, shift: Shift) -> dict[str, str]:
-    return {"kind": "drift" if shift.gradual else "shift", "run": run.started, "what": "regressed"}
-
-
-def _ratio(base: float | None, head: float | None) -> float | None:
+def _ratio(verdict: Verdict) -> float | None:
+    base, head = verdict.base, verdict.head
     return head / base if base and head and min(base, head) > 0 and head / base < math.inf else None
 
 
-def _older(newest: Verdict, scale: Scale, shift: Shift) -> Verdict:
-    base, head = scale.value(shift.before), scale.value(shift.after)
-    reason = "it is not mended, and a later shift came on top of it"
-    return dataclasses.replace(newest, base=base, head=head, ratio=_ratio(base, head), interval=None, reason=reason)
-
-
-def _held_back(checked: Checked) -> Checked:
-    verdict = checked.verdict
-    if verdict.verdict not in (Outcome.REGRESSED, Outcome.IMPROVED):
-        return checked
-    looks = "worse" if verdict.verdict is Outcome.REGRESSED else "better"
-    reason = f"it looks {looks}, but the run was flagged ({', '.join(verdict.flags)})"
-    return dataclasses.replace(checked, verdict=verdict.held_back(reason, Doubt.FLAGGED), acceptance=None)
+def _doubted(verdict: Verdict) -> Verdict:
+    if not (looks := {Outcome.REGRESSED: "worse", Outcome.IMPROVED: "better"}.get(verdict.verdict)):
+        return verdict
+    return verdict.held_back(f"it looks {looks}, but the run was flagged ({', '.join(verdict.flags)})", Doubt.FLAGGED)

@@ -88,7 +88,7 @@ def earlier_runs(runtime: Runtime) -> EarlierRuns:
     def fetch() -> None:
         models = {gpu.name for gpu in runtime.driver.inventory().gpus}
         try:
-            fetch_newest(_FETCHED, lambda run: any(model in run["hardware"] for model in models), runtime)
+            fetch_newest(_FETCHED, lambda run: any(model in run.hardware for model in models), runtime)
         except Failure as failure:
             runtime.console.warn(f"the history cannot be read, so the clocks of its runs are unknown: {failure}")
 

@@ -9,9 +9,10 @@ from nightbench.base.errors import UploadFailure
 from nightbench.base.files import human_size
 from nightbench.formats.destination import Destination
 from nightbench.guard.runtime import Runtime
-from nightbench.history.access import note_uploads
+from nightbench.history.access import note_uploads, open_mirror
 from nightbench.history.ci_job import describe_ci
 from nightbench.measure.source import describe_source
+from nightbench.stores.items import Item
 
 
 def checked_destinations(urls: Sequence[str], flags: Mapping[str, Any], runtime: Runtime) -> list[Destination]:
@@ -35,31 +36,56 @@ def describe_uploads(run: Path, destinations: list[Destination]) -> list[str]:
 
 
 def upload_runs(runs: list[Path], destinations: list[Destination], runtime: Runtime) -> list[dict[str, object]]:
+    """The history also gets whatever an earlier task failed to send it."""
     if runs and destinations:
         runtime.console.step("Upload")
     uploads: list[dict[str, object]] = []
     problems = []
     for destination in destinations:
-        arrived = []
-        for run in runs:
-            again = ""
-            try:
-                items = destination.items(run)
-                command = shlex.join(["upload", "--run", str(run), "--to", str(destination)])
-                again = f". The run is safe; repeat with `{command}`"
-                sent = destination.store.send(items, run.name, runtime.guard) if items else 0
-            except UploadFailure as failure:
-                problems.append(f"{failure}{again}")
-            else:
-                arrived.append(run)
-                runtime.console.say(
-                    f"{run.name} to {destination}: {f'files sent: {sent}' if sent else 'already there'}"
-                )
-                uploads.append(
-                    {"run": run.name, "to": str(destination), "files_sent": sent, "keys": [item.key for item in items]}
-                )
-        if arrived and str(destination) == (runtime.settings.remote_results or "").rstrip("/"):
-            note_uploads(arrived, runtime)
+        try:
+            _send(runs, destination, uploads, runtime)
+            if runs and _is_history(destination, runtime):
+                send_unsent(runtime)
+        except UploadFailure as failure:
+            problems.append(str(failure))
     if problems:
         raise UploadFailure("\n".join(problems))
     return uploads
+
+
+def send_unsent(runtime: Runtime) -> None:
+    """Sends a remote history the runs and then the notes that only its mirror has."""
+    if not (mirror := open_mirror(runtime)):
+        return
+    with mirror.held():
+        runs = mirror.unsent_runs()
+    _send(runs, Destination(mirror.remote), [], runtime)
+    with mirror.held():
+        if keys := mirror.unsent_notes():
+            mirror.remote.send([Item(key, mirror.folder / key) for key in keys], keys[-1], runtime.guard)
+            mirror.note_sent(keys)
+
+
+def _is_history(destination: Destination, runtime: Runtime) -> bool:
+    return str(destination) == (runtime.settings.remote_results or "").rstrip("/")
+
+
+def _send(runs: list[Path], destination: Destination, uploads: list[dict[str, object]], runtime: Runtime) -> None:
+    arrived, problems = [], []
+    for run in runs:
+        again = ""
+        try:
+            items = destination.items(run)
+            command = shlex.join(["upload", "--run", str(run), "--to", str(destination)])
+            again = f". The run is safe; repeat with `{command}`"
+            sent = destination.store.send(items, run.name, runtime.guard) if items else 0
+        except UploadFailure as failure:
+            problems.append(f"{failure}{again}")
+            continue
+        arrived.append(run)
+        runtime.console.say(f"{run.name} to {destination}: {f'files sent: {sent}' if sent else 'already there'}")
+        uploads.append({"run": run.name, "to": str(destination), "files_sent": sent, "keys": [i.key for i in items]})
+    if arrived and _is_history(destination, runtime):
+        note_uploads(arrived, runtime)
+    if problems:
+        raise UploadFailure("\n".join(problems))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 
-_CLOCK_ERROR = timedelta(hours=1)
+DAY, CLOCK_ERROR = 86400, 3600  # in seconds
 _MINUTE = "%Y%m%dT%H%M"
 _DATED = re.compile(r"\d{8}T\d{4}")
 
@@ -19,12 +19,18 @@ def moment(started: str) -> datetime:
 
 
 def is_future(started: str) -> bool:
-    return moment(started) > datetime.now(UTC) + _CLOCK_ERROR
+    return moment(started) > datetime.now(UTC) + timedelta(seconds=CLOCK_ERROR)
+
+
+def time_in_name(name: str) -> float | None:
+    """A run's id begins with its start."""
+    found = re.match(r"\d{8}T\d{4}(\d\d)?", name)
+    return moment(found[0]).timestamp() if found else None
 
 
 def newest_first(names: Iterable[str]) -> list[str]:
     """Of the names that begin with a time, as a run's id does, those whose time has come."""
-    now = f"{datetime.now(UTC) + _CLOCK_ERROR:{_MINUTE}}"
+    now = f"{datetime.now(UTC) + timedelta(seconds=CLOCK_ERROR):{_MINUTE}}"
     return sorted((name for name in names if _DATED.match(name) and name[: len(now)] <= now), reverse=True)
 
 

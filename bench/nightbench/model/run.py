@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from nightbench.model.conditions import setting_apart
+from nightbench.model.units import Better
 from nightbench.model.verdict import Verdict
 
 FORMAT = 1
@@ -24,8 +25,6 @@ _NOT_MEASURED_IN_USERS_CODE = {
     **dict.fromkeys(("command", INGESTED, "pytest-benchmark", "asv"), ()),
     "function": ("profile", "max_seconds"),
 }
-
-Better = Literal["higher", "lower"]
 
 
 class Status(StrEnum):

@@ -127,6 +127,9 @@ class Verdict:
         interval = list(map(math.exp, ends)) if ratio and max(map(abs, ends)) < _LARGEST_LOG else None
         return dataclasses.replace(self, verdict=finding.verdict, reason=finding.reason, ratio=ratio, interval=interval)
 
+    def noting(self, *remarks: str) -> Self:
+        return dataclasses.replace(self, reason="; ".join([self.reason, *remarks]))
+
     def held_back(self, reason: str, doubt: Doubt | None = None) -> Self:
         return dataclasses.replace(self, verdict=Outcome.INCONCLUSIVE, reason=reason, doubt=doubt)
 

@@ -1,7 +1,7 @@
 """What `bisect` has found, as text."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from nightbench.model.bisection import Bisection
 from nightbench.report.explanations import describe_cases
@@ -41,7 +41,3 @@ def describe_bisection(found: Bisection, store_flags: Sequence[str]) -> Iterator
         yield from describe_cases(explanation.cases)
         words = ["explain", "--base", explanation.base, "--head", explanation.head, *store_flags, "--out", "DIR"]
         yield f"\nFor a report to file: {shlex.join(words)}"
-
-
-def bisection_lines(found: Mapping[str, object], subject: str | None, store: Sequence[str]) -> Iterator[str]:
-    return describe_bisection(Bisection.model_validate({**found, "subject": subject}), store)

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
-from nightbench.judge.incidents import Incident, kind_of
-from nightbench.model.verdict import Doubt, Outcome, Verdict
+from nightbench.base.words import counted
+from nightbench.judge.night import Night
+from nightbench.model.incident import Incident, Kind
+from nightbench.model.verdict import Outcome, Verdict
 from nightbench.report import markdown
 from nightbench.report import verdicts as text
 
@@ -13,84 +15,116 @@ _MOST_ROWS = 10  # of one incident, in the terminal
 _MOST_INCIDENTS, _MOST_UNCLEAR = 30, 5
 
 
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+def environment_of(incident: Incident) -> str:
+    worst = incident.shown[0]
+    variants = " and ".join(sorted({change.series.setting.variant for change in incident.shown} - {""}))
+    return " ".join(filter(None, (worst.series.setting.env, variants, worst.apart and f"({worst.apart})")))
+
+
+def _machine_of(incident: Incident) -> str:
+    return incident.shown[0].series.setting.hardware or incident.shown[0].first_bad.hardware
+
+
+def commits_of(incident: Incident) -> list[str | None] | None:
+    """The last good run's and the first bad run's, if they differ."""
+    good, bad = incident.earliest.last_good, incident.earliest.first_bad
+    return [good.sha, bad.sha] if good and good.sha != bad.sha else None
 
 
 def headline(incident: Incident) -> str:
-    """As in `slower: 6 cases, by up to +18.0%, since 2026-01-21 in nightly on A100`."""
-    kinds = dict.fromkeys(map(kind_of, incident.changes))
-    cases = {checked.history for checked in incident.changes}
-    which = text.title(incident.worst) if len(cases) == 1 else _count(len(cases), "case")
-    size = f", {'up to ' * (len(incident.changes) > 1)}{text.percent(incident.worst.ratio)}" * bool(
-        incident.worst.ratio
-    )
-    place = [
-        f"since {incident.first_bad.started[:10] or f'the run {incident.first_bad.id}'}",
-        incident.environment and f"in {incident.environment}",
-        incident.machine and f"on {incident.machine}",
-        incident.branch and f"({incident.branch})",
-    ]
-    return f"{' and '.join(kinds)}: {which}{size}, {' '.join(filter(None, place))}"
+    """As in `slower: 6 cases, up to +18.0%, since 2026-01-21 in nightly on A100`."""
+    changes, first = incident.shown, incident.earliest.first_bad
+    worst, cases = changes[0], {change.series.for_metric(None) for change in changes}
+    parts = [text.title(worst.verdict) if len(cases) == 1 else counted(len(cases), "case")]
+    if ratio := worst.verdict.ratio:
+        parts.append(f"up to {text.percent(ratio)}" if len(changes) > 1 else text.percent(ratio))
+    place = [f"since {first.started[:10] or f'the run {first.id}'}"]
+    for form, value in (("in {}", environment_of(incident)), ("on {}", _machine_of(incident)), ("({})", worst.branch)):
+        if value:
+            place.append(form.format(value))
+    return f"{' and '.join(dict.fromkeys(change.word for change in changes))}: {', '.join(parts)}, {' '.join(place)}"
 
 
 def details(incident: Incident) -> Iterator[str]:
     """What changed with it, and what is known of its cause: one sentence each."""
-    good, bad = incident.last_good, incident.first_bad
-    if incident.kind == "overdue":
+    good, bad = incident.earliest.last_good, incident.earliest.first_bad
+    if incident.shown[0].kind is Kind.OVERDUE:
         yield f"Last run: {bad.id}"
     else:
         yield f"First bad run: {bad.id}" + (f"; last good: {good.id}" if good else "")
-    if incident.packages:
-        yield f"Packages that differ: {text.describe_packages(incident.packages)}"
-    if incident.commits:
-        yield "Commit: {} -> {}".format(*((sha or "unknown")[:10] for sha in incident.commits))
+    if packages := incident.earliest.verdict.packages:
+        yield f"Packages that differ: {text.describe_packages(packages)}"
+    if commits := commits_of(incident):
+        yield "Commit: {} -> {}".format(*((sha or "unknown")[:10] for sha in commits))
     if good and good.driver and bad.driver and good.driver != bad.driver:
         yield f"Driver: {good.driver} -> {bad.driver}"
     if incident.likely_machine and good:
-        hosts = f" The host was {good.host}, and became {bad.host}." * (good.host != bad.host)
+        hosts = f" The host was {good.host}, and became {bad.host}." if good.host != bad.host else ""
         why = "nearly all cases moved together, and no package or commit changed"
         yield f"The machine is the likely cause: {why}.{hosts}"
-    for name, reason in incident.worst.flags.items():
+    for name, reason in incident.shown[0].verdict.flags.items():
         yield f"Flagged {name}: {reason}"
-    yield from text.causes([checked.verdict for checked in incident.changes])
+    yield from text.causes([change.verdict for change in incident.shown])
+
+
+def incident_document(incident: Incident) -> dict[str, object]:
+    worst, earliest = incident.shown[0], incident.earliest
+    return {
+        "id": incident.id,
+        "state": incident.state,
+        "kind": worst.word,
+        "series": [change.verdict.series for change in incident.shown],
+        "since": earliest.first_bad.id,
+        "started": earliest.first_bad.started or None,
+        "last_good": earliest.last_good and earliest.last_good.id,
+        "environment": environment_of(incident),
+        "machine": _machine_of(incident),
+        "branch": worst.branch,
+        "packages": earliest.verdict.packages,
+        "commits": commits_of(incident),
+        "likely_machine": incident.likely_machine,
+        "worst": {key: getattr(worst.verdict, key) for key in ("series", "ratio", "base", "head", "unit", "reason")},
+    }
+
+
+def check_document(night: Night) -> dict[str, object]:
+    incidents = list(map(incident_document, night.standing))
+    return {"verdicts": [verdict.as_json() for verdict in night.verdicts], "incidents": incidents}
 
 
 def _summary(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> str:
-    count = _count(len(incidents), "incident") if incidents else "No incident"
+    count = counted(len(incidents), "incident") if incidents else "No incident"
     return f"{count}: {text.tally(verdicts) or 'nothing to judge'}"
 
 
 def _other_news(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> list[Verdict]:
-    told = {series for incident in incidents for series in incident.series}
-    return [v for v in verdicts if v.series not in told and (v.verdict is not Outcome.SAME or v.doubt is Doubt.CLEARED)]
+    told = {change.verdict.series for incident in incidents for change in incident.shown}
+    return [v for v in verdicts if v.series not in told and (v.verdict is not Outcome.SAME or v.doubt)]
+
+
+def _row(verdict: Verdict) -> list[str]:
+    if verdict.head is None:
+        return [text.name_of(verdict), "", "", "", ""]
+    base, head = (text.amount(value, verdict.unit) for value in (verdict.base, verdict.head))
+    return [text.name_of(verdict), base, "->", head, text.percent(verdict.ratio)]
 
 
 def _incident_lines(incident: Incident) -> Iterator[str]:
     yield text.wrapped(f"{headline(incident)} [{incident.id}]")
-    shown = [checked.verdict for checked in incident.changes[:_MOST_ROWS]]
-    rows = [
-        [
-            text.name_of(v),
-            *(
-                [text.amount(v.base, v.unit), "->", text.amount(v.head, v.unit), text.percent(v.ratio)]
-                if v.head is not None
-                else [""] * 4
-            ),
-        ]
-        for v in shown
-    ]
+    shown = [change.verdict for change in incident.shown[:_MOST_ROWS]]
+    rows = list(map(_row, shown))
     reasons = [verdict.reason for verdict in shown]
     for line, reason, following in zip(text.aligned(rows, 0, indent=2), reasons, [*reasons[1:], None], strict=True):
         yield line
         if reason != following:
             yield text.wrapped(reason, 4)
-    if more := len(incident.changes) - len(shown):
+    if more := len(incident.shown) - len(shown):
         yield f"  and {more:,} more series"
     yield from (text.wrapped(detail, 2) for detail in details(incident))
 
 
-def show_check(verdicts: Sequence[Verdict], incidents: Sequence[Incident], console: Console) -> None:
+def show_check(night: Night, console: Console) -> None:
+    verdicts, incidents = night.verdicts, night.standing
     blocks = [text.wrapped(_summary(verdicts, incidents))]
     blocks += ("\n".join(_incident_lines(incident)) for incident in incidents[:_MOST_INCIDENTS])
     if len(incidents) > _MOST_INCIDENTS:
@@ -100,15 +134,16 @@ def show_check(verdicts: Sequence[Verdict], incidents: Sequence[Incident], conso
             "\n".join(text.verdict_lines(others, len({verdict.where for verdict in verdicts}) > 1, _MOST_UNCLEAR))
         )
     console.line("\n\n".join(blocks))
-    console.summarise(check_markdown(verdicts, incidents))
+    console.summarise(check_markdown(night))
 
 
 def _escaped(sentence: str) -> str:
     return markdown.escape(markdown.shortened(mask(sentence), 600))
 
 
-def check_markdown(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> str:
+def check_markdown(night: Night) -> str:
     """It fits a comment on GitHub. The incidents may fill half of it, and the table gets the rest."""
+    verdicts, incidents = night.verdicts, night.standing
     parts = [f"### nightbench: {_summary(verdicts, incidents)}"]
     for number, incident in enumerate(incidents):
         part = "\n".join(

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput, carrying
-from nightbench.tasks.history import History, judge_newest, with_causes
+from nightbench.tasks.history import History
 from nightbench.tasks.options import Switch
 from nightbench.tasks.shared import Budget, FailOn, Format
 
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
-    from nightbench.judge.night import Checked
+    from nightbench.judge.night import Night
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -32,44 +32,41 @@ class Check(History, Budget, FailOn, Format):
 
 
 def check(options: Check, call: Call) -> object:
-    from nightbench.report.incidents import check_markdown, show_check
+    from nightbench.investigate.checking import add_causes
+    from nightbench.report.incidents import check_document, check_markdown, show_check
     from nightbench.tasks.exit_codes import raise_for_verdicts
 
-    runtime = call.runtime
-    checker, checks = judge_newest(options, runtime)
-    if options.plan and (doing := ["confirm"] * options.confirm + ["accept"] * options.accept):
-        series = [*_acceptances(checks), *(checker.retirements() if options.accept else ())]
+    runtime, found = call.runtime, options.judge(call)
+    night = found.night
+    if options.plan and (doing := [name for name in ("confirm", "accept") if name in options.given()]):
+        series = [change.verdict.series for incident in night.standing for change in incident.standing]
+        series += [f"{judged.line.history.series(None)} (overdue)" for judged in night.overdue() if options.accept]
         return call.show_plan({" and ".join(doing): series or ["nothing"]})
     if options.confirm:
         from nightbench.investigate.confirming import confirm
 
-        checks = confirm(checks, runtime)
-    checks = with_causes(checks, checker, runtime)
-    verdicts, incidents = [checked.verdict for checked in checks], checker.incidents(checks)
-    show_check(verdicts, incidents, runtime.console)
+        confirm(night, runtime)
+    add_causes(night, runtime)
+    show_check(night, runtime.console)
     if options.format == "markdown":
-        runtime.console.text_document(check_markdown(verdicts, incidents))
-    document = {"verdicts": [v.as_json() for v in verdicts], "incidents": [i.as_json() for i in incidents]}
-    with carrying(document):
+        runtime.console.text_document(check_markdown(night))
+    with carrying(check_document(night)) as document:
         if options.accept:
-            _accept(_acceptances(checks), checker.retirements(), runtime)
+            _accept(night, runtime)
         else:
-            raise_for_verdicts(verdicts, runtime.settings.fail_on)
+            raise_for_verdicts(found.verdicts_to_answer_for, runtime.settings.fail_on)
+        found.require_an_answer()
     return document
 
 
-def _acceptances(checks: list[Checked]) -> dict[str, dict[str, Any]]:
-    """A series' newest shift covers those before it."""
-    alerts = (alert for checked in checks for alert in (*checked.older, checked))
-    return {alert.verdict.series: alert.acceptance for alert in alerts if alert.acceptance}
+def _accept(night: Night, runtime: Runtime) -> None:
+    from nightbench.history.notes import save_acceptances
+    from nightbench.measure.upload import send_unsent
+    from nightbench.model.incident import Kind
 
-
-def _accept(entries: dict[str, dict[str, Any]], retired: dict[str, dict[str, Any]], runtime: Runtime) -> None:
-    from nightbench.history.accepted import save_accepted
-    from nightbench.history.access import share
-
-    if entries or retired:
-        share([save_accepted(entries | retired, runtime.settings.results)], runtime)
-    runtime.console.line(
-        f"Accepted: {len(entries)}" + f". Retired until they run again: {len(retired)}" * bool(retired)
-    )
+    if acceptances := night.to_accept():
+        save_acceptances(acceptances, runtime)
+    send_unsent(runtime)
+    retired = sum(acceptance.kind is Kind.OVERDUE for acceptance in acceptances)
+    series = {(found.series, found.branch) for found in acceptances if found.kind is not Kind.OVERDUE}
+    runtime.console.line(f"Accepted: {len(series)}" + (f". Retired until they run again: {retired}" if retired else ""))

@@ -31,29 +31,29 @@ class Exclude(Results):
 
 
 def exclude(options: Exclude, call: Call) -> object:
-    from nightbench.history.access import open_history, share, stored_run
-    from nightbench.history.excluded import excluded_runs, save_exclusion
-    from nightbench.history.store import read_run
+    from nightbench.history.access import open_history, stored_run
+    from nightbench.history.notes import save_exclusion
+    from nightbench.measure.upload import send_unsent
 
-    runtime, results = call.runtime, call.runtime.settings.results
-    name = str(call.with_latest(options.run))
+    runtime, name = call.runtime, str(call.with_latest(options.run))
     with open_history(runtime) as index:
-        nights = [summary["id"] for _, summary in index.runs() if not summary["purpose"]]
+        runs, excluded = {run.folder: run for run in index.runs()}, index.excluded
     folder = stored_run(name, runtime, only=[])
-    if purpose := read_run(folder).purpose:
-        if name != "latest" or not nights:
-            raise BadInput(f"the run {folder.name} is a side of a `{purpose}`, so it is in no baseline")
-        folder = stored_run(nights[-1], runtime, only=[])
-    if folder.parent.resolve() != results.resolve():
-        where = runtime.settings.remote_results or results
+    if folder.parent.resolve() != runtime.settings.results.resolve():
+        where = runtime.settings.remote_results or runtime.settings.results
         raise BadInput(f"{folder} is not a run of the history in {where}. Name its history with --results")
-    run, why = read_run(folder).id, None if options.undo else options.why
+    found = runs.get(folder.name)  # a run that cannot be read can be excluded too
+    if found and found.purpose:
+        if name != "latest" or not (nights := [run for run in runs.values() if not run.purpose]):
+            raise BadInput(f"the run {folder.name} is a side of a `{found.purpose}`, so it is in no baseline")
+        found = nights[-1]
+    run, why = found.id if found else folder.name, None if options.undo else options.why
     if options.plan:
         return call.show_plan({"exclude" if why else "bring back": [run]})
-    if excluded_runs(results).get(run) == why:
-        share([], runtime)  # the last try may have failed to send it
+    if excluded.get(run) == why:
         runtime.console.line(f"The run {run} is {'already' if why else 'not'} excluded")
     else:
-        share([save_exclusion(run, why, results)], runtime)
+        save_exclusion(run, why or "", runtime)
         runtime.console.line(f"The run {run} {'is excluded from every baseline' if why else 'counts again'}")
+    send_unsent(runtime)
     return {"run": run, "excluded": why}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,13 +12,11 @@ from nightbench.tasks.shared import Results
 
 if TYPE_CHECKING:
     from nightbench.guard.runtime import Runtime
-    from nightbench.history.entries import Summary
+    from nightbench.judge.where import Where
     from nightbench.model.run import Run
-    from nightbench.report.values import Where
+    from nightbench.model.series import RunInfo
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
-
-_FOR_THE_INDEX = ("has_verdicts", "has_telemetry", "likeness")
 
 
 class Runs(Results):
@@ -32,7 +30,7 @@ class Runs(Results):
     out: Value = Value("Write every value to this CSV file, one in each row.")
 
     def check(self, settings: Settings) -> None:
-        from nightbench.report.values import Where
+        from nightbench.judge.where import Where
 
         Where(self.where)
         if self.out and Path(self.out).suffix.lower() not in (".csv", ""):
@@ -43,39 +41,35 @@ class Runs(Results):
 
 def runs(options: Runs, call: Call) -> object:
     from nightbench.history.access import open_history, stored_run
-    from nightbench.history.entries import summary_of
     from nightbench.history.store import read_run
-    from nightbench.report.values import Where
+    from nightbench.judge.where import Where
+    from nightbench.model.digest import describe
+    from nightbench.report.values import RUN_KEYS, case_keys, fitting_cases, has_run
 
     runtime, where = call.runtime, Where(options.where)
     with open_history(runtime) as index:
-        stored, excluded = index.runs(), index.excluded
+        stored, excluded = {index.results / run.folder: run for run in index.runs()}, index.excluded
     if options.run:
         folder = stored_run(str(call.with_latest(options.run)), runtime, only=[])
         if not options.out:
             return _show(read_run(folder), folder, excluded, runtime)
-        stored = [(folder, summary_of(read_run(folder)))]
+        stored = {folder: describe(read_run(folder))}
     if not stored:
-        raise NoRuns(
-            f"there are no runs in {runtime.settings.remote_results or runtime.settings.results}. Give --results"
-        )
-    chosen = _chosen(dict(stored), where, runtime)
+        place = runtime.settings.remote_results or runtime.settings.results
+        raise NoRuns(f"there are no runs in {place}. Give --results")
+    folders = [folder for folder, run in stored.items() if has_run(where, run)]
+    if folders and where.globs.keys() - RUN_KEYS:
+        seen = [(case_keys(run), any(fitting_cases(where, run))) for run in _records(folders, runtime)]
+        where.require_keys_among(RUN_KEYS.union(*(keys for keys, _ in seen)))
+        folders = [folder for folder, (_, fits) in zip(folders, seen, strict=True) if fits]
     if not options.out:
-        return _list(list(chosen.values()), excluded, runtime)
+        return _list([stored[folder] for folder in folders], excluded, index.lacking, runtime)
     out = Path(options.out).expanduser().absolute()
     if options.plan:
-        return call.show_plan({"runs": [f"write the values of {len(chosen)} runs to {out}"]})
-    count = _write(list(chosen), where, excluded, out, runtime)
-    runtime.console.line(f"{count} rows of {len(chosen)} runs are in {out}")
-    return {"path": str(out), "runs": [run["id"] for run in chosen.values()], "rows": count}
-
-
-def _chosen(stored: dict[Path, Summary], where: Where, runtime: Runtime) -> dict[Path, Summary]:
-    folders = [folder for folder, run in stored.items() if where.takes(run)]
-    if where.needs_records and folders:
-        folders = [f for f, run in zip(folders, _records(folders, runtime), strict=True) if list(where.cases(run))]
-        where.refuse_unknown_keys()
-    return {folder: stored[folder] for folder in folders}
+        return call.show_plan({"runs": [f"write the values of {len(folders)} runs to {out}"]})
+    count = _write(folders, where, excluded, out, runtime)
+    runtime.console.line(f"{count} rows of {len(folders)} runs are in {out}")
+    return {"path": str(out), "runs": [stored[folder].id for folder in folders], "rows": count}
 
 
 def _records(folders: list[Path], runtime: Runtime) -> Iterator[Run]:
@@ -95,19 +89,24 @@ def _show(run: Run, folder: Path, excluded: dict[str, str], runtime: Runtime) ->
     return run.as_json()
 
 
-def _list(runs: list[Summary], excluded: dict[str, str], runtime: Runtime) -> object:
-    def row(run: Summary) -> list[str]:
-        cases = ", ".join(f"{count} {status}" for status, count in run["cases"].items())
-        commit = " ".join(filter(None, (run["branch"], (run["sha"] or "")[:10])))
-        note = f"excluded: {excluded[run['id']]}" if run["id"] in excluded else run["purpose"] or ""
-        return [run["id"], run["status"], run["env"], run["hardware"], commit, cases, " ".join(note.split())]
+def _list(runs: list[RunInfo], excluded: dict[str, str], lacking: Collection[str], runtime: Runtime) -> object:
+    from nightbench.report.values import run_facts
+
+    def row(run: RunInfo) -> list[str]:
+        cases = ", ".join(f"{count} {status}" for status, count in run.cases.items())
+        commit = " ".join(filter(None, (run.branch, (run.sha or "")[:10])))
+        note = "only on this machine" if run.folder in lacking else run.purpose or ""
+        note = f"excluded: {excluded[run.id]}" if run.id in excluded else note
+        return [run.id, run.status, run.env, run.hardware, commit, cases, " ".join(note.split())]
 
     if runs:
         runtime.console.table(["run", "status", "env", "hardware", "commit", "cases", "note"], list(map(row, runs)))
     else:
         runtime.console.line("No run matches --where.")
-    public = ({key: value for key, value in run.items() if key not in _FOR_THE_INDEX} for run in runs)
-    return {"runs": [run | {"excluded": excluded.get(str(run["id"]))} for run in public]}
+    listed = ({"group": run.group, "suites": run.suites, "cases": run.cases} for run in runs)
+    return {
+        "runs": [run_facts(r) | more | {"excluded": excluded.get(r.id)} for r, more in zip(runs, listed, strict=True)]
+    }
 
 
 def _write(folders: list[Path], where: Where, excluded: dict[str, str], out: Path, runtime: Runtime) -> int:

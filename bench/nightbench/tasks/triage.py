@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput, carrying
-from nightbench.tasks.history import History, judge_newest, with_causes
+from nightbench.tasks.history import History
 from nightbench.tasks.options import Repeated, Value
 from nightbench.tasks.shared import FailOn, Format
 
 if TYPE_CHECKING:
-    from nightbench.investigate.triage import Dossier
-    from nightbench.model.verdict import Verdict
     from nightbench.specs.settings import Settings
     from nightbench.tasks.chain import Call
 
@@ -36,51 +34,35 @@ class Triage(History, FailOn, Format):
 
 
 def triage(options: Triage, call: Call) -> object:
-    from nightbench.history.excluded import excluded_runs
     from nightbench.investigate import triage as triaging
-    from nightbench.investigate.announcing import Teller
-    from nightbench.investigate.endings import Endings
+    from nightbench.investigate.announcing import Announcer
+    from nightbench.investigate.checking import add_causes
+    from nightbench.judge.incidents import hold_back_dismissed
     from nightbench.notify import open_target
+    from nightbench.report.incidents import check_markdown
+    from nightbench.report.triage import show_triage, triage_document
     from nightbench.tasks.exit_codes import raise_for_verdicts
 
     runtime, targets = call.runtime, list(map(open_target, call.runtime.settings.notify))
-    checker, checks = judge_newest(options, runtime)
-    checks = with_causes(checks, checker, runtime)
-    work = triaging.Triage(checker.incidents(checks), runtime)
+    found = options.judge(call)
+    night, notes = found.night, found.notes
+    assert notes
+    if notes.damaged:
+        raise BadInput(f"{notes.damaged[0]}. Without it, work and messages would be repeated")
+    work = triaging.Triage(night, notes, runtime)
     if options.plan:
         steps = {"confirm, and bisect if it holds": work.to_confirm(), "bisect": work.to_bisect()}
-        named = {title: [dossier.incident.id for dossier in dossiers] for title, dossiers in steps.items()}
+        named = {title: [incident.id for incident in incidents] for title, incidents in steps.items()}
         return call.show_plan(named | {"notify": [target.name for target in targets]})
+    announcer = Announcer(night, notes, runtime)
+    add_causes(night, runtime)
     work.run()
-    verdicts = [checked.verdict for checked in triaging.without_dismissed(checks, work.dossiers)]
-    _show(verdicts, work.dossiers, options, call)
-    # A feature branch is its author's business, unless it is asked for.
-    public = [dossier for dossier in work.dossiers if options.asks_for_a_branch or not dossier.incident.branch]
-    teller = Teller(public, checks, Endings(checker, set(excluded_runs(runtime.settings.results))), runtime)
-    document = {
-        "verdicts": [verdict.as_json() for verdict in verdicts],
-        "incidents": [dossier.as_json() for dossier in work.dossiers if dossier.status != "dismissed"],
-        "dismissed": [dossier.as_json() for dossier in work.dossiers if dossier.status == "dismissed"],
-        "notified": teller.sent,
-    }
-    with carrying(document):
-        teller.tell(targets)
-        raise_for_verdicts(verdicts, runtime.settings.fail_on)
-    return document
-
-
-def _show(verdicts: list[Verdict], dossiers: list[Dossier], options: Triage, call: Call) -> None:
-    from nightbench.investigate.triage import standing_incidents
-    from nightbench.report.incidents import check_markdown, show_check
-    from nightbench.report.triage import findings
-    from nightbench.report.verdicts import wrapped
-
-    console = call.runtime.console
-    standing = standing_incidents(dossiers)
-    show_check(verdicts, standing, console)
-    for dossier in dossiers:
-        console.line(f"\nIncident {dossier.incident.id} is {dossier.status}")
-        for line in "\n".join(findings(dossier.as_json(), call.runtime.settings.results_as_flag)).splitlines():
-            console.line(wrapped(line, 2))
+    hold_back_dismissed(night)
+    show_triage(night, runtime.settings.results_as_flag, runtime.console)
     if options.format == "markdown":
-        console.text_document(check_markdown(verdicts, standing))
+        runtime.console.text_document(check_markdown(night))
+    with carrying(triage_document(night) | {"notified": announcer.sent}) as document:
+        announcer.tell(targets)
+        raise_for_verdicts(found.verdicts_to_answer_for, runtime.settings.fail_on)
+        found.require_an_answer()
+    return document

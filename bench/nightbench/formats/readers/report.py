@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from nightbench.model.run import Better, Metric, Reading, SourceRecord, Status
-from nightbench.model.units import direction_of, factor, is_rate, is_size, is_time, measures_time, unit_in
+from nightbench.model.run import Metric, Reading, SourceRecord, Status
+from nightbench.model.units import Better, direction_of, factor, is_rate, is_size, is_time, measures_time, unit_in
 
 # With these, any file is read within 1 GB of memory.
 MOST_CASES = 100_000

@@ -4,8 +4,9 @@ from collections import defaultdict
 
 from nightbench.base.files import slug
 from nightbench.formats.writers.base import Job, good_samples
-from nightbench.model.run import Better, Metric
+from nightbench.model.run import Metric
 from nightbench.model.summary import figure
+from nightbench.model.units import Better
 from nightbench.stores.items import Item, json_bytes
 
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from nightbench.base.errors import RunFailure
 from nightbench.guard.runtime import Runtime
@@ -45,19 +44,6 @@ def trace_between(
     only = list(map(glob.escape, _measuring_case(open_run(good, runtime).run, series)))
     candidates = [replace(request, shard=None) for request in between_runs(good, bad, Request(only=only), runtime)]
     return Search(candidates, tracer, series).run()
-
-
-def bisect_runs(
-    good: Path,
-    bad: Path,
-    series: Verdict,
-    runtime: Runtime,
-    state: dict[str, Any] | None,
-    save: Callable[[dict[str, Any]], None],
-    seconds: float,
-) -> dict[str, Any]:
-    progress = Progress.model_validate(state or {})
-    return trace_between(good, bad, series, runtime, progress, lambda now: save(now.as_json()), seconds).as_json()
 
 
 def _measuring_case(run: Run, verdict: Verdict) -> list[str]:

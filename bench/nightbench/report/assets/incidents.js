@@ -7,18 +7,19 @@ import { sparkline } from "./drawing.js";
 import { arrows, badge, counted, dayOf, fromTo, percent, toneOf, verdictBadge } from "./words.js";
 
 function changeAddress(incident, change) {
-  const run = change.verdict === "regressed" && report.runs[incident.first].id;
+  const run = change.verdict === "regressed" && incident.first.id;
   return { case: change.case, metric: change.metric, env: change.env, run };
 }
 
+// A stored incident outlives the runs of its cases.
 function lineOfChange(change) {
-  return caseById.get(change.case).lines.findLast((line) => report.settings[line.setting].id === change.env);
+  return caseById.get(change.case)?.lines.findLast((line) => report.settings[line.setting].id === change.env);
 }
 
 function incidentTitle({ kinds, changes }) {
-  const cases = distinct(changes.map((change) => change.case));
+  const cases = distinct(changes.map((change) => change.title));
   const what = kinds.join(" and ");
-  const which = cases.length === 1 ? caseById.get(cases[0]).title : counted(cases.length, "case");
+  const which = cases.length === 1 ? changes[0].title : counted(cases.length, "case");
   const size = percent(changes[0].ratio);
   return [
     `${what[0].toUpperCase()}${what.slice(1)}: ${which}`,
@@ -27,7 +28,7 @@ function incidentTitle({ kinds, changes }) {
 }
 
 function placeAndTime(incident) {
-  const since = `${incident.gradual ? "Gradually since" : "Since"} ${dayOf(report.runs[incident.first])}`;
+  const since = `${incident.gradual ? "Gradually since" : "Since"} ${dayOf(incident.first)}`;
   return joined(
     [
       since,
@@ -42,7 +43,7 @@ function worstChange({ changes }) {
   const [worst] = changes;
   const isOneCase = changes.every((change) => change.case === worst.case);
   const what = fromTo(worst) ? `${worst.metric} ${fromTo(worst)}` : worst.reason;
-  return [!isOneCase && fromTo(worst) && `${caseById.get(worst.case).title}: `, what];
+  return [!isOneCase && fromTo(worst) && `${worst.title}: `, what];
 }
 
 function whatChanged(incident) {
@@ -77,26 +78,26 @@ export function incidentCard(incident) {
         link(address, incidentTitle(incident)),
         " ",
         triageBadge(incident),
-        line.detail?.log && badge("has a log"),
+        line?.detail?.log && badge("has a log"),
       ),
       el("p.clamp", {}, joined([placeAndTime(incident), worstChange(incident)])),
       changed && el("p.quiet.clamp", {}, changed),
       incident.cause && el("p.quiet.clamp", {}, `Cause: ${incident.cause}`),
     ),
-    worst.ratio && !incident.branch && sparkline(ownPoints(line, worst.metric), tone, 150, 48),
+    line && worst.ratio && !incident.branch && sparkline(ownPoints(line, worst.metric), tone, 150, 48),
   );
 }
 
 function changeRow(incident, change) {
   const name = link(
     changeAddress(incident, change),
-    caseById.get(change.case).title,
+    change.title,
     change.metric && `: ${change.metric}`,
   );
   const note = [
     change.verdict !== "regressed" && change.reason,
     " ",
-    lineOfChange(change).detail?.log && badge("has a log"),
+    lineOfChange(change)?.detail?.log && badge("has a log"),
   ];
   return cells([name, el("p.quiet", {}, note)], verdictBadge(change), fromTo(change), percent(change.ratio));
 }

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from nightbench.history.entries import Summary
 from nightbench.judge.pairs import Pairs, Process
-from nightbench.model.dates import moment
 from nightbench.model.explanation import Explanation
 from nightbench.model.run import CaseRecord, Run, Status
+from nightbench.model.series import RunInfo
 from nightbench.model.verdict import Verdict, differing_packages
 from nightbench.report.explanations import remarks
 from nightbench.report.page.cases import describe_verdict
@@ -16,10 +15,13 @@ from nightbench.report.page.packing import packed
 from nightbench.report.verdicts import describe_packages, in_order, tally, title
 
 
-def comparison_outline(base: Summary, head: Summary) -> dict[str, Any]:
+def comparison_outline(base: RunInfo, head: RunInfo) -> dict[str, Any]:
     """All that the index knows of it."""
-    sides = [{key: side[key] for key in ("id", "env", "variant", "branch", "sha", "hardware")} for side in (base, head)]
-    return {"id": head["id"], "time": moment(head["started"]).timestamp(), "sides": sides}
+    sides = [
+        {key: getattr(side, key) for key in ("id", "env", "variant", "branch", "sha", "hardware")}
+        for side in (base, head)
+    ]
+    return {"id": head.id, "time": head.time, "sides": sides}
 
 
 def comparison_results(base: Run, head: Run, verdicts: Sequence[Verdict], found: Explanation) -> dict[str, Any]:

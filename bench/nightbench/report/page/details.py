@@ -32,19 +32,19 @@ def plain(text: str) -> str:
 def newest_details(histories: Sequence[CaseHistory], runtime: Runtime) -> dict[CaseHistory, dict[str, Any]]:
     by_run: dict[RunInfo, list[CaseHistory]] = {}
     for history in histories:
-        ran = [p.run for p in history.points if p.run.built and p.status in ("ok", "failed", "oom", "timeout")]
+        ran = [p.run for p in history.points if p.run.built and p.status and p.status.has_run]
         if ran:
             by_run.setdefault(next((run for run in reversed(ran) if run.line is None), ran[-1]), []).append(history)
     newest = sorted(by_run, key=lambda run: -run.time)[:_MOST_RECORDS]
-    folders = {run: run.folder for run in newest if run.folder}
+    folders = {run: runtime.settings.results / run.folder for run in newest if run.folder}
     fetch_records(folders.values(), runtime)
     share = _SAMPLES_IN_ALL // (sum(len(history.metrics) for history in histories) or 1)
     most_samples, logs_left = min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, share)), _MOST_LOGS
     details = {}
     for run, folder in folders.items():
         entries = _entries(folder, runtime)
-        for history in (history for history in by_run[run] if history.key in entries):
-            entry = entries[history.key]
+        for history in (history for history in by_run[run] if history.measures in entries):
+            entry = entries[history.measures]
             details[history] = {"run": run.id, **_measured(entry, most_samples)}
             if entry.status.has_failed and entry.log is not None and logs_left:
                 details[history]["log"] = _end_of_log(folder, safe_key(entry.log), runtime)

@@ -3,14 +3,12 @@
 import base64
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from nightbench.guard.runtime import Runtime
 from nightbench.history.store import timestamp
-from nightbench.judge.incidents import Incident
-from nightbench.judge.night import Checked, Checker
+from nightbench.judge.night import Night
 from nightbench.report.page.cases import Cases
 from nightbench.report.page.night import describe_environments, describe_incident
 from nightbench.report.page.packing import encoded
@@ -19,20 +17,13 @@ from nightbench.report.verdicts import tally
 _ASSETS = Path(__file__).parents[1] / "assets"
 
 
-def render_page(
-    checker: Checker,
-    checks: Sequence[Checked],
-    incidents: Sequence[tuple[Incident, Mapping[str, Any]]],
-    comparisons: Sequence[Mapping[str, Any]],
-    runtime: Runtime,
-) -> str:
-    """Each incident comes with what `triage` found of it."""
-    cases = Cases(checker, checks)
+def render_page(night: Night, comparisons: Sequence[object], runtime: Runtime) -> str:
+    cases = Cases(night)
     data = cases.as_json(runtime) | {
         "written": timestamp(),
-        "tally": tally([checked.verdict for checked in checks if checked.newest.line is None]),
-        "environments": describe_environments(checker, cases),
-        "incidents": [describe_incident(incident, found, cases) for incident, found in incidents],
+        "tally": tally([checked.verdict for checked in night.checks if not checked.line.branch]),
+        "environments": describe_environments(night, cases),
+        "incidents": [describe_incident(incident, night, cases) for incident in night.shown],
         "comparisons": comparisons,
     }
     script = _script()

@@ -1,46 +1,55 @@
 """The top of the page: how each environment fared, and the incidents."""
 
+import dataclasses
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from nightbench.judge.branches import FUTURE
-from nightbench.judge.incidents import Incident, kind_of
-from nightbench.judge.night import Checker
-from nightbench.judge.silence import DAY
-from nightbench.model.series import Point, RunInfo, Setting
+from nightbench.judge.night import Night
+from nightbench.model.dates import DAY
+from nightbench.model.incident import Change, Incident
+from nightbench.model.run import RunStatus, Status
+from nightbench.model.series import Point, RunInfo
 from nightbench.report import incidents, triage, verdicts
-from nightbench.report.page.cases import Cases, describe_verdict, lasting_id, setting_names
+from nightbench.report.bisections import describe_culprit
+from nightbench.report.page.cases import Cases, Place, describe_verdict, lasting_id, place_names
 from nightbench.report.page.details import plain
 
 _ONE_NIGHT = DAY / 4  # the runs of a night start within so long of each other
 _RECENT_RUNS = 10
 
 
-def describe_environments(checker: Checker, cases: Cases) -> list[dict[str, Any]]:
+def describe_environments(night: Night, cases: Cases) -> list[dict[str, Any]]:
     """An environment is judged by its runs on the default branch, if it has any."""
-    shown = {point.run for history in cases.histories for point in history.points}
-    by_setting: dict[Setting, list[RunInfo]] = {}
-    for run in (run for run in checker.runs if run in shown and run.line != FUTURE):
-        by_setting.setdefault(run.setting, []).append(run)
-    counted = {setting: [run for run in runs if run.line is None] or runs for setting, runs in by_setting.items()}
-    newest = [runs[-1] for runs in counted.values()]
-    latest = max((run.time for run in newest if run.line is None), default=0.0)
-    overdue = {environment.setting for environment in checker.environments() if environment.overdue}
-    retired = {history.points[-1].run for history in checker.silence.retired}
-    nights = {s: [run for run in runs if runs[-1].time - run.time < _ONE_NIGHT] for s, runs in counted.items()}
-    names, points = setting_names(list(counted)), _newest_points(cases, nights)
+    places: dict[RunInfo, Place] = {}
+    for history in cases.histories:
+        place = Place.of(history)
+        for point in history.points:
+            if point.run not in places or places[point.run].hardware != point.run.hardware == place.hardware:
+                places[point.run] = place
+    by_place: dict[Place, list[RunInfo]] = {}
+    of_track: dict[tuple[str, str], Place] = {}
+    for run in (run for run in night.runs if run in places and run.line != FUTURE):
+        if run.built or (run.repo, run.track) not in of_track:  # one that did not build cannot name its clocks
+            of_track[run.repo, run.track] = places[run]
+        by_place.setdefault(of_track[run.repo, run.track], []).append(run)
+    counted = {place: [run for run in runs if run.line is None] or runs for place, runs in by_place.items()}
+    latest = max((runs[-1].time for runs in counted.values() if runs[-1].line is None), default=0.0)
+    overdue = {judged.newest for judged in night.judged.values() if judged.is_overdue}
+    retired = {judged.newest for judged in night.judged.values() if judged.is_retired}
+    names = place_names(list(counted))
     return [
         {
-            "name": names[setting],
-            "hardware": setting.hardware,
-            "run": cases.run_numbers[runs[-1]],
-            "state": "retired" if runs[-1] in retired else _state(runs, latest, setting in overdue),
-            **_counts(points[setting]),
+            "name": names[place],
+            "hardware": place.hardware,
+            "run": cases.run_numbers[runs[-1].id],
+            "state": "retired" if runs[-1] in retired else _state(runs, latest, runs[-1] in overdue),
+            **_counts(cases, {run for run in runs if runs[-1].time - run.time < _ONE_NIGHT}),
         }
-        for setting, runs in sorted(counted.items())
+        for place, runs in sorted(counted.items())
     ]
 
 
@@ -52,54 +61,49 @@ def _state(runs: Sequence[RunInfo], latest: float, is_overdue: bool) -> str:
         return "missing"
     if not newest.built:
         return "not built"
-    return "overdue" if is_overdue else "interrupted" if newest.status == "interrupted" else "ran"
+    if is_overdue:
+        return "overdue"
+    return "interrupted" if newest.status is RunStatus.INTERRUPTED else "ran"
 
 
-def _newest_points(cases: Cases, nights: Mapping[Setting, list[RunInfo]]) -> dict[Setting, list[Point]]:
+def _counts(cases: Cases, night: set[RunInfo]) -> dict[str, Any]:
     """A night may be several runs, as one for each suite. Each case counts once."""
-    runs = {run for night in nights.values() for run in night}
-    found: dict[Setting, list[Point]] = {setting: [] for setting in nights}
-    for history in cases.histories:
-        if point := next((point for point in reversed(history.points) if point.run in runs), None):
-            found[point.run.setting].append(point)
-    return found
-
-
-def _counts(points: list[Point]) -> dict[str, Any]:
+    newest = (next((point for point in reversed(h.points) if point.run in night), None) for h in cases.histories)
+    points: list[Point] = list(filter(None, newest))
     return {
-        "ok": sum(point.status == "ok" for point in points),
-        "failed": sum(point.status in ("failed", "oom", "timeout") for point in points),
+        "ok": sum(point.status is Status.OK for point in points),
+        "failed": sum(bool(point.status and point.status.has_failed) for point in points),
         "flags": Counter(flag for point in points for flag in point.flags).most_common(),
     }
 
 
-def describe_incident(incident: Incident, found: Mapping[str, Any], cases: Cases) -> dict[str, Any]:
-    """`found` is the incident's entry in the document of `triage`."""
-    bisection, packages = found["bisect"] or {}, verdicts.describe_packages(incident.packages)
-    culprit = triage.culprit_of(bisection) if bisection else None
-    explained = bisection.get("explanation") or {}
-    causes = [cause for case in explained.get("cases", []) for cause in case["causes"] if cause["kind"] != "package"]
-    causes += [vars(change.verdict.cause) for change in incident.changes if change.verdict.cause]
+def describe_incident(incident: Incident, night: Night, cases: Cases) -> dict[str, Any]:
+    def describe_change(change: Change) -> dict[str, Any]:
+        history = night.judged_for(change).line.history
+        address = {"case": lasting_id(history.measures), "env": lasting_id(Place.of(history))} if history.points else {}
+        as_found = dataclasses.replace(change.verdict, verdict=change.kind.outcome)  # also if it is dismissed
+        return describe_verdict(as_found) | {"title": verdicts.title(change.verdict)} | address
+
+    bisection, first = incident.findings.bisection, incident.earliest.first_bad
+    explained = bisection.explanation if bisection else None
+    causes = [c for case in (explained.cases if explained else ()) for c in case.causes if c.kind != "package"]
+    causes += [change.verdict.cause for change in incident.shown if change.verdict.cause]
     return {
         "id": incident.id,
-        "kinds": list(dict.fromkeys(map(kind_of, incident.changes))),
-        "environment": incident.environment,
-        "branch": incident.branch,
-        "first": cases.run_numbers[incident.first_bad],
-        "gradual": incident.changes[0].gradual,
-        "packages": packages,
-        "commits": incident.commits,
+        "kinds": list(dict.fromkeys(change.word for change in incident.shown)),
+        "environment": incidents.environment_of(incident),
+        "branch": incident.shown[0].branch,
+        "first": {"id": first.id, "time": first.time if first.started else None},
+        "gradual": incident.shown[0].gradual,
+        "packages": verdicts.describe_packages(incident.earliest.verdict.packages),
+        "commits": incidents.commits_of(incident),
         "likelyMachine": incident.likely_machine,
         "details": list(incidents.details(incident)),
-        "changes": [
-            describe_verdict(change.verdict)
-            | {"case": lasting_id(change.history.key), "env": lasting_id(change.history.setting)}
-            for change in incident.changes
-        ],
-        "status": found["status"] if found["measured"] or found["not_done"] else None,
-        "culprit": None if culprit == incident.first_bad.id else culprit,  # the run's own name says nothing new
-        "subject": bisection.get("subject"),
-        "cause": causes[0]["text"] if causes else None,
-        "findings": plain("\n".join(triage.findings(found))),
-        "comparison": explained.get("head"),
+        "changes": list(map(describe_change, incident.shown)),
+        "status": triage.status_of(incident) if incident.findings.retests or incident.findings.dead_end else None,
+        "culprit": bisection and describe_culprit(bisection),
+        "subject": bisection and bisection.subject,
+        "cause": causes[0].text if causes else None,
+        "findings": plain("\n".join(triage.findings(incident))),
+        "comparison": explained and explained.head,
     }
