@@ -57,6 +57,7 @@ def test_installed_from_git_the_tutorial_goes_from_init_to_a_cause_and_writes_no
     run("matrix", "--env=triton", "--suite=llama").expect(0, "triton-llama")
     git(project.root, "init", "--initial-branch=main")
     project.env |= {f"GIT_{who}_{key}": "test" for who in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")}
+    project.env["OMP_NUM_THREADS"] = "1"  # beside other tests, two threads are so noisy that a verdict takes long
     expected = {"init": (0, "wrote suites/example.py"), "bench": (0, "example/length=256")}
     expected |= {"compare": (9, "regressed"), "explain": (0, "float64"), "report": (0, "report.html")}
     for line in "".join(re.findall(r"(?s)```sh\n(.*?)```", (REPOSITORY / "docs/start.md").read_text())).splitlines():
@@ -64,7 +65,7 @@ def test_installed_from_git_the_tutorial_goes_from_init_to_a_cause_and_writes_no
         if tool != "nightbench":
             subprocess.run(line, shell=True, cwd=project.root, env=project.env, check=True, capture_output=True)
         else:  # on the torch that is here, to spare its download
-            here = ["--python", sys.executable, "--suite=example"] * (task not in ("init", "report"))
+            here = [] if task in ("init", "report") else ["--python", sys.executable, "--suite=example"]
             run(task, *flags, *here).expect(*expected.pop(task))
     assert not expected
     assert set(site.rglob("*")) == installed
@@ -131,6 +132,7 @@ def test_doctor_finds_nothing_on_a_sound_machine(project, index):
     assert {finding["status"] for finding in result.json["findings"]} == {"ok"}
 
 
+@pytest.mark.in_process
 def test_doctor_says_what_an_interpreter_lacks(project):
     flags = ["doctor", "--python", sys.executable]
     project.invoke(*flags, *project.script_suite("fine", "", packages=["torch"])).expect(0, "has what the suite needs")
@@ -138,6 +140,7 @@ def test_doctor_says_what_an_interpreter_lacks(project):
     assert not project.cache.exists()
 
 
+@pytest.mark.in_process
 def test_the_schemas_take_what_is_shipped_and_refuse_a_typo(project):
     schemas = {kind: project.invoke("schema", "--kind", kind).expect(0).json for kind in ("env", "suite", "run")}
     for kind, folder in (("env", "envspecs"), ("suite", "suites")):
@@ -189,6 +192,7 @@ def test_a_flood_of_output_grows_neither_our_memory_nor_the_log(project):
     ],
     ids=range(3),
 )
+@pytest.mark.in_process
 def test_a_file_past_a_limit_is_refused(project, content, message):
     project.write("suites/big.toml", content)
     project.bench("--suite", "big").expect(2, "big.toml", message)
