@@ -7,7 +7,7 @@ import pytest
 
 from nightbench.base.console import Console
 from nightbench.ci import starter
-from nightbench.ci.origin import requirement_of
+from nightbench.ci.starter import requirement_of
 from nightbench.guard.runtime import Runtime
 from nightbench.specs.settings import load_settings
 from nightbench.tasks.chain import guard_apart
