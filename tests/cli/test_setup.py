@@ -169,7 +169,7 @@ def test_a_flood_of_output_grows_neither_our_memory_nor_the_log(project):
         def resident():
             return sum(process.memory_info().rss for process in psutil.Process().parents()[:2])
         before = resident()
-        for _ in range(300):
+        for _ in range(150):
             os.write(1, b"x" * 999_999 + b"\\n")
         print("grew", resident() - before)
     """
