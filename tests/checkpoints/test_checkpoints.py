@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from nightbench.base.errors import CheckpointFailure
 from nightbench.checkpoints.config import read_architecture
-from nightbench.checkpoints.shards import read_safetensors
+from nightbench.checkpoints.convert import read_safetensors
 from support.models import LAYOUTS, save_model
 from support.needs import on_small_disk
 from support.project import SHARED, wait_until

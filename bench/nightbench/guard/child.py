@@ -18,9 +18,9 @@ from nightbench.base import signals
 from nightbench.base.errors import GuardianLost
 from nightbench.base.launch import module_command
 from nightbench.base.masking import public_variables
-from nightbench.guard import channel, processes
-from nightbench.guard.channel import Order
+from nightbench.guard import processes
 from nightbench.guard.command import Command, Finished
+from nightbench.guard.guardian import Order, receive, send
 from nightbench.guard.journal import Journal
 from nightbench.guard.output import Output
 
@@ -76,12 +76,12 @@ class Link:
 
     def send(self, order: Order, descriptors: Sequence[int] = (), **details: object) -> None:
         with self.talking() as connection:
-            channel.send(connection, descriptors, order=order, **details)
+            send(connection, descriptors, order=order, **details)
 
     def leave(self) -> None:
         """Returns when the guardian has ended its child's whole tree, and has exited."""
         with suppress(ConnectionError):
-            channel.send(self.connection, order=Order.LEAVE)
+            send(self.connection, order=Order.LEAVE)
         self.guardian.wait()
         self.connection.close()
 
@@ -131,7 +131,7 @@ class Child:
         if guardian in (ready := self._output.read(seconds, [guardian, *others])):
             with self._link.talking() as connection:
                 self.running = False
-                self._report, _ = channel.receive(connection)
+                self._report, _ = receive(connection)
         return ready
 
     def suspend(self, recount: bool = False) -> None:
@@ -152,7 +152,7 @@ class Child:
         with signals.deferred():
             if self.running:
                 with suppress(ConnectionError):  # a dead guardian is noticed below
-                    channel.send(self._link.connection, order=Order.STOP)
+                    send(self._link.connection, order=Order.STOP)
             while self.running:
                 # A log that cannot be written must not keep the child alive.
                 with suppress(OSError):
@@ -177,7 +177,7 @@ class BackgroundChild(Child):
             self._output.read(None)
         output = self._output.drain()
         with suppress(OSError):  # not through `talking`, which is for the main thread
-            report, _ = channel.receive(self._link.connection)
+            report, _ = receive(self._link.connection)
             self.ended = Finished(report["code"], False, report["seconds"], *output)
 
     def end(self) -> None:

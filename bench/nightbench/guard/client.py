@@ -12,10 +12,9 @@ from typing import Any
 from nightbench.base import files, signals
 from nightbench.base.launch import LIFELINE_VARIABLE
 from nightbench.base.masking import mask
-from nightbench.guard import channel
-from nightbench.guard.channel import Order
 from nightbench.guard.child import BackgroundChild, Child, Link, Ticker
 from nightbench.guard.command import Command, Finished
+from nightbench.guard.guardian import Order, receive, send
 from nightbench.guard.journal import Entry, Journal
 from nightbench.guard.output import Output
 from nightbench.guard.undo import UNDO_COMMAND_SECONDS, Outcome, UndoTable
@@ -164,8 +163,8 @@ class Guard:
         self._scratch = None
         self._dismiss_spare_guardians()
         with self._guardian().talking() as connection:
-            channel.send(connection, order=Order.RELEASE)
-            channel.receive(connection)
+            send(connection, order=Order.RELEASE)
+            receive(connection)
         self.keep()
 
     def _dismiss_spare_guardians(self) -> None:

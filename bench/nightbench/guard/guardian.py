@@ -1,6 +1,7 @@
 """The guardian: parent of every child process, and the one who cleans up when the host cannot.
 
-It lives in a process session of its own, so signals to the caller's group miss it.
+It lives in a process session of its own, so signals to the caller's group miss it. The host talks to it over a socket,
+in JSON messages with open files attached.
 """
 
 import json
@@ -13,12 +14,51 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import StrEnum, auto
 from pathlib import Path
+from typing import Any
 
-from nightbench.guard import channel, processes
-from nightbench.guard.channel import Order
+from nightbench.guard import processes
 from nightbench.guard.journal import Journal
 from nightbench.guard.undo import UNDO_COMMAND_SECONDS, UndoTable
+
+_LENGTH_BYTES = 4
+
+
+class Order(StrEnum):
+    """What the host can ask of a guardian. A message names it under `order`."""
+
+    START = auto()  # a child; the answer comes when it has ended
+    STOP = auto()
+    HOLD = auto()  # the attached lock
+    KEEP = auto()  # the locks held so far, until the guardian exits
+    RELEASE = auto()  # the other locks; this is answered
+    LEAVE = auto()
+
+
+def send(connection: socket.socket, descriptors: Sequence[int] = (), **message: object) -> None:
+    body = json.dumps(message).encode()
+    socket.send_fds(connection, [len(body).to_bytes(_LENGTH_BYTES)], descriptors)
+    connection.sendall(body)
+
+
+def receive(connection: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    """Raises ConnectionError once the other side has gone."""
+    header, descriptors, _, _ = socket.recv_fds(connection, _LENGTH_BYTES, 4)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    header += _exactly(connection, _LENGTH_BYTES - len(header))
+    return json.loads(_exactly(connection, int.from_bytes(header))), descriptors
+
+
+def _exactly(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (chunk := connection.recv(size - len(data))):
+            raise ConnectionResetError
+        data += chunk
+    return data
+
 
 _HOST_GRACE_SECONDS = 5.0
 _NOT_STARTED = 127  # as in a shell
@@ -63,7 +103,7 @@ class Guardian:
         return self._obey() if self._host.fileno() in ready else True
 
     def _obey(self) -> bool:
-        message, descriptors = channel.receive(self._host)
+        message, descriptors = receive(self._host)
         match message["order"]:
             case Order.START:
                 self._lingers = message["lingers"]
@@ -77,19 +117,19 @@ class Guardian:
             case Order.RELEASE:
                 while self._locks_of_task:
                     os.close(self._locks_of_task.pop())
-                channel.send(self._host)
+                send(self._host)
         return bool(message["order"] != Order.LEAVE)
 
     def _start_child(self, argv: list[str], variables: dict[str, str], cwd: str, stdout: int, stderr: int) -> None:
         self._child, self._started = processes.spawn(argv, variables, cwd, stdout, stderr), time.perf_counter()
         if not self._child:
-            channel.send(self._host, code=_NOT_STARTED, seconds=0)
+            send(self._host, code=_NOT_STARTED, seconds=0)
 
     def _finish_child(self) -> None:
         if child := self._child:
             seconds = time.perf_counter() - self._started
             code, self._child = processes.end_tree(child), None
-            channel.send(self._host, code=code, seconds=seconds)
+            send(self._host, code=code, seconds=seconds)
 
     def _ask_host_to_end(self) -> None:
         if self._kill_host_at is None:
