@@ -71,15 +71,11 @@ class Console:
 
     def summarise(self, markdown: str) -> None:
         """Adds to the job summary, under GitHub Actions."""
-        if path := os.environ.get("GITHUB_STEP_SUMMARY"):
-            with suppress(OSError), open(path, "a", encoding="utf-8", errors="replace") as file:
-                file.write(mask(markdown) + "\n")
+        _append_to_file_in("GITHUB_STEP_SUMMARY", mask(markdown))
 
     def step_output(self, name: str, lines: Sequence[str]) -> None:
         """For the job's later steps, under GitHub Actions."""
-        if path := os.environ.get("GITHUB_OUTPUT"):
-            with suppress(OSError), open(path, "a", encoding="utf-8", errors="replace") as file:
-                file.write("\n".join([f"{name}<<{_END_OF_OUTPUT}", *lines, _END_OF_OUTPUT, ""]))
+        _append_to_file_in("GITHUB_OUTPUT", "\n".join([f"{name}<<{_END_OF_OUTPUT}", *lines, _END_OF_OUTPUT]))
 
     def document(self, document: object, indent: int | None = 1) -> None:
         """JSON has no infinity or NaN, so those become null."""
@@ -124,6 +120,11 @@ class Console:
         if style and _is_terminal(stream) and not os.environ.get("NO_COLOR"):
             text = f"\033[{style}m{text}\033[0m"
         _emit(stream, text)
+
+
+def _append_to_file_in(variable: str, text: str) -> None:
+    with suppress(KeyError, OSError), open(os.environ[variable], "a", encoding="utf-8", errors="replace") as file:
+        file.write(text + "\n")
 
 
 def _is_terminal(stream: TextIO | None) -> bool:

@@ -26,15 +26,8 @@ _declared: set[str] = set()
 
 
 def is_secret(name: str, value: str) -> bool:
-    return (
-        name == _NOTIFY
-        or _has_secret_name(name, value)
-        or (name.startswith(_INDEX_SETTINGS) and has_url_credentials(value))
-    )
-
-
-def has_url_credentials(text: str) -> bool:
-    return _mask_url_credentials(text) != text
+    has_login = name.startswith(_INDEX_SETTINGS) and _mask_url_credentials(value) != value
+    return name == _NOTIFY or has_login or _has_secret_name(name, value)
 
 
 def _has_secret_name(name: str, value: str) -> bool:
@@ -71,11 +64,8 @@ def declare_url_credentials(text: str) -> None:
 
 def without_url_credentials(text: str) -> str:
     """Drop `user:password@` from URLs. References such as `${TOKEN}` are not secret, and stay."""
-    return re.sub(_URL_CREDENTIALS.pattern + "@", _kept_if_harmless, text)
-
-
-def _kept_if_harmless(found: re.Match[str]) -> str:
-    return found[0] if "${" in found[0] or found[0] == "git@" else ""
+    pattern = _URL_CREDENTIALS.pattern + "@"
+    return re.sub(pattern, lambda found: found[0] if "${" in found[0] or found[0] == "git@" else "", text)
 
 
 def _spellings() -> list[str]:

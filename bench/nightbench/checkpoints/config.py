@@ -1,10 +1,13 @@
-"""Reads a model's architecture from config.json, never from its name."""
+"""Reads a model's architecture from config.json, never from its name.
+
+Every RoPE layout is reduced to a list of frequencies, so that the decoder knows only one.
+"""
 
 import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -47,11 +50,11 @@ class _Settings(Model):
         return self.original_max_position_embeddings or self.max_position_embeddings
 
 
-def read_rope(config: Mapping[str, Any], head_dim: int, where: str) -> Rope:
+def _read_rope(config: Mapping[str, object], head_dim: int, where: str) -> Rope:
     settings = _read_settings(config, where)
     turning = int(head_dim * settings.partial_rotary_factor)
     if turning % 2 or not turning:
-        raise BadInput(f"{where}: RoPE would turn {turning} of a head's {head_dim} rows, and needs an even number")
+        raise ValueError(f"RoPE would turn {turning} of a head's {head_dim} rows, and needs an even number")
     plain = [settings.rope_theta ** (-2 * pair / turning) for pair in range(turning // 2)]
     context = settings.max_position_embeddings
     # Dynamic scaling begins beyond the trained context, where we do not go.
@@ -60,22 +63,22 @@ def read_rope(config: Mapping[str, Any], head_dim: int, where: str) -> Rope:
     if settings.rope_type == "yarn":
         return _yarn(plain, settings)
     if settings.rope_type == "longrope":
-        return _longrope(plain, settings, where)
+        return _longrope(plain, settings)
     if not settings.factor:
-        raise BadInput(f"{where}: {settings.rope_type} RoPE needs a 'factor'")
+        raise ValueError(f"{settings.rope_type} RoPE needs a 'factor'")
     if settings.rope_type == "linear":
         return Rope([frequency / settings.factor for frequency in plain], 1.0, int(context * settings.factor))
     low, high = settings.low_freq_factor, settings.high_freq_factor
     if not (low and high and low <= high):
-        raise BadInput(f"{where}: llama3 RoPE needs a 'low_freq_factor' and a 'high_freq_factor' no smaller")
+        raise ValueError("llama3 RoPE needs a 'low_freq_factor' and a 'high_freq_factor' no smaller")
     turns = [settings.trained_context * frequency / math.tau for frequency in plain]
     return Rope(_slowed(plain, [1 - _ramp(count, low, high) for count in turns], settings.factor), 1.0, context)
 
 
-def _read_settings(config: Mapping[str, Any], where: str) -> _Settings:
+def _read_settings(config: Mapping[str, object], where: str) -> _Settings:
     table = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(table, dict):
-        raise BadInput(f"{where}: the RoPE settings should be a JSON object, not {table!r}")
+        raise ValueError(f"the RoPE settings should be a JSON object, not {table!r}")
     shared = {key: config.get(key) for key in ("rope_theta", "max_position_embeddings", "partial_rotary_factor")}
     trained = {"original_max_position_embeddings": config.get("original_max_position_embeddings")}
     sources = (shared, {"rope_type": table.get("type")}, table, trained)
@@ -85,7 +88,7 @@ def _read_settings(config: Mapping[str, Any], where: str) -> _Settings:
         given["rope_type"] = "longrope"
     settings = validate(_Settings, given, where)
     if settings.partial_rotary_factor != 1 and not is_phi3:
-        raise BadInput(f"{where}: partial rotary embeddings are not supported")
+        raise ValueError("partial rotary embeddings are not supported")
     return settings
 
 
@@ -98,9 +101,9 @@ def _slowed(frequencies: list[float], shares: list[float], factor: float) -> lis
     return [f * (1 - share + share / factor) for f, share in zip(frequencies, shares, strict=True)]
 
 
-def _longrope(plain: list[float], settings: _Settings, where: str) -> Rope:
+def _longrope(plain: list[float], settings: _Settings) -> Rope:
     if not len(settings.short_factor) == len(settings.long_factor) == len(plain):
-        raise BadInput(f"{where}: longrope needs a 'short_factor' and a 'long_factor' of {len(plain)} numbers each")
+        raise ValueError(f"longrope needs a 'short_factor' and a 'long_factor' of {len(plain)} numbers each")
     short, long = (
         [frequency / factor for frequency, factor in zip(plain, factors, strict=True)]
         for factors in (settings.short_factor, settings.long_factor)
@@ -132,7 +135,7 @@ def _yarn(plain: list[float], settings: _Settings) -> Rope:
 
 
 # What transformers assumes where a config is silent.
-_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+_FAMILY_DEFAULTS: dict[str, dict[str, float]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
@@ -204,31 +207,25 @@ class Architecture:
 
 def read_architecture(content: bytes, where: str) -> Architecture:
     try:
-        document = json.loads(content)
-    except (ValueError, RecursionError) as error:
+        return _architecture(json.loads(content), where)
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise CheckpointFailure(f"{where} is not valid JSON: {error}") from error
+    except (BadInput, ValueError) as error:
+        raise CheckpointFailure(str(error) if isinstance(error, BadInput) else f"{where}: {error}") from error
+
+
+def _architecture(document: object, where: str) -> Architecture:
     if not isinstance(document, dict):
-        raise CheckpointFailure(f"{where} is not a model's config: expected a JSON object")
-    family = document.get("model_type")
-    if not isinstance(family, str) or family not in _FAMILY_DEFAULTS:
-        raise CheckpointFailure(
-            f"{where}: the model type {family!r} is not supported. Use a model of type {', '.join(_FAMILY_DEFAULTS)}"
-        )
+        raise ValueError("a model's config is a JSON object")
+    if (family := str(document.get("model_type"))) not in _FAMILY_DEFAULTS:
+        raise ValueError(f"the model type {family!r} is not supported. Use one of {', '.join(_FAMILY_DEFAULTS)}")
     if document.get("quantization_config"):
-        raise CheckpointFailure(
-            f"{where}: pre-quantized checkpoints are not supported. Use the original model with `--set quantization=`"
-        )
-    try:
-        return _architecture(_FAMILY_DEFAULTS[family] | document, where)
-    except BadInput as error:
-        raise CheckpointFailure(str(error)) from error
-
-
-def _architecture(document: Mapping[str, Any], where: str) -> Architecture:
+        raise ValueError("pre-quantized checkpoints are not supported. Use the original, with `--set quantization=`")
+    document = _FAMILY_DEFAULTS[family] | document
     config = validate(_Config, document, where)
     head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
     if head_dim % 2 or not head_dim:
-        raise BadInput(f"{where}: the head size is {head_dim}, and rotary embeddings need an even one")
+        raise ValueError(f"the head size is {head_dim}, and rotary embeddings need an even one")
     attention_bias = config.attention_bias and config.model_type in ("llama", "qwen3")
     return Architecture(
         vocab=config.vocab_size,
@@ -243,6 +240,6 @@ def _architecture(document: Mapping[str, Any], where: str) -> Architecture:
         out_bias=attention_bias,
         mlp_bias=config.model_type == "llama" and config.mlp_bias,
         windows=config.windows(),
-        rope=read_rope(document, head_dim, where),
+        rope=_read_rope(document, head_dim, where),
         qk_norm=config.model_type == "qwen3",
     )

@@ -105,6 +105,23 @@ class Channel:
                 if all(windows):
                     yield [f"torch=={torch}", *windows]
 
+    def newest(self, name: str, wanted: Requirement, day: date | None) -> str:
+        """The version that was built last, up to `day`. Those with a `+git<hash>` do not sort by age."""
+        fitting, url = (wheel for wheel in self.index.wheels(name) if wheel.fits(self.python)), self.index.url
+        wheels = {w.version: w for w in fitting if wanted.specifier.contains(w.version, prereleases=True)}
+        if not wheels:
+            raise EnvironmentFailure(f"{url} has no {wanted} for Python {self.python} on this platform")
+        with ThreadPoolExecutor(8) as pool:
+            moments = pool.map(self.index.built_at, wheels.values())
+        built = [(moment, version) for moment, version in zip(moments, wheels, strict=True) if moment]
+        if dated := [(moment, version) for moment, version in built if not day or moment.date() <= day]:
+            return str(max(dated)[1])
+        if days := sorted({str(moment.date()) for moment, _ in built}):
+            raise EnvironmentFailure(f"{url} has no {name} of {day} or before. Its first dates: {', '.join(days[:4])}")
+        if len(highest := [str(version) for version in wheels if version.public == max(wheels).public]) > 1:
+            raise EnvironmentFailure(f"{url} does not say which is newest of {', '.join(highest)}. Pin one in [swap]")
+        return highest[0]
+
     def alternatives(self, name: str, spec: EnvSpec | None) -> str:
         """What to tell someone whose newest build of `name` is stale."""
 

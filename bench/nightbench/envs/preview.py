@@ -7,8 +7,7 @@ from dataclasses import replace
 from nightbench.envs import clones, container
 from nightbench.envs.build import Surroundings, base_interpreter
 from nightbench.envs.installer import installer_for
-from nightbench.envs.recipe import Needs, find_python, resolve_recipe
-from nightbench.envs.swap import swap_lines
+from nightbench.envs.recipe import Needs, find_python, resolve_recipe, swap_lines
 from nightbench.guard.runtime import Runtime
 from nightbench.specs.envspec import EnvSpec
 

@@ -15,10 +15,11 @@ from nightbench.envs.checkouts import Repository
 from nightbench.envs.environment import Interpreter
 from nightbench.envs.family import Family, resolve_family, with_cpu_builds
 from nightbench.envs.installer import Installer, InstallerError, Uv
+from nightbench.envs.nightlies import Channel
 from nightbench.guard.command import Finished
 from nightbench.guard.runtime import Runtime
 from nightbench.specs.envspec import OLDEST_PYTHON, Checkout, EnvSpec
-from nightbench.specs.requirements import applicable
+from nightbench.specs.requirements import Requirements, applicable, is_pinned
 
 _FETCH_SECONDS = 300
 _NEWER_PYTHONS_TRIED = 2
@@ -90,6 +91,21 @@ def _other_pythons(spec: EnvSpec, python: str, installer: Installer) -> list[str
     ours = int(python.split(".")[1])
     minors = (*range(ours - 1, OLDEST_PYTHON - 1, -1), *range(ours + 1, ours + 1 + _NEWER_PYTHONS_TRIED))
     return [] if has_wheel(f"3.{ours}") else [f"3.{minor}" for minor in minors if has_wheel(f"3.{minor}")]
+
+
+def swap_lines(wanted: Requirements, python: str, day: date | None, installer: Installer) -> list[str]:
+    """What a swap installs, with the version chosen where an index offers several."""
+    wanted = wanted.for_python(python)
+    lines = [path.as_uri() for path in (*wanted.archives, *(project.folder for project in wanted.projects))]
+    if not wanted.index_url:
+        return [*wanted.lines, *lines]
+    channel = Channel(installer.index(wanted.index_url), python)
+    for name, requirement in wanted.named().items():
+        if requirement.url or is_pinned(requirement):
+            lines.append(str(requirement))
+        else:
+            lines.append(f"{name}=={channel.newest(name, requirement, day)}")
+    return lines
 
 
 class Python(NamedTuple):

@@ -2,23 +2,21 @@
 
 import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from nightbench.base.errors import EnvironmentFailure, IndexUnreachable, UnfitMachine, failing_as
 from nightbench.envs.build import Surroundings, build_environment, linked_copy
 from nightbench.envs.container import ROOT
 from nightbench.envs.environment import Environment, Inventory, compile_caches, setup_log
-from nightbench.envs.index import Index, nightly_date
+from nightbench.envs.index import nightly_date
 from nightbench.envs.installer import Installer, installer_for
 from nightbench.envs.nightlies import describe_age, is_stale
-from nightbench.envs.recipe import Needs
+from nightbench.envs.recipe import Needs, swap_lines
 from nightbench.guard.runtime import Runtime
 from nightbench.specs.envspec import EnvSpec
 from nightbench.specs.requirements import Requirements, is_pinned
@@ -27,37 +25,6 @@ BASE, SWAPPED = "base", "swap"
 _COMPILED_BY_TORCH = {"llama", "micro", "dynamo", "llm-perf", "torchbench", "torchbench-dynamo"}
 # Folders that unrelated distributions share, by design or by accident.
 _SHARED_FOLDERS = {"nvidia", "cuda", "google", "tests", "test", "docs", "examples", "benchmarks", "scripts"}
-
-
-def swap_lines(wanted: Requirements, python: str, day: date | None, installer: Installer) -> list[str]:
-    """What to install. From an index that is the newest by date, which `+git<hash>` versions do not sort by."""
-    wanted = wanted.for_python(python)
-    lines = [path.as_uri() for path in (*wanted.archives, *(project.folder for project in wanted.projects))]
-    if not wanted.index_url:
-        return [*wanted.lines, *lines]
-    for name, requirement in wanted.named().items():
-        if requirement.url or is_pinned(requirement):
-            lines.append(str(requirement))
-        else:
-            lines.append(f"{name}=={_newest(installer.index(wanted.index_url), name, requirement, python, day)}")
-    return lines
-
-
-def _newest(index: Index, name: str, wanted: Requirement, python: str, day: date | None) -> str:
-    fitting = (wheel for wheel in index.wheels(name) if wheel.fits(python))
-    wheels = {wheel.version: wheel for wheel in fitting if wanted.specifier.contains(wheel.version, prereleases=True)}
-    if not wheels:
-        raise EnvironmentFailure(f"{index.url} has no {wanted} for Python {python} on this platform")
-    with ThreadPoolExecutor(8) as pool:
-        built = [(at, v) for at, v in zip(pool.map(index.built_at, wheels.values()), wheels, strict=True) if at]
-    if dated := [(moment, version) for moment, version in built if not day or moment.date() <= day]:
-        return str(max(dated)[1])
-    if built:
-        days = ", ".join(sorted({str(moment.date()) for moment, _ in built})[:4])
-        raise EnvironmentFailure(f"{index.url} has no {name} of {day} or before. The nearest dates: {days}")
-    if len(highest := [str(version) for version in wheels if version.public == max(wheels).public]) > 1:
-        raise EnvironmentFailure(f"{index.url} does not say which is newest: {', '.join(highest)}. Pin one in [swap]")
-    return highest[0]
 
 
 def swapped_environment(base: Environment, needs: Needs, surroundings: Surroundings, runtime: Runtime) -> Environment:
