@@ -11,7 +11,7 @@ import tomllib
 import jsonschema
 import pytest
 
-from nightbench.guard.output import MOST_LOG_BYTES
+from nightbench.guard.command import MOST_LOG_BYTES
 from support.channels import stock, write_spec
 from support.project import REPOSITORY, Result, commit_all, git
 from support.wheels import add_wheel

@@ -4,7 +4,7 @@ import platform
 import pytest
 import torch
 
-from nightbench.envs.interpreter import Interpreter
+from nightbench.envs.environment import Interpreter
 from nightbench.worker import compiling, llama
 from nightbench.worker.protocol import Problem
 from nightbench.workloads.context import CaseContext

@@ -19,8 +19,8 @@ from nightbench.base.errors import BadInput, EnvironmentFailure
 from nightbench.base.launch import module_command
 from nightbench.base.masking import public_variables
 from nightbench.guard.command import Command
+from nightbench.guard.journal import RunCommand, run_command
 from nightbench.guard.runtime import Runtime
-from nightbench.guard.undo import RunCommand, run_command
 from nightbench.specs.documents import Model
 from nightbench.specs.settings import Seconds
 

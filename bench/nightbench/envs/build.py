@@ -1,24 +1,31 @@
-"""The one way to get an environment: built, cloned, in a container, or taken as it is."""
+"""The one way to get an environment (built, cloned, in a container or as it is), to plan it and to prove its torch."""
 
+import json
 import os
+import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from nightbench.base import files
+from nightbench.base.cpus import usable_cpus
 from nightbench.base.errors import EnvironmentFailure, failing_as
 from nightbench.base.masking import declare_secret, declare_secrets_in
 from nightbench.envs import cache, clones, container
+from nightbench.envs.cache import MANIFEST
 from nightbench.envs.checkouts import Repository
 from nightbench.envs.environment import CheckedOut, Environment, Interpreter, Inventory, compile_caches, setup_log
 from nightbench.envs.installer import installer_for
 from nightbench.envs.nightlies import check_age
 from nightbench.envs.populate import Populator
-from nightbench.envs.recipe import Needs, find_python, resolve_recipe, satisfies
+from nightbench.envs.recipe import Needs, find_python, resolve_recipe, satisfies, swap_lines
+from nightbench.guard.journal import boot_id
 from nightbench.guard.runtime import Runtime
 from nightbench.specs.envspec import EnvSpec
 from nightbench.specs.requirements import applicable, is_pinned
@@ -135,3 +142,86 @@ def require_packages(packages: list[str], inventory: Inventory, python: str) -> 
     needed = map(Requirement, applicable(packages, inventory.python))
     if missing := ", ".join(str(found) for found in needed if canonicalize_name(found.name) not in inventory.packages):
         raise EnvironmentFailure(f"the suite needs {missing}, which {python} lacks. Install it there, or use --env")
+
+
+def check_torch(
+    environment: Environment, device: str, variables: Mapping[str, str], runtime: Runtime
+) -> dict[str, Any]:
+    """Returns the answer of the worker's `probe` job."""
+    with failing_as(EnvironmentFailure, "check torch"):
+        memo, circumstances = environment.folder / "checked.json", _circumstances(environment, device)
+        earlier = files.read_json_object(memo) if environment.reused and not variables else None
+        torch: dict[str, Any] = (earlier or {}).get(circumstances, {})
+        if torch.get("device") != "cpu":
+            torch = _probe(environment, device, variables, runtime)
+            memo.write_text(json.dumps({circumstances: torch}), "utf-8")  # in place: a kill leaves no temporary file
+    runtime.console.say(f"torch {torch['version']} works on {torch['device_name'] or torch['device']}")
+    return torch
+
+
+def _circumstances(environment: Environment, device: str) -> str:
+    """While these stay the same, an unchanged environment is not checked again on a CPU."""
+    variables = environment.interpreter.all_variables()
+    relevant = {k: v for k, v in variables.items() if k.startswith(("LD_", "OMP_", "MKL_", "PYTHON", "CUDA_", "TORCH"))}
+    top_level = Path(environment.inventory.site_packages, "torch").glob("*")
+    sizes = {path.name: path.stat().st_size for path in top_level if path.is_file()}
+    return files.short_digest([boot_id(), usable_cpus(), device, relevant, sizes])
+
+
+def _probe(environment: Environment, device: str, variables: Mapping[str, str], runtime: Runtime) -> dict[str, Any]:
+    inventory, interpreter = environment.inventory, environment.interpreter.with_variables(variables)
+    installed, where = inventory.packages.get("torch"), environment.name if environment.spec else interpreter.python
+    failure = f"the suite needs torch, and {where} has none"
+    if installed:
+        failure = f"torch {installed} does not work in {where}"
+    torch: dict[str, Any] = interpreter.ask(runtime.guard, "probe", {"device": device}, failure)
+    is_editable = inventory.origins.get("torch", {}).get("dir_info", {}).get("editable")
+    in_place = is_editable or interpreter.container or Path(torch["file"]).is_relative_to(inventory.prefix)
+    if environment.installs_torch and installed and not (in_place and _same_build(torch["version"], installed)):
+        (environment.folder / MANIFEST).unlink(missing_ok=True)  # so that it is not reused
+        raise EnvironmentFailure(
+            f"{where} has torch {installed}, but `import torch` gives {torch['version']} from {torch['file']}. "
+            "Something shadows it: look at PYTHONPATH in the spec, and at what `install` adds"
+        )
+    return torch
+
+
+def _same_build(imported: str, installed: str) -> bool:
+    """PyPI's wheels report a local part, such as +cu130, that their metadata lacks."""
+    try:
+        found, wanted = Version(imported), Version(installed)
+    except InvalidVersion:
+        return imported == installed
+    return found.public == wanted.public and (None in (found.local, wanted.local) or found.local == wanted.local)
+
+
+def preview_environment(spec: EnvSpec, needs: Needs, surroundings: Surroundings, runtime: Runtime) -> Iterator[str]:
+    base, (kind, name) = base_interpreter(spec, runtime), spec.base
+    if kind == "image":
+        yield f"start {shlex.join(container.start_command(spec, surroundings.gpus, surroundings.folders, runtime))}"
+    if spec.file.activate:
+        yield f"source {spec.file.activate} for its variables"
+    if kind in ("venv", "conda"):
+        yield f"copy {clones.find_venv(name, runtime.settings.root) if kind == 'venv' else spec.file.base}"
+    if not (python := find_python(spec.file.python, base, runtime, fetch=False)):
+        yield f"fetch Python {spec.file.python} with uv"
+    elif not kind:
+        tools = f"Python {python.version} ({python.path}) and {runtime.settings.installer}"
+        yield f"use {tools}, or reuse an equal environment"
+    if not python or runtime.settings.offline:
+        yield f"install {spec.file.torch} (not resolved: {'offline' if python else 'its Python is missing'})"
+        return
+    installer = installer_for(replace(base, python=python.path), runtime, None)
+    recipe = resolve_recipe(spec, replace(needs, uses_gpu=bool(surroundings.gpus)), python.version, installer)
+    if spec.torch:
+        guess = f" (resolved for Python {python.version})" if kind and not spec.file.python else ""
+        yield f"install {' '.join(recipe.family.pins.values()) or spec.torch.text}{guess}"
+    yield from (f"install {entry.text}, with torch held" for entry in spec.install)
+    for checkout, commit in recipe.commits:
+        yield f"check out {checkout.label} ({commit})"
+        yield from (f"run {shlex.join(command)} there" for command in checkout.setup)
+    if needs.packages:
+        yield f"install {', '.join(needs.packages)} for the suite, unless present"
+    if spec.swap_install:
+        lines = swap_lines(spec.swap_install, python.version, needs.day, installer)
+        yield f"make a second variant with {' '.join(lines)}"

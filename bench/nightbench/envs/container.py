@@ -15,8 +15,8 @@ from nightbench.base.masking import is_secret, public_variables
 from nightbench.envs.jobs import WORKER
 from nightbench.guard.client import Guard
 from nightbench.guard.command import Command, Finished
+from nightbench.guard.journal import RunCommand
 from nightbench.guard.runtime import Runtime
-from nightbench.guard.undo import RunCommand
 from nightbench.specs.envspec import ContainerOptions, EnvSpec
 
 ROOT = "0:0"

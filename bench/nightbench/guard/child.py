@@ -19,10 +19,9 @@ from nightbench.base.errors import GuardianLost
 from nightbench.base.launch import module_command
 from nightbench.base.masking import public_variables
 from nightbench.guard import processes
-from nightbench.guard.command import Command, Finished
+from nightbench.guard.command import Command, Finished, Output
 from nightbench.guard.guardian import Order, receive, send
 from nightbench.guard.journal import Journal
-from nightbench.guard.output import Output
 
 _TICK_SECONDS = 0.25
 _RECOUNT_SECONDS = 1.0  # listing a process tree takes milliseconds

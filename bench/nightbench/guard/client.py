@@ -13,11 +13,9 @@ from nightbench.base import files, signals
 from nightbench.base.launch import LIFELINE_VARIABLE
 from nightbench.base.masking import mask
 from nightbench.guard.child import BackgroundChild, Child, Link, Ticker
-from nightbench.guard.command import Command, Finished
+from nightbench.guard.command import Command, Finished, Output
 from nightbench.guard.guardian import Order, receive, send
-from nightbench.guard.journal import Entry, Journal
-from nightbench.guard.output import Output
-from nightbench.guard.undo import UNDO_COMMAND_SECONDS, Outcome, UndoTable
+from nightbench.guard.journal import UNDO_COMMAND_SECONDS, Entry, Journal, Outcome, UndoTable
 
 
 class Guard:

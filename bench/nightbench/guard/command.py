@@ -1,11 +1,14 @@
-"""A child process to start, and how it ended."""
+"""A child process to start, how it ended, and its output: masked, and in constant memory."""
 
+import os
+import select
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
-from nightbench.base.masking import public_variables
+from nightbench.base.masking import StreamMasker, public_variables
 
 
 @dataclass(frozen=True)
@@ -39,3 +42,84 @@ class Finished:
     def last_lines(self, count: int = 15) -> str:
         lines = [line[:500] for line in self.output.splitlines() if line.strip()]
         return "\n".join(lines[-count:])
+
+
+MOST_LOG_BYTES = 64_000_000
+_TAIL_BYTES = 32_768
+_READ_BYTES = 65_536
+
+
+class Output:
+    """The pipes of one child. `echo` is called with whole lines.
+
+    A captured stdout is kept whole and unmasked. With `log_captured` it is logged too, and only its end is kept.
+    """
+
+    def __init__(
+        self,
+        log: BinaryIO | None = None,
+        capture_stdout: bool = False,
+        echo: Callable[[str], None] | None = None,
+        log_captured: bool = False,
+    ) -> None:
+        self._log, self._echo, self._log_captured = log, echo, log_captured
+        self._tail, self._unechoed, self._captured, self._total = b"", b"", bytearray(), 0
+        self._stderr, stderr = os.pipe()
+        reader, stdout = os.pipe() if capture_stdout else (self._stderr, os.dup(stderr))
+        self.writers = [stdout, stderr]
+        self.readers = {pipe: StreamMasker() for pipe in (reader, self._stderr)}
+
+    def close_writers(self) -> None:
+        while self.writers:
+            os.close(self.writers.pop())
+
+    def read(self, seconds: float | None, others: Sequence[int] = ()) -> list[int]:
+        """Wait for output, or for one of `others` to be readable. Returns the descriptors that were."""
+        ready, _, _ = select.select([*self.readers, *others], [], [], seconds)
+        for reader in self.readers.keys() & ready:
+            if not (chunk := os.read(reader, _READ_BYTES)):
+                self._close(reader)
+            elif reader == self._stderr:
+                self._pass_on(self.readers[reader].feed(chunk))
+            else:
+                self._captured += chunk
+                if self._log_captured:
+                    self._pass_on(self.readers[reader].feed(chunk))
+                    del self._captured[:-MOST_LOG_BYTES]
+        return ready
+
+    def _close(self, reader: int) -> None:
+        masker = self.readers.pop(reader)
+        os.close(reader)
+        self._pass_on(masker.finish())
+
+    def _pass_on(self, masked: bytes) -> None:
+        self._tail = (self._tail + masked)[-_TAIL_BYTES:]
+        room, self._total = MOST_LOG_BYTES - self._total, self._total + len(masked)
+        if self._log and room > 0:
+            self._log.write(masked[:room])
+            self._log.flush()
+        if self._echo:
+            lines, _, self._unechoed = (self._unechoed + masked).rpartition(b"\n")
+            if len(self._unechoed) > _READ_BYTES:
+                lines, self._unechoed = lines + b"\n" + self._unechoed, b""
+            if lines:
+                self._echo(lines.decode(errors="replace"))
+
+    def drain(self) -> tuple[str, str]:
+        """Take what the ended child has left in the pipes. Returns the end of the output, and the captured stdout."""
+        while self.read(0):
+            pass
+        for reader in list(self.readers):
+            self._close(reader)
+        if self._echo and self._unechoed:
+            self._echo(self._unechoed.decode(errors="replace"))
+        if self._log and (beyond := self._total - MOST_LOG_BYTES) > 0:
+            note = f"\n[the log is at its limit: {max(0, beyond - len(self._tail)):,} bytes are left out]\n"
+            self._log.write(note.encode() + self._tail[-beyond:])
+        return self._tail.decode(errors="replace"), os.fsdecode(bytes(self._captured))
+
+    def close(self) -> None:
+        self.close_writers()
+        while self.readers:
+            os.close(self.readers.popitem()[0])

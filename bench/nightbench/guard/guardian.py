@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.guard import processes
-from nightbench.guard.journal import Journal
-from nightbench.guard.undo import UNDO_COMMAND_SECONDS, UndoTable
+from nightbench.guard.journal import UNDO_COMMAND_SECONDS, Journal, UndoTable
 
 _LENGTH_BYTES = 4
 

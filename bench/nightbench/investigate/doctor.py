@@ -10,12 +10,11 @@ from typing import ParamSpec
 
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure, Failure, GpuFailure
-from nightbench.envs.build import base_interpreter, find_interpreter, require_packages
+from nightbench.envs.build import base_interpreter, find_interpreter, preview_environment, require_packages
 from nightbench.envs.environment import Inventory
 from nightbench.envs.index import Index
 from nightbench.envs.installer import installer_for, real_url
-from nightbench.envs.preview import preview_environment
-from nightbench.envs.pythons import find_python
+from nightbench.envs.recipe import find_python
 from nightbench.guard.command import Command
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.leftovers import leftover_entries

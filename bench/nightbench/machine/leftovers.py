@@ -8,8 +8,7 @@ from typing import Any
 from nightbench.base.console import Console
 from nightbench.base.errors import CleanupIncomplete, GpuFailure
 from nightbench.guard.client import Guard
-from nightbench.guard.journal import Entry, boot_id, dead_journals
-from nightbench.guard.undo import Outcome, RunCommand
+from nightbench.guard.journal import Entry, Outcome, RunCommand, boot_id, dead_journals
 from nightbench.machine.locks import GpuLock, note_standing_tuning
 from nightbench.model.driver import LOCKED_CLOCK, Driver, NotAvailable
 

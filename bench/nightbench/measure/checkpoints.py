@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nightbench.base.errors import CheckpointFailure
-from nightbench.checkpoints.convert import Unpickle
-from nightbench.checkpoints.prepare import fetch, make_pth
+from nightbench.checkpoints.convert import Unpickle, make_pth
 from nightbench.checkpoints.ref import ModelRef
-from nightbench.checkpoints.source import Source
+from nightbench.checkpoints.source import Source, fetch
 from nightbench.envs.environment import Environment
 from nightbench.guard.runtime import Runtime
 

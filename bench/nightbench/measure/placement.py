@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from nightbench.base.errors import BadInput
+from nightbench.envs.build import check_torch
 from nightbench.envs.environment import Environment
-from nightbench.envs.verify import check_torch
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.load import CpuClaim, LoadWatch
 from nightbench.machine.other_processes import Neighbours, Patience

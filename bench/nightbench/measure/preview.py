@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nightbench.base.errors import GpuFailure, UnfitMachine
-from nightbench.checkpoints.prepare import describe_conversion, describe_fetch
-from nightbench.envs.build import find_interpreter
-from nightbench.envs.preview import preview_environment
+from nightbench.checkpoints.convert import describe_conversion
+from nightbench.checkpoints.source import describe_fetch
+from nightbench.envs.build import find_interpreter, preview_environment
 from nightbench.formats.destination import Destination
 from nightbench.guard.runtime import Runtime
 from nightbench.history.store import read_run

@@ -20,9 +20,8 @@ from nightbench.history.access import complete_run
 from nightbench.measure.plan import Plan, absolute_if_found, make_plan, requested_suites
 from nightbench.measure.request import DEFAULT_ENV, Request, Stored
 from nightbench.measure.source import commit_to_repeat, git
-from nightbench.specs.checkout import Checkout
 from nightbench.specs.documents import is_path
-from nightbench.specs.envspec import EnvSpec, load_envspec, read_spec_file
+from nightbench.specs.envspec import Checkout, EnvSpec, load_envspec, read_spec_file
 from nightbench.specs.settings import Settings
 from nightbench.workloads.base import Suite
 from nightbench.workloads.suite import load_suite

@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nightbench.guard import guardian, undo
-from nightbench.guard.undo import RunCommand, Step, UndoTable
+from nightbench.guard import guardian, journal
+from nightbench.guard.journal import RunCommand, Step, UndoTable
 
 if TYPE_CHECKING:
     from nightbench.model.driver import Driver
 
 
 def _remove_container(data: dict[str, Any], run: RunCommand) -> None:
-    from nightbench.envs.container_removal import remove_container
+    from nightbench.envs.container import remove_container
 
     remove_container(data, run)
 
@@ -49,12 +49,12 @@ def undo_table(driver: "Driver | None" = None) -> UndoTable:
     # A workload must be gone before its clocks change, and deleting temporary files makes room for the run record on a
     # full disk.
     steps = {
-        "processes": Step("end leftover processes", undo.end_processes),
+        "processes": Step("end leftover processes", journal.end_processes),
         "container": Step("remove container {name}", _remove_container),
         "slurm": Step("cancel the Slurm jobs named {name}", _cancel_jobs),
-        "command": Step("run `{text}`", undo.run_command),
+        "command": Step("run `{text}`", journal.run_command),
         "gpu": Step("restore {setting} of {uuid}", partial(_restore_gpu, driver)),
-        "path": Step("remove {path}", undo.remove_path),
+        "path": Step("remove {path}", journal.remove_path),
         "run": Step("close the record of {folder}", _close_run),
     }
     return UndoTable(steps, guardian_module=__name__)

@@ -13,8 +13,8 @@ from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
 from nightbench.guard.runtime import Runtime
 from nightbench.model.run import Metric, Reading, Status
-from nightbench.specs.checkout import Checkout
 from nightbench.specs.documents import Model, Variables, as_text, validate
+from nightbench.specs.envspec import Checkout
 from nightbench.specs.requirements import parse_requirement
 from nightbench.specs.settings import Settings
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
-from nightbench.envs.interpreter import Interpreter
+from nightbench.envs.environment import Interpreter
 from nightbench.envs.jobs import Job
 from nightbench.guard.command import Finished
 from nightbench.guard.runtime import Runtime

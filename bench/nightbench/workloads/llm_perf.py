@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from nightbench.base.errors import BadInput, CheckpointFailure, suggest
 from nightbench.checkpoints.ref import DEFAULT_MODEL
-from nightbench.checkpoints.snapshot import Snapshot, fetch_snapshot, snapshot_folder
+from nightbench.checkpoints.source import Snapshot, fetch_snapshot, snapshot_folder
 from nightbench.guard.runtime import Runtime
 from nightbench.specs.settings import Settings
 from nightbench.workloads.base import Case, Measurement, Text, TimedParameters, Workload

@@ -14,8 +14,8 @@ from typing import Any
 
 from nightbench.base.errors import BadInput, suggest
 from nightbench.base.launch import PACKAGE
-from nightbench.specs.checkout import Checkout
 from nightbench.specs.documents import YAML_SUFFIXES, as_text, find_named, read_toml, validate
+from nightbench.specs.envspec import Checkout
 from nightbench.workloads import WORKLOADS
 from nightbench.workloads.base import Case, Suite, SuiteFile
 from nightbench.workloads.harness import ListedCase, is_unlisted

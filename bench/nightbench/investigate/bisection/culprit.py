@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure
 from nightbench.base.words import listed
-from nightbench.envs import mixing
+from nightbench.envs import swap
 from nightbench.envs.environment import Environment
 from nightbench.envs.lock import lock_text
 from nightbench.investigate.bisection.trials import Tracer, raise_for_machine
@@ -34,13 +34,13 @@ class CulpritSearch:
         only_they_differ = is_same_commit and _apart_from_packages(good) == _apart_from_packages(bad)
         if not names or (len(names) == 1 and only_they_differ):
             return names
-        if why := mixing.why_not_mixable(good, bad):
+        if why := swap.why_not_mixable(good, bad):
             runtime.console.warn(f"the packages of the two builds cannot be swapped one by one: {why}")
             return names
 
         def mark(chosen: Sequence[str]) -> Mark:
             def build() -> Side:
-                mixed, plan = mixing.with_packages_of(good, bad, chosen, runtime), self.last_good.plan
+                mixed, plan = swap.with_packages_of(good, bad, chosen, runtime), self.last_good.plan
                 afterwards.callback(files.remove, mixed.folder)
                 placement = place(mixed, plan.cases, plan.selection, plan.runtime)
                 lock = lock_text(mixed, None, plan.runtime.settings.root)
@@ -56,7 +56,7 @@ class CulpritSearch:
         """The fewest values of the config that mend the first bad build."""
         runtime = self.tracer.runtime
         try:
-            old, new = (mixing.config_defaults(side.environment, runtime) for side in (self.last_good, self.first_bad))
+            old, new = (swap.config_defaults(side.environment, runtime) for side in (self.last_good, self.first_bad))
         except EnvironmentFailure as failure:
             raise_for_machine(failure, "torch's config", runtime.settings)
             runtime.console.warn(f"no changed default was looked for: {str(failure).splitlines()[0]}")
@@ -70,7 +70,7 @@ class CulpritSearch:
         def mark(keys: Sequence[str]) -> Mark:
             def build() -> Side:
                 chosen = {key: values[key] for key in keys}
-                preset = mixing.with_defaults(self.first_bad.environment, chosen, self.tracer.runtime)
+                preset = swap.with_defaults(self.first_bad.environment, chosen, self.tracer.runtime)
                 return replace(self.first_bad, environment=preset)
 
             return self._mark("the bad build with", [f"{key} = {values[key]!r}" for key in keys], build)

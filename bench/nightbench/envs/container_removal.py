@@ -1,3 +1,0 @@
-"""Moved. This module only forwards its names."""
-
-from nightbench.envs.container import remove_container as remove_container

@@ -1,3 +1,0 @@
-"""Moved. This module only forwards its names."""
-
-from nightbench.specs.envspec import Checkout as Checkout
