@@ -9,6 +9,7 @@ from nightbench.base.console import Console
 from nightbench.ci import starter
 from nightbench.ci.starter import requirement_of
 from nightbench.guard.runtime import Runtime
+from nightbench.model.driver import Driver
 from nightbench.specs.settings import load_settings
 from nightbench.tasks.chain import guard_apart
 from support.in_process import inside
@@ -21,7 +22,7 @@ def test_the_package_is_named_by_a_place_that_a_runner_can_reach(project):
     commit = commit_all(project.root)
     clone = {"url": project.root.as_uri(), "dir_info": {}}
     with inside(project), guard_apart(None) as guard:
-        runtime = Runtime(load_settings({}), Console(), guard)
+        runtime = Runtime(load_settings({}), Console(), guard, Driver())
         remote = {"url": "https://me:pw@host.test/a.git", "vcs_info": {"commit_id": "ab"}, "subdirectory": "pkg"}
         assert requirement_of(remote, runtime) == "git+https://host.test/a.git@ab#subdirectory=pkg"
         assert (

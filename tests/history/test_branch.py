@@ -82,7 +82,6 @@ def test_a_push_that_is_overtaken_keeps_the_other_jobs_run(project, remote, monk
         push(store)
 
     monkeypatch.setattr(BranchStore, "_push", overtaken)
-    monkeypatch.setattr("tenacity.wait_random_exponential.__call__", lambda *_: 0)
     second, result = upload(project, 1)
     result.expect(0)
     assert on_branch(remote) == [f"{name}/run.json" for name in (first, second, *rivals)]

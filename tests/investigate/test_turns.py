@@ -135,7 +135,7 @@ SHIPPED = {
 @pytest.mark.usefixtures("model", "shared_headers")
 @pytest.mark.parametrize(
     "suite",
-    [pytest.param(name, marks=pytest.mark.extended if name in ("llm-perf", "dynamo") else ()) for name in SHIPPED],
+    SHIPPED,
 )
 def test_each_shipped_workload_takes_turns(project, suite):
     project.env["NIGHTBENCH_EVIDENCE"] = "false"

@@ -3,7 +3,6 @@
 import pytest
 
 from nightbench.model.driver import LOCKED_CLOCK, Driver, Gpu, Inventory, Limits, NotAvailable, Sensors
-from nightbench.tasks import guardian
 
 pytestmark = pytest.mark.in_process
 
@@ -31,10 +30,9 @@ class Acme(Driver):
 
 
 @pytest.fixture
-def acme(monkeypatch):
-    driver = Acme()
-    monkeypatch.setattr(guardian, "open_driver", lambda: driver)
-    return driver
+def acme(project):
+    project.driver = Acme()
+    return project.driver
 
 
 def test_its_card_is_tuned_given_to_the_case_sampled_and_restored(project, acme):

@@ -10,20 +10,20 @@ from unittest import mock
 
 from nightbench.base import masking, signals
 from nightbench.cli import program
-from nightbench.machine import load, nvml
-from nightbench.machine.driver import Inventory
+from nightbench.machine import load
+from nightbench.tasks import guardian
 from support.project import Project, Result
 
 
 @contextmanager
 def inside(project, cwd=None):
-    """This process as one that the project started. It sees no GPU: the simulator loads only into new processes."""
+    """This process as one of the project. It gets `project.driver`, as the simulator loads only into new ones."""
     with (
         chdir(cwd or project.root),
         mock.patch.dict(os.environ, project.env, clear=True),
         mock.patch.object(tempfile, "tempdir", str(project.tmp)),
         mock.patch.object(masking, "_declared", set()),
-        mock.patch.object(nvml, "inventory", Inventory),
+        mock.patch.object(guardian, "open_driver", lambda: project.driver),
         mock.patch.object(load, "_SHORTEST_JUDGED_SECONDS", math.inf),  # the other tests' load flags no run
         mock.patch.object(sys, "dont_write_bytecode", sys.dont_write_bytecode),  # invoke sets it
     ):

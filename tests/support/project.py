@@ -15,6 +15,7 @@ import tomli_w
 
 import nightbench
 from nightbench.base.launch import module_command
+from nightbench.model.driver import Driver
 from support.gpus import HERE, Gpus
 
 REPOSITORY = Path(__file__).parents[2]
@@ -58,7 +59,7 @@ class Project:
         self.cache, self.state, self.results = folder / "cache", folder / "state", self.root / "benchmark-results"
         for path in (self.root, self.tmp, self.bin):
             path.mkdir(parents=True)
-        self.gpus = Gpus(folder / "gpus")
+        self.gpus, self.driver = Gpus(folder / "gpus"), Driver()  # for new processes, and for tasks in this one
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)} | {
             "AWS_EC2_METADATA_DISABLED": "true",
             "HF_HOME": str(folder / "hf"),

@@ -14,10 +14,11 @@ from nightbench.ci.cells import Cell
 from nightbench.ci.merge import CellOutcome, CellStatus
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
+from nightbench.model.conditions import Conditions
 from nightbench.model.run import RunStatus
 
 _FILE, _FOLDER = "submission.json", ".submissions"
-_FOR_BENCH = ("date", "device", "tune", "clock", "app_clocks", "power_limit", "installer")
+_FOR_BENCH = ("date", *Conditions.model_fields)
 REMEMBERED = (*_FOR_BENCH, "executor", "gpus_per_cell", "time", "slurm")
 
 

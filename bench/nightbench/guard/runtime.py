@@ -1,6 +1,6 @@
 """What every step of a task is handed."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from nightbench.base.console import Console
 from nightbench.guard.client import Guard
@@ -13,7 +13,7 @@ class Runtime:
     settings: Settings
     console: Console
     guard: Guard
-    driver: Driver = field(default_factory=Driver)
+    driver: Driver
 
     def with_settings(self, **changes: object) -> "Runtime":
         return replace(self, settings=self.settings.model_copy(update=changes))

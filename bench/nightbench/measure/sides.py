@@ -69,8 +69,7 @@ def prepare(plan: Plan, project: Settings) -> list[Side]:
 
 def _fitted(cases: list[Case], placement: Placement) -> list[Case]:
     """Cases that get the same name are one case."""
-    torch = placement.torch.as_json() if placement.torch else {}
-    fitted = (case.workload.fit(case, placement.device_for(case), torch) for case in cases)
+    fitted = (case.workload.fit(case, placement.device_for(case), placement.torch) for case in cases)
     return list({(case.suite.name, case.name): case for case in fitted}.values())
 
 
@@ -138,7 +137,7 @@ def _listed(cell: Case, side: Side) -> Iterator[Case]:
     # Importing them may touch the GPU, and what it finds there may decide their parameters.
     with exclusive(placement.selection if device == "cuda" else Selection(), runtime) as taken:
         placed = side.placed(selection=placement.selection.within(taken.gpus)).placement
-        variables = filled_variables(cell, fill) | placed.variables(cell, device)
+        variables = filled_variables(cell, fill, runtime.driver) | placed.variables(cell, device)
         interpreter = environment.interpreter.with_variables(variables)
         try:
             entries = interpreter.ask(runtime.guard, harness.job, arguments, failure, _Unlisted, cell.timeout)

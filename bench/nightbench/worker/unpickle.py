@@ -10,6 +10,7 @@ import torch
 from .protocol import Problem
 
 _DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL"}  # buffers
 
 
 def run(shards: list[str], targets: list[str]) -> None:
@@ -21,6 +22,8 @@ def run(shards: list[str], targets: list[str]) -> None:
             raise Problem(f"{what}. Delete it and fetch the model again") from error
         if not isinstance(tensors, dict) or not all(isinstance(value, torch.Tensor) for value in tensors.values()):
             raise Problem(f"{shard} is not a flat dict of tensors")
+        if odd := {tensor.dtype for tensor in tensors.values()} - _DTYPES.keys():
+            raise Problem(f"{shard} holds {odd.pop()}, which cannot be converted")
         _write(tensors, target)
         del tensors  # before the next shard is loaded
 
@@ -28,7 +31,7 @@ def run(shards: list[str], targets: list[str]) -> None:
 def _write(tensors: dict[str, torch.Tensor], target: str) -> None:
     header, offset = {}, 0
     for name, tensor in tensors.items():
-        dtype = _DTYPES.get(tensor.dtype, str(tensor.dtype))
+        dtype = _DTYPES[tensor.dtype]
         header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [offset, offset + tensor.nbytes]}
         offset += tensor.nbytes
     encoded = json.dumps(header).encode()

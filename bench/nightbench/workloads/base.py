@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
 from nightbench.guard.runtime import Runtime
-from nightbench.model.run import Metric, Reading, Status
+from nightbench.model.run import Metric, Reading, Status, TorchRecord
 from nightbench.specs.documents import Model, Variables, as_text, validate
 from nightbench.specs.envspec import Checkout
 from nightbench.specs.requirements import parse_requirement
@@ -149,10 +149,10 @@ class Workload(ABC):
     def case_name(self, axes: Mapping[str, object], params: Mapping[str, Any]) -> str:
         return ",".join(f"{key}={as_text(value)}" for key, value in axes.items())
 
-    def fit(self, case: Case, device: str, torch: Mapping[str, Any]) -> Case:
+    def fit(self, case: Case, device: str, torch: TorchRecord | None) -> Case:
         """Settles what depends on the device: the version, and a dtype of `auto`. `torch` is what the probe saw."""
         if self.parameters and case.params.get("dtype") == "auto":
-            is_old = device == "cuda" and tuple(torch["capability"]) < (8, 0)
+            is_old = device == "cuda" and torch and tuple(torch.capability or ()) < (8, 0)
             case = replace(case, params=case.params | {"dtype": AUTO_DTYPES[1] if is_old else AUTO_DTYPES[0]})
         return replace(case, version=self.version_on_gpu) if device == "cuda" and self.version_on_gpu else case
 

@@ -60,7 +60,6 @@ def _file(suite: Suite) -> CommandFile:
 
 
 class CommandWorkload(UsersWorkload):
-    version = 1
     needs_torch = False
     suite_file = CommandFile
 
@@ -73,7 +72,7 @@ class CommandWorkload(UsersWorkload):
 
     def measure(self, case: Case, context: "CaseContext") -> Measurement:
         file, fill = _file(case.suite), self.filler(case, context, case.params)
-        variables = filled_variables(case, fill)
+        variables = filled_variables(case, fill, context.runtime.driver)
         argv, cwd = list(map(fill, file.run)), case.suite.folder / fill(file.cwd)
         finished, printed = context.run(argv, variables, cwd, keep_stdout=bool(file.stdout)), None
         if file.stdout:

@@ -84,7 +84,7 @@ class Harness(UsersWorkload):
                 log.write(mask(f"{case.entry.get('output', error)}\n"))
             return Measurement(Status.FAILED, error)
         fill = self.filler(case, context, case.params)
-        context = context.with_variables(filled_variables(case, fill))
+        context = context.with_variables(filled_variables(case, fill, context.runtime.driver))
         arguments, guard = self.arguments(case, fill) | {"entry": case.entry}, context.runtime.guard
         # As in asv, `setup_cache` has a process of its own, which keeps it out of the peak memory.
         if (cache := case.entry.get("cache")) and not (case.scratch / cache / "cache.pickle").exists():

@@ -3,14 +3,14 @@
 import dataclasses
 import platform
 import random
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from nightbench.base.errors import BadInput, CheckpointFailure
 from nightbench.checkpoints.ref import DEFAULT_MODEL, ModelRef
 from nightbench.checkpoints.source import Source
+from nightbench.model.run import TorchRecord
 from nightbench.workloads.base import Case, Dtype, Measurement, Text, TimedParameters, Workload
 from nightbench.workloads.context import CaseContext
 from nightbench.workloads.torchao import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
@@ -51,7 +51,7 @@ class Parameters(TimedParameters):
 class LlamaWorkload(Workload):
     parameters = Parameters
 
-    def fit(self, case: Case, device: str, torch: Mapping[str, Any]) -> Case:
+    def fit(self, case: Case, device: str, torch: TorchRecord | None) -> Case:
         # Version 2 has inductor's attention on a GPU. On a CPU it reads two rows at once, and its threads spin less.
         moved = _is_tuned(case) and (device == "cpu" or case.params["matvec"] == "auto")
         return dataclasses.replace(super().fit(case, device, torch), version=2 if moved else self.version)

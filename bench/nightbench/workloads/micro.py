@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
-from nightbench.model.run import Metric, Status
+from nightbench.model.run import Metric, Status, TorchRecord
 from nightbench.workloads.base import AUTO_DTYPES, Case, CompileMode, Dtype, Measurement, TimedParameters, Workload
 from nightbench.workloads.context import CaseContext
 from nightbench.workloads.torchao import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
@@ -55,7 +55,7 @@ class MicroWorkload(Workload):
     def other_names(self, case: Case) -> list[str]:
         return [case.name.replace(*AUTO_DTYPES, 1)] if case.params["dtype"] == "auto" else []
 
-    def fit(self, case: Case, device: str, torch: Mapping[str, Any]) -> Case:
+    def fit(self, case: Case, device: str, torch: TorchRecord | None) -> Case:
         fitted = super().fit(case, device, torch)
         is_renamed = (case.params["dtype"], fitted.params["dtype"]) == ("auto", AUTO_DTYPES[1])
         return replace(fitted, name=self.other_names(case)[0]) if is_renamed else fitted

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nightbench.base.errors import BadInput, suggest
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
-from nightbench.machine.drivers import driver
+from nightbench.model.driver import Driver
 from nightbench.specs.documents import as_text
 from nightbench.workloads.base import Case, Suite, Workload
 from nightbench.workloads.context import CaseContext
@@ -31,7 +31,7 @@ class Places(NamedTuple):
     sources: Mapping[ModelRef, Source]
 
 
-def filled_variables(case: Case, fill: Fill) -> dict[str, str]:
+def filled_variables(case: Case, fill: Fill, driver: Driver) -> dict[str, str]:
     """The suite's `[env]`, filled in. Not its choice of GPUs, which the case's placement has already applied."""
     placed = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if driver.inventory().gpus else ()
     return {name: fill(value) for name, value in case.suite.file.env.items() if name not in placed}

@@ -1,1 +1,0 @@
-from nightbench.model.driver import Inventory as Inventory
