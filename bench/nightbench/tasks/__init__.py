@@ -1,4 +1,1 @@
-"""One module per task: its options, and the function that returns its document.
-
-Listing the tasks imports every module here, so each imports the floors below only inside its functions.
-"""
+"""The tasks: their flags in flags.py, and for each a function that returns its document."""

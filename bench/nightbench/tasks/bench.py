@@ -1,64 +1,26 @@
 """The `bench` task."""
 
-from __future__ import annotations
-
-import dataclasses
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
+from nightbench.base import signals
 from nightbench.base.errors import BadInput, EnvironmentFailure, Failure, Interrupted, carrying
-from nightbench.tasks.options import Switch, Value
-from nightbench.tasks.shared import Date, FailOn, Measuring, Offline, Uploads
-
-if TYPE_CHECKING:
-    from nightbench.measure.request import Request
-    from nightbench.measure.runs import Runs
-    from nightbench.specs.settings import Settings
-    from nightbench.tasks.chain import Call
-
-
-class Bench(Date, Offline, Measuring, Uploads, FailOn):
-    """Build, download, convert, tune, measure, upload and clean up.
-
-    Example: bench --env pinned --suite llama
-    """
-
-    makes_runs = True
-
-    env: Value = Value("The env spec to build: a name, a file or a run's lock (default: pinned).")
-    resume: Value = Value("Finish the cases that this run left: its id, its folder, or `latest`.")
-    skip_finished: Switch = Switch("Skip cases that a stored run finished with the same packages and hardware.")
-    shard: Value = Value("I/N: run the I-th of N parts of the cases.")
-    machine: Value = Value("The machine's name in a matrix, for `merge`.")
-    job_id: Value = Value("v3: the CI job's number (default: one derived from the run).")
-
-    def request(self) -> Request:
-        return dataclasses.replace(
-            super().request(), date=self.date, skip_finished=self.skip_finished, shard=self.shard, machine=self.machine
-        )
-
-    def check_files(self, settings: Settings) -> None:
-        from nightbench.formats.destination import Destination
-        from nightbench.measure.plan import load_request
-
-        for url in settings.upload:
-            Destination.parse(url, self.given())
-        if not self.resume:
-            load_request(self.request(), settings.root)
+from nightbench.measure.measure import measure
+from nightbench.measure.preview import preview_chain
+from nightbench.measure.resume import resumed_request
+from nightbench.measure.runs import Runs, store_unbuilt
+from nightbench.measure.sides import prepare
+from nightbench.measure.upload import checked_destinations, history_destinations, upload_runs
+from nightbench.measure.workbench import Workbench
+from nightbench.model.verdict import with_mutes
+from nightbench.report.markdown import runs_summary
+from nightbench.report.table import show_runs
+from nightbench.report.verdicts import show_verdicts
+from nightbench.tasks.chain import Call
+from nightbench.tasks.exit_codes import raise_for_failed_cases, raise_for_verdicts
+from nightbench.tasks.flags import Bench
 
 
 def bench(options: Bench, call: Call) -> object:
-    from nightbench.measure.measure import measure
-    from nightbench.measure.preview import preview_chain
-    from nightbench.measure.resume import resumed_request
-    from nightbench.measure.runs import Runs, store_unbuilt
-    from nightbench.measure.sides import prepare
-    from nightbench.measure.upload import checked_destinations, history_destinations, upload_runs
-    from nightbench.measure.workbench import Workbench
-    from nightbench.model.verdict import with_mutes
-    from nightbench.report.verdicts import show_verdicts
-    from nightbench.tasks.exit_codes import raise_for_failed_cases, raise_for_verdicts
-
     runtime, request = call.runtime, options.request()
     if resuming := call.runs_named(options.resume)[-1] if options.resume else None:
         request = resumed_request(resuming, request)
@@ -99,10 +61,6 @@ def bench(options: Bench, call: Call) -> object:
 
 
 def _show(runs: Runs, call: Call) -> object:
-    from nightbench.base import signals
-    from nightbench.report.markdown import runs_summary
-    from nightbench.report.table import show_runs
-
     call.chain.made = runs.folders
     if not runs.resuming:
         call.chain.measured += [folder.name for folder in runs.folders]

@@ -1,41 +1,19 @@
 """The `bisect` task."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
-from nightbench.base.errors import BadInput, RunFailure, failing_as
-from nightbench.tasks.options import Value
-from nightbench.tasks.shared import Measuring, Metrics, MinChange
-
-if TYPE_CHECKING:
-    from nightbench.specs.settings import Settings
-    from nightbench.tasks.chain import Call
-
-
-class Bisect(Measuring, Metrics, MinChange):
-    """Find the first bad nightly or commit, and the package or default to blame.
-
-    Example: bisect --env nightly-cpu --good 2026-12-01 --bad yesterday
-    """
-
-    good: Value = Value("A day, git:REF, run, env spec or interpreter that was fine.")
-    bad: Value = Value("A later one of the same kind that is not.")
-
-    def check(self, settings: Settings) -> None:
-        if not (self.good and self.bad):
-            raise BadInput("bisect needs --good and --bad: two days, or two git:REF, or two runs")
+from nightbench.base import files
+from nightbench.base.errors import RunFailure, failing_as
+from nightbench.base.masking import mask_document
+from nightbench.history import access, store, upgrade
+from nightbench.investigate.bisection import candidates, search, trials
+from nightbench.model.bisection import Progress
+from nightbench.report.bisections import describe_bisection
+from nightbench.tasks.chain import Call
+from nightbench.tasks.flags import Bisect
 
 
 def bisect(options: Bisect, call: Call) -> object:
-    from nightbench.base import files
-    from nightbench.base.masking import mask_document
-    from nightbench.history import access, store, upgrade
-    from nightbench.investigate.bisection import candidates, search, trials
-    from nightbench.model.bisection import Progress
-    from nightbench.report.bisections import describe_bisection
-
     runtime, request, results = call.runtime, options.request(), call.runtime.settings.results
     good, bad = (str(call.with_latest(word)) for word in (options.good, options.bad))
     access.fetch_named([good, bad], runtime)

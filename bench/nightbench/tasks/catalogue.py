@@ -1,49 +1,24 @@
-"""All tasks. A new one is a module in this folder, and a line below."""
+"""All tasks. A new one is a class in flags.py, a function in this folder, and a line below."""
 
+import pkgutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, cast
 
-from nightbench.tasks import (
-    bench,
-    bisect,
-    check,
-    cleanup,
-    compare,
-    convert,
-    doctor,
-    download,
-    exclude,
-    explain,
-    ingest,
-    init,
-    matrix,
-    merge,
-    prune,
-    report,
-    reset_gpu,
-    runs,
-    schema,
-    selftest,
-    submit,
-    triage,
-    tune_gpu,
-    upload,
-)
+from nightbench.tasks import flags
 from nightbench.tasks.options import Options
 
-if TYPE_CHECKING:
-    from nightbench.tasks.chain import Call
-
 Keywords = ParamSpec("Keywords")
-OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 class Task(Generic[Keywords]):
     """On an instance of `Tasks`, it is a method whose keywords are the options' fields."""
 
-    def __init__(self, options: Callable[Keywords, OptionsT], function: Callable[[OptionsT, "Call"], Any]) -> None:
-        self.options = cast(type[Options], options)
-        self.function = cast(Callable[[Options, "Call"], Any], function)
+    def __init__(self, options: Callable[Keywords, Options], function: str) -> None:
+        """`function` is MODULE:NAME in this folder. It is imported when the task runs, which keeps listing quick."""
+        self.options, self._function = cast(type[Options], options), function
+
+    def function(self, options: Options, call: object) -> Any:
+        return pkgutil.resolve_name(f"nightbench.tasks.{self._function}")(options, call)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name.replace("_", "-")
@@ -53,30 +28,30 @@ class Task(Generic[Keywords]):
 
 
 class Tasks:
-    init = Task(init.Init, init.init)
-    doctor = Task(doctor.Doctor, doctor.doctor)
-    schema = Task(schema.Schema, schema.schema)
-    bench = Task(bench.Bench, bench.bench)
-    download = Task(download.Download, download.download)
-    convert = Task(convert.Convert, convert.convert)
-    tune_gpu = Task(tune_gpu.TuneGpu, tune_gpu.tune_gpu)
-    reset_gpu = Task(reset_gpu.ResetGpu, reset_gpu.reset_gpu)
-    upload = Task(upload.Upload, upload.upload)
-    compare = Task(compare.Compare, compare.compare)
-    check = Task(check.Check, check.check)
-    bisect = Task(bisect.Bisect, bisect.bisect)
-    report = Task(report.Report, report.report)
-    ingest = Task(ingest.Ingest, ingest.ingest)
-    matrix = Task(matrix.Matrix, matrix.matrix)
-    submit = Task(submit.Submit, submit.submit)
-    merge = Task(merge.Merge, merge.merge)
-    explain = Task(explain.Explain, explain.explain)
-    triage = Task(triage.Triage, triage.triage)
-    runs = Task(runs.Runs, runs.runs)
-    exclude = Task(exclude.Exclude, exclude.exclude)
-    prune = Task(prune.Prune, prune.prune)
-    selftest = Task(selftest.Selftest, selftest.selftest)
-    cleanup = Task(cleanup.Cleanup, cleanup.cleanup)
+    init = Task(flags.Init, "init:init")
+    doctor = Task(flags.Doctor, "doctor:doctor")
+    schema = Task(flags.Schema, "schema:schema")
+    bench = Task(flags.Bench, "bench:bench")
+    download = Task(flags.Download, "checkpoints:download")
+    convert = Task(flags.Convert, "checkpoints:convert")
+    tune_gpu = Task(flags.TuneGpu, "gpus:tune_gpu")
+    reset_gpu = Task(flags.ResetGpu, "gpus:reset_gpu")
+    upload = Task(flags.Upload, "upload:upload")
+    compare = Task(flags.Compare, "compare:compare")
+    check = Task(flags.Check, "check:check")
+    bisect = Task(flags.Bisect, "bisect:bisect")
+    report = Task(flags.Report, "report:report")
+    ingest = Task(flags.Ingest, "ingest:ingest")
+    matrix = Task(flags.Matrix, "cells:matrix")
+    submit = Task(flags.Submit, "cells:submit")
+    merge = Task(flags.Merge, "cells:merge")
+    explain = Task(flags.Explain, "explain:explain")
+    triage = Task(flags.Triage, "triage:triage")
+    runs = Task(flags.Runs, "runs:runs")
+    exclude = Task(flags.Exclude, "exclude:exclude")
+    prune = Task(flags.Prune, "prune:prune")
+    selftest = Task(flags.Selftest, "selftest:selftest")
+    cleanup = Task(flags.Cleanup, "cleanup:cleanup")
 
     def _perform(self, task: Task[...], options: Options) -> Any:
         raise NotImplementedError

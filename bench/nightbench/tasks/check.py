@@ -1,41 +1,19 @@
 """The `check` task."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from nightbench.base.errors import BadInput, carrying
-from nightbench.tasks.history import History
-from nightbench.tasks.options import Switch
-from nightbench.tasks.shared import Budget, FailOn, Format
-
-if TYPE_CHECKING:
-    from nightbench.guard.runtime import Runtime
-    from nightbench.judge.night import Night
-    from nightbench.specs.settings import Settings
-    from nightbench.tasks.chain import Call
-
-
-class Check(History, Budget, FailOn, Format):
-    """Judge the newest runs against their history.
-
-    Example: check --last 3
-    """
-
-    confirm: Switch = Switch("Rebuild the earlier environment, and measure the suspects in pairs.")
-    accept: Switch = Switch("Acknowledge what is reported, so that it does not alert again.")
-
-    def check(self, settings: Settings) -> None:
-        super().check(settings)
-        if self.csv and (self.confirm or self.accept):
-            raise BadInput("--confirm and --accept need stored runs, and a CSV has none")
+from nightbench.base.errors import carrying
+from nightbench.guard.runtime import Runtime
+from nightbench.history.notes import save_acceptances
+from nightbench.investigate.checking import add_causes
+from nightbench.judge.night import Night
+from nightbench.measure.upload import send_unsent
+from nightbench.model.incident import Kind
+from nightbench.report.incidents import check_document, check_markdown, show_check
+from nightbench.tasks.chain import Call
+from nightbench.tasks.exit_codes import raise_for_verdicts
+from nightbench.tasks.flags import Check
 
 
 def check(options: Check, call: Call) -> object:
-    from nightbench.investigate.checking import add_causes
-    from nightbench.report.incidents import check_document, check_markdown, show_check
-    from nightbench.tasks.exit_codes import raise_for_verdicts
-
     runtime, found = call.runtime, options.judge(call)
     night = found.night
     if options.plan and (doing := [name for name in ("confirm", "accept") if name in options.given()]):
@@ -60,10 +38,6 @@ def check(options: Check, call: Call) -> object:
 
 
 def _accept(night: Night, runtime: Runtime) -> None:
-    from nightbench.history.notes import save_acceptances
-    from nightbench.measure.upload import send_unsent
-    from nightbench.model.incident import Kind
-
     if acceptances := night.to_accept():
         save_acceptances(acceptances, runtime)
     send_unsent(runtime)

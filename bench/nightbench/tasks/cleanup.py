@@ -1,23 +1,14 @@
 """The `cleanup` task."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from nightbench.base import signals
 from nightbench.base.errors import carrying
+from nightbench.guard.journal import Entry
+from nightbench.machine.leftovers import finish_leftovers, leftover_entries
+from nightbench.tasks.chain import Call
+from nightbench.tasks.flags import Cleanup
 from nightbench.tasks.options import Options
-
-if TYPE_CHECKING:
-    from nightbench.guard.journal import Entry
-    from nightbench.tasks.chain import Call
-
-
-class Cleanup(Options):
-    """Undo whatever the journal still holds.
-
-    Example: cleanup --plan
-    """
 
 
 def cleanup(options: Cleanup, call: Call) -> object:
@@ -25,9 +16,6 @@ def cleanup(options: Cleanup, call: Call) -> object:
 
 
 def undo_leftovers(options: Options, call: Call, wanted: Callable[[Entry], bool]) -> object:
-    from nightbench.base import signals
-    from nightbench.machine.leftovers import finish_leftovers, leftover_entries
-
     guard, console, state_dir = call.runtime.guard, call.runtime.console, call.runtime.settings.state_dir
     if options.plan:
         steps = [guard.table.describe(entry) for entry in leftover_entries(state_dir) if wanted(entry)]

@@ -1,73 +1,28 @@
 """The `compare` task."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from nightbench.base.errors import BadInput, RunFailure, UploadFailure, carrying
-from nightbench.tasks.options import Repeated, Value
-from nightbench.tasks.shared import FailOn, Format, Measuring, Metrics, MinChange
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from nightbench.investigate.comparing import Comparison
-    from nightbench.measure.request import Request
-    from nightbench.model.run import Run
-    from nightbench.model.verdict import Verdict
-    from nightbench.specs.settings import Settings
-    from nightbench.tasks.chain import Call
-
-_CHOOSE_SIDES = ("base", "head", "env", "python", "suite", "set", "only")
-
-
-class TwoSides(Measuring, Metrics, MinChange):
-    base: Value = Value("A run, an env spec, an interpreter, date:DAY or git:REF.")
-    head: Value = Value("The same for the new side (default: --env or --python, on the working tree).")
-
-    def check(self, settings: Settings) -> None:
-        if not self.base and (self.head or not self.env):
-            task = type(self).__name__.lower()
-            raise BadInput(f"{task} needs --base, or else --env alone with a spec that has a [swap]")
-
-    def check_files(self, settings: Settings) -> None:
-        from nightbench.workloads.suite import load_cases
-
-        if self.suite and not self.head:  # another side may bring suites that the working tree lacks
-            load_cases(self.suite, self.set, (), settings.root, None)
-
-
-class Compare(TwoSides, FailOn, Format):
-    """Say whether one side is slower than another.
-
-    Example: compare --base git:main --suite llama
-    """
-
-    resume: Value = Value("Add pairs to the comparison that this run is a side of.")
-    notify: Repeated = Repeated("`github` keeps one comment on the pull request. An Apprise URL gets only bad news.")
-
-    def check(self, settings: Settings) -> None:
-        from nightbench.notify import open_target
-
-        Format.check(self, settings)
-        if "GitHub" in [open_target(word).name for word in self.notify]:
-            from nightbench.notify.github import pull_request_number
-
-            pull_request_number()
-        if not self.resume:
-            super().check(settings)
-        elif given := [name for name in _CHOOSE_SIDES if name in self.given()]:
-            raise BadInput(f"--resume measures the same sides and cases again, so it takes no --{given[0]}")
+from nightbench.base.errors import RunFailure, UploadFailure, carrying
+from nightbench.base.files import short_digest
+from nightbench.history.access import fetch_named
+from nightbench.investigate import comparing, sides
+from nightbench.investigate.comparing import Comparison
+from nightbench.investigate.explaining import with_cause
+from nightbench.judge.undecided import warnings_for
+from nightbench.measure.preview import preview_chain
+from nightbench.measure.request import Request
+from nightbench.measure.workbench import Workbench
+from nightbench.model.run import Run
+from nightbench.model.verdict import Doubt, Verdict, with_mutes
+from nightbench.notify import github, message, open_target
+from nightbench.report.verdicts import describe_change, in_order, show_verdicts, tally, title, verdicts_markdown
+from nightbench.tasks.chain import Call
+from nightbench.tasks.exit_codes import raise_for_verdicts
+from nightbench.tasks.flags import Compare, TwoSides
 
 
 def compare(options: Compare, call: Call) -> object:
-    from nightbench.investigate.explaining import with_cause
-    from nightbench.judge.undecided import warnings_for
-    from nightbench.model.verdict import Doubt, with_mutes
-    from nightbench.report.verdicts import show_verdicts, verdicts_markdown
-    from nightbench.tasks.exit_codes import raise_for_verdicts
-
     comparison = comparison_of(options, call, options.resume)
     if isinstance(comparison, dict):
         return call.show_plan(comparison)
@@ -89,10 +44,6 @@ def compare(options: Compare, call: Call) -> object:
 
 
 def _notify(targets: Sequence[str], verdicts: Sequence[Verdict], head: Run) -> None:
-    from nightbench.base.files import short_digest
-    from nightbench.notify import github, message, open_target
-    from nightbench.report.verdicts import describe_change, in_order, tally, title, verdicts_markdown
-
     bad = [verdict for verdict in in_order(verdicts) if verdict.verdict.is_bad and not verdict.muted]
     text = "\n".join(f"{title(v)}, {describe_change(v) if v.head is not None else v.reason}" for v in bad)
     # Jobs that compare other suites or environments on one pull request each keep their own comment.
@@ -112,9 +63,6 @@ def _notify(targets: Sequence[str], verdicts: Sequence[Verdict], head: Run) -> N
 
 def comparison_of(options: TwoSides, call: Call, resume: str | None = None) -> Comparison | dict[str, list[str]]:
     """Stored or measured now. With --plan, what would be measured, as `Call.show_plan` takes it."""
-    from nightbench.history.access import fetch_named
-    from nightbench.investigate import comparing, sides
-
     runtime, resumed = call.runtime, list[Path]()
     if resume:
         resumed = sides.runs_of_comparison(call.runs_named(resume)[-1], runtime)
@@ -138,9 +86,6 @@ def comparison_of(options: TwoSides, call: Call, resume: str | None = None) -> C
 
 
 def _preview(base: Request, head: Request, call: Call) -> dict[str, list[str]]:
-    from nightbench.measure.preview import preview_chain
-    from nightbench.measure.workbench import Workbench
-
     workbench, steps = Workbench(call.runtime, head), {}
     call.chain.made = []
     for name, plan in (("base", workbench.plan(base)), ("head", workbench.plan(head))):

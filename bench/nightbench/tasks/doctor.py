@@ -1,38 +1,18 @@
 """The `doctor` task."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING
 
 from nightbench.base.errors import Failure
-from nightbench.tasks.options import Switch, Value
-from nightbench.tasks.shared import Device, Envs, Gpus, Results, Uploads
-
-if TYPE_CHECKING:
-    from nightbench.tasks.chain import Call
-
+from nightbench.ci.cells import chosen_envs
+from nightbench.investigate.doctor import Health, examine
+from nightbench.measure.request import Request
+from nightbench.tasks.chain import Call
+from nightbench.tasks.flags import Doctor
 
 _ATTEMPTS = "AWS_MAX_ATTEMPTS"
 
 
-class Doctor(Envs, Device, Gpus, Uploads, Results):
-    """Say what would go wrong on this machine.
-
-    Example: doctor --env nightly --offline
-    """
-
-    changes_nothing = True
-
-    python: Value = Value("Examine this interpreter, instead of the env specs.")
-    offline: Switch = Switch("Ask no index, Hub or destination.")
-
-
 def doctor(options: Doctor, call: Call) -> object:
-    from nightbench.ci.cells import chosen_envs
-    from nightbench.investigate.doctor import Health, examine
-    from nightbench.measure.request import Request
-
     runtime, findings = call.runtime, []
     envs = [None] if options.python and not options.env else chosen_envs(options.env, runtime.settings.root)
     requests = [Request(env, options.python, options.suite, options.set) for env in envs]

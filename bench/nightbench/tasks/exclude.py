@@ -1,40 +1,14 @@
 """The `exclude` task."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from nightbench.base.errors import BadInput
-from nightbench.tasks.options import Switch, Value
-from nightbench.tasks.shared import Results
-
-if TYPE_CHECKING:
-    from nightbench.specs.settings import Settings
-    from nightbench.tasks.chain import Call
-
-
-class Exclude(Results):
-    """Keep a run out of every baseline.
-
-    Example: exclude --run latest --why "the fan had failed"
-    """
-
-    run: Value = Value("The run's id, its folder, or `latest`.")
-    why: Value = Value("The reason, which `runs` shows.")
-    undo: Switch = Switch("Bring the run back.")
-
-    def check(self, settings: Settings) -> None:
-        if not self.run:
-            raise BadInput("exclude needs --run: a run's id, its folder, or `latest`")
-        if not self.undo and not (self.why or "").strip():
-            raise BadInput("exclude needs --why, so that others can tell why the run does not count")
+from nightbench.history.access import open_history, stored_run
+from nightbench.history.notes import save_exclusion
+from nightbench.measure.upload import send_unsent
+from nightbench.tasks.chain import Call
+from nightbench.tasks.flags import Exclude
 
 
 def exclude(options: Exclude, call: Call) -> object:
-    from nightbench.history.access import open_history, stored_run
-    from nightbench.history.notes import save_exclusion
-    from nightbench.measure.upload import send_unsent
-
     runtime, name = call.runtime, str(call.with_latest(options.run))
     with open_history(runtime) as index:
         runs, excluded = {run.folder: run for run in index.runs()}, index.excluded

@@ -1,49 +1,18 @@
 """The `explain` task."""
 
-from __future__ import annotations
-
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 from nightbench.base.errors import BadInput, RunFailure, carrying, suggest
-from nightbench.tasks.compare import TwoSides, comparison_of
-from nightbench.tasks.options import Commas, Value
-
-if TYPE_CHECKING:
-    from nightbench.model.verdict import Verdict
-    from nightbench.specs.settings import Settings
-    from nightbench.tasks.chain import Call
-
-
-class Explain(TwoSides):
-    """Say why one side is slower than another.
-
-    Example: explain --base date:2026-12-01 --head date:yesterday --env nightly-cpu --suite micro
-    """
-
-    out: Value = Value("A folder for a report to file upstream, with locks, traces and a script.")
-    fail_on: Commas = Commas("The verdicts that exit 9 (default: none).")
-
-    @property
-    def folder(self) -> Path | None:
-        return Path(self.out).expanduser().absolute() if self.out else None
-
-    def check(self, settings: Settings) -> None:
-        from nightbench.base.files import nearest_existing
-
-        super().check(settings)
-        if self.folder and not (existing := nearest_existing(self.folder)).is_dir():
-            raise BadInput(f"--out takes a folder, and {existing} is a file")
+from nightbench.investigate.explaining import explain_runs
+from nightbench.investigate.filing import write_report
+from nightbench.measure.request import Stored
+from nightbench.model.verdict import Verdict, any_matches
+from nightbench.report.explanations import describe_cases
+from nightbench.tasks.chain import Call
+from nightbench.tasks.compare import comparison_of
+from nightbench.tasks.exit_codes import raise_for_verdicts
+from nightbench.tasks.flags import Explain
 
 
 def explain(options: Explain, call: Call) -> object:
-    from nightbench.investigate.explaining import explain_runs
-    from nightbench.investigate.filing import write_report
-    from nightbench.measure.request import Stored
-    from nightbench.model.verdict import any_matches
-    from nightbench.report.explanations import describe_cases
-    from nightbench.tasks.exit_codes import raise_for_verdicts
-
     comparison, runtime = comparison_of(options, call), call.runtime
     planned = {"report": [f"write it to {options.folder}"]} if options.folder else {}
     if isinstance(comparison, dict):

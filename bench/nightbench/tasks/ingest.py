@@ -1,50 +1,26 @@
 """The `ingest` task."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput, RunFailure, carrying, failing_as
 from nightbench.base.words import listed
-from nightbench.tasks.options import Repeated, Value
-from nightbench.tasks.shared import Results
-
-if TYPE_CHECKING:
-    from nightbench.model.run import Run
-    from nightbench.specs.settings import Settings
-    from nightbench.tasks.chain import Call
-
+from nightbench.formats.ingest import Importer, set_directions
+from nightbench.formats.readers import read_files
+from nightbench.formats.readers.asv import describes_results
+from nightbench.history import store
+from nightbench.measure.source import describe_source
+from nightbench.measure.upload import history_destinations, upload_runs
+from nightbench.model.run import Run
+from nightbench.report.table import show_runs
+from nightbench.tasks.chain import Call
+from nightbench.tasks.flags import Ingest
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".js", ".csv", ".tsv")
 
 
-class Ingest(Results):
-    """Turn another tool's output into a run.
-
-    Example: ingest --path results.json
-    """
-
-    makes_runs = True
-
-    path: Repeated = Repeated("A result file, or a folder of them.")
-    suite: Value = Value("The suite's name in the run (default: the file's own, or its format's).")
-    better: Repeated = Repeated("higher or lower, for metrics whose direction is not plain; or GLOB=higher.")
-    key: Repeated = Repeated("A column of a plain table that names the case; or file, or none.")
-
-    def check(self, settings: Settings) -> None:
-        from nightbench.formats.ingest import set_directions
-
-        if not self.path:
-            raise BadInput("ingest needs a file: --path FILE")
-        set_directions([], self.better)
-
-
 def _files(given: Sequence[str]) -> Iterator[tuple[Path, Path]]:
     """Yields each file, and its name below the folder that was given."""
-    from nightbench.formats.readers.asv import describes_results
-
     for path in (Path(name).expanduser() for name in given):
         inside = sorted(file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES and file.is_file())
         inside = [file for file in inside if not describes_results(file)]
@@ -54,11 +30,6 @@ def _files(given: Sequence[str]) -> Iterator[tuple[Path, Path]]:
 
 
 def ingest(options: Ingest, call: Call) -> object:
-    from nightbench.formats.ingest import Importer
-    from nightbench.formats.readers import read_files
-    from nightbench.measure.source import describe_source
-    from nightbench.measure.upload import history_destinations, upload_runs
-
     runtime, results = call.runtime, call.runtime.settings.results
     history, names = history_destinations(runtime), dict(_files(options.path))
     reports, problems = read_files(names, options.key, "--key", options.suite)
@@ -80,8 +51,6 @@ def ingest(options: Ingest, call: Call) -> object:
 
 
 def _direct_and_warn(by_file: dict[Path, list[Run]], rules: Sequence[str], call: Call) -> None:
-    from nightbench.formats.ingest import set_directions
-
     warn, unused = call.runtime.console.warn, set(rules)
     for path, runs in by_file.items():
         cases = [case for run in runs for case in run.cases]
@@ -99,9 +68,6 @@ def _direct_and_warn(by_file: dict[Path, list[Run]], rules: Sequence[str], call:
 
 
 def _store(runs: list[Run], replaced: set[str], call: Call) -> object:
-    from nightbench.history import store
-    from nightbench.report.table import show_runs
-
     console, results = call.runtime.console, call.runtime.settings.results
     new = {run.id for run in runs if not (results / run.id / store.RECORD).exists()}
     with failing_as(RunFailure, f"store results in {results}"):

@@ -1,30 +1,15 @@
 """The `init` task."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput, failing_as
-from nightbench.tasks.options import Options, Value
-
-if TYPE_CHECKING:
-    from nightbench.tasks.chain import Call
-
-
-class Init(Options):
-    """Set up this repository. Nothing is overwritten.
-
-    Example: init --plan
-    """
-
-    workflow: Value = Value("Write only this example workflow, and what it needs. An unknown name lists them.")
+from nightbench.ci.starter import existing, lines_to_add, starter_files, warn_unless_at_the_top
+from nightbench.tasks.catalogue import TASKS
+from nightbench.tasks.chain import Call
+from nightbench.tasks.flags import Init
 
 
 def init(options: Init, call: Call) -> object:
-    from nightbench.ci.starter import existing, lines_to_add, starter_files, warn_unless_at_the_top
-    from nightbench.tasks.catalogue import TASKS
-
     root, console = call.runtime.settings.root, call.runtime.console
     wanted = starter_files(options.workflow, call.runtime)
     present = {target: found for target in wanted if (found := existing(target, root))}

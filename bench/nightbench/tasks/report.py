@@ -1,49 +1,24 @@
 """The `report` task."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from nightbench.base.errors import BadInput, NoRuns, failing_as, suggest
-from nightbench.tasks.history import History
-from nightbench.tasks.options import Value
-
-if TYPE_CHECKING:
-    from nightbench.guard.runtime import Runtime
-    from nightbench.investigate.past_comparisons import Sides
-    from nightbench.judge.night import Night
-    from nightbench.specs.settings import Settings
-    from nightbench.tasks.chain import Call
-
-
-class Report(History):
-    """Write the history as one HTML page, or Markdown.
-
-    Example: report --out report.html
-    """
-
-    out: Value = Value("The file to write (default: report.html in the current folder).")
-    format: Value = Value("html or markdown (default: by the file's name). Markdown with no --out is printed.")
-
-    @property
-    def kind(self) -> str:
-        by_name = "markdown" if (self.out or "").lower().endswith((".md", ".markdown")) else "html"
-        return "markdown" if self.format == "md" else self.format or by_name
-
-    def check(self, settings: Settings) -> None:
-        if self.kind not in ("html", "markdown"):
-            raise BadInput(f"unknown format '{self.kind}'. {suggest(self.kind, ('html', 'markdown'))}")
+from nightbench.base import files
+from nightbench.base.errors import BadInput, NoRuns, failing_as
+from nightbench.base.masking import mask
+from nightbench.guard.runtime import Runtime
+from nightbench.history.access import open_history
+from nightbench.investigate.checking import LEFT_OUT, add_causes
+from nightbench.investigate.past_comparisons import Sides, describe_comparisons, find_comparisons
+from nightbench.judge.incidents import hold_back_dismissed
+from nightbench.judge.night import Night, Rules
+from nightbench.model.series import Histories
+from nightbench.report.incidents import check_markdown
+from nightbench.report.page.document import render_page
+from nightbench.tasks.chain import Call
+from nightbench.tasks.flags import Report
 
 
 def report(options: Report, call: Call) -> object:
-    from nightbench.base import files
-    from nightbench.history.access import open_history
-    from nightbench.investigate.checking import LEFT_OUT
-    from nightbench.investigate.past_comparisons import find_comparisons
-    from nightbench.judge.night import Night, Rules
-    from nightbench.model.series import Histories
-
     runtime, kind, stored, comparisons = call.runtime, options.kind, 0, []
     if kind == "html" and not options.csv:
         with open_history(runtime) as index:
@@ -68,13 +43,6 @@ def report(options: Report, call: Call) -> object:
 
 
 def _text(kind: str, night: Night, comparisons: list[Sides], runtime: Runtime) -> str:
-    from nightbench.base.masking import mask
-    from nightbench.investigate.checking import add_causes
-    from nightbench.investigate.past_comparisons import describe_comparisons
-    from nightbench.judge.incidents import hold_back_dismissed
-    from nightbench.report.incidents import check_markdown
-    from nightbench.report.page.document import render_page
-
     add_causes(night, runtime)
     hold_back_dismissed(night)
     if kind == "markdown":

@@ -1,51 +1,24 @@
 """The `runs` task."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from nightbench.base import files
 from nightbench.base.errors import BadInput, NoRuns, failing_as
-from nightbench.tasks.options import Repeated, Value
-from nightbench.tasks.shared import Results
-
-if TYPE_CHECKING:
-    from nightbench.guard.runtime import Runtime
-    from nightbench.judge.where import Where
-    from nightbench.model.run import Run
-    from nightbench.model.series import RunInfo
-    from nightbench.specs.settings import Settings
-    from nightbench.tasks.chain import Call
-
-
-class Runs(Results):
-    """List the stored runs, show one, or write their values as a table.
-
-    Example: runs --where env=nightly --out values.csv
-    """
-
-    where: Repeated = Repeated("KEY=GLOB: only these, by env, status, branch, gpu, suite, case, metric and more.")
-    run: Value = Value("Show this run: its id, its folder, or `latest`.")
-    out: Value = Value("Write every value to this CSV file, one in each row.")
-
-    def check(self, settings: Settings) -> None:
-        from nightbench.judge.where import Where
-
-        Where(self.where)
-        if self.out and Path(self.out).suffix.lower() not in (".csv", ""):
-            raise BadInput(f"runs writes a CSV table, so --out takes FILE.csv, not {self.out}")
-        if self.run and self.where and not self.out:
-            raise BadInput("--run shows a whole run. With it, --where only chooses the values for --out")
+from nightbench.guard.runtime import Runtime
+from nightbench.history.access import fetch_records, open_history, stored_run
+from nightbench.history.store import read_run
+from nightbench.judge.where import Where
+from nightbench.model.digest import describe
+from nightbench.model.run import Run
+from nightbench.model.series import RunInfo
+from nightbench.report.table import show_runs
+from nightbench.report.values import RUN_KEYS, case_keys, fitting_cases, has_run, run_facts, write_values
+from nightbench.tasks.chain import Call
+from nightbench.tasks.flags import Runs
 
 
 def runs(options: Runs, call: Call) -> object:
-    from nightbench.history.access import open_history, stored_run
-    from nightbench.history.store import read_run
-    from nightbench.judge.where import Where
-    from nightbench.model.digest import describe
-    from nightbench.report.values import RUN_KEYS, case_keys, fitting_cases, has_run
-
     runtime, where = call.runtime, Where(options.where)
     with open_history(runtime) as index:
         stored, excluded = {index.results / run.folder: run for run in index.runs()}, index.excluded
@@ -73,16 +46,11 @@ def runs(options: Runs, call: Call) -> object:
 
 
 def _records(folders: list[Path], runtime: Runtime) -> Iterator[Run]:
-    from nightbench.history.access import fetch_records
-    from nightbench.history.store import read_run
-
     fetch_records(folders, runtime)
     return (read_run(folder) for folder in folders)
 
 
 def _show(run: Run, folder: Path, excluded: dict[str, str], runtime: Runtime) -> object:
-    from nightbench.report.table import show_runs
-
     show_runs([run], [folder], runtime.console)
     if why := excluded.get(run.id):
         runtime.console.line(f"It is excluded from every baseline: {why}")
@@ -90,8 +58,6 @@ def _show(run: Run, folder: Path, excluded: dict[str, str], runtime: Runtime) ->
 
 
 def _list(runs: list[RunInfo], excluded: dict[str, str], lacking: Collection[str], runtime: Runtime) -> object:
-    from nightbench.report.values import run_facts
-
     def row(run: RunInfo) -> list[str]:
         cases = ", ".join(f"{count} {status}" for status, count in run.cases.items())
         commit = " ".join(filter(None, (run.branch, (run.sha or "")[:10])))
@@ -111,8 +77,6 @@ def _list(runs: list[RunInfo], excluded: dict[str, str], lacking: Collection[str
 
 def _write(folders: list[Path], where: Where, excluded: dict[str, str], out: Path, runtime: Runtime) -> int:
     """Row by row, as a year's table is larger than memory."""
-    from nightbench.base import files
-    from nightbench.report.values import write_values
 
     def write(path: Path) -> int:
         with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:

@@ -1,48 +1,19 @@
 """The `triage` task."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from nightbench.base.errors import BadInput, carrying
-from nightbench.tasks.history import History
-from nightbench.tasks.options import Repeated, Value
-from nightbench.tasks.shared import FailOn, Format
-
-if TYPE_CHECKING:
-    from nightbench.specs.settings import Settings
-    from nightbench.tasks.chain import Call
-
-
-class Triage(History, FailOn, Format):
-    """Check the history, then confirm, bisect and explain each incident, and tell people.
-
-    Example: triage --budget 2h --notify github
-    """
-
-    notify: Repeated = Repeated("`github`, or a URL that Apprise takes. Write a secret one as '${VARIABLE}'.")
-    budget: Value = Value("How long to go on measuring, for all incidents together (default: 30m).")
-
-    def check(self, settings: Settings) -> None:
-        from nightbench.notify import open_target
-
-        super().check(settings)
-        if self.csv:
-            raise BadInput("triage needs stored runs, and a CSV has none. `check --csv` judges one")
-        for word in settings.notify:
-            open_target(word)
+from nightbench.investigate import triage as triaging
+from nightbench.investigate.announcing import Announcer
+from nightbench.investigate.checking import add_causes
+from nightbench.judge.incidents import hold_back_dismissed
+from nightbench.notify import open_target
+from nightbench.report.incidents import check_markdown
+from nightbench.report.triage import show_triage, triage_document
+from nightbench.tasks.chain import Call
+from nightbench.tasks.exit_codes import raise_for_verdicts
+from nightbench.tasks.flags import Triage
 
 
 def triage(options: Triage, call: Call) -> object:
-    from nightbench.investigate import triage as triaging
-    from nightbench.investigate.announcing import Announcer
-    from nightbench.investigate.checking import add_causes
-    from nightbench.judge.incidents import hold_back_dismissed
-    from nightbench.notify import open_target
-    from nightbench.report.incidents import check_markdown
-    from nightbench.report.triage import show_triage, triage_document
-    from nightbench.tasks.exit_codes import raise_for_verdicts
-
     runtime, targets = call.runtime, list(map(open_target, call.runtime.settings.notify))
     found = options.judge(call)
     night, notes = found.night, found.notes

@@ -1,36 +1,36 @@
-"""The `convert` task."""
-
-from __future__ import annotations
+"""The `download` and `convert` tasks."""
 
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput
-from nightbench.tasks.download import Download, described
-from nightbench.tasks.options import Value
+from nightbench.checkpoints.convert import describe_conversion, make_pth
+from nightbench.checkpoints.source import Source, describe_fetch, fetch
+from nightbench.envs.build import Surroundings, build_environment, existing_environment
+from nightbench.envs.recipe import Needs
+from nightbench.measure.checkpoints import unpickler
+from nightbench.measure.request import DEFAULT_ENV
+from nightbench.specs.envspec import load_envspec
+from nightbench.tasks.chain import Call
+from nightbench.tasks.flags import Convert, Download
 
-if TYPE_CHECKING:
-    from nightbench.checkpoints.source import Source
-    from nightbench.tasks.chain import Call
+
+def described(source: Source) -> dict[str, str | None]:
+    return {"model": source.ref.model, "revision": source.commit, "folder": str(source.folder)}
 
 
-class Convert(Download):
-    """Write a model as gpt-fast's model.pth.
-
-    Example: convert --model owner/name
-    """
-
-    out: Value = Value("The file to write (default: model.pth beside the weights).")
-    env: Value = Value("The env spec whose torch reads .bin weights (default: pinned).")
-    python: Value = Value("An interpreter with torch, to read .bin weights.")
+def download(options: Download, call: Call) -> object:
+    source, console = options.source(call.runtime.settings), call.runtime.console
+    if options.plan:
+        return call.show_plan({"download": [describe_fetch(source)]})
+    console.step(f"Checkpoint {source.ref.model}")
+    fetch(source, call.runtime)
+    console.line(f"The model is in {source.folder}")
+    return described(source)
 
 
 def convert(options: Convert, call: Call) -> object:
-    from nightbench.checkpoints.convert import describe_conversion, make_pth
-    from nightbench.checkpoints.source import describe_fetch, fetch
-
     source, runtime = options.source(call.runtime.settings), call.runtime
     if out := options.out:
         if not source.weights:
@@ -47,12 +47,6 @@ def convert(options: Convert, call: Call) -> object:
 
 def _unpickle(shards: Sequence[Path], folder: Path, source: Source, options: Convert, call: Call) -> list[Path]:
     """Only .bin weights need an environment, so only they pay for these imports."""
-    from nightbench.envs.build import Surroundings, build_environment, existing_environment
-    from nightbench.envs.recipe import Needs
-    from nightbench.measure.checkpoints import unpickler
-    from nightbench.measure.request import DEFAULT_ENV
-    from nightbench.specs.envspec import load_envspec
-
     runtime = call.runtime
     if options.python:
         environment = existing_environment(options.python, Needs(["torch"], []), runtime)
