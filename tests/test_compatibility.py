@@ -9,7 +9,7 @@ import jsonschema
 
 from nightbench.base.files import sha256_of
 from nightbench.guard.journal import boot_id
-from nightbench.workloads.schemas import schema_of
+from nightbench.workloads.suite import schema_of
 from support.gpus import A100
 from support.wheels import add_wheel
 

@@ -5,7 +5,7 @@ import os
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from nightbench.stores.items import Item, safe_key
+from nightbench.stores.base import Item, safe_key
 
 NAMES = st.lists(st.binary(min_size=1, max_size=255).map(os.fsdecode), min_size=1, max_size=8)
 

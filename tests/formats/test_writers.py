@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from nightbench.formats.readers import read_results
-from nightbench.stores.items import safe_key
+from nightbench.stores.base import safe_key
 from support.datasets import DatasetHub
 
 # The columns of benchmark.oss_ci_benchmark_v3.

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from botocore.exceptions import ClientError
 
-from nightbench.stores.items import Item
+from nightbench.stores.base import Item
 from nightbench.stores.s3 import S3Store
 from support.s3 import READER, WRITER, Tally
 

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from nightbench.machine.default_clock import choose_tuning
+from nightbench.machine.tuning import choose_tuning
 from nightbench.model.conditions import Clocks
 from nightbench.model.driver import LOCKED_CLOCK, Driver, Gpu, Limits
 from support.histories import as_run

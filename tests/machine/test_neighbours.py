@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from nightbench.machine import load, other_processes
-from nightbench.machine.load import CpuClaim, LoadWatch
+from nightbench.machine import host, other_processes
+from nightbench.machine.host import CpuClaim, LoadWatch
 from nightbench.machine.other_processes import Neighbours
 from nightbench.model.driver import Gpu, Process, Usage
 from support.project import REPOSITORY, wait_until
@@ -79,15 +79,15 @@ def test_under_the_hosts_pids_a_process_of_ours_shows_by_the_device_that_it_has_
 
 
 def test_the_cpu_time_of_our_processes_counts_as_ours_while_they_live_and_after():
-    before = load.our_cpu_seconds()
+    before = host.our_cpu_seconds()
     with child("import time; any(time.process_time() > 0.2 for _ in iter(int, 1))"):
-        assert load.our_cpu_seconds() - before >= 0.15
-    assert load.our_cpu_seconds() - before >= 0.15
+        assert host.our_cpu_seconds() - before >= 0.15
+    assert host.our_cpu_seconds() - before >= 0.15
 
 
 @pytest.mark.slow
 def test_a_run_on_the_same_cpus_is_noticed_also_if_it_came_and_went(tmp_path):
-    claiming = "from nightbench.machine.load import *; CpuClaim(os.open(sys.argv[1], os.O_RDWR))"
+    claiming = "from nightbench.machine.host import *; CpuClaim(os.open(sys.argv[1], os.O_RDWR))"
     with (tmp_path / "cpus").open("w+b") as file:
         claim = CpuClaim(file.fileno())
         earlier = LoadWatch(True, claim)
@@ -99,10 +99,10 @@ def test_a_run_on_the_same_cpus_is_noticed_also_if_it_came_and_went(tmp_path):
 
 
 def test_a_busy_case_gives_every_reason(monkeypatch):
-    monkeypatch.setattr(load, "usable_cpus", lambda: [0, 1])
-    monkeypatch.setattr(load, "time", SimpleNamespace(monotonic=iter([0, 100]).__next__))
+    monkeypatch.setattr(host, "usable_cpus", lambda: [0, 1])
+    monkeypatch.setattr(host, "time", SimpleNamespace(monotonic=iter([0, 100]).__next__))
     readings = iter([(0, 0), (150, 20)])
-    monkeypatch.setattr(load, "_busy_and_stolen_seconds", lambda cpus: next(readings))
+    monkeypatch.setattr(host, "_busy_and_stolen_seconds", lambda cpus: next(readings))
     shared = SimpleNamespace(arrivals=lambda: [1, 1], is_shared=lambda: True)
     assert LoadWatch(False, shared).finish()[1].split(", and ") == [
         "another run of nightbench measured on these CPUs at the same time",

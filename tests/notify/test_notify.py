@@ -7,7 +7,6 @@ import time
 
 import pytest
 
-from nightbench.notify import github_api
 from support.github import BOT
 
 pytestmark = [pytest.mark.in_process, pytest.mark.slow]
@@ -17,8 +16,8 @@ HOSTILE = "@octocat #12 GH-3 <!channel> [x](http://e.test) ``` *b*"
 @pytest.fixture
 def nights(project, monkeypatch):
     """Ingested, so that nothing can be measured again."""
-    monkeypatch.setattr(github_api, "_BETWEEN_WRITES_SECONDS", 0)
-    monkeypatch.setattr(github_api, "_PAUSES", (0, 0))
+    monkeypatch.setattr("nightbench.notify.github._BETWEEN_WRITES_SECONDS", 0)
+    monkeypatch.setattr("nightbench.notify.github._PAUSES", (0, 0))
     days = iter(range(60))
 
     def add(*costs):

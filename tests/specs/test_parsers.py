@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from nightbench.base import masking
 from nightbench.base.errors import BadInput
 from nightbench.envs.index import parse_wheels
-from nightbench.machine.default_clock import nearest_step
+from nightbench.machine.tuning import nearest_step
 from nightbench.model.run import Metric
 from nightbench.specs.envspec import load_envspec
 from nightbench.specs.requirements import parse_arguments

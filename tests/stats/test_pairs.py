@@ -6,8 +6,8 @@ import random
 import pytest
 
 from nightbench.judge.pairs import Pairs, Process
-from nightbench.stats import paired
-from nightbench.stats.finding import ERROR_RATE
+from nightbench.stats import comparison
+from nightbench.stats.comparison import ERROR_RATE
 from support.histories import as_case
 
 LUCK = {
@@ -32,7 +32,7 @@ def verdict_of(chance, luck, change, most):
     differences = []
     for _ in range(most):
         differences.append(pair_of_processes(chance, luck, change))
-        if (verdict := paired.judge_pairs(differences, ERROR_RATE, 0.02).verdict) != "inconclusive":
+        if (verdict := comparison.judge_pairs(differences, ERROR_RATE, 0.02).verdict) != "inconclusive":
             break
     return verdict
 
@@ -59,7 +59,7 @@ def test_the_rule_for_a_large_slowdown_errs_at_most_once_in_200(luck):
     chance, alarms = random.Random(1), 0
     for _ in range(3000):
         differences = [luck(chance) - luck(chance) for _ in range(12)]
-        alarms += any(paired.large_slowdown(differences[:count], ERROR_RATE) for count in range(1, 13))
+        alarms += any(comparison.large_slowdown(differences[:count], ERROR_RATE) for count in range(1, 13))
     assert alarms <= 15
 
 
@@ -77,11 +77,11 @@ def test_the_rule_for_a_large_slowdown_errs_at_most_once_in_200(luck):
     ],
 )
 def test_few_pairs_are_enough_only_if_all_show_a_large_slowdown_and_agree(ratios, verdict):
-    assert paired.judge_pairs(list(map(math.log, ratios)), ERROR_RATE / 2, 0.02).verdict == verdict
+    assert comparison.judge_pairs(list(map(math.log, ratios)), ERROR_RATE / 2, 0.02).verdict == verdict
 
 
 def test_a_large_slowdown_below_the_smallest_change_that_matters_is_not_called():
-    assert paired.judge_pairs([math.log(1.6)] * 4, ERROR_RATE, min_change=0.9).verdict == "inconclusive"
+    assert comparison.judge_pairs([math.log(1.6)] * 4, ERROR_RATE, min_change=0.9).verdict == "inconclusive"
 
 
 def test_the_values_beside_a_ratio_count_each_turn_once_as_it_does():
@@ -107,7 +107,7 @@ def test_a_neighbour_that_halves_the_speed_in_bursts_leaves_identical_sides_the_
             0
         ]
 
-    verdicts = [paired.judge_pairs([difference() for _ in range(14)], ERROR_RATE, 0.05).verdict for _ in range(20)]
+    verdicts = [comparison.judge_pairs([difference() for _ in range(14)], ERROR_RATE, 0.05).verdict for _ in range(20)]
     assert verdicts == ["same"] * 20
 
 
@@ -121,6 +121,6 @@ def test_a_turns_cold_first_sample_is_compared_with_the_other_sides_first():
 
 def test_the_foreseen_pairs_do_settle_it():
     differences = [0.06, 0.02, -0.01, 0.09]
-    more = paired.pairs_to_settle(differences, 0.01, 0.02)
-    verdicts = [paired.judge_pairs((differences * 99)[: 4 + n], 0.01, 0.02).verdict for n in (more // 2, more)]
+    more = comparison.pairs_to_settle(differences, 0.01, 0.02)
+    verdicts = [comparison.judge_pairs((differences * 99)[: 4 + n], 0.01, 0.02).verdict for n in (more // 2, more)]
     assert verdicts == ["inconclusive", "regressed"]

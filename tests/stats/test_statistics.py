@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nightbench.stats import paired
-from nightbench.stats.finding import ERROR_RATE, error_shares
-from nightbench.stats.unpaired import judge_runs, t_quantile
+from nightbench.stats import comparison
+from nightbench.stats.comparison import ERROR_RATE, error_shares, judge_runs, t_quantile
 
 NOISES = {
     "normal": lambda chance, step: chance.gauss(0, 0.04),
@@ -24,7 +23,7 @@ def look_after_every_pair(chance, noise, change, error_rate, most=40):
     for pair in range(most):
         first, second = noise(chance, 2 * pair), noise(chance, 2 * pair + 1)
         differences.append(change + chance.choice([first - second, second - first]))
-        if pair >= 5 and (finding := paired.judge_pairs(differences, error_rate, 0.02)).verdict != "inconclusive":
+        if pair >= 5 and (finding := comparison.judge_pairs(differences, error_rate, 0.02)).verdict != "inconclusive":
             break
     return finding
 
@@ -63,8 +62,8 @@ def test_a_quiet_machine_is_called_same_and_a_tiny_change_is_no_regression():
 
 @given(st.lists(st.floats(-2, 2), min_size=1, max_size=30), st.floats(-1, 1))
 def test_the_interval_moves_and_mirrors_with_the_data(differences, offset):
-    low, high = paired.interval(differences, 0.05)
-    assert paired.interval([offset - value for value in differences], 0.05) == pytest.approx(
+    low, high = comparison.interval(differences, 0.05)
+    assert comparison.interval([offset - value for value in differences], 0.05) == pytest.approx(
         (offset - high, offset - low), abs=1e-4
     )
 

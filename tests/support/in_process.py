@@ -10,7 +10,7 @@ from unittest import mock
 
 from nightbench.base import masking, signals
 from nightbench.cli import program
-from nightbench.machine import load
+from nightbench.machine import host
 from nightbench.tasks import guardian
 from support.project import Project, Result
 
@@ -24,7 +24,7 @@ def inside(project, cwd=None):
         mock.patch.object(tempfile, "tempdir", str(project.tmp)),
         mock.patch.object(masking, "_declared", set()),
         mock.patch.object(guardian, "open_driver", lambda: project.driver),
-        mock.patch.object(load, "_SHORTEST_JUDGED_SECONDS", math.inf),  # the other tests' load flags no run
+        mock.patch.object(host, "_SHORTEST_JUDGED_SECONDS", math.inf),  # the other tests' load flags no run
         mock.patch.object(sys, "dont_write_bytecode", sys.dont_write_bytecode),  # invoke sets it
     ):
         try:

@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 
 from nightbench.envs.jobs import Job
-from nightbench.workloads.context import CaseContext
+from nightbench.workloads.base import CaseContext
 
 _real_argv = Job.argv
 

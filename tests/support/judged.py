@@ -3,7 +3,7 @@
 import time
 
 from nightbench.history.store import read_run
-from nightbench.judge.branches import order_by_date
+from nightbench.judge.baseline import order_by_date
 from nightbench.judge.histories import build_histories
 from nightbench.judge.night import Night, Rules
 from nightbench.model.digest import digest

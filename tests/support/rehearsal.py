@@ -22,8 +22,8 @@ SCRIPT = """
 """
 # The other tests' load must not flag a night, which would hold its verdict back.
 COMMAND = """
-    import nightbench.machine.load
-    nightbench.machine.load._SHORTEST_JUDGED_SECONDS = float("inf")
+    import nightbench.machine.host
+    nightbench.machine.host._SHORTEST_JUDGED_SECONDS = float("inf")
     import nightbench.__main__
 """
 

@@ -7,7 +7,7 @@ import pytest
 
 from nightbench.base.errors import BadInput
 from nightbench.model.run import Metric, Reading
-from nightbench.workloads.printed import read_printed
+from nightbench.workloads.outputs import read_printed
 from nightbench.workloads.suite import load_suite
 from nightbench.workloads.torchbench import drop_gpu_peak_mem
 

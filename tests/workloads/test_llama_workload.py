@@ -7,7 +7,7 @@ import torch
 from nightbench.envs.environment import Interpreter
 from nightbench.worker import compiling, llama
 from nightbench.worker.protocol import Problem
-from nightbench.workloads.context import CaseContext
+from nightbench.workloads.base import CaseContext
 from nightbench.workloads.llama import _with_short_spins
 from support.models import Layout, save_model
 from support.project import commit_all, git

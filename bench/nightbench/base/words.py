@@ -1,4 +1,4 @@
-"""Counts and lists as they are written in messages."""
+"""Numbers, counts and lists as they are written in messages."""
 
 from collections.abc import Iterable
 
@@ -19,3 +19,7 @@ def listed(texts: Iterable[str], most: int, separator: str = ", ") -> str:
     every = list(texts)
     shown = separator.join(every[:most])
     return f"{shown} and {len(every) - most} more" if len(every) > most else shown
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"

@@ -13,8 +13,9 @@ from nightbench.history.store import read_run
 from nightbench.model.run import Status, without_repeats
 from nightbench.specs.documents import validate
 from nightbench.stores import open_store
-from nightbench.stores.base import Store
-from nightbench.stores.items import Item
+from nightbench.stores.base import Item, Store
+
+_WRITE_FILES = ("torchbench", "torchbench-dynamo", "command")
 
 
 class Format(NamedTuple):
@@ -23,7 +24,6 @@ class Format(NamedTuple):
     workloads: tuple[str, ...] = ()  # the only ones that it takes
 
 
-_WRITE_FILES = ("torchbench", "torchbench-dynamo", "command")
 FORMATS = {
     "native": Format(native.items, "files"),
     "v3": Format(v3.items, "finished case with a number"),

@@ -19,8 +19,7 @@ from nightbench.model.digest import describe, parse_rows
 from nightbench.model.run import Run, Status
 from nightbench.model.series import RunInfo
 from nightbench.stores import open_store
-from nightbench.stores.base import HistoryStore
-from nightbench.stores.items import safe_key
+from nightbench.stores.base import HistoryStore, safe_key
 
 _MOST_AFTER_AN_UPLOAD = 50  # a job that only measures does not fetch a whole history to index it
 _connected: dict[tuple[str, Console], HistoryStore] = {}  # each task has a console of its own

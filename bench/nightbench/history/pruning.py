@@ -1,7 +1,8 @@
-"""Removes the bulk of old runs, here and in a remote history. Every number stays."""
+"""Removes the bulk of old runs, here and in a remote history: logs, traces and telemetry. Every number stays."""
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,11 +13,24 @@ from nightbench.base.errors import RunFailure, failing_as
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.access import open_history, open_mirror, sync_history
-from nightbench.history.bulk import is_log_or_trace, without_telemetry
 from nightbench.history.mirror import Mirror, record_key
-from nightbench.stores.items import Item
+from nightbench.model.run import Run
+from nightbench.stores.base import Item
+
+_LOG_OR_TRACE = re.compile(
+    r"(^|/)(log\.txt|[^/]*\.(log|nsys-rep|ncu-rep|qdrep|pftrace)|([^/]*[._-])?trace([._-]?\d+)*\.json)(\.gz)?$"
+)
 
 _BATCH = 50
+
+
+def is_log_or_trace(name: str) -> bool:
+    return bool(_LOG_OR_TRACE.search(name))
+
+
+def without_telemetry(run: Run) -> object:
+    """The run's document. The flags that were derived from the telemetry stay."""
+    return run.model_copy(update={"cases": [case.without("telemetry") for case in run.cases]}).as_json()
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,15 @@ from nightbench.history.index import VERSION, Entry, Index, Source
 from nightbench.history.mirror import Mirror, is_record
 from nightbench.history.notes import NOTE_FOLDERS
 from nightbench.model.dates import newest_first
-from nightbench.stores.items import Item, safe_key
+from nightbench.stores.base import Item, safe_key
 
 _PACKS = ".index"
 _NAME = re.compile(rf"{re.escape(_PACKS)}/pack-{VERSION}-[0-9a-f]{{32}}\.zip")
 # A new pack takes in the smaller ones, until the next is this many times its size. So there are never more than a few.
 _GROWTH = 3
+# A large bucket is listed by folder, which does not show a record that was replaced. The newest are asked about.
+_NEWEST_ASKED = 12
+_MOST_LOOSE, _MOST_LOOSE_BYTES = 5, 8_000_000
 
 
 def is_pack(key: str) -> bool:
@@ -74,11 +77,6 @@ def to_replace(packs: list[Pack], outdated: list[Pack], new_members: int) -> lis
             replaced.append(pack)
             size += len(pack.versions)
     return replaced
-
-
-# A large bucket is listed by folder, which does not show a record that was replaced. The newest are asked about.
-_NEWEST_ASKED = 12
-_MOST_LOOSE, _MOST_LOOSE_BYTES = 5, 8_000_000
 
 
 class Sync:

@@ -15,9 +15,8 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history.access import open_history
 from nightbench.history.index import Index
 from nightbench.history.notes import ACCEPTED, INCIDENTS, IncidentNotes, load_acceptances, note_files
-from nightbench.judge.baseline import move_strays
+from nightbench.judge.baseline import move_strays, order_by_date
 from nightbench.judge.bookmark import Bookmark
-from nightbench.judge.branches import order_by_date
 from nightbench.judge.histories import build_histories
 from nightbench.judge.incidents import update_incidents
 from nightbench.judge.night import Night, Rules

@@ -15,8 +15,8 @@ from nightbench.history.access import complete_run
 from nightbench.history.store import RECORD, read_run
 from nightbench.judge.causes.cases import Witness, as_slowdown, explain_case, is_of_speed, main_verdict, ratio_of
 from nightbench.measure.request import Stored
+from nightbench.model.bisection import ExplainedCase, Explanation
 from nightbench.model.evidence import Evidence
-from nightbench.model.explanation import ExplainedCase, Explanation
 from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.model.verdict import CauseKind, Outcome, Verdict
 

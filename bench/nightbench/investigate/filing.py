@@ -22,9 +22,8 @@ from nightbench.history.access import complete_run
 from nightbench.investigate.explaining import good_entries, witness
 from nightbench.investigate.reproducer import reproducer
 from nightbench.measure.request import Stored
-from nightbench.model.bisection import CommitRange
+from nightbench.model.bisection import CommitRange, ExplainedCase
 from nightbench.model.evidence import Evidence
-from nightbench.model.explanation import ExplainedCase
 from nightbench.model.run import CaseRecord, Run
 from nightbench.report.explanations import findings_page, reproducing_page
 

@@ -15,8 +15,7 @@ from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.run import CaseRecord, Metric, Run, Status, comes_and_goes
 from nightbench.model.series import SeriesKey
 from nightbench.model.verdict import Doubt, Finding, Outcome, Verdict, any_matches, differing_packages
-from nightbench.stats.finding import error_shares
-from nightbench.stats.unpaired import judge_runs
+from nightbench.stats.comparison import error_shares, judge_runs
 
 # A case's key and a metric give the series' noise between runs, and from how many runs it is known.
 NoiseOf = Callable[[str, str], tuple[float, int]]

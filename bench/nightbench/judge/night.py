@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nightbench.base.words import listed
-from nightbench.judge.branches import FUTURE, OnBranch, assign_lines
+from nightbench.judge.baseline import FUTURE, OnBranch, assign_lines
 from nightbench.judge.cases import Checked, judge_case
 from nightbench.judge.shifts import Line
 from nightbench.judge.silence import Successors, describe_age, usual_silence

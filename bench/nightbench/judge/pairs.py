@@ -10,8 +10,8 @@ from typing import NamedTuple, Self
 from nightbench.model import units
 from nightbench.model.run import CaseRecord
 from nightbench.model.verdict import Finding
-from nightbench.stats import paired
-from nightbench.stats.finding import worsening
+from nightbench.stats import comparison
+from nightbench.stats.comparison import worsening
 
 
 class Process(NamedTuple):
@@ -66,7 +66,7 @@ class Pairs:
         return list(map(statistics.median, self.values))
 
     def finding(self) -> Finding:
-        return paired.judge_pairs(self.differences, self.error_rate, self.min_change)
+        return comparison.judge_pairs(self.differences, self.error_rate, self.min_change)
 
     def may_have_changed(self, finding: Finding) -> bool:
         """Whether it looks worse. While the pairs are too few for an interval, any one that differs is enough."""
@@ -75,7 +75,7 @@ class Pairs:
 
     def remedy(self) -> str:
         """What would settle an undecided metric."""
-        if not (more := paired.pairs_to_settle(self.differences, self.error_rate, self.min_change)):
+        if not (more := comparison.pairs_to_settle(self.differences, self.error_rate, self.min_change)):
             return "only a quieter machine"
         seconds = more * self.seconds
         return f"about {math.ceil(seconds)} s more" if seconds < 120 else f"about {math.ceil(seconds / 60)} min more"

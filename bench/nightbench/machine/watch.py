@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nightbench.machine.load import LoadWatch
+from nightbench.machine.host import LoadWatch
 from nightbench.machine.other_processes import IDLE_PERCENT, Neighbours, Patience
 from nightbench.model.driver import LOCKED_CLOCK, POWER_CAP, Sensors, Tuning
 from nightbench.model.run import CaseRecord

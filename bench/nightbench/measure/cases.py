@@ -20,8 +20,7 @@ from nightbench.history.store import OpenRun, timestamp
 from nightbench.measure.sides import Side
 from nightbench.model.run import CaseRecord, Reading, Status
 from nightbench.report.table import headline
-from nightbench.workloads.base import Case, Measurement, Suite
-from nightbench.workloads.context import CaseContext, RunJob
+from nightbench.workloads.base import Case, CaseContext, Measurement, RunJob, Suite
 
 _PAIRS_WITH_EVIDENCE = 2
 _INDUCTOR, _TRITON = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"

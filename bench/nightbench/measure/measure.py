@@ -11,10 +11,9 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.access import fetch_newest
 from nightbench.history.store import OpenRun
-from nightbench.machine.default_clock import EarlierRuns
-from nightbench.machine.load import claim_cpus
+from nightbench.machine.host import claim_cpus
 from nightbench.machine.selection import Selection
-from nightbench.machine.tuning import tuned
+from nightbench.machine.tuning import EarlierRuns, tuned
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.resume import skip_finished
 from nightbench.measure.runs import Runs

@@ -14,13 +14,12 @@ from nightbench.envs.jobs import Job, Player, pipes_in
 from nightbench.guard.child import Ticker
 from nightbench.guard.runtime import Runtime
 from nightbench.judge.judging import Judge, Judged, entries_of
-from nightbench.judge.undecided import warnings_for
 from nightbench.measure.cases import CaseRunner
 from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.model.verdict import IsClear, Outcome, Verdict
-from nightbench.stats.paired import standard_error
-from nightbench.workloads.base import Case, Measurement
-from nightbench.workloads.context import CaseContext, RunJob
+from nightbench.report.verdicts import warnings_for
+from nightbench.stats.comparison import standard_error
+from nightbench.workloads.base import Case, CaseContext, Measurement, RunJob
 
 # Measures one side's case. Its worker is started through the function that it is given, if any.
 Attempt = Callable[[RunJob | None], list[CaseRecord]]

@@ -9,7 +9,7 @@ from nightbench.base.errors import BadInput
 from nightbench.envs.build import check_torch
 from nightbench.envs.environment import Environment
 from nightbench.guard.runtime import Runtime
-from nightbench.machine.load import CpuClaim, LoadWatch
+from nightbench.machine.host import CpuClaim, LoadWatch
 from nightbench.machine.other_processes import Neighbours, Patience
 from nightbench.machine.selection import VISIBLE, Selection, exclusive, named_in, select_gpus
 from nightbench.machine.watch import GpuSampler, MachineWatch

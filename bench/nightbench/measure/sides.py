@@ -1,21 +1,22 @@
 """A side is one request made ready: its environment built and proven, and its checkpoints in place."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nightbench.base.errors import BadInput, EnvironmentFailure, RunFailure, failing_as
+from nightbench.base.errors import BadInput, CheckpointFailure, EnvironmentFailure, RunFailure, failing_as
+from nightbench.checkpoints.convert import Unpickle, make_pth
 from nightbench.checkpoints.ref import ModelRef
-from nightbench.checkpoints.source import Source
+from nightbench.checkpoints.source import Source, fetch
 from nightbench.envs.build import Surroundings, build_environment, existing_environment
 from nightbench.envs.environment import Environment
 from nightbench.envs.lock import lock_text
 from nightbench.envs.swap import BASE, SWAPPED, check_swap_fits, prove_swap, swapped_environment
+from nightbench.guard.runtime import Runtime
 from nightbench.machine.leftovers import finish_earlier_cleanups
 from nightbench.machine.selection import Selection, exclusive
-from nightbench.measure.checkpoints import prepare_checkpoints
 from nightbench.measure.placement import Placement, place
 from nightbench.measure.plan import Plan, check_plan_fits, locate_models, surroundings
 from nightbench.measure.workbench import on_own_code
@@ -24,6 +25,24 @@ from nightbench.workloads.base import Case
 from nightbench.workloads.harness import Harness, ListedCase, is_unlisted
 from nightbench.workloads.placeholders import Places, filled_variables
 from nightbench.workloads.suite import choose_listed
+
+
+def prepare_checkpoints(sources: dict[ModelRef, Source], environment: Environment, runtime: Runtime) -> None:
+    for source in sources.values():
+        runtime.console.step(f"Checkpoint {source.ref.model}")
+        fetch(source, runtime)
+        make_pth(source, runtime, unpickler(environment, runtime))
+
+
+def unpickler(environment: Environment, runtime: Runtime) -> Unpickle:
+    def unpickle(shards: Sequence[Path], folder: Path) -> list[Path]:
+        targets = [folder / f"{shard.name}.safetensors" for shard in shards]
+        arguments = {"shards": list(map(str, shards)), "targets": list(map(str, targets))}
+        failure = "cannot read the .bin weights"
+        environment.interpreter.ask(runtime.guard, "unpickle", arguments, failure, CheckpointFailure, timeout=None)
+        return targets
+
+    return unpickle
 
 
 @dataclass(frozen=True)

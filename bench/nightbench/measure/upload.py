@@ -12,7 +12,7 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history.access import note_uploads, open_mirror
 from nightbench.history.ci_job import describe_ci
 from nightbench.measure.source import describe_source
-from nightbench.stores.items import Item
+from nightbench.stores.base import Item
 
 
 def checked_destinations(urls: Sequence[str], flags: Mapping[str, Any], runtime: Runtime) -> list[Destination]:

@@ -1,13 +1,37 @@
-"""What `bisect` has found, and the progress from which it goes on after a stop. docs/bisect.md describes both."""
+"""What `explain` and `bisect` have found, and the progress from which a bisection goes on after a stop."""
 
 from enum import StrEnum
 from typing import Self
 
 from pydantic import model_serializer, model_validator
 
-from nightbench.model.explanation import Explanation
 from nightbench.model.run import FORMAT, Record
-from nightbench.model.verdict import Verdict
+from nightbench.model.verdict import Cause, Outcome, Verdict
+
+
+class ExplainedCase(Record):
+    suite: str
+    case: str
+    metric: str | None
+    verdict: Outcome
+    base: float | None
+    head: float | None
+    unit: str
+    interval: list[float] | None
+    ratio: float | None
+    causes: list[Cause]  # the largest first
+    same_code: bool | None  # none unless both sides generated code
+    note: str  # why causes are lacking or in doubt
+
+    @property
+    def title(self) -> str:
+        return self.case if self.suite == self.case else f"{self.suite}/{self.case}"
+
+
+class Explanation(Record):
+    cases: list[ExplainedCase]  # the worst first
+    base: str  # the ids of the two runs
+    head: str
 
 
 class Mark(StrEnum):

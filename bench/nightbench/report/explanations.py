@@ -1,14 +1,14 @@
-"""What `explain` has found: as text, and as the page that `--out` writes for PyTorch's issue tracker."""
+"""What `explain` and `bisect` have found, as text."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from nightbench.model.bisection import CommitRange
-from nightbench.model.explanation import ExplainedCase
+from nightbench.model.bisection import Bisection, CommitRange, ExplainedCase
 from nightbench.model.run import Run
 from nightbench.model.verdict import Outcome, differing_packages
 from nightbench.report.markdown import escape, table
-from nightbench.report.verdicts import amount
+from nightbench.report.verdicts import amount, describe_packages
 
 _MOST_CASES, _MOST_PACKAGES = 10, 12  # an issue's body may have 65,536 characters
 _STATES = {Outcome.REGRESSED: "is slower", Outcome.IMPROVED: "is faster"}
@@ -101,3 +101,38 @@ def reproducing_page(commands: Sequence[str], files: Mapping[str, str], systems:
 def _code(text: str, language: str) -> str:
     fence = "`" * max([3, *(len(found) + 1 for found in re.findall("`+", text))])
     return f"{fence}{language}\n{text.strip()}\n{fence}"
+
+
+def describe_culprit(found: Bisection) -> str:
+    """The packages or the commit to blame."""
+    if guilty := found.culprit.packages:
+        return describe_packages({name: found.packages[name] for name in guilty})
+    commit = found.first_bad.commit
+    if commit and commit != found.last_good.commit and not found.packages:
+        earlier = f" or {len(found.untested)} before it" if found.untested else ""
+        return f"the commit {commit[:10]}{earlier}"
+    return describe_packages(found.packages) or "neither a package nor a commit"
+
+
+def describe_bisection(found: Bisection, store_flags: Sequence[str]) -> Iterator[str]:
+    """`store_flags` are those with which a command finds the runs."""
+    for title, step in (("Last good", found.last_good), ("First bad", found.first_bad)):
+        torch = f" (torch {step.packages['torch']})" if "torch" in step.packages else ""
+        yield f"{title}: {step.side}{torch}"
+    if found.subject:
+        yield f"  {found.subject}"
+    if found.untested:
+        yield f"It may also be one of these, which could not be tested: {', '.join(found.untested)}"
+    yield f"Packages that differ: {describe_packages(found.packages) or 'none'}"
+    if found.culprit.packages:
+        yield f"It comes with: {describe_culprit(found)}"
+    for name, value in found.workaround.items():
+        yield f"Workaround: {name} = {value!r}"
+    if link := found.commits:
+        is_nightly = link.branch != "main" and ".dev" in found.first_bad.packages["torch"]
+        note = " (on the nightly branch: each commit's message names its commit on main)" if is_nightly else ""
+        yield f"PyTorch commits: {link.url}{note}"
+    if explanation := found.explanation:
+        yield from describe_cases(explanation.cases)
+        words = ["explain", "--base", explanation.base, "--head", explanation.head, *store_flags, "--out", "DIR"]
+        yield f"\nFor a report to file: {shlex.join(words)}"

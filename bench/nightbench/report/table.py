@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from nightbench.base.console import Console
+from nightbench.base.words import figure
 from nightbench.model.run import CaseRecord, Run, RunStatus, Status, without_repeats
-from nightbench.model.summary import figure
 from nightbench.specs.documents import as_text
 
 _MOST_METRICS = 20

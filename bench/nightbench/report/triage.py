@@ -7,7 +7,7 @@ from nightbench.base.console import Console
 from nightbench.judge.night import Night
 from nightbench.model.incident import Incident, State
 from nightbench.model.verdict import Verdict
-from nightbench.report.bisections import describe_bisection, describe_culprit
+from nightbench.report.explanations import describe_bisection, describe_culprit
 from nightbench.report.incidents import check_document, details, headline, incident_document, show_check
 from nightbench.report.verdicts import describe_change, title, wrapped
 

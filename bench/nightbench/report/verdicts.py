@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
-from nightbench.base.words import listed
-from nightbench.model.summary import figure
+from nightbench.base.words import figure, listed
 from nightbench.model.verdict import Doubt, Outcome, Verdict, worsening_of
 from nightbench.report import markdown
 from nightbench.specs.documents import as_text
 
 WIDTH = 100
 _MOST_QUIET_ROWS, _MOST_PACKAGES, _MOST_CAUSES = 20, 8, 10
+_MOST_NAMED = 5
 
 
 def describe_packages(packages: Mapping[str, list[str | None]]) -> str:
@@ -166,3 +166,13 @@ def show_verdicts(verdicts: Sequence[Verdict], console: Console) -> None:
     top = map(wrapped, [tally(verdicts), *_notes(verdicts)])
     console.line("\n".join(["", *top, "", *verdict_lines(verdicts)]))
     console.summarise(verdicts_markdown(verdicts))
+
+
+def warnings_for(verdicts: Sequence[Verdict]) -> list[str]:
+    """One for each undecided case, on the first of its metrics that looks worse."""
+    firsts = {verdict.title: verdict for verdict in reversed(verdicts) if verdict.doubt is Doubt.LOOKS_WORSE}
+    worse = sorted(firsts.values(), key=lambda verdict: verdict.severity, reverse=True)
+    lines = [f"undecided: {verdict.title} ({verdict.metric}) {verdict.advice}" for verdict in worse[:_MOST_NAMED]]
+    if len(worse) > _MOST_NAMED:
+        lines.append(f"undecided: {len(worse) - _MOST_NAMED} more cases look worse")
+    return lines

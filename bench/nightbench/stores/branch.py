@@ -17,8 +17,7 @@ from nightbench.guard.client import Guard
 from nightbench.guard.command import Command, Finished
 from nightbench.guard.runtime import Runtime
 from nightbench.model.run import RECORD
-from nightbench.stores.base import Fetched, HistoryStore, State
-from nightbench.stores.items import Item
+from nightbench.stores.base import Fetched, HistoryStore, Item, State
 
 _TIP, _NEXT = "refs/nightbench/tip", "refs/nightbench/next"
 _FETCH = ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--recurse-submodules=no", "--filter=blob:none")

@@ -9,8 +9,7 @@ from urllib.parse import unquote
 from nightbench.base import files
 from nightbench.base.errors import UploadFailure, failing_as
 from nightbench.guard.client import Guard
-from nightbench.stores.base import State, Store
-from nightbench.stores.items import Item
+from nightbench.stores.base import Item, State, Store
 
 
 class FolderStore(Store):

@@ -12,8 +12,7 @@ from nightbench.base.errors import BadInput, UploadFailure, failing_as
 from nightbench.base.masking import declare_secret
 from nightbench.base.retrying import retried
 from nightbench.guard.client import Guard
-from nightbench.stores.base import State, Store
-from nightbench.stores.items import Item
+from nightbench.stores.base import Item, State, Store
 
 T = TypeVar("T")
 _PAUSES = (1, 2, 4, 8)

@@ -21,8 +21,7 @@ from nightbench.base.errors import BadInput, UploadFailure, failing_as
 from nightbench.base.masking import declare_secret
 from nightbench.base.retrying import retried
 from nightbench.guard.client import Guard
-from nightbench.stores.base import Fetched, HistoryStore, State
-from nightbench.stores.items import Item
+from nightbench.stores.base import Fetched, HistoryStore, Item, State
 
 Given = TypeVar("Given")
 Found = TypeVar("Found")

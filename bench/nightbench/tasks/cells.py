@@ -8,8 +8,7 @@ from nightbench.base.errors import RunFailure
 from nightbench.ci import merge as merging
 from nightbench.ci.cells import MOST_CELLS, Cell, chosen_machines, list_cells, read_cells
 from nightbench.ci.merge import CellStatus, conclude
-from nightbench.ci.slurm import Resources, run_locally, run_on_slurm
-from nightbench.ci.submission import REMEMBERED, Submission
+from nightbench.ci.slurm import REMEMBERED, Resources, Submission, run_locally, run_on_slurm
 from nightbench.envs.nightlies import parse_day
 from nightbench.measure.upload import checked_destinations, history_destinations
 from nightbench.specs.documents import validate

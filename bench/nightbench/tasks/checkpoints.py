@@ -9,8 +9,8 @@ from nightbench.checkpoints.convert import describe_conversion, make_pth
 from nightbench.checkpoints.source import Source, describe_fetch, fetch
 from nightbench.envs.build import Surroundings, build_environment, existing_environment
 from nightbench.envs.recipe import Needs
-from nightbench.measure.checkpoints import unpickler
 from nightbench.measure.request import DEFAULT_ENV
+from nightbench.measure.sides import unpickler
 from nightbench.specs.envspec import load_envspec
 from nightbench.tasks.chain import Call
 from nightbench.tasks.flags import Convert, Download

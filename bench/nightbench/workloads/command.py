@@ -13,7 +13,7 @@ from nightbench.workloads.outputs import measurement_from_files
 from nightbench.workloads.placeholders import UsersWorkload, filled_variables, placeholders_in
 
 if TYPE_CHECKING:
-    from nightbench.workloads.context import CaseContext
+    from nightbench.workloads.base import CaseContext
 
 
 class CommandFile(SuiteFile):
@@ -76,7 +76,7 @@ class CommandWorkload(UsersWorkload):
         argv, cwd = list(map(fill, file.run)), case.suite.folder / fill(file.cwd)
         finished, printed = context.run(argv, variables, cwd, keep_stdout=bool(file.stdout)), None
         if file.stdout:
-            from nightbench.workloads.printed import read_printed
+            from nightbench.workloads.outputs import read_printed
 
             printed = read_printed(file.stdout, finished)
         paths = sorted(path for path in context.out.glob(file.results) if path.is_file()) if file.results else []

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from nightbench.workloads.base import Case, CompileMode, Dtype, Measurement, TimedParameters, Workload
-from nightbench.workloads.context import CaseContext
+from nightbench.workloads.base import Case, CaseContext, CompileMode, Dtype, Measurement, TimedParameters, Workload
 
 
 class Parameters(TimedParameters):

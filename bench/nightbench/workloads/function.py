@@ -9,8 +9,7 @@ from pydantic import PositiveInt, field_validator, model_validator
 from nightbench.base.errors import BadInput, suggest
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import as_text, validate
-from nightbench.workloads.base import Case, Measurement, Suite, SuiteFile, TimedParameters
-from nightbench.workloads.context import CaseContext
+from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, SuiteFile, TimedParameters
 from nightbench.workloads.placeholders import BUILT_IN, UsersWorkload, placeholders_in
 
 

@@ -12,8 +12,7 @@ from nightbench.base.masking import mask
 from nightbench.envs.jobs import Job
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import ScalarText
-from nightbench.workloads.base import Case, Measurement, Suite, SuiteFile, Text
-from nightbench.workloads.context import CaseContext
+from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, SuiteFile, Text
 from nightbench.workloads.placeholders import Fill, UsersWorkload, filled_variables, placeholders_in
 
 
@@ -125,7 +124,7 @@ class AsvWorkload(Harness):
         return ["asv-runner", "pympler"]  # without pympler, `mem_` benchmarks are left out in silence
 
     def read(self, case: ListedCase, ran: Measurement) -> Reading:
-        from nightbench.formats.readers.asv import take_result
+        from nightbench.formats.readers.harnesses import take_result
 
         reading, found = Reading(status=ran.status, error=ran.error), ran.details
         if ran.status is Status.OK:

@@ -11,8 +11,7 @@ from nightbench.base.errors import BadInput, CheckpointFailure
 from nightbench.checkpoints.ref import DEFAULT_MODEL, ModelRef
 from nightbench.checkpoints.source import Source
 from nightbench.model.run import TorchRecord
-from nightbench.workloads.base import Case, Dtype, Measurement, Text, TimedParameters, Workload
-from nightbench.workloads.context import CaseContext
+from nightbench.workloads.base import Case, CaseContext, Dtype, Measurement, Text, TimedParameters, Workload
 from nightbench.workloads.torchao import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
 
 _DEFAULT_PROMPT = "Hello, my name is"

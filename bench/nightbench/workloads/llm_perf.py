@@ -12,8 +12,7 @@ from nightbench.checkpoints.ref import DEFAULT_MODEL
 from nightbench.checkpoints.source import Snapshot, fetch_snapshot, snapshot_folder
 from nightbench.guard.runtime import Runtime
 from nightbench.specs.settings import Settings
-from nightbench.workloads.base import Case, Measurement, Text, TimedParameters, Workload
-from nightbench.workloads.context import CaseContext
+from nightbench.workloads.base import Case, CaseContext, Measurement, Text, TimedParameters, Workload
 from nightbench.workloads.torchao import TORCHAO_PACKAGES, recipe_needs_gpu
 
 # The leaderboard's names. torchao-int8wo is ours: it is the one that a CPU can run.

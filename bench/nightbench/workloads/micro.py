@@ -8,8 +8,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, model_validator
 
 from nightbench.model.run import Metric, Status, TorchRecord
-from nightbench.workloads.base import AUTO_DTYPES, Case, CompileMode, Dtype, Measurement, TimedParameters, Workload
-from nightbench.workloads.context import CaseContext
+from nightbench.workloads.base import (
+    AUTO_DTYPES,
+    Case,
+    CaseContext,
+    CompileMode,
+    Dtype,
+    Measurement,
+    TimedParameters,
+    Workload,
+)
 from nightbench.workloads.torchao import TORCHAO_PACKAGES, check_recipe, recipe_needs_gpu
 
 _BASELINE = {"quantization": "baseline", "sparsity": "none"}

@@ -11,8 +11,7 @@ from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
 from nightbench.model.driver import Driver
 from nightbench.specs.documents import as_text
-from nightbench.workloads.base import Case, Suite, Workload
-from nightbench.workloads.context import CaseContext
+from nightbench.workloads.base import Case, CaseContext, Suite, Workload
 
 # `{name}` is filled in and `{{name}}` gives `{name}`. Other braces, as in JSON or `${HOME}`, are left alone.
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w-]*\})\}|(?<!\$)\{([A-Za-z_][\w-]*)\}")

@@ -14,8 +14,9 @@ from typing import Any
 
 from nightbench.base.errors import BadInput, suggest
 from nightbench.base.launch import PACKAGE
+from nightbench.model.run import Run
 from nightbench.specs.documents import YAML_SUFFIXES, as_text, find_named, read_toml, validate
-from nightbench.specs.envspec import Checkout
+from nightbench.specs.envspec import Checkout, SpecFile
 from nightbench.workloads import WORKLOADS
 from nightbench.workloads.base import Case, Suite, SuiteFile
 from nightbench.workloads.harness import ListedCase, is_unlisted
@@ -188,3 +189,24 @@ def _with_baselines(chosen: list[Case], cases: list[Case]) -> list[Case]:
     titles = {case.title for case in chosen}
     families = {family_of(case) for case in chosen if case.workload.baseline_of(case)}
     return [c for c in cases if c.title in titles or (not c.workload.baseline_of(c) and family_of(c) in families)]
+
+
+def schema_of(kind: str) -> dict[str, object]:
+    model = SpecFile if kind == "env" else Run
+    schema = _any_suite() if kind == "suite" else model.model_json_schema()
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": f"nightbench {kind}"}
+
+
+def _any_suite() -> dict[str, object]:
+    definitions, branches = {}, []
+    for name, workload in WORKLOADS.items():
+        schema = workload.suite_file.model_json_schema()
+        definitions.update(schema.pop("$defs", {}))
+        if workload.parameters:
+            params = workload.parameters.model_json_schema()
+            axes = {key: {"type": "array", "items": field} for key, field in params["properties"].items()}
+            axes["exclude"] = {"type": "array", "items": params}
+            schema["properties"] |= {"params": params, "matrix": params | {"properties": axes}}
+        branches.append({"if": {"properties": {"workload": {"const": name}}}, "then": schema})
+    top = {"type": "object", "required": ["workload"], "properties": {"workload": {"enum": list(WORKLOADS)}}}
+    return {**top, "allOf": branches, "$defs": definitions}

@@ -14,8 +14,7 @@ from nightbench.base.errors import BadInput, suggest
 from nightbench.guard.command import Finished
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import Model
-from nightbench.workloads.base import Case, Measurement, Suite, Workload
-from nightbench.workloads.context import CaseContext
+from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, Workload
 from nightbench.workloads.outputs import measurement_from_files
 
 _OUTPUT = ".userbenchmark"

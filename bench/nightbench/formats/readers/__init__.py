@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.base.errors import BadInput, suggest
-from nightbench.formats.readers import asv, dashboards, flat, harnesses, inference, plain, pytorch
+from nightbench.formats.readers import dashboards, flat, harnesses, inference, plain, pytorch
 from nightbench.formats.readers.documents import looks_like_json, parse_json, text_of
 from nightbench.formats.readers.file_names import FILE_KEY, check_repeats, name_after_file
 from nightbench.formats.readers.report import Malformed, Report
@@ -17,7 +17,7 @@ from nightbench.formats.readers.tables import Table, column_key, parse_table
 _JSON_READERS: tuple[Callable[[Any], list[Report] | None], ...] = (
     dashboards.read_action_history,
     pytorch.read_torchbench,
-    asv.read,
+    harnesses.read,
     harnesses.read_hyperfine,
     inference.read_vllm_serve,
     inference.read_vllm_offline,

@@ -3,11 +3,11 @@
 from collections import defaultdict
 
 from nightbench.base.files import slug
+from nightbench.base.words import figure
 from nightbench.formats.writers.base import Job, good_samples
 from nightbench.model.run import Metric
-from nightbench.model.summary import figure
 from nightbench.model.units import Better
-from nightbench.stores.items import Item, json_bytes
+from nightbench.stores.base import Item, json_bytes
 
 
 def items(job: Job) -> list[Item]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nightbench.formats.writers.base import Job, good_samples
 from nightbench.model.run import CaseRecord
-from nightbench.stores.items import Item, json_bytes, safe_key
+from nightbench.stores.base import Item, json_bytes, safe_key
 
 _JOULES_PER_KWH = 3.6e6
 _VERSIONS = ("torch", "transformers", "accelerate", "torchao")

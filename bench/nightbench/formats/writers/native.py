@@ -4,9 +4,9 @@ from pathlib import Path
 
 from nightbench.base.files import PARTIAL_SUFFIX
 from nightbench.formats.writers.base import Job
-from nightbench.history.bulk import without_telemetry
+from nightbench.history.pruning import without_telemetry
 from nightbench.history.store import RECORD, read_run
-from nightbench.stores.items import Item, json_bytes, safe_key
+from nightbench.stores.base import Item, json_bytes, safe_key
 
 _SMALL_BYTES, _RECORD_BYTES = 100_000, 1_000_000
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from nightbench.base import files
 from nightbench.formats.writers.base import Job
 from nightbench.model.run import CaseRecord, Status
-from nightbench.stores.items import Item, json_bytes, safe_key
+from nightbench.stores.base import Item, json_bytes, safe_key
 
 _FLAGS = "nightbench_flags"
 _RUNNERS_COLUMNS = {"dev", "name", "batch_size"}

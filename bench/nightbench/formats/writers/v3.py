@@ -13,8 +13,7 @@ from nightbench.base import files
 from nightbench.formats.writers.base import Job, good_samples
 from nightbench.model.run import CaseRecord, Run
 from nightbench.specs.documents import as_text
-from nightbench.stores.base import Store
-from nightbench.stores.items import Item, json_bytes, safe_key
+from nightbench.stores.base import Item, Store, json_bytes, safe_key
 
 _LARGEST_FLOAT32 = 3.4e38
 _MICRO_METRICS = {

@@ -20,8 +20,7 @@ from nightbench.measure.request import Request
 from nightbench.measure.sides import Side, prepare
 from nightbench.measure.source import git
 from nightbench.measure.workbench import Workbench
-from nightbench.model.bisection import Bisection, Culprit, Mark, Progress, Step, Trial
-from nightbench.model.explanation import Explanation
+from nightbench.model.bisection import Bisection, Culprit, Explanation, Mark, Progress, Step, Trial
 from nightbench.model.run import Run
 from nightbench.model.verdict import Outcome, Verdict, differing_packages
 

@@ -9,8 +9,8 @@ from nightbench.base.words import counted, listed
 from nightbench.judge.causes import compiler, operators
 from nightbench.judge.causes.parts import Lead, Ledger, differing, same_code
 from nightbench.model import units
+from nightbench.model.bisection import ExplainedCase
 from nightbench.model.evidence import PROFILE, Evidence
-from nightbench.model.explanation import ExplainedCase
 from nightbench.model.run import Run, comes_and_goes
 from nightbench.model.verdict import Cause, CauseKind, Doubt, Outcome, Verdict
 

@@ -13,8 +13,7 @@ from nightbench.judge.shifts import LabelledShift, shifts_of
 from nightbench.model.run import Status
 from nightbench.model.series import CaseHistory, Point, RunInfo
 from nightbench.model.verdict import Outcome, Verdict, worsening_of
-from nightbench.report.page.details import newest_details, plain
-from nightbench.report.page.packing import Table, packed
+from nightbench.report.page.details import Table, newest_details, packed, plain
 from nightbench.specs.documents import as_text
 
 _Note = tuple[str, str, tuple[tuple[str, str], ...]]  # a status, an error, and flags

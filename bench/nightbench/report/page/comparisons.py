@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from nightbench.judge.pairs import Pairs, Process
-from nightbench.model.explanation import Explanation
+from nightbench.model.bisection import Explanation
 from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.model.series import RunInfo
 from nightbench.model.verdict import Verdict, differing_packages
 from nightbench.report.explanations import remarks
 from nightbench.report.page.cases import describe_verdict
-from nightbench.report.page.packing import packed
+from nightbench.report.page.details import packed
 from nightbench.report.verdicts import describe_packages, in_order, tally, title
 
 

@@ -1,26 +1,61 @@
 """What only a run's own folder holds: samples, GPU telemetry and logs. The page has those of each case's newest run."""
 
+import base64
+import json
+import math
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from nightbench.base.errors import BadInput, Failure
+from nightbench.base.masking import mask_document
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.access import complete_run, fetch_records
 from nightbench.model.run import CaseRecord
 from nightbench.model.series import CaseHistory, RunInfo
-from nightbench.report.page.packing import packed, thinned
-from nightbench.stores.items import safe_key
+from nightbench.stores.base import safe_key
 
+T = TypeVar("T", bound=Hashable)
 # In a remote history, each record and each log costs a request.
 _MOST_RECORDS, _MOST_LOGS = 40, 50
 _LOG_BYTES = 8000
 _SAMPLES_IN_ALL, _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_READINGS = 150_000, 20, 300, 60
 _SENSORS = ("seconds", "sm_mhz", "temperature_c", "power_w")
 _TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)?|[(-+]?[0-~])")
+
+
+class Table(Generic[T]):
+    """Numbers each distinct item, in the order of its first use."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[T, int] = {}
+
+    def number(self, item: T) -> int:
+        return self._numbers.setdefault(item, len(self._numbers))
+
+    def items(self) -> list[T]:
+        return list(self._numbers)
+
+
+def packed(values: Iterable[float | None]) -> bytes:
+    """As 32-bit floats, which keep seven digits. A missing value is NaN."""
+    return array("f", [math.nan if value is None else value for value in values]).tobytes()
+
+
+def thinned(values: Sequence[T], most: int) -> Sequence[T]:
+    return values[:: math.ceil(len(values) / most) or 1]
+
+
+def encoded(document: object) -> str:
+    """With `<` escaped, no text in the data can close its script element."""
+    text = json.dumps(
+        mask_document(document), separators=(",", ":"), allow_nan=False, default=lambda b: base64.b64encode(b).decode()
+    )
+    return text.replace("<", "\\u003c")
 
 
 def plain(text: str) -> str:

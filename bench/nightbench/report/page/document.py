@@ -1,20 +1,120 @@
 """Puts the page together."""
 
 import base64
+import dataclasses
 import hashlib
+import itertools
 import re
+import statistics
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from nightbench.guard.runtime import Runtime
 from nightbench.history.store import timestamp
+from nightbench.judge.baseline import FUTURE
 from nightbench.judge.night import Night
-from nightbench.report.page.cases import Cases
-from nightbench.report.page.night import describe_environments, describe_incident
-from nightbench.report.page.packing import encoded
+from nightbench.model.dates import DAY
+from nightbench.model.incident import Change, Incident
+from nightbench.model.run import RunStatus, Status
+from nightbench.model.series import Point, RunInfo
+from nightbench.report import incidents, triage, verdicts
+from nightbench.report.explanations import describe_culprit
+from nightbench.report.page.cases import Cases, Place, describe_verdict, lasting_id, place_names
+from nightbench.report.page.details import encoded, plain
 from nightbench.report.verdicts import tally
 
+_ONE_NIGHT = DAY / 4  # the runs of a night start within so long of each other
+_RECENT_RUNS = 10
 _ASSETS = Path(__file__).parents[1] / "assets"
+
+
+def describe_environments(night: Night, cases: Cases) -> list[dict[str, Any]]:
+    """An environment is judged by its runs on the default branch, if it has any."""
+    places: dict[RunInfo, Place] = {}
+    for history in cases.histories:
+        place = Place.of(history)
+        for point in history.points:
+            if point.run not in places or places[point.run].hardware != point.run.hardware == place.hardware:
+                places[point.run] = place
+    by_place: dict[Place, list[RunInfo]] = {}
+    of_track: dict[tuple[str, str], Place] = {}
+    for run in (run for run in night.runs if run in places and run.line != FUTURE):
+        if run.built or (run.repo, run.track) not in of_track:  # one that did not build cannot name its clocks
+            of_track[run.repo, run.track] = places[run]
+        by_place.setdefault(of_track[run.repo, run.track], []).append(run)
+    counted = {place: [run for run in runs if run.line is None] or runs for place, runs in by_place.items()}
+    latest = max((runs[-1].time for runs in counted.values() if runs[-1].line is None), default=0.0)
+    overdue = {judged.newest for judged in night.judged.values() if judged.is_overdue}
+    retired = {judged.newest for judged in night.judged.values() if judged.is_retired}
+    names = place_names(list(counted))
+    return [
+        {
+            "name": names[place],
+            "hardware": place.hardware,
+            "run": cases.run_numbers[runs[-1].id],
+            "state": "retired" if runs[-1] in retired else _state(runs, latest, runs[-1] in overdue),
+            **_counts(cases, {run for run in runs if runs[-1].time - run.time < _ONE_NIGHT}),
+        }
+        for place, runs in sorted(counted.items())
+    ]
+
+
+def _state(runs: Sequence[RunInfo], latest: float, is_overdue: bool) -> str:
+    """One is missing once the others have run at a time when, by its own rhythm, it would have too."""
+    gaps = [after.time - before.time for before, after in itertools.pairwise(runs[-_RECENT_RUNS:])]
+    newest, rhythm = runs[-1], max(DAY, statistics.median(gaps or [DAY]))
+    if newest.line is None and latest - newest.time > rhythm - _ONE_NIGHT:
+        return "missing"
+    if not newest.built:
+        return "not built"
+    if is_overdue:
+        return "overdue"
+    return "interrupted" if newest.status is RunStatus.INTERRUPTED else "ran"
+
+
+def _counts(cases: Cases, night: set[RunInfo]) -> dict[str, Any]:
+    """A night may be several runs, as one for each suite. Each case counts once."""
+    newest = (next((point for point in reversed(h.points) if point.run in night), None) for h in cases.histories)
+    points: list[Point] = list(filter(None, newest))
+    return {
+        "ok": sum(point.status is Status.OK for point in points),
+        "failed": sum(bool(point.status and point.status.has_failed) for point in points),
+        "flags": Counter(flag for point in points for flag in point.flags).most_common(),
+    }
+
+
+def describe_incident(incident: Incident, night: Night, cases: Cases) -> dict[str, Any]:
+    def describe_change(change: Change) -> dict[str, Any]:
+        history = night.judged_for(change).line.history
+        address = {"case": lasting_id(history.measures), "env": lasting_id(Place.of(history))} if history.points else {}
+        as_found = dataclasses.replace(change.verdict, verdict=change.kind.outcome)  # also if it is dismissed
+        return describe_verdict(as_found) | {"title": verdicts.title(change.verdict)} | address
+
+    bisection, first = incident.findings.bisection, incident.earliest.first_bad
+    explained = bisection.explanation if bisection else None
+    causes = [c for case in (explained.cases if explained else ()) for c in case.causes if c.kind != "package"]
+    causes += [change.verdict.cause for change in incident.shown if change.verdict.cause]
+    return {
+        "id": incident.id,
+        "kinds": list(dict.fromkeys(change.word for change in incident.shown)),
+        "environment": incidents.environment_of(incident),
+        "branch": incident.shown[0].branch,
+        "first": {"id": first.id, "time": first.time if first.started else None},
+        "gradual": incident.shown[0].gradual,
+        "packages": verdicts.describe_packages(incident.earliest.verdict.packages),
+        "commits": incidents.commits_of(incident),
+        "likelyMachine": incident.likely_machine,
+        "details": list(incidents.details(incident)),
+        "changes": list(map(describe_change, incident.shown)),
+        "status": triage.status_of(incident) if incident.findings.retests or incident.findings.dead_end else None,
+        "culprit": bisection and describe_culprit(bisection),
+        "subject": bisection and bisection.subject,
+        "cause": causes[0].text if causes else None,
+        "findings": plain("\n".join(triage.findings(incident))),
+        "comparison": explained and explained.head,
+    }
 
 
 def render_page(night: Night, comparisons: Sequence[object], runtime: Runtime) -> str:

@@ -1,25 +1,40 @@
-"""The `compare` task."""
+"""The tasks that measure sides against each other: `compare`, `explain` and `bisect`."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from nightbench.base.errors import RunFailure, UploadFailure, carrying
+from nightbench.base import files
+from nightbench.base.errors import BadInput, RunFailure, UploadFailure, carrying, failing_as, suggest
 from nightbench.base.files import short_digest
+from nightbench.base.masking import mask_document
+from nightbench.history import access, store, upgrade
 from nightbench.history.access import fetch_named
 from nightbench.investigate import comparing, sides
+from nightbench.investigate.bisection import candidates, search, trials
 from nightbench.investigate.comparing import Comparison
-from nightbench.investigate.explaining import with_cause
-from nightbench.judge.undecided import warnings_for
+from nightbench.investigate.explaining import explain_runs, with_cause
+from nightbench.investigate.filing import write_report
 from nightbench.measure.preview import preview_chain
-from nightbench.measure.request import Request
+from nightbench.measure.request import Request, Stored
 from nightbench.measure.workbench import Workbench
+from nightbench.model.bisection import Progress
 from nightbench.model.run import Run
-from nightbench.model.verdict import Doubt, Verdict, with_mutes
+from nightbench.model.verdict import Doubt, Verdict, any_matches, with_mutes
 from nightbench.notify import github, message, open_target
-from nightbench.report.verdicts import describe_change, in_order, show_verdicts, tally, title, verdicts_markdown
+from nightbench.report.explanations import describe_bisection, describe_cases
+from nightbench.report.verdicts import (
+    describe_change,
+    in_order,
+    show_verdicts,
+    tally,
+    title,
+    verdicts_markdown,
+    warnings_for,
+)
 from nightbench.tasks.chain import Call
 from nightbench.tasks.exit_codes import raise_for_verdicts
-from nightbench.tasks.flags import Compare, TwoSides
+from nightbench.tasks.flags import Bisect, Compare, Explain, TwoSides
 
 
 def compare(options: Compare, call: Call) -> object:
@@ -94,3 +109,62 @@ def _preview(base: Request, head: Request, call: Call) -> dict[str, list[str]]:
         steps[f"{name} ({plan.request.label})"] = checkout + preview["environment"]
     pairs = f"in random order, until each case is clear or {call.runtime.settings.budget:g} s are spent"
     return steps | {key: preview[key] for key in ("checkpoints", "machine", "cases")} | {"pairs": [pairs]}
+
+
+def explain(options: Explain, call: Call) -> object:
+    comparison, runtime = comparison_of(options, call), call.runtime
+    planned = {"report": [f"write it to {options.folder}"]} if options.folder else {}
+    if isinstance(comparison, dict):
+        return call.show_plan(comparison | planned)
+    # Stored runs have all their cases, whatever --only says.
+    verdicts = [verdict for verdict in comparison.verdicts if any_matches(_names_of(verdict), options.only or ["*"])]
+    if comparison.verdicts and not verdicts:
+        names = [verdict.case for verdict in comparison.verdicts[:50]]
+        raise BadInput(f"--only '{options.only[0]}' matches no case. {suggest(options.only[0], names)}")
+    base, head = map(Stored, comparison.folders, (comparison.base, comparison.head))
+    found = explain_runs(base, head, verdicts, runtime)
+    with carrying(found.as_json()) as document:
+        if not found.cases:
+            raise RunFailure("there is nothing to explain: no case ran with a metric that has a direction")
+        runtime.console.line("\n".join(describe_cases(found.cases)))
+        if planned and options.plan:
+            return call.show_plan(planned)
+        if options.folder:
+            document["report"] = str(write_report(options.folder, base, head, found.cases, runtime))
+            runtime.console.line(f"\nThe report is in {document['report']}")
+        raise_for_verdicts(verdicts, runtime.settings.fail_on if options.fail_on else ())
+    return document
+
+
+def _names_of(verdict: Verdict) -> list[str]:
+    """A part goes by the name of its whole too."""
+    whole = verdict.case.partition("/")[0]
+    return [verdict.suite, verdict.case, whole, f"{verdict.suite}/{verdict.case}", f"{verdict.suite}/{whole}"]
+
+
+def bisect(options: Bisect, call: Call) -> object:
+    runtime, request, results = call.runtime, options.request(), call.runtime.settings.results
+    good, bad = (str(call.with_latest(word)) for word in (options.good, options.bad))
+    access.fetch_named([good, bad], runtime)
+    between = candidates.list_candidates(good, bad, request, runtime)
+    first, *_, last = names = [candidate.label for candidate in between]
+    path = results / ".bisections" / f"{files.short_digest([first, last, request.as_asked(), *options.metric])}.json"
+    progress = upgrade.read(Progress, path).resumed()
+    if options.plan:
+        steps = math.ceil(math.log2(len(between) - 1))
+        lines = [f"{name}: {progress.marks[name]}" if name in progress.marks else name for name in names]
+        below = ["swap the packages that differ", "set changed defaults back", "explain the difference"]
+        return call.show_plan({f"build the two ends, then about {steps} of the others": lines, "then": below})
+
+    def save(now: Progress) -> None:
+        with failing_as(RunFailure, f"write {path}"):
+            store.make_results_folder(results)
+            path.parent.mkdir(exist_ok=True)
+            files.write_json(path, mask_document(now.as_json()))
+
+    if progress.target:
+        runtime.console.say(f"going on from {path}, with {len(progress.marks)} candidates known")
+    found = search.Search(between, trials.Tracer(progress, save, runtime, math.inf)).run()
+    runtime.console.line("\n".join(["", *describe_bisection(found, runtime.settings.results_as_flag)]))
+    path.unlink()
+    return found.as_json()

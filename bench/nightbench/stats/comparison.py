@@ -1,0 +1,182 @@
+"""Two sides, judged from their pairs or, for stored runs, from their samples.
+
+The two sides of a pair run in random order, so their difference is symmetric about the true change, whatever the
+noise or drift. A gambler who bets that differences lie above some centre therefore cannot expect to gain if it is the
+true one, and by Ville's inequality reaches 1/p times the stake with probability at most p. The interval holds the
+centres against which neither direction has won that much.
+"""
+
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from nightbench.model.verdict import Finding, Outcome
+
+ERROR_RATE = 0.02
+# Where nothing shows the noise between processes: this much, trusted as if measured on nine runs.
+_ASSUMED_NOISE, _ASSUMED_FREEDOM = 0.05, 8
+_ENOUGH_FREEDOM = 4
+_MEDIAN_ERROR = 1.2533  # a median's standard error, over a mean's
+MAD_TO_SD = 1.4826
+# The stake is spread over bets for quiet and noisy machines, bold and careful.
+_SCALES = np.array([0.002, 0.01, 0.04, 0.15, 0.5])[:, None, None]
+_BOLDNESS = np.array([0.98, 0.65])[None, :, None]
+_FAR, _BISECTIONS = 10.0, 24
+# From so many pairs on, a slowdown is large if every pair shows at least this much.
+_LARGE = {3: math.log(1.5), 5: math.log(1.2)}
+_LAST_LOOK = 10
+_EXTRA_ERROR = 0.25  # what the rule for large slowdowns may add, as a share of the error rate
+_MOST_FORESEEN = 500
+
+
+def worsening(base: float, head: float, better: str) -> float:
+    """The log of the ratio. Where there is none, as for a count that was zero, a bounded relative difference."""
+    if base > 0 and head > 0:
+        change = math.log(head) - math.log(base)
+    else:
+        change = 2 * (head - base) / (abs(head) + abs(base)) if head != base else 0.0
+    return change if better == "lower" else -change
+
+
+def from_interval(change: float, low: float, high: float, min_change: float, evidence: str) -> Finding:
+    """A change is called when the interval shows that there is one, and the estimate says that it matters."""
+    margin = math.log1p(min_change)
+    if low > 0 and change >= margin:
+        return Finding(Outcome.REGRESSED, f"worse {evidence}", change, low, high)
+    if high < 0 and change <= -margin:
+        return Finding(Outcome.IMPROVED, f"better {evidence}", change, low, high)
+    if -margin <= low and high <= margin:
+        return Finding(Outcome.SAME, f"within {100 * min_change:g}% {evidence}", change, low, high)
+    reason = f"a change of {100 * min_change:g}% is neither shown nor ruled out {evidence}"
+    return Finding(Outcome.INCONCLUSIVE, reason, change, low, high)
+
+
+def error_shares(cases: int, metrics: int) -> list[float]:
+    """Splits the error rate over all cases, then over one case's metrics. Its first metric gets half."""
+    share = ERROR_RATE / cases
+    return [share] if metrics == 1 else [share / 2, *[share / 2 / (metrics - 1)] * (metrics - 1)]
+
+
+def _within_t(t: float, freedom: int) -> float:
+    """The probability that Student's t lies between -t and t."""
+    angle = math.atan(t / math.sqrt(freedom))
+    total, term = 0.0, math.cos(angle) if freedom % 2 else 1.0
+    for power in range(freedom % 2, freedom - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    return 2 / math.pi * (angle + math.sin(angle) * total) if freedom % 2 else math.sin(angle) * total
+
+
+@functools.cache
+def t_quantile(error_rate: float, freedom: int) -> float:
+    low, high = 0.0, 1e6
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _within_t(middle, freedom) < 1 - error_rate else (low, middle)
+    return high
+
+
+def _error_within(samples: Sequence[float]) -> float:
+    median = statistics.median(samples)
+    deviation = statistics.median(abs(worsening(median, sample, "lower")) for sample in samples)
+    return _MEDIAN_ERROR * MAD_TO_SD * deviation / math.sqrt(len(samples))
+
+
+def judge_runs(
+    sides: Sequence[Sequence[Sequence[float]]],
+    better: str,
+    history: tuple[float, int],
+    error_rate: float,
+    min_change: float,
+) -> Finding:
+    """Each side has the samples of each of its processes. `history` is the series' noise, and from how many runs."""
+    medians = [[statistics.median(samples) for samples in side] for side in sides]
+    centres = [statistics.median(side) for side in medians]
+    change = worsening(centres[0], centres[1], better)
+    if len({sample for side in sides for samples in side for sample in samples}) == 1:
+        return Finding(Outcome.SAME, "exactly equal", 0.0, 0.0, 0.0)
+    freedom = sum(len(side) - 1 for side in medians)
+    if freedom >= _ENOUGH_FREEDOM:
+        squares = (worsening(centres[side], value, better) ** 2 for side in (0, 1) for value in medians[side])
+        noise, evidence = _MEDIAN_ERROR * math.sqrt(sum(squares) / freedom), "given the noise between their processes"
+    elif history[1] > 2 * _ENOUGH_FREEDOM:
+        # A median of changes is worth about half its number of runs.
+        noise, freedom, evidence = history[0], history[1] // 2, f"given the noise of {history[1]} earlier runs"
+    else:
+        noise, freedom = _ASSUMED_NOISE, _ASSUMED_FREEDOM
+        evidence = f"assuming {_ASSUMED_NOISE:.0%} of noise between processes"
+    variance = sum(max(noise, statistics.fmean(map(_error_within, side))) ** 2 / len(side) for side in sides)
+    reach = t_quantile(error_rate, min(freedom, 100)) * math.sqrt(variance)
+    return from_interval(change, change - reach, change + reach, min_change, evidence)
+
+
+def _wealth(differences: np.ndarray, centre: float) -> float:
+    gains = 1 + _BOLDNESS * np.tanh((differences - centre) / _SCALES)
+    return float(gains.prod(axis=2).mean())
+
+
+def _lower_bound(differences: np.ndarray, error_rate: float) -> float:
+    low, high = differences.min() - _FAR, differences.max()
+    if _wealth(differences, low) < 1 / error_rate:
+        return -math.inf
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _wealth(differences, middle) >= 1 / error_rate else (low, middle)
+    return float(low)
+
+
+def interval(differences: Sequence[float], error_rate: float) -> tuple[float, float]:
+    values = np.array(differences)
+    return _lower_bound(values, error_rate / 2), -_lower_bound(-values, error_rate / 2)
+
+
+def estimate(differences: Sequence[float]) -> float:
+    """Hodges and Lehmann's: nearly as exact as the mean, and deaf to outliers."""
+    values = np.array(differences)
+    return float(np.median(((values[:, None] + values) / 2)[np.triu_indices(len(values))]))
+
+
+def standard_error(differences: Sequence[float]) -> float:
+    """Of the differences' centre, from the spread of the middle values."""
+    values = np.array(differences)
+    return float(MAD_TO_SD * np.median(abs(values - np.median(values))) / math.sqrt(len(values)))
+
+
+def large_slowdown(differences: Sequence[float], error_rate: float) -> tuple[float, float] | None:
+    """The interval of a slowdown that every pair shows, and that is large beside their scatter too.
+
+    Symmetry alone can prove nothing in so few pairs. This is Student's test, which is exact for normal noise.
+    """
+    least = min((size for count, size in _LARGE.items() if len(differences) >= count), default=math.inf)
+    if min(differences) < least:
+        return None
+    first = differences[:_LAST_LOOK]
+    one_sided = _EXTRA_ERROR * error_rate / (_LAST_LOOK - min(_LARGE) + 1)
+    reach = t_quantile(2 * one_sided, len(first) - 1) * statistics.stdev(first) / math.sqrt(len(first))
+    mean = statistics.fmean(first)
+    return (mean - reach, mean + reach) if mean > reach else None
+
+
+def judge_pairs(differences: Sequence[float], error_rate: float, min_change: float) -> Finding:
+    count, change = len(differences), estimate(differences)
+    evidence = "in 1 pair" if count == 1 else f"in {count} pairs"
+    finding = from_interval(change, *interval(differences, error_rate), min_change, evidence)
+    is_open = finding.verdict is Outcome.INCONCLUSIVE and min(differences) >= math.log1p(min_change)
+    if is_open and (bounds := large_slowdown(differences, error_rate)):
+        low, high = min(bounds[0], change), max(bounds[1], change)
+        return Finding(Outcome.REGRESSED, f"much worse {evidence}", change, low, high)
+    return finding
+
+
+def pairs_to_settle(differences: Sequence[float], error_rate: float, min_change: float) -> int | None:
+    """How many more pairs would give a verdict, if they were like these. None if hundreds would not."""
+    change, more = estimate(differences), 1
+    while more <= _MOST_FORESEEN:
+        foreseen = np.resize(differences, len(differences) + more).tolist()
+        if from_interval(change, *interval(foreseen, error_rate), min_change, "").verdict is not Outcome.INCONCLUSIVE:
+            return more
+        more += 1 + more // 5
+    return None
