@@ -5,9 +5,8 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
+from importlib import metadata
 
-import pip
 import pytest
 from uv import find_uv_bin
 
@@ -127,7 +126,7 @@ class TestContainers:
     @pytest.mark.slow
     def test_torch_and_a_swap_are_installed_inside(self, project, index):
         [site_packages] = self.state.glob("image/lib/*/site-packages")
-        (site_packages / "pip").symlink_to(Path(pip.__file__).parent)
+        (site_packages / "pip").symlink_to(metadata.distribution("pip").locate_file("pip"))
         stock(index, 0)
         wheel = add_wheel(project.root / "dist", "triton", "4.0")
         write_spec(

@@ -12,7 +12,7 @@ EDITS = {
         "class Conditions(Clocks):\n",
         '    cpus: str = Field(default="all", description="A trial.")\n',
     ),
-    "tasks/shared.py": ("class Device(Options):\n", '    cpus: Value = Value("A trial.")\n'),
+    "tasks/flags.py": ("class Device(Options):\n", '    cpus: Value = Value("A trial.")\n'),
 }
 
 

@@ -149,7 +149,7 @@ def bisect(options: Bisect, call: Call) -> object:
     between = candidates.list_candidates(good, bad, request, runtime)
     first, *_, last = names = [candidate.label for candidate in between]
     path = results / ".bisections" / f"{files.short_digest([first, last, request.as_asked(), *options.metric])}.json"
-    progress = upgrade.read(Progress, path).resumed()
+    progress = upgrade.read(Progress, path).resumed() if path.exists() else Progress()
     if options.plan:
         steps = math.ceil(math.log2(len(between) - 1))
         lines = [f"{name}: {progress.marks[name]}" if name in progress.marks else name for name in names]
