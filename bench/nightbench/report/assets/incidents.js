@@ -89,11 +89,7 @@ export function incidentCard(incident) {
 }
 
 function changeRow(incident, change) {
-  const name = link(
-    changeAddress(incident, change),
-    change.title,
-    change.metric && `: ${change.metric}`,
-  );
+  const name = link(changeAddress(incident, change), change.title, change.metric && `: ${change.metric}`);
   const note = [
     change.verdict !== "regressed" && change.reason,
     " ",
