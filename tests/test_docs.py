@@ -16,7 +16,7 @@ from support.channels import stock
 from support.project import REPOSITORY, commit_all
 from support.wheels import add_wheel, day
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 # These would take minutes, or a Slurm. Other tests run them whole.
 ONLY_PLANNED = ("bench", "compare", "bisect", "submit", "selftest")
 
