@@ -10,11 +10,8 @@ from typing import BinaryIO, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-# zlib's checksum takes as long as the copying, and zipfile has no option for another. This one gives the same numbers.
-zipfile.crc32 = crc32  # type: ignore[attr-defined]
-
 _FOLDER = "nightbench"  # torch ignores the name of the archive's one folder, so it can say who wrote the file
-_HEADER_BYTES, _ZIP64_BYTES = 30, 20  # of an entry, without its name
+_HEADER_BYTES = 30  # of an entry, without its name
 _ALIGNMENT = 64  # torch.load(mmap=True) uses the bytes where they lie
 
 
@@ -63,12 +60,20 @@ class PthWriter(zipfile.ZipFile):
         self._add_entry("data.pkl", [pickle.PROTO + b"\x02" + state_dict + pickle.STOP])
 
     def _add_entry(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        info = zipfile.ZipInfo(f"{_FOLDER}/{name}")
-        padding = -(self._file.tell() + _HEADER_BYTES + len(info.filename) + _ZIP64_BYTES + 4) % _ALIGNMENT
+        """Not through `ZipFile.open`: zlib's checksum would take as long as the copying, and zlib-ng's does not."""
+        info, file = zipfile.ZipInfo(f"{_FOLDER}/{name}"), self._file
+        info.header_offset, info.CRC = file.tell(), 0
+        padding = -(file.tell() + len(info.FileHeader(zip64=True)) + 4) % _ALIGNMENT
         info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)  # as torch pads
-        with self.open(info, "w", force_zip64=True) as entry:
-            for chunk in chunks:
-                entry.write(chunk)
+        file.write(info.FileHeader(zip64=True))
+        for chunk in chunks:
+            info.CRC = crc32(chunk, info.CRC)
+            info.file_size += file.write(chunk)
+        info.compress_size, self.start_dir = info.file_size, file.tell()  # `close` lists the entries at `start_dir`
+        file.seek(info.header_offset)
+        file.write(info.FileHeader(zip64=True))
+        file.seek(self.start_dir)
+        self.filelist.append(info)
 
 
 def _text(text: str) -> bytes:

@@ -10,7 +10,6 @@ import torch
 from .protocol import Problem
 
 _DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-_DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL"}  # buffers
 
 
 def run(shards: list[str], targets: list[str]) -> None:
