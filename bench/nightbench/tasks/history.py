@@ -8,7 +8,7 @@ from nightbench.base.errors import BadInput, NoRuns, RunFailure, UploadFailure, 
 from nightbench.base.words import listed
 from nightbench.formats.ingest import Importer, set_directions
 from nightbench.formats.readers import read_files
-from nightbench.formats.readers.harnesses import describes_results
+from nightbench.formats.readers.harnesses import describes_asv_results
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.access import fetch_records, lacking_runs, open_history, stored_run
@@ -163,7 +163,7 @@ def _files(given: Sequence[str]) -> Iterator[tuple[Path, Path]]:
     """Yields each file, and its name below the folder that was given."""
     for path in (Path(name).expanduser() for name in given):
         inside = sorted(file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES and file.is_file())
-        inside = [file for file in inside if not describes_results(file)]
+        inside = [file for file in inside if not describes_asv_results(file)]
         if path.is_dir() and not inside:
             raise BadInput(f"{path} holds no result files ({', '.join(_SUFFIXES)})")
         yield from [(file, file.relative_to(path)) for file in inside] or [(path, Path(path.name))]

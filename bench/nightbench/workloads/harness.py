@@ -124,11 +124,11 @@ class AsvWorkload(Harness):
         return ["asv-runner", "pympler"]  # without pympler, `mem_` benchmarks are left out in silence
 
     def read(self, case: ListedCase, ran: Measurement) -> Reading:
-        from nightbench.formats.readers.harnesses import take_result
+        from nightbench.formats.readers.harnesses import take_asv_result
 
         reading, found = Reading(status=ran.status, error=ran.error), ran.details
         if ran.status is Status.OK:
-            take_result(reading, case.entry["benchmark"], found["result"], found["samples"], found["unit"])
+            take_asv_result(reading, case.entry["benchmark"], found["result"], found["samples"], found["unit"])
         return reading
 
 

@@ -17,7 +17,7 @@ from nightbench.formats.readers.tables import Table, column_key, parse_table
 _JSON_READERS: tuple[Callable[[Any], list[Report] | None], ...] = (
     dashboards.read_action_history,
     pytorch.read_torchbench,
-    harnesses.read,
+    harnesses.read_asv,
     harnesses.read_hyperfine,
     inference.read_vllm_serve,
     inference.read_vllm_offline,

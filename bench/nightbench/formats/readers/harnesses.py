@@ -1,4 +1,4 @@
-"""The files of benchmark harnesses: Google Benchmark, pytest-benchmark, pyperf, hyperfine and NVBench."""
+"""The files of benchmark harnesses: Google Benchmark, pytest-benchmark, pyperf, hyperfine, NVBench and asv."""
 
 import itertools
 import math
@@ -34,8 +34,8 @@ _PYPERF_METRICS = {"second": ("time", "s"), "byte": ("memory", "B"), "integer": 
 _NVBENCH_UNITS = {"duration": "s", "item_rate": "items/s", "byte_rate": "B/s", "bytes": "B"}
 # Of NVBench's own summaries, the rest are spreads, counts and the benchmark's sizes.
 _NVBENCH_RESULTS = re.compile(r"nv/\w+/(time/[cg]pu/mean|gpu/time/mean|bw/.*)|(?!nv/).*")
-# The file holds no units. They follow from the start of the benchmark's name.
-_KINDS = {"time(raw)?": ("time", "s"), "peakmem": ("peak memory", "B"), "mem": ("memory", "B")}
+# asv's file holds no units. They follow from the start of the benchmark's name.
+_ASV_KINDS = {"time(raw)?": ("time", "s"), "peakmem": ("peak memory", "B"), "mem": ("memory", "B")}
 
 
 def read_google(document: Any) -> list[Report] | None:
@@ -179,7 +179,7 @@ def _nvbench_reading(name: str, state: dict[str, Any]) -> Reading:
     return reading
 
 
-def read(document: Any) -> list[Report] | None:
+def read_asv(document: Any) -> list[Report] | None:
     if not (isinstance(document, dict) and "commit_hash" in document and isinstance(document.get("results"), dict)):
         return None
     machine = document.get("params") or {}
@@ -192,7 +192,7 @@ def read(document: Any) -> list[Report] | None:
         row = row if isinstance(row, dict) else {"result": row}
         # The version is a hash of the benchmark's code. asv itself compares no results across two of them.
         version = row.get("version") or (document.get("benchmark_version") or {}).get(name)
-        for reading in _readings(name, row):
+        for reading in _asv_readings(name, row):
             reading.params = params | ({"asv_version": str(version)} if version else {})
             readings.append(reading)
             check_limit(len(readings), MOST_CASES, "cases")
@@ -202,7 +202,7 @@ def read(document: Any) -> list[Report] | None:
     return [Report("asv", readings, started, source, cpu, python=python, packages=packages)]
 
 
-def _readings(name: str, row: dict[str, Any]) -> Iterator[Reading]:
+def _asv_readings(name: str, row: dict[str, Any]) -> Iterator[Reading]:
     axes, results, samples = row.get("params") or [], row.get("result"), row.get("samples") or []
     count = math.prod(map(len, axes))
     if results is not None and len(results := results if isinstance(results, list) else [results]) != count:
@@ -210,14 +210,16 @@ def _readings(name: str, row: dict[str, Any]) -> Iterator[Reading]:
     for place, combination in enumerate(itertools.product(*axes)):
         own = samples[place] if place < len(samples) and isinstance(samples[place], list) else None
         reading = Reading(f"{name}({', '.join(map(str, combination))})" if combination else name)
-        take_result(reading, name, results[place] if results else None, own)
+        take_asv_result(reading, name, results[place] if results else None, own)
         yield reading
 
 
-def take_result(reading: Reading, name: str, result: Any, samples: list[Any] | None, unit: str | None = None) -> None:
+def take_asv_result(
+    reading: Reading, name: str, result: Any, samples: list[Any] | None, unit: str | None = None
+) -> None:
     """`unit` is that of a `track_` benchmark, where it is known."""
     function = name.rpartition(".")[2]
-    kinds = (kind for start, kind in _KINDS.items() if re.match(f"(?i:{start})[_A-Z]", function))
+    kinds = (kind for start, kind in _ASV_KINDS.items() if re.match(f"(?i:{start})[_A-Z]", function))
     metric, unit = next(kinds, ("value", unit))
     if result is None:
         fail(reading, "the benchmark failed: asv has no result for it")
@@ -227,7 +229,7 @@ def take_result(reading: Reading, name: str, result: Any, samples: list[Any] | N
         add(reading, metric, samples or [result], unit)
 
 
-def describes_results(path: Path) -> bool:
+def describes_asv_results(path: Path) -> bool:
     """The two files in asv's results folder that hold none."""
     if path.name == "machine.json":
         return (path.parent.parent / "benchmarks.json").is_file() or any(path.parent.glob("[0-9a-f]" * 8 + "-*.json"))
