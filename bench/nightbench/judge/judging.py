@@ -13,7 +13,7 @@ from nightbench.judge.pairs import Pairs, Process
 from nightbench.model import units
 from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.run import CaseRecord, Metric, Run, Status, comes_and_goes
-from nightbench.model.series import SeriesKey
+from nightbench.model.series import SeriesKey, Setting
 from nightbench.model.verdict import Doubt, Finding, Outcome, Verdict, any_matches, differing_packages
 from nightbench.stats.comparison import error_shares, judge_runs
 
@@ -96,7 +96,7 @@ class Judge:
         return (list(self._case(*sides)) for sides in by_case.values())
 
     def _verdict(self, entries: list[CaseRecord], metric: str | None, word: Outcome, reason: str = "") -> Verdict:
-        case, key = entries[-1], SeriesKey.of(self.head, entries[-1])
+        case, key = entries[-1], SeriesKey.of(Setting.of(self.head, entries[-1]), entries[-1])
         series = key.name(str(key.setting), metric)
         packages = differing_packages(self.base.environment.packages, self.head.environment.packages)
         flags = {name: text for entry in entries for name, text in entry.flags.items()}

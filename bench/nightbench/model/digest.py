@@ -14,7 +14,7 @@ from nightbench.base import files
 from nightbench.model import units
 from nightbench.model.dates import moment
 from nightbench.model.run import INGESTED, CaseRecord, Run, Status, without_repeats
-from nightbench.model.series import RunInfo, SeriesKey
+from nightbench.model.series import RunInfo, SeriesKey, Setting
 from nightbench.model.units import Better
 
 LARGEST_VALUE = 1e100  # it stands for all that are larger or not finite, with which sums and ratios overflow
@@ -108,21 +108,23 @@ def describe(run: Run, folder: str = "") -> RunInfo:
 def digest(run: Run, folder: str = "") -> Digest:
     """A case counts once in a run, by the median of its processes."""
     identities = [(case.key, case.workload_version, case.device == "cpu") for case in run.cases]
-    groups: dict[object, list[CaseRecord]] = {}
+    groups: dict[tuple[str, int, bool], list[CaseRecord]] = {}
     for identity, case in zip(identities, run.cases, strict=True):
         groups.setdefault(identity, []).append(case)
     numbers = {identity: number for number, identity in enumerate(groups)}
     wholes = dict(enumerate(numbers[identity] for identity in identities))
-    found, rows = Digest(describe(run, folder)), []
-    for number, entries in enumerate(map(_speaking_for, groups.values())):
-        case = entries[0]
+    found, rows, settings = Digest(describe(run, folder)), [], dict[object, Setting]()
+    for number, ((measures, version, _), group) in enumerate(groups.items()):
+        case = (entries := _speaking_for(group))[0]
+        if (alike := (case.status, case.device, case.threads)) not in settings:
+            settings[alike] = Setting.of(run, case)
         flags = case.flags if case.status is Status.OK else {}
         if (remark := Remark(case.status, flags, case.error, case.clock_mhz, bool(case.finished_in))) != Remark():
             found.remarks[number] = remark
         medians = _medians(entries) if case.status is Status.OK else {}
         found.values += medians.values()
         whole = None if case.part_of is None else wholes.get(case.part_of)
-        rows.append(Row(SeriesKey.of(run, case), case.params, case.key, case.workload_version, whole, list(medians)))
+        rows.append(Row(SeriesKey.of(settings[alike], case), case.params, measures, version, whole, list(medians)))
     found.rows = zlib.compress(json.dumps(rows, default=vars).encode(), 3)
     return found
 
@@ -136,11 +138,16 @@ def _speaking_for(entries: list[CaseRecord]) -> list[CaseRecord]:
 
 
 def _medians(entries: list[CaseRecord]) -> dict[Column, float]:
+    newest = {name: metric for entry in entries for name, metric in entry.metrics.items()}
+    medians: dict[str, list[float]] = {name: [] for name in newest}
+    for entry in entries:
+        for name, metric in entry.metrics.items():
+            if metric.samples and (scale := units.factor(metric.unit, newest[name].unit)):
+                medians[name].append(metric.median * scale)
     found = {}
-    for name, about in {name: metric for entry in entries for name, metric in entry.metrics.items()}.items():
-        own = (metric for entry in entries if (metric := entry.metrics.get(name)) and metric.samples)
-        if medians := [metric.median * scale for metric in own if (scale := units.factor(metric.unit, about.unit))]:
-            value = statistics.median(medians)
+    for name, about in newest.items():
+        if own := medians[name]:
+            value = statistics.median(own) if len(own) > 1 else own[0]
             column = Column(name, about.unit, about.better, about.min_change)
             found[column] = value if abs(value) < LARGEST_VALUE else LARGEST_VALUE
     return found

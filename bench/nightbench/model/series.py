@@ -23,6 +23,24 @@ class Setting:
     threads: int | None = None
     conditions: str = ""
 
+    @classmethod
+    def of(cls, run: Run, case: CaseRecord) -> Self:
+        """Of the case, only its status, device and threads bear on it."""
+        has_started = case.status is Status.OK or case.device is not None
+        on_cpu = run.hardware(case) == (run.machine.cpu or "")
+        return cls(
+            repo=run.source.repo or "",
+            env=run.environment.name,
+            variant=run.variant or "",
+            hardware=run.hardware(case) if has_started else None,
+            interpreter=next(iter(run.interpreter_places()), None),
+            python=run.environment.minor_python,
+            accelerator=None if on_cpu else run.accelerator,
+            # A process that died could not say whether it had the environment's usual threads.
+            threads=(run.threads(case) if case.status is Status.OK else case.threads) if on_cpu else None,
+            conditions=run.conditions_label,
+        )
+
     def __str__(self) -> str:
         return ", ".join(filter(None, (self.repo, self.env, self.variant, self.hardware)))
 
@@ -55,21 +73,7 @@ class SeriesKey:
     metric: str | None = None  # none for the case as a whole
 
     @classmethod
-    def of(cls, run: Run, case: CaseRecord) -> Self:
-        has_started = case.status is Status.OK or case.device is not None
-        on_cpu = run.hardware(case) == (run.machine.cpu or "")
-        setting = Setting(
-            repo=run.source.repo or "",
-            env=run.environment.name,
-            variant=run.variant or "",
-            hardware=run.hardware(case) if has_started else None,
-            interpreter=next(iter(run.interpreter_places()), None),
-            python=run.environment.minor_python,
-            accelerator=None if on_cpu else run.accelerator,
-            # A process that died could not say whether it had the environment's usual threads.
-            threads=(run.threads(case) if case.status is Status.OK else case.threads) if on_cpu else None,
-            conditions=run.conditions_label,
-        )
+    def of(cls, setting: Setting, case: CaseRecord) -> Self:
         return cls(setting, case.suite, case.name, files.short_digest([case.key, case.workload_version])[:8])
 
     @property
