@@ -138,16 +138,11 @@ def _speaking_for(entries: list[CaseRecord]) -> list[CaseRecord]:
 
 
 def _medians(entries: list[CaseRecord]) -> dict[Column, float]:
-    newest = {name: metric for entry in entries for name, metric in entry.metrics.items()}
-    medians: dict[str, list[float]] = {name: [] for name in newest}
-    for entry in entries:
-        for name, metric in entry.metrics.items():
-            if metric.samples and (scale := units.factor(metric.unit, newest[name].unit)):
-                medians[name].append(metric.median * scale)
     found = {}
-    for name, about in newest.items():
-        if own := medians[name]:
-            value = statistics.median(own) if len(own) > 1 else own[0]
+    for name, about in {name: metric for entry in entries for name, metric in entry.metrics.items()}.items():
+        own = (metric for entry in entries if (metric := entry.metrics.get(name)) and metric.samples)
+        if medians := [metric.median * scale for metric in own if (scale := units.factor(metric.unit, about.unit))]:
+            value = statistics.median(medians)
             column = Column(name, about.unit, about.better, about.min_change)
             found[column] = value if abs(value) < LARGEST_VALUE else LARGEST_VALUE
     return found
