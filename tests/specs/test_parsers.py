@@ -1,10 +1,15 @@
 """Seeded property tests of the pure parts."""
 
+import base64
 import codecs
+import html
 import itertools
+import json
 import shlex
 import statistics
 from pathlib import Path
+from unittest import mock
+from urllib.parse import quote
 
 import pytest
 import tomli_w
@@ -40,6 +45,18 @@ def test_masking_does_not_depend_on_where_writes_are_split(pieces, cuts):
     assert not any(secret.encode() in masked for secret in SECRETS)
 
 
+@given(st.text("ab01 \n\t'\"\\é€/&$", max_size=4), st.text("xy'\"\n", max_size=3))
+def test_a_secret_is_masked_however_a_program_escapes_it(middle, around):
+    secret = f"Qr7{middle}Zk9w"
+    line, raw = f"{around}{secret}{around}", f"{around}{secret}".encode()
+    printed = [repr(line), ascii(line), repr(raw), json.dumps(line), json.dumps(line, ensure_ascii=False)]
+    printed += [json.dumps(json.dumps(line)), json.dumps(repr(line)), shlex.quote(line), quote(line), html.escape(line)]
+    with mock.patch.object(masking, "_declared", {secret}):
+        assert [text for text in map(masking.mask, printed) if "Qr7" in text or "Zk9w" in text] == []
+        if len(secret) >= 9:
+            assert masking.MASK in masking.mask(base64.b64encode(raw).decode())
+
+
 @given(st.binary().filter(lambda data: b"://" not in data))
 def test_output_without_secrets_passes_unchanged(data):
     masker = masking.StreamMasker()
@@ -57,6 +74,27 @@ def test_output_without_secrets_passes_unchanged(data):
         ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1", False),
         ("HF_TOKEN_PATH", "/run/token", False),
         ("PATH", "/bin", False),
+        *(
+            (name, "hunter2", True)
+            for name in ("PGPASSWORD", "MYSQL_PWD", "DB_PASS", "DEPLOY_KEY", "apiKey", "api-key")
+        ),
+        *((name, "https://example.invalid/T0/B0/x", True) for name in ("SLACK_WEBHOOK_URL", "SLACK_URL", "TEAMS_HOOK")),
+        ("ALERTS", "https://hooks.slack.com/services/T0/B0/x", True),
+        ("AZURE_STORAGE_CONNECTION_STRING", "anything", True),
+        ("STORAGE", "AccountName=a;AccountKey=abcd1234==;EndpointSuffix=x", True),
+        ("IDENTITY", "-----BEGIN OPENSSH PRIVATE KEY-----\nabc", True),
+        ("DB_PASSWORD", "12345678", True),
+        ("GITHUB_TOKEN_RO", "ghp_a1B2c3D4e5F6g7H8", True),
+        ("WANDB_KEY", "0f3a9c1d07e5b8a2", True),
+        ("TOKEN_BUDGET", "1000000", False),
+        ("MAX_TOKEN_LEN", "10000000", False),
+        ("MAX_TOKEN", "1e7", False),
+        ("TOKEN_MODE", "streaming", False),
+        ("EOS_TOKEN", "<|endoftext|>", False),
+        ("CACHE_KEY", "model_v2_layer3", False),
+        ("compiler_pass", "fusion", False),
+        ("SLACK_CHANNEL", "perf", False),
+        *((name, "/home/me/work", False) for name in ("PWD", "OLDPWD", "SSH_AUTH_SOCK")),
     ],
 )
 def test_which_variables_are_secret(name, value, secret):

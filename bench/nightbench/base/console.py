@@ -16,7 +16,7 @@ from nightbench.base.masking import mask, mask_document
 
 _PLAIN_PROGRESS_SECONDS = 10
 # A case's output or name must steer neither the terminal nor GitHub's runner.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WORKFLOW_COMMAND = re.compile(r"(?m)(^\s*:(?=:)|##(?=\[))")
 _END_OF_OUTPUT = "NIGHTBENCH_END"
 _BOLD, _YELLOW, _RED = "1", "33", "31"
@@ -67,11 +67,11 @@ class Console:
             self._write(sys.stderr, f"{kind}: {text}", style)
 
     def _command(self, stream: TextIO, name: str, text: str) -> None:
-        _emit(stream, f"::{name}::" + mask(text).replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))
+        _emit(stream, f"::{name}::" + _inert(text).replace("%", "%25").replace("\n", "%0A"))
 
     def summarise(self, markdown: str) -> None:
         """Adds to the job summary, under GitHub Actions."""
-        _append_to_file_in("GITHUB_STEP_SUMMARY", mask(markdown))
+        _append_to_file_in("GITHUB_STEP_SUMMARY", _inert(markdown))
 
     def step_output(self, name: str, lines: Sequence[str]) -> None:
         """For the job's later steps, under GitHub Actions."""
@@ -80,10 +80,10 @@ class Console:
     def document(self, document: object, indent: int | None = 1) -> None:
         """JSON has no infinity or NaN, so those become null."""
         plain = json.loads(json.dumps(mask_document(document)), parse_constant=lambda _: None)
-        _emit(sys.stdout, json.dumps(plain, indent=indent))
+        _emit(sys.stdout, json.dumps(plain, indent=indent).replace("##[", r"#\u0023["))
 
     def text_document(self, text: str) -> None:
-        _emit(sys.stdout, mask(text))
+        _emit(sys.stdout, _inert(text))
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         self.end_group()
@@ -114,12 +114,15 @@ class Console:
         yield report
 
     def _write(self, stream: TextIO, text: str, style: str = "") -> None:
-        text = _CONTROL.sub("?", mask(text))
-        if self._in_actions:
-            text = _WORKFLOW_COMMAND.sub(r"\1 ", text)
+        text = _inert(text)
         if style and _is_terminal(stream) and not os.environ.get("NO_COLOR"):
             text = f"\033[{style}m{text}\033[0m"
         _emit(stream, text)
+
+
+def _inert(text: str) -> str:
+    """Also outside GitHub Actions, since a later step may print the file that this output went to."""
+    return _WORKFLOW_COMMAND.sub(r"\1 ", _CONTROL.sub("?", mask(text)))
 
 
 def _append_to_file_in(variable: str, text: str) -> None:

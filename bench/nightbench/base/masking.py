@@ -1,25 +1,20 @@
 """Keeps secrets out of child processes, logs and records."""
 
+import bisect
+import functools
 import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
+
+from nightbench.base.secrets import SHORTEST_PIECE, looks_secret, spellings
 
 MASK = "***"
-_SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY|PAT|AUTH)($|_)"
-    r"|(API|ACCESS|PRIVATE|SECRET|ACCOUNT|LICENSE)_KEY",
-    re.IGNORECASE,
-)
-_LOCATION_NAME = re.compile(r"_(FILE|PATH|DIR|SOCK|URL|URI)$", re.IGNORECASE)
-_NOT_A_SECRET = re.compile(r"\d{0,6}|true|false|yes|no|on|off", re.IGNORECASE)
 _INDEX_SETTINGS = ("PIP_", "UV_", "NIGHTBENCH_")
-_NOTIFY = "NIGHTBENCH_NOTIFY"  # a webhook's whole URL is its secret
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s'\"]{1,2000}(?=@)")
-# Masking a shorter value would shred ordinary text that happens to contain it.
-_SHORTEST_GUESSED, _SHORTEST_DECLARED = 8, 4
+_SHORTEST_DECLARED = 4
 _FILE_CHUNK_BYTES = 4 << 20
 
 _declared: set[str] = set()
@@ -27,11 +22,8 @@ _declared: set[str] = set()
 
 def is_secret(name: str, value: str) -> bool:
     has_login = name.startswith(_INDEX_SETTINGS) and _mask_url_credentials(value) != value
-    return name == _NOTIFY or has_login or _has_secret_name(name, value)
-
-
-def _has_secret_name(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not (_LOCATION_NAME.search(name) or _NOT_A_SECRET.fullmatch(value))
+    is_declared = len(value) >= SHORTEST_PIECE and value.strip() in _declared  # as one that a task notifies through
+    return has_login or is_declared or looks_secret(name, value)
 
 
 def public_variables(allowed: Iterable[str] = ()) -> dict[str, str]:
@@ -45,19 +37,25 @@ def declare_secret(value: str | None) -> None:
         _declared.add(value.strip())
 
 
+def withheld_note(allowed: Iterable[str], from_whom: str) -> str:
+    """Names the variables that `public_variables` leaves out, as one may be no secret. Empty if there are none."""
+    names = sorted(os.environ.keys() - public_variables(allowed).keys())
+    return f"withheld from {from_whom} as secret: {', '.join(names)}" if names else ""
+
+
 def declare_secrets_in(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
-        if _has_secret_name(name, value) and len(value.strip()) >= _SHORTEST_GUESSED:
-            declare_secret(value)
+        if looks_secret(name, value):
+            urls = [word for word in value.split() if "://" in word]  # a variable may list several webhooks
+            for secret in (value.strip(), *urls):
+                declare_secret(secret if len(secret) >= SHORTEST_PIECE else f"{name}={secret}")
         declare_url_credentials(value)
-    for target in variables.get(_NOTIFY, "").split():
-        declare_secret(target if "://" in target else None)
 
 
 def declare_url_credentials(text: str) -> None:
     for credentials in _URL_CREDENTIALS.findall(text):
         password = credentials.partition(":")[2] or credentials
-        if len(password) >= _SHORTEST_GUESSED and "${" not in password:
+        if len(password) >= SHORTEST_PIECE and "${" not in password:
             declare_secret(password)
             declare_secret(unquote(password))
 
@@ -69,7 +67,13 @@ def without_url_credentials(text: str) -> str:
 
 
 def _spellings() -> list[str]:
-    return sorted({form for value in _declared for form in (value, quote(value, safe=""))}, key=len, reverse=True)
+    return _spellings_of(frozenset(_declared))
+
+
+@functools.lru_cache(maxsize=1)
+def _spellings_of(secrets: frozenset[str]) -> list[str]:
+    """The longest first, so that a secret is masked whole and not by its pieces."""
+    return sorted({form for secret in secrets for form in spellings(secret)}, key=len, reverse=True)
 
 
 def _mask_url_credentials(text: str) -> str:
@@ -99,8 +103,9 @@ class StreamMasker:
 
     def __init__(self) -> None:
         # Latin-1 maps bytes to characters one to one, so output that is not text passes unharmed.
-        self._secrets = [os.fsencode(secret).decode("latin-1") for secret in _spellings()]
-        self._pattern = re.compile("|".join(map(re.escape, self._secrets)) or "(?!)")
+        longest_first = [os.fsencode(secret).decode("latin-1") for secret in _spellings()]
+        self._secrets, self._longest = sorted(longest_first), max(map(len, longest_first), default=0)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._held = ""
 
     def feed(self, chunk: bytes) -> bytes:
@@ -120,10 +125,9 @@ class StreamMasker:
         return _mask_url_credentials(self._pattern.sub(MASK, text)).encode("latin-1")
 
     def _start_of_possible_secret(self, text: str) -> int:
-        longest = max(map(len, self._secrets), default=0)
-        for start in range(max(0, len(text) - longest), len(text)):
-            ending = text[start:]
-            if any(secret.startswith(ending) for secret in self._secrets):
+        for start in range(max(0, len(text) - self._longest), len(text)):
+            place = bisect.bisect_left(self._secrets, ending := text[start:])
+            if place < len(self._secrets) and self._secrets[place].startswith(ending):
                 return start
         return len(text)
 

@@ -12,13 +12,14 @@ from pydantic import ConfigDict, Field, JsonValue
 from nightbench.base.errors import BadInput, suggest
 from nightbench.base.files import slug
 from nightbench.base.launch import shipped_envspecs
+from nightbench.base.secrets import looks_secret
 from nightbench.measure.plan import suites_of
 from nightbench.measure.request import DEFAULT_ENV
 from nightbench.model.run import Run
 from nightbench.specs.documents import Model, is_path, read_text
 from nightbench.specs.envspec import read_spec_file
 from nightbench.specs.settings import Settings
-from nightbench.workloads.suite import family_of, load_cases, parse_assignment
+from nightbench.workloads.suite import family_of, load_cases, named_values, parse_assignment
 
 MOST_CELLS = 256  # GitHub's limit for a matrix
 _DEFAULT_RUNNER = "ubuntu-latest"
@@ -59,6 +60,12 @@ def list_cells(
     envs: Sequence[str], suites: Sequence[str], given: Sequence[str], shards: int, machines: Machines, root: Path
 ) -> list[Cell]:
     """`given` are the assignments of --set."""
+    for key, value in map(parse_assignment, given):
+        if any(itertools.starmap(looks_secret, named_values(key, value))):
+            raise BadInput(
+                f"--set {key} is a secret, and a cell's flags are stored and printed. "
+                "Put it in a variable, and list that in the suite's `secrets`"
+            )
     pairs = [(env, suite) for env in chosen_envs(envs, root) for suite in suites or read_spec_file(env, root)[1].suites]
     # Loaded together, as `bench` would: a --set need only fit one of the suites.
     cases = load_cases(list({suite: suites_of([suite], root)[0] for _, suite in pairs}.values()), given, [], root)

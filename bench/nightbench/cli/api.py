@@ -11,7 +11,7 @@ from typing import Any, Self
 from nightbench.base import signals
 from nightbench.base.console import Console
 from nightbench.base.errors import BadInput, EnvironmentFailure, Failure, Interrupted, RunFailure, failing_as
-from nightbench.base.masking import declare_secrets_in, mask, mask_document, public_variables
+from nightbench.base.masking import declare_secrets_in, mask, mask_document, public_variables, withheld_note
 from nightbench.guard.command import Command
 from nightbench.specs.settings import load_settings
 from nightbench.tasks import chain
@@ -98,4 +98,6 @@ def _command(argv: Sequence[Scalar], cwd: Folder, env: Mapping[str, str] | None)
         raise BadInput(f"there is no folder {folder}")
     added = {name: str(value) for name, value in (env or {}).items()}
     declare_secrets_in(added)
+    if note := withheld_note(added, str(argv[0])):
+        Console(json_output=True).say(note)
     return Command(list(map(str, argv)), public_variables() | added, folder)

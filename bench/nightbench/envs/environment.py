@@ -38,6 +38,9 @@ class Interpreter:
     def with_variables(self, variables: Mapping[str, str]) -> Self:
         return replace(self, variables={**self.variables, **variables})
 
+    def with_secrets(self, names: Sequence[str]) -> Self:
+        return replace(self, secrets=[*self.secrets, *names])
+
     def in_prefix(self, prefix: Path) -> Self:
         """The Python of a venv or conda environment, first on the PATH."""
         path = os.pathsep.join([str(prefix / "bin"), self.variables.get("PATH", os.environ.get("PATH", ""))])

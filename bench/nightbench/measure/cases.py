@@ -14,12 +14,14 @@ from pathlib import Path
 from nightbench.base import files
 from nightbench.base.errors import BadInput, CheckpointFailure
 from nightbench.base.files import slug
-from nightbench.base.masking import mask_file
+from nightbench.base.masking import MASK, mask, mask_file
+from nightbench.base.secrets import looks_secret
 from nightbench.history import evidence
 from nightbench.history.store import OpenRun, timestamp
 from nightbench.measure.sides import Side
 from nightbench.model.run import CaseRecord, Reading, Status
 from nightbench.report.table import headline
+from nightbench.specs.documents import as_text
 from nightbench.workloads.base import Case, CaseContext, Measurement, RunJob, Suite
 
 _PAIRS_WITH_EVIDENCE = 2
@@ -32,7 +34,7 @@ def pending_record(case: Case) -> CaseRecord:
         name=case.name,
         workload=case.suite.file.workload,
         workload_version=case.version,
-        params=case.params,
+        params={key: MASK if looks_secret(key, as_text(value)) else value for key, value in case.params.items()},
         status=Status.PENDING,
         error=None,
         metrics={},
@@ -63,7 +65,7 @@ class CaseRunner:
         self, index: int, case: Case, pair: int | None = None, run_in_turns: RunJob | None = None
     ) -> list[CaseRecord]:
         """Returns the case's entry, then those of its parts."""
-        folder = Path("cases", f"{index + 1:03}-{slug(case.title)}")
+        folder = Path("cases", f"{index + 1:03}-{slug(mask(case.title))}")
         device = self.side.placement.device_for(case)
         record = pending_record(case)
         record.started, record.device = timestamp(), device
@@ -125,7 +127,7 @@ class CaseRunner:
         files.remove(folder / "out")
         (folder / "out").mkdir(parents=True)
         (folder / "log.txt").touch()
-        interpreter = self.side.environment.interpreter.with_variables(
+        interpreter = self.side.environment.interpreter.with_secrets(case.suite.file.secrets).with_variables(
             case.workload.variables(case) | self.side.placement.variables(case, device) | variables
         )
         return CaseContext(

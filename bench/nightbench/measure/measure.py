@@ -7,6 +7,7 @@ from functools import cache
 from statistics import median
 
 from nightbench.base.errors import BadInput, Failure
+from nightbench.base.masking import withheld_note
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.access import fetch_newest
@@ -31,6 +32,7 @@ def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) 
     with runs.of(sides):
         # After the slow downloads, and before the upload: the GPUs are held for as short a time as can be.
         runtime.console.step(f"Pairs of {sides[0].label} and {sides[1].label}" if runs.purpose else "Machine")
+        _name_withheld_variables(sides[-1])
         with on_the_machine(sides) as placed:
             runs.note_cards(placed)
             runners = list(map(_runner, runs.opened, placed))
@@ -45,6 +47,12 @@ def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) 
             for run in runs.opened:
                 run.finish(runtime.console.warnings)
     return verdicts
+
+
+def _name_withheld_variables(side: Side) -> None:
+    to_all = set.intersection(*({*case.suite.file.secrets, *case.suite.file.env} for case in side.plan.cases))
+    if note := withheld_note([*side.environment.interpreter.secrets, *to_all], "the cases"):
+        side.plan.runtime.console.say(f"{note}. To pass one on, list it in the suite's `secrets`")
 
 
 @contextmanager

@@ -157,7 +157,7 @@ def _listed(cell: Case, side: Side) -> Iterator[Case]:
     with exclusive(placement.selection if device == "cuda" else Selection(), runtime) as taken:
         placed = side.placed(selection=placement.selection.within(taken.gpus)).placement
         variables = filled_variables(cell, fill, runtime.driver) | placed.variables(cell, device)
-        interpreter = environment.interpreter.with_variables(variables)
+        interpreter = environment.interpreter.with_secrets(cell.suite.file.secrets).with_variables(variables)
         try:
             entries = interpreter.ask(runtime.guard, harness.job, arguments, failure, _Unlisted, cell.timeout)
         except _Unlisted as error:

@@ -1,6 +1,7 @@
 """Runs tasks one after the other under one guard, with one cleanup at the end."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 from nightbench.base import signals
 from nightbench.base.console import Console
 from nightbench.base.errors import EnvironmentFailure, Failure, Interrupted, NoRuns, failing_as
-from nightbench.base.masking import declare_secrets_in
+from nightbench.base.masking import declare_secret, declare_secrets_in
 from nightbench.guard.client import Guard
 from nightbench.guard.runtime import Runtime
 from nightbench.model.driver import Driver
@@ -51,6 +52,8 @@ class Chain:
         settings = load_settings(self.defaults | options.given())
         if "results" in options.given():
             self.defaults["results"] = settings.remote_results or str(settings.results)
+        for name in re.findall(r"\$\{(\w+)\}", " ".join(settings.notify)):
+            declare_secret(os.environ.get(name))
         options.check(settings)
         return settings.model_copy(update={"judged_metrics": list(getattr(options, "metric", ()))})
 

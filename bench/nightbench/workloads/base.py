@@ -18,7 +18,7 @@ from nightbench.guard.command import Finished
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.watch import MachineWatch
 from nightbench.model.run import CaseRecord, Metric, Reading, Status, TorchRecord
-from nightbench.specs.documents import Model, Variables, as_text, validate
+from nightbench.specs.documents import Model, VariableName, Variables, as_text, validate
 from nightbench.specs.envspec import Checkout
 from nightbench.specs.requirements import parse_requirement
 from nightbench.specs.settings import Settings
@@ -51,6 +51,7 @@ class SuiteFile(Model):
     metrics: dict[str, MetricOptions] = {}  # by a glob of the metric's name
     checkout: Checkout | None = None
     env: Variables = {}
+    secrets: list[VariableName] = []
 
     @field_validator("packages")
     @classmethod

@@ -6,20 +6,24 @@ import fnmatch
 import itertools
 import json
 import math
+import os
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from nightbench.base.errors import BadInput, suggest
 from nightbench.base.launch import PACKAGE
+from nightbench.base.masking import declare_secret, declare_secrets_in
+from nightbench.base.secrets import looks_secret
 from nightbench.model.run import Run
 from nightbench.specs.documents import YAML_SUFFIXES, as_text, find_named, read_toml, validate
 from nightbench.specs.envspec import Checkout, SpecFile
 from nightbench.workloads import WORKLOADS
 from nightbench.workloads.base import Case, Suite, SuiteFile
 from nightbench.workloads.harness import ListedCase, is_unlisted
+from nightbench.workloads.placeholders import placeholders_in
 from nightbench.workloads.torchao import read_torchao_config
 
 MOST_CASES = 100_000
@@ -36,7 +40,29 @@ def load_suite(given: str, root: Path) -> Suite:
         raise BadInput(f"{path}: 'workload' is missing. Set it to one of: {', '.join(WORKLOADS)}")
     if not (workload := WORKLOADS.get(str(name))):
         raise BadInput(f"{path}: unknown workload {name!r}. {suggest(str(name), WORKLOADS)}")
-    return Suite(path.stem, path, workload, validate(workload.suite_file, content, str(path)))
+    declare_secrets_among(content)
+    file = validate(workload.suite_file, content, str(path))
+    for secret in file.secrets:
+        declare_secret(file.env.get(secret) or os.environ.get(secret))
+    return Suite(path.stem, path, workload, file)
+
+
+def declare_secrets_among(table: Mapping[str, object]) -> None:
+    for name, value in named_values("", table):
+        declare_secrets_in({name: value})
+
+
+def named_values(name: str, value: object) -> Iterator[tuple[str, str]]:
+    """Each value in nested tables and lists with its key, and in a command with its flag."""
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from named_values(key, inner)
+    elif isinstance(value, list) and name != "secrets":
+        for before, word in itertools.pairwise(["", *value]):
+            yield from named_values(before.lstrip("-") if str(before).startswith("--") else name, word)
+    elif isinstance(value, str | int) and not placeholders_in([text := as_text(value)]):
+        flag = re.fullmatch(r"-*([\w-]+)=(.+)", text) if name in ("run", "args") else None
+        yield (flag[1], flag[2]) if flag else (name, text)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -48,6 +74,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         json.dumps(parsed, allow_nan=False)
     except (ValueError, TypeError, RecursionError):  # not one TOML value, or a date or NaN, which a run cannot hold
         parsed = value
+    declare_secrets_among({key.strip(): parsed})
     return key.strip(), parsed
 
 
@@ -125,6 +152,8 @@ def _check_matrix(suite: Suite, matrix: Mapping[str, list[object]], exclusions: 
             raise BadInput(f"{suite.path}: the matrix axis '{key}' is empty, so there would be no cases")
         if len({as_text(value) for value in values}) < len(values):
             raise BadInput(f"{suite.path}: the matrix axis '{key}' holds a value twice")
+        if sum(looks_secret(key, as_text(value)) for value in values) > 1:
+            raise BadInput(f"{suite.path}: the matrix axis '{key}' holds secrets, which cannot name cases. Rename it")
     if (count := len(suite.rows) * math.prod(map(len, matrix.values()))) > MOST_CASES:
         raise BadInput(f"{suite.path}: the matrix has {count:,} cases, and the limit is {MOST_CASES:,}")
     for rule in exclusions:
