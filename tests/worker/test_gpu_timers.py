@@ -37,9 +37,17 @@ def test_the_lead_depends_neither_on_the_clock_nor_on_the_flush(monkeypatch, her
 
 
 def test_neither_a_reset_nor_a_hiccup_of_the_host_counts(cuda):
-    delays = itertools.cycle([130 * US] * 6 + [3000 * US])
+    delays = itertools.cycle([130 * US] * 6 + [1500 * US])
     seconds, host_bound = measured(lambda: cuda.call(10 * US, next(delays))(), reset=cuda.call(500 * US, 900 * US))
     assert (seconds, host_bound) == (pytest.approx(10 * US), False)
+
+
+@pytest.mark.parametrize(("every", "seconds"), [(8, 10 * US + 0.1 / 8), (10**6, 10 * US)])
+def test_a_stall_of_the_host_counts_if_it_recurs(cuda, every, seconds):
+    calls = itertools.count(every - 300 % every)
+    assert measured(lambda: cuda.call(10 * US, 0.1 * (next(calls) % every == 0))())[0] == pytest.approx(
+        seconds, rel=0.3
+    )
 
 
 def test_a_call_that_waits_for_its_result_is_timed_whole_and_is_host_bound(cuda):

@@ -15,6 +15,7 @@ class _State:
     received: int | None = None
     raised: bool = False
     deferring: int = 0
+    resumptions: int = 0
     previous: dict[signal.Signals, Any] = field(default_factory=dict)  # handlers, while ours are in place
 
 
@@ -32,6 +33,15 @@ def interrupt(signal_number: int) -> None:
     _raise_if_due()
 
 
+def _note_resumption(*_: object) -> None:
+    _state.resumptions += 1
+
+
+def resumptions() -> int:
+    """Rises each time that this process goes on after a stop, as by Ctrl-Z."""
+    return _state.resumptions
+
+
 def _raise_if_due() -> None:
     if _state.received and not _state.raised and not _state.deferring:
         _state.raised = True
@@ -45,6 +55,7 @@ def handled() -> Iterator[None]:
         yield
         return
     _state.previous = {number: signal.signal(number, lambda got, _: interrupt(got)) for number in ending_signals()}
+    _state.previous[signal.SIGCONT] = signal.signal(signal.SIGCONT, _note_resumption)
     try:
         yield
     finally:

@@ -101,7 +101,10 @@ def _temporary_environment(spec: EnvSpec, needs: Needs, surroundings: Surroundin
         interpreter = _activated(replace(base, container=started), spec, runtime)
     else:
         interpreter = clones.clone(*spec.base, _activated(base, spec, runtime), folder, runtime)
-    if not satisfies(python := Inventory.of(interpreter, guard).python, spec.file.python):
+    inventory = Inventory.of(interpreter, guard)
+    if interpreter.container and inventory.search_path:  # so that adding to it does not replace it
+        interpreter = interpreter.with_variables({"PYTHONPATH": inventory.search_path})
+    if not satisfies(python := inventory.python, spec.file.python):
         raise EnvironmentFailure(f"{spec.file.base} has Python {python}, and the spec asks for {spec.file.python}")
     recipe = resolve_recipe(spec, needs, python, installer_for(interpreter, runtime, setup_log(folder)))
     populator = Populator(recipe, interpreter, folder)

@@ -24,11 +24,13 @@ _CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip"
 
 
 class Repository:
-    def __init__(self, checkout: Checkout, runtime: Runtime, log: Path | None = None) -> None:
+    def __init__(self, checkout: Checkout, runtime: Runtime, log: Path | None = None, with_lfs: bool = True) -> None:
         self._checkout, self._runtime, self._log = checkout, runtime, log
         url = real_url(checkout.repo, runtime.settings)
         self._url = without_url_credentials(url) if url.startswith("http") else url
         self._variables = public_variables() | {"GIT_TERMINAL_PROMPT": "0"}
+        if not with_lfs:
+            self._variables["GIT_LFS_SKIP_SMUDGE"] = "1"
         if self._url != url:
             # Credentials reach git by variable: not its command line, nor the checkout's .git/config.
             secret, plain = (urlsplit(address)._replace(path="/").geturl() for address in (url, self._url))

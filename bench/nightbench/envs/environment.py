@@ -34,9 +34,13 @@ class Interpreter:
     secrets: Sequence[str] = ()  # the names of the secret variables that its processes may see
     isolated: bool = True
     container: Container | None = None
+    startup: Sequence[Path] = ()  # folders with a sitecustomize.py. They go before whatever PYTHONPATH a process gets
 
     def with_variables(self, variables: Mapping[str, str]) -> Self:
         return replace(self, variables={**self.variables, **variables})
+
+    def starting_with(self, folder: Path) -> Self:
+        return replace(self, startup=[folder, *self.startup])
 
     def with_secrets(self, names: Sequence[str]) -> Self:
         return replace(self, secrets=[*self.secrets, *names])
@@ -59,7 +63,11 @@ class Interpreter:
         """Variables that begin with one of `without` come only through `variables`. A container inherits none."""
         usual = self.variables if self.container else self.all_variables()
         kept = {name: value for name, value in usual.items() if not name.startswith(without)}
-        return Command(argv, {**kept, "PYTHONUNBUFFERED": "1", **variables}, cwd)
+        variables = {**kept, "PYTHONUNBUFFERED": "1", **variables}
+        if self.startup:
+            folders = [*map(str, self.startup), variables.get("PYTHONPATH")]
+            variables |= {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+        return Command(argv, variables, cwd)
 
     def run(
         self,
@@ -122,6 +130,7 @@ class Inventory:
     packages: dict[str, str]
     origins: dict[str, dict[str, Any]]  # direct_url.json, of packages that came from no index
     modules: dict[str, list[str]]
+    search_path: str = ""  # PYTHONPATH, which an image may set
 
     @classmethod
     def of(cls, interpreter: Interpreter, guard: Guard, with_modules: bool = False) -> Self:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -59,14 +58,12 @@ class Player:
     def __init__(self, child: Child, pipes: list[int], timeout: float, ticker: Ticker) -> None:
         """Only the time in which it may run counts against its `timeout`."""
         self.child, (self._reports, self._words) = child, pipes
-        self._seconds_left, self._ticker = timeout, ticker
+        self._timeout, self._ticker = timeout, ticker
         self.report: dict[str, Any] = {}
 
     def listen(self) -> bool:
         """Waits for its next report, and stops it there. Returns False if it has ended instead."""
-        start = time.monotonic()
-        self.child.wait(self._seconds_left, self._ticker, self._reports)
-        self._seconds_left -= time.monotonic() - start
+        self.child.wait(self._timeout, self._ticker, self._reports)
         if self.child.timed_out:
             self.child.stop()
         if self.child.running:

@@ -1,6 +1,5 @@
 """Variants of a built environment: a copy with a swapped package, or for bisect with another's packages or defaults."""
 
-import os
 import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -188,8 +187,6 @@ def with_defaults(environment: Environment, values: Mapping[str, object], runtim
         folder = runtime.guard.scratch_folder("preset")
         shutil.copyfile(WORKER / "preset.py", folder / "sitecustomize.py")
         files.write_json(folder / "preset.json", values)
-    interpreter = environment.interpreter
-    usual = interpreter.all_variables().get("PYTHONPATH")
     # Not every setting is in the keys of torch's caches.
-    variables = {"PYTHONPATH": os.pathsep.join(filter(None, (str(folder), usual))), **compile_caches(folder)}
-    return replace(environment, interpreter=interpreter.with_variables(variables))
+    interpreter = environment.interpreter.starting_with(folder).with_variables(compile_caches(folder))
+    return replace(environment, interpreter=interpreter)

@@ -23,7 +23,7 @@ from nightbench.guard.command import Command, Finished, Output
 from nightbench.guard.guardian import Order, receive, send
 from nightbench.guard.journal import Journal
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS, _LONGEST_STEP_SECONDS = 0.25, 1.0
 _RECOUNT_SECONDS = 1.0  # listing a process tree takes milliseconds
 _LAST_OUTPUT_SECONDS = 2
 
@@ -105,24 +105,31 @@ class Child:
         self._tree: list[psutil.Process] = []
         self._counted = -math.inf
         self.running = self.timed_out = False
+        self.seconds_waited, self._resumptions = 0.0, signals.resumptions()
 
     def start(self, lingers: bool = False) -> None:
         """A child that `lingers` has ended only when its last descendant has."""
         argv, cwd = list(self.command.argv), str(self.command.cwd or os.getcwd())
         variables = {**self.command.variables, processes.OWNER_VARIABLE: self._owner}
+        manner = {"lingers": lingers, "is_timed": self.command.is_timed}
         with signals.deferred():
-            self._link.send(Order.START, self._output.writers, argv=argv, variables=variables, cwd=cwd, lingers=lingers)
+            self._link.send(Order.START, self._output.writers, argv=argv, variables=variables, cwd=cwd, **manner)
             self.running = True
             self._output.close_writers()
 
     def wait(self, timeout: float, ticker: Ticker, or_readable: int | None = None) -> None:
-        """Returns when the child has ended, when it has timed out, or when there is something to read."""
-        deadline, others = time.monotonic() + timeout, [] if or_readable is None else [or_readable]
+        """Returns when the child has ended, when all waits for it reach `timeout`, or when there is something to read.
+
+        The time in which this process was stopped does not count.
+        """
         while self.running:
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := timeout - self.seconds_waited) <= 0:
                 self.timed_out = True
                 return
-            if or_readable in self._attend(min(left, ticker.seconds_to_next()), others):
+            start = time.monotonic()
+            ready = self._attend(min(left, ticker.seconds_to_next()), [] if or_readable is None else [or_readable])
+            self.seconds_waited += min(time.monotonic() - start, _LONGEST_STEP_SECONDS)
+            if or_readable in ready:
                 return
 
     def _attend(self, seconds: float | None, others: Sequence[int] = ()) -> list[int]:
@@ -158,7 +165,11 @@ class Child:
                     self._attend(None)
 
     def finished(self) -> Finished:
-        return Finished(self._report["code"], self.timed_out, self._report["seconds"], *self._output.drain())
+        report, (output, stdout) = self._report, self._output.drain()
+        # While we are stopped, nobody empties its pipe.
+        was_held_up = signals.resumptions() > self._resumptions and self._output.could_fill_a_pipe
+        was_paused = report["was_paused"] or was_held_up
+        return Finished(report["code"], self.timed_out, report["seconds"], output, stdout, was_paused)
 
 
 class BackgroundChild(Child):
@@ -170,6 +181,11 @@ class BackgroundChild(Child):
         super().start(lingers)
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
+
+    def pids(self) -> list[int]:
+        with suppress(psutil.Error):
+            return [process.pid for process in psutil.Process(self._link.guardian.pid).children(recursive=True)]
+        return []
 
     def _follow(self) -> None:
         while self._output.readers:

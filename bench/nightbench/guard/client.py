@@ -6,6 +6,7 @@ import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -83,13 +84,14 @@ class Guard:
         log: Path | None = None,
         timeout: float | None = None,
         tick: Callable[[], None] = lambda: None,
+        is_timed: bool = False,
         **output: Any,
     ) -> Finished:
         """Run a child to its end. When this returns or raises, its whole process tree is gone.
 
         `output` takes the options of `Output`: `capture_stdout`, `log_captured` and `echo`.
         """
-        with self._child(self._guardian(), command, log, **output) as child:
+        with self._child(self._guardian(), replace(command, is_timed=is_timed), log, **output) as child:
             child.wait(timeout or math.inf, Ticker(tick))
             child.stop()
             return child.finished()

@@ -16,6 +16,7 @@ class Command:
     argv: Sequence[str]
     variables: Mapping[str, str] = field(default_factory=public_variables)
     cwd: Path | None = None
+    is_timed: bool = False  # then it is watched for pauses
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Finished:
     seconds: float
     output: str  # the end of it, masked
     stdout: str  # whole and unmasked, where it was asked for
+    was_paused: bool = False  # it stood still for a while, through no fault of its own
 
     @property
     def ok(self) -> bool:
@@ -47,12 +49,14 @@ class Finished:
 MOST_LOG_BYTES = 64_000_000
 _TAIL_BYTES = 32_768
 _READ_BYTES = 65_536
+_SMALLEST_PIPE_BYTES = 16_000
 
 
 class Output:
     """The pipes of one child. `echo` is called with whole lines.
 
-    A captured stdout is kept whole and unmasked. With `log_captured` it is logged too, and only its end is kept.
+    A captured stdout is kept whole and unmasked. With `log_captured` it is logged too, and no more is
+    kept once it is over `MOST_LOG_BYTES`.
     """
 
     def __init__(
@@ -82,11 +86,15 @@ class Output:
             elif reader == self._stderr:
                 self._pass_on(self.readers[reader].feed(chunk))
             else:
-                self._captured += chunk
+                if not self._log_captured or len(self._captured) <= MOST_LOG_BYTES:
+                    self._captured += chunk
                 if self._log_captured:
                     self._pass_on(self.readers[reader].feed(chunk))
-                    del self._captured[:-MOST_LOG_BYTES]
         return ready
+
+    @property
+    def could_fill_a_pipe(self) -> bool:
+        return self._total > _SMALLEST_PIPE_BYTES
 
     def _close(self, reader: int) -> None:
         masker = self.readers.pop(reader)

@@ -60,6 +60,7 @@ def _exactly(connection: socket.socket, size: int) -> bytes:
 
 
 _HOST_GRACE_SECONDS = 5.0
+_LOOK_SECONDS, _FROZEN_SECONDS = 0.25, 1.0
 _NOT_STARTED = 127  # as in a shell
 
 
@@ -69,7 +70,8 @@ class Guardian:
         self._host, self._host_pid, self._lifeline = host, host_pid, lifeline
         self._child: subprocess.Popen[bytes] | None = None
         self._started = 0.0
-        self._lingers = False
+        self._lingers = self._is_timed = self._was_paused = False
+        self._next_look = 0.0
         self._locks_of_task: list[int] = []
         self._kill_host_at: float | None = None
         self._signals, wake = os.pipe()
@@ -89,7 +91,10 @@ class Guardian:
 
     def _attend(self) -> bool:
         watched = [self._host.fileno(), self._signals, *([] if self._lifeline is None else [self._lifeline])]
-        ready, _, _ = select.select(watched, [], [], None if self._kill_host_at is None else 0.1)
+        seconds = max(0.0, self._next_look - time.monotonic()) if self._child and self._is_timed else None
+        ready, _, _ = select.select(watched, [], [], seconds if self._kill_host_at is None else 0.1)
+        if self._child and self._is_timed:
+            self._look_for_a_pause(self._child)
         if self._signals in ready and set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
             self._ask_host_to_end()
         if self._lifeline in ready:
@@ -101,11 +106,19 @@ class Guardian:
             self._finish_child()
         return self._obey() if self._host.fileno() in ready else True
 
+    def _look_for_a_pause(self, child: subprocess.Popen[bytes]) -> None:
+        """The kernel tells only of the child. If we are late ourselves, we were frozen with it, as in a container."""
+        late = time.monotonic() - self._next_look
+        self._was_paused |= late > _FROZEN_SECONDS or processes.has_been_stopped(child)
+        if late >= 0:
+            self._was_paused |= processes.is_any_stopped(session=child.pid)
+            self._next_look = time.monotonic() + _LOOK_SECONDS
+
     def _obey(self) -> bool:
         message, descriptors = receive(self._host)
         match message["order"]:
             case Order.START:
-                self._lingers = message["lingers"]
+                self._lingers, self._is_timed = message["lingers"], message["is_timed"]
                 self._start_child(message["argv"], message["variables"], message["cwd"], *descriptors)
             case Order.STOP:
                 self._finish_child()
@@ -120,15 +133,16 @@ class Guardian:
         return bool(message["order"] != Order.LEAVE)
 
     def _start_child(self, argv: list[str], variables: dict[str, str], cwd: str, stdout: int, stderr: int) -> None:
-        self._child, self._started = processes.spawn(argv, variables, cwd, stdout, stderr), time.perf_counter()
+        self._child, self._started = processes.spawn(argv, variables, cwd, stdout, stderr)
+        self._was_paused, self._next_look = False, time.monotonic() + _LOOK_SECONDS
         if not self._child:
-            send(self._host, code=_NOT_STARTED, seconds=0)
+            send(self._host, code=_NOT_STARTED, seconds=0, was_paused=False)
 
     def _finish_child(self) -> None:
         if child := self._child:
-            seconds = time.perf_counter() - self._started
+            seconds = time.monotonic() - self._started
             code, self._child = processes.end_tree(child), None
-            send(self._host, code=code, seconds=seconds)
+            send(self._host, code=code, seconds=seconds, was_paused=self._was_paused)
 
     def _ask_host_to_end(self) -> None:
         if self._kill_host_at is None:
@@ -147,7 +161,7 @@ def _run_for_undo(argv: Sequence[str], cwd: str | None = None) -> tuple[int, str
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as output:
         code = _NOT_STARTED
-        if child := processes.spawn(argv, os.environ, cwd, writer, os.dup(writer)):
+        if child := processes.spawn(argv, os.environ, cwd, writer, os.dup(writer))[0]:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(UNDO_COMMAND_SECONDS)
             code = processes.end_tree(child)

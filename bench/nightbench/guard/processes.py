@@ -1,8 +1,10 @@
 """Starts children, and suspends or ends whole process trees."""
 
 import ctypes
+import mmap
 import os
 import signal
+import struct
 import subprocess
 import sys
 import time
@@ -31,10 +33,19 @@ def adopt_orphans() -> None:
 
 def spawn(
     argv: Sequence[str], variables: Mapping[str, str], cwd: str | None, stdout: int, stderr: int
-) -> subprocess.Popen[bytes] | None:
-    """Closes `stdout` and `stderr` here. Returns None if the program cannot start, with the reason on its stderr."""
+) -> tuple[subprocess.Popen[bytes] | None, float]:
+    """Returns the child and the time of its start, or None if it cannot start, with the reason on its stderr.
+
+    Closes `stdout` and `stderr` here.
+    """
+    started = mmap.mmap(-1, 8)  # the child notes it, because on a busy core it may run long before we do again
+
+    def before_exec() -> None:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        struct.pack_into("d", started, 0, time.monotonic())
+
     try:
-        return subprocess.Popen(
+        child = subprocess.Popen(
             argv,
             env=variables,
             cwd=cwd,
@@ -42,13 +53,15 @@ def spawn(
             stdout=stdout,
             stderr=stderr,
             start_new_session=True,
-            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            preexec_fn=before_exec,
         )
+        return child, struct.unpack("d", started)[0]
     except (OSError, ValueError) as error:
         with suppress(OSError):
             os.write(stderr, os.fsencode(f"cannot start {argv[0]}: {error}\n")[:4096])
-        return None
+        return None, 0.0
     finally:
+        started.close()
         os.close(stdout)
         os.close(stderr)
 
@@ -66,6 +79,22 @@ def suspend(processes: Sequence[psutil.Process]) -> None:
             # One that is held in the kernel is not waited for: after vfork, it waits for a child that we stopped.
             while process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING) and time.monotonic() < deadline:
                 time.sleep(0.0001)
+
+
+def has_been_stopped(child: subprocess.Popen[bytes]) -> bool:
+    """Since this was last asked. Ask before the child is collected."""
+    with suppress(ChildProcessError, AttributeError):  # macOS has `waitid` from Python 3.13 on
+        return os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG) is not None
+    return False
+
+
+def is_any_stopped(session: int) -> bool:
+    """Asking each process for its session is far quicker than listing a tree, and this runs beside a benchmark."""
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            if os.getsid(pid) == session and psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+                return True
+    return False
 
 
 def end_tree(child: subprocess.Popen[bytes]) -> int:

@@ -46,7 +46,7 @@ def compare_requests(
     """`adding_to` are the two runs of a stored comparison that gets more pairs."""
     workbench = Workbench(runtime, head)
     plans = [workbench.plan(request) for request in (base, head)]
-    sides = [prepare(plan, runtime.settings)[0] for plan in plans]
+    sides = [prepare(plan)[0] for plan in plans]
     if base.as_asked() == head.as_asked() and base.commit != head.commit and not (base.repeats or head.repeats):
         require_one_torch(*sides)
     return compare_sides(sides, "compare", is_clear, adding_to)

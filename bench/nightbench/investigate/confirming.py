@@ -1,20 +1,28 @@
 """Measures suspected changes again: history raises the suspicion, and pairs measured now decide."""
 
 import dataclasses
+import functools
 import glob
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 from nightbench.base.errors import BadInput, CleanupIncomplete, Failure
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import fetch_records
 from nightbench.investigate.comparing import compare_requests
+from nightbench.judge.judging import Judge
 from nightbench.judge.night import Night
 from nightbench.machine.host import cpu_model
-from nightbench.measure.request import stored_request
+from nightbench.measure.request import Request, stored_request
+from nightbench.model import units
 from nightbench.model.incident import Change, Kind, Retest, State
 from nightbench.model.run import Run
 from nightbench.model.series import RunRef
-from nightbench.model.verdict import Doubt, Outcome, Verdict
+from nightbench.model.verdict import Doubt, Outcome, Verdict, worsening_of
+from nightbench.report.verdicts import amount
+
+_WORSE, _MUCH_BETTER = math.log(1.1), math.log(2)  # pairs leave out noise that a night's value holds
+_OTHER_CASES = 3
 
 
 def confirm(night: Night, runtime: Runtime) -> None:
@@ -40,20 +48,71 @@ def measure_again(good: RunRef, bad: RunRef, suspects: Sequence[Change], runtime
     fetch_records(folders, runtime)
     requests = list(map(stored_request, folders))
     assert requests[1].repeats
-    cases = requests[1].repeats.run.cases
     _require_same_hardware(requests[1].repeats.run, runtime)
     wanted = {(c.verdict.suite, c.verdict.case, c.verdict.metric): c.verdict for c in suspects}
-    names = {(suite, case) for suite, case, _ in wanted}
-    wholes = [cases[case.whole_index(i)] for i, case in enumerate(cases) if (case.suite, case.name) in names]
-    only = sorted({glob.escape(whole.title) for whole in wholes})
-    base, head = (dataclasses.replace(request, only=only, shard=None, skip_finished=False) for request in requests)
 
     def is_clear(verdicts: list[Verdict]) -> bool:
         pairs = [(v, wanted[key]) for v in verdicts if (key := (v.suite, v.case, v.metric)) in wanted]
         return all(v.verdict is not Outcome.INCONCLUSIVE or _rules_out(v, suspect) for v, suspect in pairs)
 
-    measured = compare_requests(base, head, runtime, is_clear).verdicts
-    return [Retest(change.series, *_decide(change.verdict, measured), bad) for change in suspects]
+    def measure(cases: Iterable[Verdict]) -> list[Verdict]:
+        base, head = (_narrowed(request, requests[1], cases) for request in requests)
+        return compare_requests(base, head, runtime, is_clear).verdicts
+
+    measured, retests = measure(wanted.values()), []
+    others = functools.cache(lambda: _other_cases(requests, list(wanted.values()), measure))
+    for change in suspects:
+        state, verdict = _decide(change.verdict, measured)
+        if state is State.DISMISSED and (gap := _unexplained(change.verdict, verdict, others)):
+            state, verdict = State.OPEN, change.verdict.noting(gap)
+        retests.append(Retest(change.series, state, verdict, bad))
+    return retests
+
+
+def _narrowed(request: Request, bad: Request, verdicts: Iterable[Verdict]) -> Request:
+    assert bad.repeats
+    cases, names = bad.repeats.run.cases, {(verdict.suite, verdict.case) for verdict in verdicts}
+    wholes = [cases[case.whole_index(i)] for i, case in enumerate(cases) if (case.suite, case.name) in names]
+    only = sorted({glob.escape(whole.title) for whole in wholes})
+    return dataclasses.replace(request, only=only, shard=None, skip_finished=False)
+
+
+def _worsening(stored: Verdict, again: Verdict) -> float:
+    """How much worse the good side is now than in its stored run, as a logarithm."""
+    if not (stored.base and again.base and stored.base * again.base > 0):
+        return 0.0
+    ratio = again.base * (units.factor(again.unit, stored.unit) or 1.0) / stored.base
+    return math.log(ratio if stored.better == "lower" else 1 / ratio)
+
+
+def _unexplained(suspect: Verdict, again: Verdict, others: Callable[[], list[float]]) -> str | None:
+    """Two equal sides clear a suspicion only if the good one is as it was, or the whole machine has moved with it."""
+    moved, suspected = _worsening(suspect, again), suspect.severity
+    if -max(_MUCH_BETTER, suspected) < moved < max(_WORSE, suspected / 2):
+        return None
+    alike = [other / moved >= 0.5 for other in others()]
+    if 2 * sum(alike) > len(alike):
+        return None
+    now, then = amount(again.base, again.unit), amount(suspect.base, suspect.unit)
+    machine = "other cases there have not moved so" if alike else "no other case shows that the machine has changed"
+    return (
+        f"measured again the sides are alike, but the good one gives {now} where it stored {then}, and {machine}. "
+        "Both may run something that neither the commit nor the lock holds, such as a wheel that is installed anew"
+    )
+
+
+def _other_cases(
+    requests: list[Request], suspects: list[Verdict], measure: Callable[[list[Verdict]], list[Verdict]]
+) -> list[float]:
+    """The `_worsening` of a few other timed cases. Those that changed least that night speak for the machine."""
+    good, bad = (request.repeats.run for request in requests if request.repeats)
+    stored: dict[str, Verdict] = {}
+    for verdict in Judge(good, bad, min_change=0.02).verdicts():
+        if verdict.ratio and worsening_of(verdict) == "slower" and all(verdict.title != s.title for s in suspects):
+            stored.setdefault(verdict.title, verdict)
+    chosen = sorted(stored.values(), key=lambda verdict: verdict.severity)[:_OTHER_CASES]
+    again = {(verdict.title, verdict.metric): verdict for verdict in (measure(chosen) if chosen else ())}
+    return [_worsening(verdict, now) for verdict in chosen if (now := again.get((verdict.title, verdict.metric)))]
 
 
 def _not_measured(suspect: Verdict, why: str) -> Verdict:
@@ -65,7 +124,7 @@ def _decide(suspect: Verdict, measured: list[Verdict]) -> tuple[State, Verdict]:
     own = next((verdict for verdict in of_case if verdict.metric == suspect.metric), None)
     if suspect.verdict is Outcome.FAILED and of_case and not own:
         return State.DISMISSED, suspect.held_back("not confirmed: the case works when it is run again", Doubt.CLEARED)
-    if own is None or own.doubt in (Doubt.NOT_COMPARABLE, Doubt.NO_BASE):
+    if own is None or own.doubt in (Doubt.NOT_COMPARABLE, Doubt.NO_BASE, Doubt.NO_WORK):
         return State.OPEN, _not_measured(suspect, own.reason if own else "the case did not run on both sides")
     figures = dataclasses.replace(suspect, ratio=own.ratio, interval=own.interval, base=own.base, head=own.head)
     if own.verdict is suspect.verdict:

@@ -20,6 +20,7 @@ from nightbench.guard.runtime import Runtime
 from nightbench.machine.leftovers import leftover_entries
 from nightbench.machine.other_processes import Neighbours
 from nightbench.machine.selection import Selection, select_gpus
+from nightbench.measure.copies import tree_at
 from nightbench.measure.plan import Plan, check_machine_fits, locate_models, make_plan, surroundings
 from nightbench.measure.request import Request
 from nightbench.measure.upload import checked_destinations
@@ -82,7 +83,7 @@ def _offline(topic: str) -> Finding:
 
 def _environment(request: Request, runtime: Runtime) -> Iterator[Finding]:
     try:
-        plan = make_plan(request, runtime)
+        plan = make_plan(request, tree_at(runtime.settings.root, runtime), runtime)
     except Failure as failure:
         yield Finding(f"{request.env or request.python}: files", Health.PROBLEM, str(failure), failure.exit_code)
         return

@@ -32,6 +32,9 @@ if os.path.isdir(_folder):
 _LOOP = """
 
 def _time_it(params, device):
+    import asyncio
+    import collections.abc
+    import inspect
     import random
     import statistics
     import time
@@ -43,20 +46,32 @@ def _time_it(params, device):
             torch.cuda.synchronize()
         return time.perf_counter()
 
+    async def drain(items):
+        async for _ in items:
+            pass
+
+    def finish(result):
+        if inspect.isasyncgen(result):
+            result = drain(result)
+        if inspect.isawaitable(result):
+            return loop.run_until_complete(result)
+        return list(result) if isinstance(result, collections.abc.Iterator) else result
+
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
     random.seed({seed!r})
     torch.manual_seed({seed!r})
-    made = {name}(params, device)
+    made = finish({name}(params, device))
     made = made if isinstance(made, dict) else dict(run=made)
     seconds, deadline = [], float("inf")
     while len(seconds) < 8 or now() < deadline:
         if made.get("reset"):
             made["reset"]()
         start = now()
-        made["run"]()
+        finish(made["run"]())
         seconds.append(now() - start)
         if len(seconds) == 3:  # those were the warm-up
             deadline = now() + 2
-    print(f"torch {{torch.__version__}}: {{statistics.median(seconds[3:]) * 1e3:.4f}} ms per call")
+    print(f"torch {{torch.__version__}}: {{statistics.{average}(seconds[3:]) * 1e3:.4f}} ms per call")
     if made.get("teardown"):
         made["teardown"]()
 
@@ -89,7 +104,8 @@ def reproducer(head: Run, case: CaseRecord, out: Path, runtime: Runtime) -> str 
         file=source if is_file else "reproduce.py",
         project=os.path.relpath(runtime.settings.root, suite.folder),
     )
-    loop = _LOOP.format(seed=params.get("seed", 1234), name=name, params=params, device=device)
+    average = "mean" if "stalls" in case.details else "median"
+    loop = _LOOP.format(seed=params.get("seed", 1234), name=name, params=params, device=device, average=average)
     return start + (code if is_file else f"from {source} import {name}\n") + loop
 
 

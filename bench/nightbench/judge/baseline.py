@@ -22,7 +22,8 @@ _FEWEST_AHEAD = 3
 OnBranch = Callable[[str, str], bool]
 _RECENT, _LASTING = 20, 7  # runs
 _SLOW_CLOCK = 0.95  # of the usual one
-OF_THE_BUILD = {"no-cuda-graphs"}  # these say why the build is slow, not that the measurement was disturbed
+# These describe the code that ran, and do not say that the measurement was disturbed.
+OF_THE_BUILD = {"no-cuda-graphs", "eager", "drifting", "first-call"}
 _NEVER_USUAL = {"incomplete"}  # the numbers of a process that failed
 _LARGEST_COUNT = 1000  # of the things that can truly fall to none, such as graph breaks
 _FIRST_RUNS = 5

@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from nightbench.base.errors import BadInput
+from nightbench.base.words import listed
 from nightbench.judge.baseline import OF_THE_BUILD
 from nightbench.judge.pairs import Pairs, Process
 from nightbench.model import units
@@ -117,8 +118,11 @@ class Judge:
                 reason += f": {head[0].error}"
             yield Judged(self._verdict(base, None, Outcome.MISSING, reason))
         elif good[1] and not good[0]:
-            reason = f"on the base it is {base[0].status if base else 'absent'}"
-            yield Judged(self._verdict(head, None, Outcome.INCONCLUSIVE).held_back(reason, Doubt.NO_BASE))
+            reason, said = f"on the base it is {base[0].status if base else 'absent'}", base[0].error if base else None
+            verdict = self._verdict(head, None, Outcome.INCONCLUSIVE)
+            if said:
+                reason += f": {said[:300].splitlines()[0]}"
+            yield Judged(replace(verdict, error=said if broken[0] else None).held_back(reason, Doubt.NO_BASE))
         elif good[1]:
             paired = [[entry for entry in side if entry.pair is not None] for side in good]
             yield from self._metrics(*(paired if all(paired) else good))
@@ -171,7 +175,12 @@ class Judge:
             verdict = self._doubted(verdict.found(finding, min(base, head) > 0), old, new)
             if not self._together:
                 verdict = _with_advice(verdict, finding, min_change, lambda: "measuring both in pairs (--suite)")
-        return Judged(replace(verdict, reason="; ".join([verdict.reason, *said])), (pairs, finding) if pairs else None)
+        if differing := _differing_benchmark(old[-1], new[-1]):
+            said.append(f"the benchmark itself differs: {listed(differing, 3)}")
+        verdict = replace(verdict, reason="; ".join([verdict.reason, *said]), benchmark_differs=differing)
+        if (lacking := verdict.flags.get("first-call")) and verdict.verdict is not Outcome.REGRESSED:
+            return Judged(verdict.held_back(lacking, Doubt.NO_WORK))
+        return Judged(verdict, (pairs, finding) if pairs else None)
 
     def _doubted(self, verdict: Verdict, old: list[CaseRecord], new: list[CaseRecord]) -> Verdict:
         """Without pairs, the noise did not meet both sides alike."""
@@ -183,6 +192,12 @@ class Judge:
             reason = f"it looks {verdict.verdict}, but the slower side was flagged ({', '.join(verdict.flags)})"
             return verdict.held_back(reason, Doubt.FLAGGED)
         return verdict
+
+
+def _differing_benchmark(base: CaseRecord, head: CaseRecord) -> list[str]:
+    if not (base.code and head.code):
+        return []
+    return sorted({name for name, _ in base.code.benchmark.items() ^ head.code.benchmark.items()})
 
 
 def _measured(side: list[CaseRecord], other: list[CaseRecord], name: str) -> list[CaseRecord]:

@@ -1,6 +1,5 @@
 """Runs the cases of one run, each in a fresh process, and stores each as it ends."""
 
-import dataclasses
 import fnmatch
 import math
 import os
@@ -9,6 +8,7 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nightbench.base import files
@@ -18,13 +18,16 @@ from nightbench.base.masking import MASK, mask, mask_file
 from nightbench.base.secrets import looks_secret
 from nightbench.history import evidence
 from nightbench.history.store import OpenRun, timestamp
+from nightbench.measure.loaded import Witness
 from nightbench.measure.sides import Side
 from nightbench.model.run import CaseRecord, Reading, Status
 from nightbench.report.table import headline
 from nightbench.specs.documents import as_text
-from nightbench.workloads.base import Case, CaseContext, Measurement, RunJob, Suite
+from nightbench.workloads.base import Case, CaseContext, Measurement, Paused, RunJob, Suite
 
 _PAIRS_WITH_EVIDENCE = 2
+_MOST_ATTEMPTS = 3
+_ALWAYS_PAUSED = f"it was stopped or held up in each of {_MOST_ATTEMPTS} attempts, and a pause is not its time"
 _INDUCTOR, _TRITON = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 
 
@@ -41,10 +44,11 @@ def pending_record(case: Case) -> CaseRecord:
     )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class CaseRunner:
     run: OpenRun
     side: Side
+    witness: Witness
 
     def run_unfinished(self) -> None:
         cases, console = self.side.plan.cases, self.side.plan.runtime.console
@@ -78,12 +82,20 @@ class CaseRunner:
         if not pair:  # a repeat that is cut short leaves nothing to resume
             self.run.store_case(index, record)
         with self._variables_for(self.run.folder / folder, device, pair) as variables:
-            context = self._context(case, self.run.folder / folder, device, variables)
-            start = time.monotonic()  # after any wait for the GPU
-            measurement = _measure(case, dataclasses.replace(context, run_in_turns=run_in_turns))
-            if measurement.status.has_failed and evidence.may_have_broken_the_case(self.run.folder / folder):
-                context = self._context(case, self.run.folder / folder, device, variables | evidence.NONE_WANTED)
-                measurement = _measure(case, context)
+            for _ in range(_MOST_ATTEMPTS):
+                context = self.witness.watching(case, self._context(case, self.run.folder / folder, device, variables))
+                start = time.monotonic()  # after any wait for the GPU
+                try:
+                    measurement = _measure(case, replace(context, is_repeat=bool(pair), run_in_turns=run_in_turns))
+                except Paused:
+                    self.side.plan.runtime.console.say(f"{case.title} was paused, so it is measured again")
+                    measurement = Measurement(Status.FAILED, _ALWAYS_PAUSED)
+                else:
+                    may_retry = measurement.status.has_failed and variables != variables | evidence.NONE_WANTED
+                    if not (may_retry and evidence.may_have_broken_the_case(context.log.parent)):
+                        break
+                    variables |= evidence.NONE_WANTED
+                run_in_turns = None
         if threads := measurement.details.pop("threads", None):
             record.threads = threads
         if pair and "compile time" in measurement.metrics and self._fresh_caches(device) == [_INDUCTOR]:
@@ -91,6 +103,8 @@ class CaseRunner:
         record.status, record.error, record.details = measurement.status, measurement.error, measurement.details
         telemetry = context.watch.finish(record)
         record.flags |= measurement.flags
+        if measurement.status is Status.OK and (code := self.witness.record(case, context)):
+            record.code = code
         parts = [_part_record(record, index, reading) for reading in measurement.parts]
         record.metrics, record.telemetry = measurement.metrics, telemetry
         record.seconds = round(time.monotonic() - start, 3)

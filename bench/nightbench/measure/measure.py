@@ -16,6 +16,8 @@ from nightbench.machine.host import claim_cpus
 from nightbench.machine.selection import Selection
 from nightbench.machine.tuning import EarlierRuns, tuned
 from nightbench.measure.cases import CaseRunner
+from nightbench.measure.loaded import Witness
+from nightbench.measure.own_code import witnesses
 from nightbench.measure.resume import skip_finished
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side
@@ -35,7 +37,7 @@ def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) 
         _name_withheld_variables(sides[-1])
         with on_the_machine(sides) as placed:
             runs.note_cards(placed)
-            runners = list(map(_runner, runs.opened, placed))
+            runners = list(map(_runner, runs.opened, witnesses(placed)))
             if sides[0].plan.request.skip_finished:
                 skip_finished(runs.opened, sides)
             for runner in () if runs.purpose else runners:
@@ -109,10 +111,11 @@ def earlier_runs(runtime: Runtime) -> EarlierRuns:
     return runs
 
 
-def _runner(run: OpenRun, side: Side) -> CaseRunner:
+def _runner(run: OpenRun, witness: Witness) -> CaseRunner:
+    side = witness.side
     if side.placement.selection.gpus and not any(tuning.sm_mhz for tuning in side.placement.tunings.values()):
         side = side.placed(usual_clocks=_usual_clocks(run.record, earlier_runs(side.plan.runtime)))
-    return CaseRunner(run, side)
+    return CaseRunner(run, side, witness)
 
 
 def _usual_clocks(run: Run, earlier: EarlierRuns) -> dict[str, float]:

@@ -15,6 +15,8 @@ from nightbench.guard.child import Ticker
 from nightbench.guard.runtime import Runtime
 from nightbench.judge.judging import Judge, Judged, entries_of
 from nightbench.measure.cases import CaseRunner
+from nightbench.measure.own_code import OwnCodeCheck
+from nightbench.measure.servers import ServerCheck
 from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.model.verdict import IsClear, Outcome, Verdict
 from nightbench.report.verdicts import warnings_for
@@ -29,6 +31,7 @@ _USUAL_PAIRS = 20  # enough for a verdict on a noisy machine
 _PROGRESS_SECONDS = 10
 _FEWEST_ROUNDS, _FEWEST_FOR_PRECISION = 2, 10
 _LEAST_SHARE = 0.35  # of the start-up's time, for the turns
+_SECONDS_FOR_STALLS = 1.0  # as long as `bench` samples at the least
 _PRECISION = 0.2  # a pair's standard error, as a share of the change that is to be seen
 
 
@@ -38,6 +41,7 @@ class Turns:
 
     min_change: float
     affordable: float  # the seconds that a pair may take, if the budget is to pay for enough of them
+    least_seconds: float = 0.0  # that each side samples, however precise the ratio is
     were_together: bool = False  # one side was set up while the other held its memory
     why_not: str | None = "it does not use nightbench's timer"
     _jobs: list[tuple[CaseContext, Job]] = field(default_factory=list)
@@ -100,8 +104,11 @@ class Turns:
         while all(player.tell("go") for player in chance.sample(players, 2)):
             one, other = (max(player.report["seconds"], 1e-12) for player in players)
             differences.append(math.log(other / one))
+            reports = [player.report for player in players]
+            if any(r["must_go_on"] or (r["elapsed"] < self.least_seconds and not r["has_enough"]) for r in reports):
+                continue
             is_late = len(differences) >= _FEWEST_ROUNDS and time.monotonic() >= deadline
-            if is_late or all(player.report["has_enough"] for player in players) or self._is_precise(differences):
+            if is_late or all(report["has_enough"] for report in reports) or self._is_precise(differences):
                 return
 
     def _is_precise(self, differences: list[float]) -> bool:
@@ -130,6 +137,13 @@ class SharedCase:
 
     def statuses(self) -> set[Status]:
         return {r.run.record.cases[place].status for r, place in zip(self.runners, self.places, strict=True)}
+
+    def least_seconds(self) -> float:
+        """Short pairs would miss a rare stall. The first looks for one, and if it finds any, all are as long."""
+        title = self.case().title
+        entries = [entry for runner in self.runners for entry in runner.run.record.cases if entry.title == title]
+        is_first = all(entry.pair is None for entry in entries)
+        return _SECONDS_FOR_STALLS if is_first or any("stalls" in entry.details for entry in entries) else 0.0
 
     def measure_pair(self, number: int, turns: Turns) -> None:
         start, order = time.monotonic(), self._next_order()
@@ -195,6 +209,8 @@ class Pairing:
         self._records = [runner.run.record for runner in self.runners]
         self._start = time.monotonic()
         self._said_apart: set[str] = set()
+        witnesses = [runner.witness for runner in self.runners]
+        self._checks: list[ServerCheck | OwnCodeCheck] = [ServerCheck(witnesses[1].side), OwnCodeCheck(witnesses)]
 
     def compare(self) -> list[Verdict]:
         if self._records[1].purpose:
@@ -207,11 +223,19 @@ class Pairing:
                 runner.run_unfinished()
         else:  # a swap's first pass ran one side after the other, on cold caches, so it counts as no pair
             self.runtime.console.step("Comparison")
+        self._verify()
         return self._go_on()
+
+    def _verify(self) -> None:
+        """Once, as soon as any cases have run in this task."""
+        if any(runner.witness.loaded for runner in self.runners):
+            while self._checks:
+                self._checks.pop().verify()
 
     def _pair(self, case: SharedCase, number: int) -> None:
         settings = self.runtime.settings
-        case.measure_pair(number, Turns(settings.min_change, settings.budget / len(self._cases) / _USUAL_PAIRS))
+        affordable = settings.budget / len(self._cases) / _USUAL_PAIRS
+        case.measure_pair(number, Turns(settings.min_change, affordable, case.least_seconds()))
         if case.why_apart and case.statuses() == {Status.OK}:
             text = f"{case.case().suite.name}: the sides run one after the other, not in turns,\n  as {case.why_apart}"
             if text not in self._said_apart:
@@ -231,6 +255,7 @@ class Pairing:
                 break
             for case in filter(self._can_afford, waiting):
                 self._pair(case, number)
+            self._verify()
             waiting = self._still_open(waiting, judge)
             if time.monotonic() - last_line >= _PROGRESS_SECONDS:
                 last_line = time.monotonic()

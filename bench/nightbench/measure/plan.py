@@ -19,6 +19,7 @@ from nightbench.envs.nightlies import parse_day
 from nightbench.envs.pipconfig import PipConfig
 from nightbench.envs.recipe import Needs
 from nightbench.envs.swap import check_swap_fits
+from nightbench.envs.trees import Tree
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.selection import Selection
 from nightbench.measure.placement import choose_gpus
@@ -26,7 +27,8 @@ from nightbench.measure.request import DEFAULT_ENV, Request
 from nightbench.model.driver import Inventory
 from nightbench.specs.documents import is_path
 from nightbench.specs.envspec import EnvSpec, load_envspec, read_spec_file
-from nightbench.workloads.base import Case
+from nightbench.workloads.base import Case, Suite
+from nightbench.workloads.placeholders import build_commands
 from nightbench.workloads.suite import load_cases
 
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
@@ -46,6 +48,7 @@ class Plan:
     runnable: list[Case]  # without those that need a GPU which this machine lacks
     needs: Needs
     selection: Selection
+    tree: Tree
 
     @property
     def name(self) -> str:
@@ -59,9 +62,13 @@ class Plan:
     def definitions(self) -> dict[str, str]:
         """By suite: a digest of what its file and the env spec say of how a case runs, beyond its parameters."""
         spec = self.spec and self.spec.file.model_dump(include={"env", "activate", "container"})
-        beside_cases = {"params", "matrix", "timeout"}
-        suites = {case.suite.name: case.suite.file for case in self.cases}
-        return {name: short_digest([spec, file.model_dump(exclude=beside_cases)]) for name, file in suites.items()}
+        suites = {case.suite.name: case.suite for case in self.cases}
+        return {name: short_digest([spec, _definition(suite)]) for name, suite in suites.items()}
+
+
+def _definition(suite: Suite) -> dict[str, object]:
+    beside_cases = {"params", "matrix", "timeout", "secrets", "shared_server"}
+    return suite.file.model_dump(exclude=beside_cases if build_commands(suite) else {*beside_cases, "build"})
 
 
 def load_request(request: Request, root: Path) -> tuple[EnvSpec | None, list[Case]]:
@@ -76,9 +83,10 @@ def load_request(request: Request, root: Path) -> tuple[EnvSpec | None, list[Cas
     return spec, [dataclasses.replace(case, revisions=request.revisions) for case in cases]
 
 
-def make_plan(request: Request, runtime: Runtime) -> Plan:
+def make_plan(request: Request, tree: Tree, runtime: Runtime) -> Plan:
     """For a request whose files are in place. `Workbench.plan` puts them there."""
     spec, cases = load_request(request, runtime.settings.root)
+    cases = [dataclasses.replace(case, tree=tree) for case in cases]
     for case in cases:
         case.workload.check_case(case, has_checkout=bool(case.suite.checkout or (spec and spec.checkout)))
     for case in {case.suite.name: case for case in cases if case.workload.parameter_names() is None}.values():
@@ -91,7 +99,7 @@ def make_plan(request: Request, runtime: Runtime) -> Plan:
     checkouts = {case.suite.name: case.suite.checkout for case in runnable if case.suite.checkout}
     needs = Needs(sorted(packages), list(checkouts.values()), parse_day(request.date) if request.date else None)
     python = request.python and absolute_if_found(request.python)
-    return Plan(request, runtime, python, spec, cases, runnable, needs, selection)
+    return Plan(request, runtime, python, spec, cases, runnable, needs, selection, tree)
 
 
 def absolute_if_found(name: str) -> str:
@@ -149,6 +157,7 @@ def surroundings(plan: Plan, sources: dict[ModelRef, Source]) -> Surroundings:
     runtime = plan.runtime
     models = [folder for source in sources.values() for folder in (source.folder, source.pth.parent)]
     folders = {runtime.settings.results, *models, *(case.suite.folder for case in plan.cases)}
+    folders.add(plan.tree.top)
     folders.update(folder for case in plan.runnable for folder in case.workload.folders(case, runtime.settings))
     return Surroundings([*plan.selection.names, *(gpu.uuid for gpu in plan.selection.spares)], sorted(folders))
 

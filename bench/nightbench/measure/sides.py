@@ -1,6 +1,8 @@
 """A side is one request made ready: its environment built and proven, and its checkpoints in place."""
 
 import dataclasses
+import os
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +21,12 @@ from nightbench.machine.leftovers import finish_earlier_cleanups
 from nightbench.machine.selection import Selection, exclusive
 from nightbench.measure.placement import Placement, place
 from nightbench.measure.plan import Plan, check_plan_fits, locate_models, surroundings
-from nightbench.measure.workbench import on_own_code
-from nightbench.specs.settings import Settings
 from nightbench.workloads.base import Case
 from nightbench.workloads.harness import Harness, ListedCase, is_unlisted
-from nightbench.workloads.placeholders import Places, filled_variables
+from nightbench.workloads.placeholders import Places, build_commands, fill_in, filled_variables
 from nightbench.workloads.suite import choose_listed
+
+_BUILD_SECONDS = 4 * 3600
 
 
 def prepare_checkpoints(sources: dict[ModelRef, Source], environment: Environment, runtime: Runtime) -> None:
@@ -53,6 +55,7 @@ class Side:
     sources: dict[ModelRef, Source]
     lock: str = ""
     failed_swap: EnvironmentFailure | None = None  # this variant is still worth measuring
+    sources_read: set[str] = dataclasses.field(default_factory=set)  # by its cases so far, of those that are compiled
 
     @property
     def label(self) -> str:
@@ -62,8 +65,8 @@ class Side:
         return dataclasses.replace(self, placement=dataclasses.replace(self.placement, **changes))
 
 
-def prepare(plan: Plan, project: Settings) -> list[Side]:
-    """One side, or the two variants of a swap. `project` has the settings of the user's working tree."""
+def prepare(plan: Plan) -> list[Side]:
+    """One side, or the two variants of a swap."""
     runtime, request = plan.runtime, plan.request
     finish_earlier_cleanups(runtime.guard, runtime.settings.state_dir, runtime.console)
     if request.label:
@@ -76,14 +79,40 @@ def prepare(plan: Plan, project: Settings) -> list[Side]:
     if placement.torch and placement.device == "cpu":
         check_swap_fits(plan.spec, plan.workloads, f"torch {placement.torch.version} runs on the CPU")
     plan = dataclasses.replace(plan, cases=_fitted(plan.cases, placement), runnable=_fitted(plan.runnable, placement))
+    _build(plan, _on_own_tree(environment, plan))
     sides = _variants(Side(plan, environment, placement, sources), around)
-    if commit := request.commit:
-        root = runtime.settings.root
-        sides = [dataclasses.replace(s, environment=on_own_code(s.environment, commit, root, project)) for s in sides]
+    sides = [dataclasses.replace(side, environment=_on_own_tree(side.environment, plan)) for side in sides]
     prepare_checkpoints(sources, sides[0].environment, runtime)
     for case in plan.runnable:
         case.workload.prepare(case, runtime)
     return list(map(_with_listed_cases, sides))
+
+
+def _on_own_tree(environment: Environment, plan: Plan) -> Environment:
+    """With PYTHONPATH and its like pointed at the side's copy of the project."""
+    if not plan.tree.is_copy:
+        return environment
+    paths = {name: value for name, value in environment.interpreter.all_variables().items() if name.endswith("PATH")}
+    if environment.interpreter.container:
+        paths = {name: value for name, value in paths.items() if name in environment.interpreter.variables}
+    variables = {name: os.pathsep.join(map(plan.tree.moved, text.split(os.pathsep))) for name, text in paths.items()}
+    # torch keeps an extension that it builds on the fly under its name alone, which both sides share.
+    variables["TORCH_EXTENSIONS_DIR"] = str(plan.runtime.guard.scratch_folder("extensions"))
+    return dataclasses.replace(environment, interpreter=environment.interpreter.with_variables(variables))
+
+
+def _build(plan: Plan, environment: Environment) -> None:
+    """Runs the suites' `build` commands in the project's root."""
+    runtime, root, interpreter = plan.runtime, plan.tree.root, environment.interpreter
+    values = {"python": interpreter.python, "project": str(root)}
+    suites = {case.suite.name: case.suite for case in plan.runnable}.values()
+    commands = {tuple(words): suite for suite in suites for words in build_commands(suite) or ()}
+    for words, suite in commands.items():
+        argv = [fill_in(plan.tree.moved(word), values) for word in words]
+        runtime.console.say(f"building with {shlex.join(argv)}")
+        with_secrets = interpreter.with_secrets(suite.file.secrets)
+        if not (finished := with_secrets.run(runtime.guard, argv, {}, root, timeout=_BUILD_SECONDS)).ok:
+            raise EnvironmentFailure(f"the build `{shlex.join(words)}` {finished.ending}:\n{finished.last_lines(25)}")
 
 
 def _fitted(cases: list[Case], placement: Placement) -> list[Case]:

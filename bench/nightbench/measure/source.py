@@ -76,6 +76,14 @@ def untracked(runtime: Runtime, with_ignored: bool) -> Iterator[Path]:
     return files_under((root / name for name in listed.split("\0") if name), runtime)
 
 
+def ignored_paths(folder: Path, runtime: Runtime) -> list[Path]:
+    """The files and whole folders below `folder` that git ignores."""
+    flags = ["--others", "--ignored", "--exclude-standard", "--directory"]
+    return [
+        folder / name for name in (git(runtime, "-C", str(folder), "ls-files", "-z", *flags) or "").split("\0") if name
+    ]
+
+
 def _untracked_code(runtime: Runtime) -> dict[str, str | None] | None:
     """Fingerprints by path, of ignored code too unless there is too much of it. None where even the rest is."""
     root = runtime.settings.root

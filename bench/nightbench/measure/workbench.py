@@ -1,6 +1,6 @@
 """Puts a request's files in place, so that it can be planned: its commit, its suites and its lock.
 
-Another commit is checked out in a temporary folder. The user's repository and working tree are only read.
+Another commit is checked out in a temporary folder.
 """
 
 import dataclasses
@@ -11,20 +11,22 @@ from pathlib import Path
 
 from nightbench.base import files
 from nightbench.base.errors import BadInput, EnvironmentFailure, failing_as
-from nightbench.base.masking import without_url_credentials
-from nightbench.envs.build import find_interpreter, temporary_folder
-from nightbench.envs.checkouts import Repository
-from nightbench.envs.environment import Environment, Inventory
+from nightbench.envs.build import find_interpreter
+from nightbench.envs.environment import Inventory
+from nightbench.envs.trees import is_compiled, is_part_of, is_program
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import complete_run
+from nightbench.measure.copies import copy_of_project, tree_at
 from nightbench.measure.plan import Plan, absolute_if_found, make_plan, requested_suites
 from nightbench.measure.request import DEFAULT_ENV, Request, Stored
-from nightbench.measure.source import commit_to_repeat, git
+from nightbench.measure.source import commit_to_repeat, ignored_paths
 from nightbench.specs.documents import is_path
-from nightbench.specs.envspec import Checkout, EnvSpec, load_envspec, read_spec_file
-from nightbench.specs.settings import Settings
+from nightbench.specs.envspec import EnvSpec, load_envspec, read_spec_file
 from nightbench.workloads.base import Suite
+from nightbench.workloads.placeholders import build_commands
 from nightbench.workloads.suite import load_suite
+
+_BUILD_FOLDERS = {"build", "_build", "dist", "target"}
 
 
 class Workbench:
@@ -40,14 +42,18 @@ class Workbench:
                 runtime = dataclasses.replace(runtime, settings=request.settings(runtime))
             if request.repeats:
                 request = dataclasses.replace(request, commit=commit_to_repeat(request.repeats.run, runtime))
-            here, root = runtime.settings.root, self._root(request.commit, runtime)
-            placed = dataclasses.replace(request, suites=self._suites(request, root, runtime))
+            here, suites = runtime.settings.root, self._suites(request, runtime)
+            # Two sides never build in one folder, and neither does in the user's.
+            builds = self._head and runtime.guard.journal and any(build_commands(suite) for suite, _ in suites)
+            root = copy_of_project(request.commit, runtime) if builds else self._root(request.commit, runtime)
+            paths = [suite.path if root == here else _lend_suite(suite, home, root, runtime) for suite, home in suites]
+            placed = dataclasses.replace(request, suites=list(map(str, paths)))
             if request.repeats:
                 placed = self._in_its_environment(placed, request.repeats)
             if root != here and not placed.python:
                 placed = dataclasses.replace(placed, env=str(read_spec_file(placed.env or DEFAULT_ENV, here)[0]))
                 _lend_spec_files(load_envspec(str(placed.env), here), here, root)
-            plan = make_plan(placed, runtime.with_settings(root=root))
+            plan = make_plan(placed, tree_at(root, runtime), runtime.with_settings(root=root))
             # The run stores what was asked for, not the temporary places.
             names = request.suites or (requested_suites(self._head, here) if self._head else ())
             return dataclasses.replace(plan, request=dataclasses.replace(request, suites=names, cwd=Path.cwd()))
@@ -63,22 +69,22 @@ class Workbench:
         if commit is None or runtime.guard.journal is None:  # a task that only plans checks nothing out
             return runtime.settings.root
         if commit not in self._roots:
-            self._roots[commit] = _project_at(commit, runtime)
+            self._roots[commit] = copy_of_project(commit, runtime)
         return self._roots[commit]
 
-    def _suites(self, request: Request, root: Path, runtime: Runtime) -> list[str]:
+    def _suites(self, request: Request, runtime: Runtime) -> list[tuple[Suite, Path]]:
+        """Each with the root of the project that it is from."""
         owner = request if request.repeats or not self._head else self._head
         here, source = runtime.settings.root, self._root(owner.commit, runtime)
-        paths = []
+        suites = []
         for name in requested_suites(owner, here):
             own = Path(absolute_if_found(name))
             there = str(source / own.relative_to(here)) if is_path(name) and own.is_relative_to(here) else name
             try:
-                suite, home = load_suite(there, source), source
+                suites.append((load_suite(there, source), source))
             except BadInput:
-                suite, home = load_suite(name, here), here  # not committed yet
-            paths.append(str(suite.path if root == here else _lend_suite(suite, home, root)))
-        return paths
+                suites.append((load_suite(name, here), here))  # not committed yet
+        return suites
 
     def _in_its_environment(self, request: Request, stored: Stored) -> Request:
         """The run's own interpreter while its packages are unchanged. Else the lock rebuilds them."""
@@ -96,37 +102,31 @@ class Workbench:
         return dataclasses.replace(request, env=str(stored.folder / "lock"), python=None, date=None)
 
 
-def _project_at(commit: str, runtime: Runtime) -> Path:
-    """Returns the project's root there."""
-    top, prefix = git(runtime, "rev-parse", "--show-toplevel"), git(runtime, "rev-parse", "--show-prefix")
-    assert top is not None and prefix is not None
-    with failing_as(EnvironmentFailure, f"check out {commit}"):
-        folder = temporary_folder(runtime) / Path(top).name
-        Repository(Checkout(repo=top, ref=commit), runtime).check_out(commit, folder)
-    # The project's own remote names the repository in the run, and is where a submodule's relative URL starts.
-    if origin := git(runtime, "config", "--get", "remote.origin.url"):
-        git(runtime, "-C", str(folder), "remote", "set-url", "origin", without_url_credentials(origin))
-    has_submodules = (folder / ".gitmodules").exists()
-    if has_submodules and git(runtime, "-C", str(folder), "submodule", "update", "--init", "--recursive") is None:
-        raise EnvironmentFailure(f"cannot fetch the submodules of {commit}")
-    return folder / prefix
+def _lend_suite(suite: Suite, source: Path, root: Path, runtime: Runtime) -> Path:
+    """Puts the suite of the project at `source` into the one at `root`, with those of its files that are missing.
 
-
-def _lend_suite(suite: Suite, source: Path, root: Path) -> Path:
-    """Puts the suite of the project at `source` into the one at `root`, with those of its files that are missing."""
+    What a build has made is never lent: it is the code under test.
+    """
     if root == source or not suite.path.is_relative_to(source):
         return suite.path
     content = suite.file.model_dump()
-    named = [content.get("entry", "").rpartition(":")[0], *content.get("run", []), *content["params"].values()]
-    paths = [suite.path, *((suite.folder / word).resolve() for word in map(str, named) if 0 < len(word) < 200)]
-    if suite.folder != source:
-        paths += [path for path in suite.folder.rglob("*") if "__pycache__" not in path.parts]
+    words = [content.get("entry", "").rpartition(":")[0], *content.get("run", []), *content["params"].values()]
+    named = [(suite.folder / word).resolve() for word in map(str, words) if 0 < len(word) < 200]
+    beside = (
+        [path for path in suite.folder.rglob("*") if "__pycache__" not in path.parts] if suite.folder != source else []
+    )
+    ignored = [path for path in ignored_paths(source, runtime) if not suite.path.is_relative_to(path)]
+
+    def is_product(path: Path) -> bool:
+        is_in_build = not _BUILD_FOLDERS.isdisjoint(path.relative_to(source).parts)
+        return is_compiled(path) or ((is_program(path) or is_in_build) and any(map(path.is_relative_to, ignored)))
+
     target = root / suite.path.relative_to(source)
     with failing_as(EnvironmentFailure, f"copy the suite {suite.name}"):
         files.remove(target)
-        for path in paths:
+        for path in (suite.path, *named, *beside):
             copy = root / os.path.relpath(path, source)
-            if path.is_file() and path.is_relative_to(source) and not copy.exists():
+            if path.is_file() and is_part_of(path, source) and not copy.exists() and not is_product(path):
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, copy)
     return target
@@ -146,23 +146,3 @@ def _lend_spec_files(spec: EnvSpec, source: Path, root: Path) -> None:
             if link.is_relative_to(root) and not os.path.lexists(link):
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(path)
-
-
-def on_own_code(environment: Environment, commit: str, root: Path, settings: Settings) -> Environment:
-    """The environment, with PYTHONPATH moved to the commit's `root`. It must not import the working tree's code."""
-    here = settings.root
-    for name, source in environment.inventory.source_folders.items():
-        folder = source.resolve()
-        is_ours = name != "nightbench" and folder.is_relative_to(here)
-        if is_ours and not folder.is_relative_to(settings.cache_dir.resolve()):
-            raise BadInput(
-                f"{name} is installed from the working tree ({folder}), so {commit[:12]} would not run its own code. "
-                'Use --env, with install = ["."] in the spec'
-            )
-    interpreter = environment.interpreter
-    if not (search_path := interpreter.all_variables().get("PYTHONPATH")):
-        return environment
-    entries = map(Path, search_path.split(os.pathsep))
-    moved = (root / entry.relative_to(here) if entry.is_relative_to(here) else entry for entry in entries)
-    variables = {"PYTHONPATH": os.pathsep.join(map(str, moved))}
-    return dataclasses.replace(environment, interpreter=interpreter.with_variables(variables))

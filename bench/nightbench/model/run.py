@@ -104,6 +104,13 @@ class Reading:
     error: str | None = None
 
 
+class CodeRecord(Record):
+    """What a case of the user's own ran. A path that is not absolute starts at the side's own copy of the project."""
+
+    benchmark: dict[str, str | None] = {}  # by path, a fingerprint of the benchmark's own files
+    origins: dict[str, str] = {}  # by the project's modules and programs, the file that each came from
+
+
 class CaseRecord(Record):
     """One process of a case."""
 
@@ -123,6 +130,7 @@ class CaseRecord(Record):
     log: str | None = None
     details: dict[str, Any] = {}  # whatever the worker says of itself
     flags: dict[str, str] = {}
+    code: CodeRecord | None = None
     telemetry: dict[str, Any] = {}
     part_of: int | None = None  # the index of the entry whose process reported this one
     pair: int | None = None  # in a comparison, equal in the two entries that were measured side by side

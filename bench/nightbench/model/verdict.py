@@ -44,6 +44,7 @@ class Doubt(StrEnum):
     FLAGGED = "flagged"
     NOT_COMPARABLE = "not comparable"
     NO_BASE = "no base"  # the case does not run on the base
+    NO_WORK = "no work"  # the calls that were timed lack the case's work
     CLEARED = "cleared"  # measured again, the suspected change is not there
 
 
@@ -104,6 +105,13 @@ class Verdict:
     advice: str | None = None  # what would settle one that looks worse
     error: str | None = None  # of a case that failed
     where: str = ""  # the environment, the machine and the branch
+    benchmark_differs: list[str] = field(
+        default_factory=list
+    )  # the benchmark's own files that differ between the sides
+
+    @property
+    def has_compared(self) -> bool:
+        return self.metric is not None and self.doubt not in (Doubt.NO_BASE, Doubt.NOT_COMPARABLE, Doubt.NO_WORK)
 
     @property
     def title(self) -> str:

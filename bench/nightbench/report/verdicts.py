@@ -37,7 +37,7 @@ def percent(ratio: float | None) -> str:
 
 
 def _is_loud(verdict: Verdict) -> bool:
-    return verdict.verdict.is_news or verdict.doubt not in (None, Doubt.NO_BASE)
+    return verdict.verdict.is_news or bool(verdict.error) or verdict.doubt not in (None, Doubt.NO_BASE)
 
 
 def in_order(verdicts: Sequence[Verdict]) -> list[Verdict]:
@@ -151,6 +151,8 @@ def _notes(verdicts: Sequence[Verdict]) -> Iterator[str]:
     if ordered and (worst := ordered[0]).verdict is Outcome.REGRESSED and not worst.muted:
         yield f"The worst is {title(worst)}, {describe_change(worst)}"
     yield from causes(ordered)
+    if differing := sorted({name for verdict in verdicts for name in verdict.benchmark_differs}):
+        yield f"The benchmark itself differs, so the sides may not do the same work: {listed(differing, _MOST_NAMED)}"
     if ordered and ordered[0].packages:
         yield f"Packages that differ: {describe_packages(ordered[0].packages)}"
 
@@ -166,6 +168,14 @@ def show_verdicts(verdicts: Sequence[Verdict], console: Console) -> None:
     top = map(wrapped, [tally(verdicts), *_notes(verdicts)])
     console.line("\n".join(["", *top, "", *verdict_lines(verdicts)]))
     console.summarise(verdicts_markdown(verdicts))
+
+
+def uncompared(verdicts: Sequence[Verdict]) -> list[str]:
+    """Why cases that work on the head were not compared. One that is simply new is no cause for a warning."""
+    doubted = [v for v in verdicts if v.verdict is Outcome.INCONCLUSIVE and not v.has_compared]
+    of_cases = [f"{v.title} is not compared: {v.reason}" for v in doubted if v.error or v.doubt is Doubt.NO_WORK]
+    of_sides = [verdict.reason for verdict in doubted if verdict.doubt is Doubt.NOT_COMPARABLE]
+    return [*dict.fromkeys(of_sides), *list(dict.fromkeys(of_cases))[:_MOST_NAMED]]
 
 
 def warnings_for(verdicts: Sequence[Verdict]) -> list[str]:

@@ -37,7 +37,7 @@ def bench(options: Bench, call: Call) -> object:
         return call.show_plan(preview_chain(plan, resuming, destinations))
 
     try:
-        sides, runs = prepare(plan, runtime.settings), Runs(runtime, resuming=resuming)
+        sides, runs = prepare(plan), Runs(runtime, resuming=resuming)
     except EnvironmentFailure as failure:
         if not resuming:
             call.chain.measured += store_unbuilt(plan, failure, destinations)

@@ -20,7 +20,7 @@ from nightbench.measure.request import Request, Stored
 from nightbench.measure.workbench import Workbench
 from nightbench.model.bisection import Progress
 from nightbench.model.run import Run
-from nightbench.model.verdict import Doubt, Verdict, any_matches, with_mutes
+from nightbench.model.verdict import Verdict, any_matches, with_mutes
 from nightbench.notify import github, message, open_target
 from nightbench.report.explanations import describe_bisection, describe_cases
 from nightbench.report.verdicts import (
@@ -29,11 +29,12 @@ from nightbench.report.verdicts import (
     show_verdicts,
     tally,
     title,
+    uncompared,
     verdicts_markdown,
     warnings_for,
 )
 from nightbench.tasks.chain import Call
-from nightbench.tasks.exit_codes import raise_for_verdicts
+from nightbench.tasks.exit_codes import raise_for_verdicts, raise_if_nothing_compared
 from nightbench.tasks.flags import Bisect, Compare, Explain, TwoSides
 
 
@@ -47,7 +48,7 @@ def compare(options: Compare, call: Call) -> object:
     with carrying(document):
         if not verdicts:
             raise RunFailure("there is nothing to compare: no case ran with a metric that has a direction")
-        for text in (*warnings_for(verdicts), *(v.reason for v in verdicts if v.doubt is Doubt.NOT_COMPARABLE)):
+        for text in (*warnings_for(verdicts), *uncompared(verdicts)):
             console.warn(text)  # says each text once
         show_verdicts(verdicts, console)
         if options.format == "markdown":
@@ -55,6 +56,7 @@ def compare(options: Compare, call: Call) -> object:
         if options.notify:
             _notify(options.notify, verdicts, comparison.head)
         raise_for_verdicts(verdicts, runtime.settings.fail_on)
+        raise_if_nothing_compared(verdicts)
     return document
 
 

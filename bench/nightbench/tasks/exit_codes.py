@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nightbench.base.errors import Regression, RunFailure
 from nightbench.base.words import listed
 from nightbench.model.run import Run, RunStatus
-from nightbench.model.verdict import Verdict
+from nightbench.model.verdict import Outcome, Verdict
 
 _MOST_NAMED = 5
 
@@ -18,6 +18,15 @@ def raise_for_failed_cases(runs: list[Run]) -> None:
     for run in runs:
         if run.status is not RunStatus.OK:
             raise RunFailure(f"no case ran: all were skipped, the first because {run.cases[0].error}")
+
+
+def raise_if_nothing_compared(verdicts: list[Verdict]) -> None:
+    if not any(verdict.has_compared and verdict.verdict is not Outcome.MISSING for verdict in verdicts):
+        reasons = listed(dict.fromkeys(f"{verdict.title}: {verdict.reason}" for verdict in verdicts), 3, "; ")
+        hint = ""
+        if any(verdict.error and verdict.verdict is Outcome.INCONCLUSIVE for verdict in verdicts):
+            hint = "\nA commit's checkout lacks what git ignores. Name data by its full path, and give code a `build`"
+        raise RunFailure(f"nothing was compared. {reasons}{hint}")
 
 
 def raise_for_verdicts(verdicts: list[Verdict], fail_on: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import inspect
 import itertools
 import math
 import os
@@ -19,7 +20,7 @@ from unittest import mock
 from asv_runner.benchmarks.mark import SkipNotImplemented  # type: ignore[import-untyped]
 from asv_runner.discovery import disc_benchmarks, get_benchmark_from_name  # type: ignore[import-untyped]
 
-from .harness import enter, mistake
+from .harness import enter, mistake, never_ran
 from .protocol import Problem, Skip
 
 _CACHE = Path("cache.pickle")
@@ -87,6 +88,11 @@ def _fill_cache(benchmark: Any) -> dict[str, Any]:
 def _measure(benchmark: Any) -> dict[str, Any]:
     if benchmark.setup_cache_key and (cache := pickle.loads(_CACHE.read_bytes())) is not None:
         getattr(benchmark, "set_cache", benchmark.insert_param)(cache)  # the first came with asv_runner 0.3
+    function = inspect.unwrap(benchmark.func)
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise Problem(never_ran("coroutine", "asv"))
+    if inspect.isgeneratorfunction(function):
+        raise Problem(never_ran("generator", "asv"))
     is_skipped = benchmark.do_setup()
     try:
         result = math.nan if is_skipped else benchmark.do_run()

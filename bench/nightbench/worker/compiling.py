@@ -30,6 +30,7 @@ _INPUT = re.compile(r"rand_strided\(\((.*?)\), \((.*?)\), device='.*?', dtype=to
 # Comments and the paths of headers name the cache's folder, and count what the process compiled before.
 _UNSTABLE = re.compile(r'(?m)^\s*(#(?![a-z])|#include "/).*\n|\s+# .*$')
 _LIMIT = re.compile(r"(recompile|cache.size).limit")  # reaching it is reported as recompiles, not as a break
+_GRAPH_BREAK = re.compile("Unsupported|SkipFrame|RestartAnalysis|UserError")
 _RESUMED = re.compile(r"<?(?:torch_dynamo_)?resume[_ ]in[_ ]<?(?:(?:torch_dynamo_)?resume_in_)*(\w+?)(?:_at_\d+)*>*$")
 
 
@@ -87,6 +88,23 @@ def cuda_graph_flags(details: dict[str, Any], were_asked_for: bool) -> dict[str,
         return {}
     loss = f"ran {skips} of its graphs without them" if skips else f"split its graphs into {partitions} parts"
     return {"no-cuda-graphs": f"the case asked for CUDA graphs, and inductor {loss}. The case's log says why"}
+
+
+def eager_flags() -> dict[str, str]:
+    """Flags a case of which dynamo has left a compiled function to eager mode. A graph break alone is not that."""
+    dynamo = sys.modules["torch._dynamo.utils"]
+    failures = [one for one in getattr(dynamo, "get_compilation_metrics", list)() if getattr(one, "fail_type", None)]
+    errors = [failure for failure in failures if not _GRAPH_BREAK.search(str(failure.fail_type))]
+    refusals = list(map(_first_line, dynamo.counters["unimplemented"]))
+    if any(map(_LIMIT.search, refusals)):
+        reason = "it reached dynamo's recompile limit"
+    elif errors:
+        reason = f"its compiler failed, and the error was suppressed: {' '.join(str(errors[0].fail_reason).split())}"
+    elif dynamo.counters["frames"]["total"] and not graphs():
+        reason = f"dynamo made no graph of it: {next(iter(refusals), 'it found no operation on a tensor')}"
+    else:
+        return {}
+    return {"eager": f"compiled code ran eagerly, as {reason}"[:300]}
 
 
 def name_of(code: CodeType) -> str:

@@ -44,7 +44,16 @@ def inventory(with_modules: bool = False) -> dict[str, Any]:
         "packages": dict(sorted(packages.items())),
         "origins": origins,
         "modules": modules,
+        "search_path": os.environ.get("PYTHONPATH", ""),
     }
+
+
+def locate(modules: list[str]) -> dict[str, str]:
+    """The file from which each top-level module would be imported, if it is none of Python's own."""
+    specs = filter(None, map(importlib.util.find_spec, filter(str.isidentifier, modules)))
+    places = {spec.name: str(spec.origin) for spec in specs if spec.has_location}
+    standard = sysconfig.get_path("stdlib")
+    return {name: path for name, path in places.items() if "-packages" in path or not path.startswith(standard)}
 
 
 def probe(device: str) -> dict[str, Any]:

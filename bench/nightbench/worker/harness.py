@@ -16,6 +16,10 @@ def enter(places: dict[str, Any], paths: list[str]) -> list[dict[str, Any]]:
     return []
 
 
+def never_ran(kind: str, harness: str) -> str:
+    return f"the benchmark gives a {kind}, which {harness} never runs. Time a plain function that runs it to its end"
+
+
 def mistake(error: str) -> list[dict[str, Any]]:
     """A listing that says what is wrong with the suite's file."""
     return [{"name": "", "error": error, "is_mistake": True}]

@@ -11,4 +11,5 @@ if __name__ == "__main__":
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != folder]
     sys.modules["nightbench_worker"] = package = types.ModuleType("nightbench_worker")
     package.__path__ = [folder]
+    importlib.import_module("nightbench_worker.startup.sitecustomize")  # in case that Python did not run it
     importlib.import_module("nightbench_worker.protocol").answer(*sys.argv[1:3])

@@ -37,6 +37,6 @@ if __name__ == "sitecustomize":
     folder = Path(__file__).parent
     sys.meta_path.insert(0, Presets(json.loads((folder / "preset.json").read_bytes())))
     # The environment's own sitecustomize.py, which this one hides, must still run.
-    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", [p for p in sys.path if Path(p) != folder])
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", sys.path[sys.path.index(str(folder)) + 1 :])
     if hidden and hidden.loader:
         hidden.loader.exec_module(importlib.util.module_from_spec(hidden))

@@ -19,9 +19,10 @@ from typing import IO, Any
 FORMAT = 1
 # A job is the `run` function of the module of its name. These are functions of their own name in a shared module.
 _SHORT_JOBS = dict.fromkeys(("inventory", "probe", "prove_swap", "configs", "system_report", "gpu_load"), "environment")
-_SHORT_JOBS["quantized_kernels"] = "quantization"
+_SHORT_JOBS.update(locate="environment", quantized_kernels="quantization")
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "cannot allocate memory")
 _pipes: list[IO[str]] = []  # to the host and from it, while this process takes turns
+flags: dict[str, str] = {}  # why the numbers of this process's case are in doubt, by a short name
 
 
 class Skip(Exception):
@@ -36,12 +37,15 @@ def answer(request_path: str, pipe_folder: str | None = None) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)  # a timeout sends it first, so the log shows where the case hung
     request = json.loads(Path(request_path).read_bytes())
-    reply: dict[str, Any] = {"format": FORMAT, "status": "ok", "error": None, "as_started": {}}
+    reply: dict[str, Any] = {"format": FORMAT, "status": "ok", "error": None, "as_started": {}, "flags": flags}
+    flags.clear()
     try:
         job = _import_for_turns(request["job"], pipe_folder) if pipe_folder else _import(request["job"])
         if count_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
             reply["as_started"]["threads"] = count_threads()
         reply["result"] = job(**request["arguments"])
+        if "torch._dynamo.utils" in sys.modules:
+            flags.update(importlib.import_module(".compiling", __package__).eager_flags())
     except (Skip, Problem) as reason:
         reply.update(status="skipped" if isinstance(reason, Skip) else "failed", error=str(reason))
     except Exception as error:

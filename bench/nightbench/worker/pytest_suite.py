@@ -11,7 +11,8 @@ from typing import Any
 
 import pytest
 
-from .harness import enter, mistake
+from .harness import enter, mistake, never_ran
+from .lazy import has_not_run
 from .protocol import Problem, Skip
 
 _MOST_ROUNDS = 2000  # a fast call gets a hundred thousand. So many of them, evenly spaced, give the same median
@@ -65,10 +66,22 @@ class _Plugin:
         """A project may wrap the fixture in one of its own, of the same name."""
         outcome = yield
         if fixturedef.argname == "benchmark" and not outcome.excinfo:
-            self.fixtures.append(outcome.get_result())
+            self.fixtures.append(fixture := outcome.get_result())
+            for name in ("_raw", "_raw_pedantic"):  # each times a function, and returns its result
+                if hasattr(fixture, name):
+                    setattr(fixture, name, _refusing_lazy_results(getattr(fixture, name)))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self.reports.append(report)
+
+
+def _refusing_lazy_results(measure: Any) -> Any:
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        if has_not_run(result := measure(*arguments, **keywords)):
+            pytest.fail(never_ran(type(result).__name__, "pytest-benchmark"))
+        return result
+
+    return checked
 
 
 def _cause(output: str) -> str:

@@ -7,12 +7,14 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from . import protocol, timing
-from .timers import RunningShares, Timer, has_thread_clock
+from .steadiness import Stalls, drift
+from .timers import Reading, Timer, Watched, running_shares
 
 PRECISION = 0.01
 _FEWEST_SAMPLES, _FEWEST_FOR_TIGHT, _MOST_SAMPLES = 3, 10, 2000
@@ -32,21 +34,23 @@ def relative_interval(values: Sequence[float]) -> float:
 def sample(
     timers: Sequence[Timer], max_seconds: float, after_warm_up: timing.Work = lambda: None
 ) -> tuple[list[list[float]], dict[str, Any]]:
-    """Returns each timer's seconds per call, and the case's details. The timers alternate, so drift hits all alike."""
+    """Returns each timer's seconds per call, and the case's details, which are about the last timer.
+
+    The timers alternate, so that the machine's drift hits all alike.
+    """
     start = time.perf_counter()
-    blocks = [_warm_up(timer, max_seconds) for timer in timers]
-    details: dict[str, Any] = {"calls_per_sample": blocks, "warm_up_seconds": time.perf_counter() - start}
-    gc.collect()
-    gc.freeze()  # torch's own objects would make each later collection a pause of tens of milliseconds
+    blocks, warm_up_calls = zip(*(_warm_up(timer, max_seconds) for timer in timers))
+    details: dict[str, Any] = {"calls_per_sample": list(blocks), "warm_up_seconds": time.perf_counter() - start}
+    calm_the_collector()
     after_warm_up()
-    seconds: list[list[float]] = [[] for _ in timers]
-    is_watched = protocol.takes_turns() and len(timers) == 1 and not _accelerators() and has_thread_clock()
-    watched = RunningShares(timers[0]) if is_watched else None
+    readings: list[list[Reading]] = [[] for _ in timers]
+    is_corrected = protocol.takes_turns() and len(timers) == 1 and not _accelerators()  # for waits, by the host
 
     def once() -> float:
-        for timer, calls, values in zip(timers, blocks, seconds):
-            values.append((watched or timer)(calls))
-        return seconds[-1][-1] * (watched.shares[-1] if watched else 1.0)
+        for read, calls, own in zip(readers, blocks, readings):
+            own.append(read(calls))
+        last = readings[-1][-1]
+        return last.seconds * ((is_corrected and last.running_share) or 1.0)
 
     def warm_up_again() -> None:
         """The other side has filled the processor's caches. A long call notices that too little to be repeated."""
@@ -54,14 +58,31 @@ def sample(
             if calls > 1:
                 timer(1)
 
-    details |= repeat(once, lambda elapsed: _reason_to_stop(seconds, elapsed, max_seconds), warm_up_again)
-    if watched and "turns" in details:
-        details |= watched.details()
-    return seconds, details | {"interval": max(map(relative_interval, seconds))}
+    def awaits_a_stall() -> bool:
+        return any(Stalls(own).may_recur(done / calls) for own, done, calls in zip(readings, warm_up_calls, blocks))
+
+    def reason_to_stop(elapsed: float) -> str | None:
+        return _reason_to_stop([[reading.seconds for reading in own] for own in readings], elapsed, max_seconds)
+
+    with ExitStack() as stack:
+        readers = [stack.enter_context((one if isinstance(one, Watched) else Watched(one)).reader()) for one in timers]
+        details |= repeat(once, reason_to_stop, warm_up_again, awaits_a_stall)
+    if is_corrected and "turns" in details:
+        details |= running_shares(readings[-1])
+    if text := drift([reading.seconds for reading in readings[-1]]):
+        protocol.flags["drifting"] = text
+    stalls = list(map(Stalls, readings))
+    seconds = [own.spread() for own in stalls]
+    return seconds, details | stalls[-1].details() | {"interval": max(map(relative_interval, seconds))}
 
 
-def _warm_up(timer: Timer, max_seconds: float) -> int:
-    """Returns how many calls make a sample long enough for the clock."""
+def calm_the_collector() -> None:
+    gc.collect()
+    gc.freeze()  # torch's own objects would make each later collection a pause of tens of milliseconds
+
+
+def _warm_up(timer: Timer, max_seconds: float) -> tuple[int, int]:
+    """Returns how many calls make a sample long enough for the clock, and how many were made."""
     least = _WARM_UP_SECONDS_FOR_TURNS if protocol.takes_turns() else _WARM_UP_SECONDS
     start, calls, done = time.perf_counter(), 1, 0
     while True:
@@ -71,7 +92,7 @@ def _warm_up(timer: Timer, max_seconds: float) -> int:
         if after - before < _BLOCK_SECONDS:
             calls *= 2
         elif after - start >= (least if done >= _WARM_UP_CALLS else max_seconds / 5):
-            return calls
+            return calls, done
 
 
 def _reason_to_stop(seconds: list[list[float]], elapsed: float, max_seconds: float) -> str | None:
@@ -83,7 +104,10 @@ def _reason_to_stop(seconds: list[list[float]], elapsed: float, max_seconds: flo
 
 
 def repeat(
-    once: Callable[[], float], reason_to_stop: Callable[[float], str | None], begin_turn: timing.Work = lambda: None
+    once: Callable[[], float],
+    reason_to_stop: Callable[[float], str | None],
+    begin_turn: timing.Work = lambda: None,
+    must_go_on: Callable[[], bool] = lambda: False,
 ) -> dict[str, Any]:
     """Calls `once`, which takes a sample and returns its seconds, until the time spent gives a reason to stop.
 
@@ -94,16 +118,18 @@ def repeat(
     timing.queueing.clear()
     began, start = time.time(), time.perf_counter()
     if in_turns:
-        details: dict[str, Any] = {"stopped": "turns", "turns": _take_turns(once, reason_to_stop, begin_turn)}
+        details = {"stopped": "turns", "turns": _take_turns(once, reason_to_stop, begin_turn, must_go_on)}
     else:
         once()
-        while not (stopped := reason_to_stop(time.perf_counter() - start)):
+        while not (stopped := reason_to_stop(time.perf_counter() - start)) or must_go_on():
             once()
         details = {"stopped": stopped}
     return {**details, "timed": [[began, time.time()]], **timing.queueing.details()}
 
 
-def _take_turns(once: Callable[[], float], reason_to_stop: Callable[[float], Any], begin: timing.Work) -> list[int]:
+def _take_turns(
+    once: Callable[[], float], reason_to_stop: Callable[[float], Any], begin: timing.Work, must_go_on: timing.Work
+) -> list[int]:
     """Returns how many samples each turn gave."""
     counts, elapsed = [], 0.0
     while True:
@@ -115,7 +141,8 @@ def _take_turns(once: Callable[[], float], reason_to_stop: Callable[[float], Any
         _finish_queued_work()
         counts.append(len(costs))
         elapsed += time.perf_counter() - start
-        if not protocol.wait_for_turn(seconds=statistics.median(costs), has_enough=bool(reason_to_stop(elapsed))):
+        report = {"has_enough": bool(reason_to_stop(elapsed)), "must_go_on": must_go_on(), "elapsed": elapsed}
+        if not protocol.wait_for_turn(seconds=statistics.median(costs), **report):
             return counts
 
 

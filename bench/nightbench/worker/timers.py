@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+import glob
+import os
 import resource
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 
@@ -21,6 +25,7 @@ LONGEST_LAUNCH_SECONDS = 0.002
 _LEAD_FACTOR, _LEAD_SECONDS = 3, 1e-4
 _TRIAL_CALLS, _TRIAL_CYCLES = 4, 2_000_000
 _NEARLY_ALL, _OTHER_THREADS = 0.9, 0.02  # shares
+_MOST_THREADS = 64  # reading more would leave a gap between samples in which they fall asleep
 
 
 def wall_timer(work: Work, device: str, reset: Work | None = None) -> Timer:
@@ -81,7 +86,9 @@ class _EventTimer:
         self._flush.zero_()
         if lead := self._lead():
             torch.cuda._sleep(int(lead * self._cycles_per_second))
-            seconds, _, is_late = self._between_events(self._work)
+            seconds, host_seconds, is_late = self._between_events(self._work)
+            if is_late and host_seconds > LONGEST_LAUNCH_SECONDS:  # no slow launch, but a stall: it counts whole
+                return max(seconds, host_seconds), True
             timing.queueing.add(0.0, 0.0 if is_late else seconds)
             self._lateness += 1 if is_late else -1
             return seconds, not is_late
@@ -105,36 +112,64 @@ class _EventTimer:
 
 
 def has_thread_clock() -> bool:
-    """Whether `RunningShares` can work here. A sandbox may count CPU time in ticks of 10 ms."""
+    """Whether a thread's CPU time is exact here. A sandbox may count it in ticks of 10 ms."""
     return hasattr(resource, "RUSAGE_THREAD") and all(time.thread_time_ns() < time.thread_time_ns() for _ in range(3))
 
 
-def _times_blocked() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+class Reading(NamedTuple):
+    """One sample, with the part that other programs had in it."""
+
+    seconds: float  # per call
+    waited: float = 0.0  # for a free core, per call. Where several threads waited at once, each counts
+    running_share: float | None = None  # known only of work that one thread does alone, without ever blocking
 
 
-class RunningShares:
-    """Wraps a timer, and notes for what share of each sample the thread ran rather than waited for a free core.
-
-    That can be known only of work that one thread does alone, without ever blocking.
-    """
+class Watched:
+    """A timer that can also tell how long its work waited for a core."""
 
     def __init__(self, timer: Timer) -> None:
-        self._timer, self._known = timer, 0
-        self.shares: list[float] = []
+        self._timer, self._has_clock = timer, has_thread_clock()
 
     def __call__(self, calls: int) -> float:
-        blocked, of_process, of_thread = _times_blocked(), time.process_time(), time.thread_time()
-        start = time.perf_counter()
+        return self._timer(calls)
+
+    @contextmanager
+    def reader(self) -> Iterator[Callable[[int], Reading]]:
+        """For after the warm-up, when the work has started its threads."""
+        with ExitStack() as stack:
+            counters = []
+            for path in glob.glob("/proc/self/task/*/schedstat")[:_MOST_THREADS]:
+                with suppress(OSError):
+                    counters.append(stack.enter_context(open(path, "rb", buffering=0)).fileno())
+            yield functools.partial(self._read, counters)
+
+    def _read(self, counters: list[int], calls: int) -> Reading:
+        queued, blocked = _seconds_queued(counters), self._times_blocked()
+        of_process, of_thread, start = time.process_time(), time.thread_time(), time.perf_counter()
         seconds = self._timer(calls)
         elapsed = time.perf_counter() - start
         of_thread, of_process = time.thread_time() - of_thread, time.process_time() - of_process
-        is_alone = of_process <= (1 + _OTHER_THREADS) * of_thread and _times_blocked() == blocked
+        never_blocked = self._has_clock and self._times_blocked() == blocked
+        # The second also covers the time that a hypervisor took.
+        waited = max(_seconds_queued(counters) - queued, elapsed - of_thread if never_blocked else 0.0, 0.0)
+        is_alone = never_blocked and of_process <= (1 + _OTHER_THREADS) * of_thread
         is_known = is_alone and seconds * calls >= _NEARLY_ALL * elapsed  # else a reset took much of the time
-        self._known += is_known
-        self.shares.append(min(1.0, of_thread / (seconds * calls)) if is_known else 1.0)
-        return seconds
+        return Reading(seconds, waited / calls, min(1.0, of_thread / (seconds * calls)) if is_known else None)
 
-    def details(self) -> dict[str, list[float]]:
-        is_mostly_known = self._known >= _NEARLY_ALL * len(self.shares)
-        return {"running_share": [round(share, 4) for share in self.shares]} if is_mostly_known else {}
+    def _times_blocked(self) -> int:
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if self._has_clock else 0
+
+
+def _seconds_queued(counters: list[int]) -> float:
+    nanoseconds = 0
+    for counter in counters:
+        with suppress(OSError):  # its thread has ended
+            nanoseconds += int(os.pread(counter, 100, 0).split()[1])
+    return nanoseconds / 1e9
+
+
+def running_shares(readings: Sequence[Reading]) -> dict[str, list[float]]:
+    """For the case's details, if they are known of nearly all samples."""
+    if sum(reading.running_share is not None for reading in readings) < _NEARLY_ALL * len(readings):
+        return {}
+    return {"running_share": [round(reading.running_share or 1.0, 4) for reading in readings]}

@@ -1,6 +1,7 @@
 """What a workload is to the host, and the cases that it is given."""
 
 import json
+import os
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
 from nightbench.envs.environment import Interpreter
 from nightbench.envs.jobs import Job
+from nightbench.envs.trees import Tree
 from nightbench.guard.command import Finished
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.watch import MachineWatch
@@ -103,6 +105,12 @@ class Case:
     version: int
     asked_in: Path = field(default_factory=Path.cwd)
     revisions: Mapping[str, str] = field(default_factory=dict)  # by model, of a run that is measured again
+    tree: Tree | None = None  # once it is planned
+
+    def on_own_side(self, text: str | Path) -> str:
+        """A suite may name the working tree's files by their full paths."""
+        text = os.path.normpath(text) if isinstance(text, Path) else text
+        return self.tree.moved(text) if self.tree else text
 
     @property
     def workload(self) -> "Workload":
@@ -185,7 +193,7 @@ class Workload(ABC):
 
     def variables(self, case: Case) -> dict[str, str]:
         """The environment variables of the case's process."""
-        return case.suite.file.env
+        return {name: case.on_own_side(value) for name, value in case.suite.file.env.items()}
 
     def needs_gpu(self, case: Case) -> str | None:
         """What in this case needs a GPU. Without one it is skipped, and its packages are not installed."""
@@ -219,6 +227,10 @@ class Workload(ABC):
     def measure(self, case: Case, context: "CaseContext") -> Measurement: ...
 
 
+class Paused(Exception):
+    """The case stood still for a while, so its times are not its own."""
+
+
 RunJob = Callable[["CaseContext", Job], Measurement]
 
 
@@ -234,6 +246,8 @@ class CaseContext:
     timeout: float
     entries: Sequence[CaseRecord]  # of the run so far
     watch: MachineWatch
+    minds_stops: bool = True  # not where the case's processes stop each other
+    is_repeat: bool = False  # a comparison has measured this case before
     run_in_turns: RunJob | None = None  # with the other side of a comparison
 
     @property
@@ -241,10 +255,13 @@ class CaseContext:
         return self.interpreter.python
 
     def with_variables(self, variables: Mapping[str, str]) -> "CaseContext":
-        return replace(self, interpreter=self.interpreter.with_variables(variables))
+        return self.with_interpreter(self.interpreter.with_variables(variables))
+
+    def with_interpreter(self, interpreter: Interpreter) -> "CaseContext":
+        return replace(self, interpreter=interpreter)
 
     def run(self, argv: Sequence[str], variables: Mapping[str, str], cwd: Path, keep_stdout: bool = False) -> Finished:
-        return self.interpreter.run(
+        finished = self.interpreter.run(
             self.runtime.guard,
             argv,
             variables,
@@ -252,9 +269,13 @@ class CaseContext:
             log=self.log,
             timeout=self.timeout,
             tick=self.watch.sample,
+            is_timed=self.minds_stops,
             capture_stdout=keep_stdout,
             log_captured=keep_stdout,
         )
+        if finished.was_paused:
+            raise Paused
+        return finished
 
     def run_worker(self, job_name: str, **arguments: object) -> Measurement:
         job = Job.create(self.runtime.guard, job_name, arguments)
@@ -271,6 +292,7 @@ class CaseContext:
         metrics = {name: Metric(**metric) for name, metric in result.pop("metrics", {}).items()}
         measurement = Measurement(Status(reply["status"]), reply["error"], metrics, **result)
         measurement.details.update(reply.get("as_started", {}))
+        measurement.flags.update(reply["flags"])
         return measurement
 
     def failure(self, finished: Finished) -> Measurement:

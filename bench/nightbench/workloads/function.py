@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import PositiveInt, field_validator, model_validator
@@ -9,11 +11,11 @@ from pydantic import PositiveInt, field_validator, model_validator
 from nightbench.base.errors import BadInput, suggest
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import as_text, validate
-from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, SuiteFile, TimedParameters
-from nightbench.workloads.placeholders import BUILT_IN, UsersWorkload, placeholders_in
+from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, TimedParameters
+from nightbench.workloads.placeholders import BUILT_IN, UsersFile, UsersWorkload, placeholders_in
 
 
-class FunctionFile(SuiteFile):
+class FunctionFile(UsersFile):
     entry: str
     baseline: dict[str, str | int | float | bool] = {}
     processes: PositiveInt | None = None
@@ -42,6 +44,12 @@ def _timing(params: Mapping[str, Any], where: str) -> TimedParameters:
     return validate(TimedParameters, ours, where, "parameter")
 
 
+def _entry(case: Case) -> tuple[str, str]:
+    """The file or module, and the function."""
+    source, name = case.suite.file_as(FunctionFile).entry.rsplit(":", 1)
+    return case.on_own_side(case.suite.folder / source) if source.endswith(".py") else source, name
+
+
 class FunctionWorkload(UsersWorkload):
     version_on_gpu = 2  # the time leaves out the host's launch, and the peak memory cuBLAS's workspaces
     suite_file = FunctionFile
@@ -64,18 +72,21 @@ class FunctionWorkload(UsersWorkload):
     def gpu_count(self, case: Case) -> int:
         return int(case.params["processes"]) if case.suite.file_as(FunctionFile).processes else 1
 
+    def named_paths(self, case: Case, context: CaseContext) -> list[Path]:
+        source, _ = _entry(case)
+        return [Path(source).resolve() if source.endswith(".py") else Path(f"{source.replace('.', '/')}.py")]
+
     def measure(self, case: Case, context: CaseContext) -> Measurement:
         file, fill = case.suite.file_as(FunctionFile), self.filler(case, context, {})
-        (source, name), folder, project = file.entry.rsplit(":", 1), case.suite.folder, context.runtime.settings.root
-        source = str(folder / source) if source.endswith(".py") else source
+        (source, name), folder, project = _entry(case), case.suite.folder, context.runtime.settings.root
         params = {key: fill(value) if isinstance(value, str) else value for key, value in case.params.items()}
         baseline = {key: fill(value) if isinstance(value, str) else value for key, value in file.baseline.items()}
         is_baseline = all(as_text(case.params[key]) == as_text(value) for key, value in file.baseline.items())
-        measurement = context.run_worker(
+        measurement = replace(context, minds_stops=is_baseline).run_worker(
             "function",
             entry={"source": source, "name": name, "folder": str(folder), "project": str(project)},
             params=params,
-            options=_timing(case.params, case.title).model_dump(),
+            options=_timing(case.params, case.title).model_dump() | {"tries_first_call": not context.is_repeat},
             device=context.device,
             baseline=None if is_baseline else params | baseline,
             processes=file.processes and case.params["processes"],

@@ -12,11 +12,11 @@ from nightbench.base.masking import mask
 from nightbench.envs.jobs import Job
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import ScalarText
-from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, SuiteFile, Text
-from nightbench.workloads.placeholders import Fill, UsersWorkload, filled_variables, placeholders_in
+from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, Text
+from nightbench.workloads.placeholders import Fill, UsersFile, UsersWorkload, filled_variables, placeholders_in
 
 
-class HarnessFile(SuiteFile):
+class HarnessFile(UsersFile):
     cwd: str = "{project}"
     benchmarks: Text | list[Text] = []
 
@@ -69,7 +69,13 @@ class Harness(UsersWorkload):
         return [name, bare, bare[start:], name[start:]]
 
     def cwd(self, case: Case, fill: Fill) -> Path:
-        return (case.suite.folder / fill(case.suite.file_as(HarnessFile).cwd)).resolve()
+        return Path(case.on_own_side(case.suite.folder / fill(case.suite.file_as(HarnessFile).cwd))).resolve()
+
+    def named_paths(self, case: Case, context: CaseContext) -> list[Path]:
+        """The file of a test, or the folder of an asv suite."""
+        fill, file = self.filler(case, context, case.params), case.suite.file_as(HarnessFile)
+        name = file.benchmarks if isinstance(file, AsvFile) else case.params["benchmark"].partition("::")[0]
+        return [(self.cwd(case, fill) / fill(name)).resolve()]
 
     def arguments(self, case: ListedCase, fill: Fill) -> dict[str, object]:
         given = case.suite.file_as(HarnessFile).job_arguments()
@@ -90,8 +96,9 @@ class Harness(UsersWorkload):
             ran = context.run_alone(Job.create(guard, self.job, arguments | {"only_cache": True}))
             if ran.status is not Status.OK:
                 return ran
-        found = self.read(case, context.run_alone(Job.create(guard, self.job, arguments)))
-        return Measurement(found.status, found.error, found.metrics, {"unread": found.unread} if found.unread else {})
+        found = self.read(case, ran := context.run_alone(Job.create(guard, self.job, arguments)))
+        details = {"unread": found.unread} if found.unread else {}
+        return Measurement(found.status, found.error, found.metrics, details, flags=ran.flags)
 
 
 class PytestBenchmarkWorkload(Harness):

@@ -1,5 +1,6 @@
 """Turns the result files that another program wrote, and what it printed, into a measurement."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 from nightbench.base.masking import mask
 from nightbench.formats.readers.report import add, fail
 from nightbench.formats.readers.tables import parse_quantity
-from nightbench.guard.command import Finished
+from nightbench.guard.command import MOST_LOG_BYTES, Finished
 from nightbench.model.run import Metric, Reading, Status
 from nightbench.workloads.base import Measurement
 
@@ -88,6 +89,9 @@ def _joined(readings: list[Reading]) -> Reading:
 
 def read_printed(patterns: Mapping[str, str], finished: Finished) -> Reading:
     """Each match is a sample. A pattern that gives no number, or only a part of one, fails the case."""
+    if len(os.fsencode(finished.stdout)) > MOST_LOG_BYTES:
+        error = f"[stdout] searches at most {MOST_LOG_BYTES // 10**6} MB, and the program printed more. Use `results`"
+        return Reading(status=Status.FAILED, error=error)
     reading, problems, text = Reading(), [], _plain(mask(finished.stdout))
     for name, pattern in patterns.items():
         if not (found := list(re.finditer(pattern, text, re.MULTILINE))):

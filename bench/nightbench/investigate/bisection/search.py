@@ -94,7 +94,7 @@ class Search:
     def _side(self, name: str) -> Side:
         if name not in self._sides:
             self._tracer.seconds_left()
-            side = prepare(self._workbench.plan(self._candidates[name]), self._runtime.settings)[0]
+            side = prepare(self._workbench.plan(self._candidates[name]))[0]
             if name.startswith("git:") and name != self._names[0]:
                 require_one_torch(self._side(self._names[0]), side)
             self._sides[name] = side

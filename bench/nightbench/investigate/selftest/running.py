@@ -21,6 +21,7 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.machine.selection import Selection, exclusive
 from nightbench.measure.cases import CaseRunner
+from nightbench.measure.loaded import Witness
 from nightbench.measure.measure import on_the_machine
 from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
@@ -178,7 +179,8 @@ def trials_on(request: Request, runtime: Runtime) -> Iterator[Trials]:
     # A driver can be checked even where torch cannot use its card.
     cards = side.plan.selection if side.plan.selection.gpus else side.placement.selection
     with runs.of([side]), exclusive(cards, runtime) as taken, on_the_machine([side]) as [placed]:
-        yield Trials(CaseRunner(runs.opened[0], placed), taken, may_tune=runtime.settings.tune == "require")
+        runner = CaseRunner(runs.opened[0], placed, Witness(placed))
+        yield Trials(runner, taken, may_tune=runtime.settings.tune == "require")
         runs.opened[0].finish(runtime.console.warnings)
 
 
@@ -195,7 +197,7 @@ def _prepared(request: Request, runtime: Runtime) -> Side:
             paths.append(scratch / f"{workload}-{device}.toml")
             paths[-1].write_text(tomli_w.dumps({"workload": workload, **content}), encoding="utf-8")
     plan = Workbench(runtime).plan(dataclasses.replace(request, suites=list(map(str, paths)), variant=BASE))
-    [side] = prepare(dataclasses.replace(plan, needs=Needs(packages, [], None)), runtime.settings)
+    [side] = prepare(dataclasses.replace(plan, needs=Needs(packages, [], None)))
     installed = set(side.environment.inventory.packages)
     for_device = (case for case in side.plan.cases if case.suite.name.endswith(_device_of(side)))
     cases = [case for case in for_device if installed.issuperset(case.workload.packages(case))]

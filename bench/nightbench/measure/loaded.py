@@ -1,0 +1,133 @@
+"""Learns which files a case's processes really ran, through worker/startup/sitecustomize.py."""
+
+import filecmp
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nightbench.base.launch import PACKAGE
+from nightbench.envs.jobs import WORKER
+from nightbench.envs.trees import Tree, is_compiled, is_part_of
+from nightbench.measure.sides import Side
+from nightbench.measure.source import fingerprint
+from nightbench.model.run import CodeRecord
+from nightbench.workloads.base import Case, CaseContext
+from nightbench.workloads.placeholders import UsersWorkload
+
+_BENCHMARK_FOLDERS = ("bench", "perf", "test", "suite")  # parts of their names
+_VERSION_FILES = ("_version.py", "version.py", "__version__.py")
+
+
+def is_version_file(path: Path) -> bool:
+    """A build writes it, and it has no bearing on speed."""
+    return path.name in _VERSION_FILES
+
+
+@dataclass
+class Loaded:
+    """By all the processes of one attempt at a case."""
+
+    named: list[Path]  # by the suite: the program, scripts and other files
+    was_watched: bool = False  # any Python process reported
+    modules: dict[str, str] = field(default_factory=dict)  # the name, by the file. There are thousands
+    borrowed: set[Path] = field(default_factory=set)  # built modules of the project's, which its checkout lacks
+    files: set[Path] = field(default_factory=set)  # modules and libraries that belong to no installed package
+
+    def read(self, report: Path) -> None:
+        for line in os.fsdecode(report.read_bytes()).splitlines():
+            kind, name, path = [*line.split("\t", 2), "", ""][:3]
+            self.was_watched = True
+            if name and "." not in name:
+                path = os.path.realpath(path)  # a package may be installed as a link
+            if name and name != "sitecustomize":
+                self.modules[path] = name
+            if kind == "borrowed":
+                self.borrowed.add(Path(path).resolve())
+            if path and "-packages/" not in path and not path.startswith(str(PACKAGE)):
+                self.files.add(Path(path).resolve())
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    """Of one side. With `takes_own_code`, its cases import the project from the side's tree, whatever is installed."""
+
+    side: Side
+    takes_own_code: bool = False
+    left_alone: frozenset[str] = frozenset()  # top-level modules that still come from where they are installed
+    loaded: dict[str, Loaded] = field(default_factory=dict)  # by the case's title, of its last attempt that ran
+
+    @property
+    def tree(self) -> Tree:
+        return self.side.plan.tree
+
+    def watching(self, case: Case, context: CaseContext) -> CaseContext:
+        if not isinstance(case.workload, UsersWorkload):
+            return context
+        (report := self._report()).write_bytes(b"")
+        settings: dict[str, list[object]] = {"REPORT": [report]}
+        if self.takes_own_code:
+            settings |= {"TOP": [self.tree.top.resolve()], "TREE": [self.tree.working.resolve()]}
+            settings |= {"FOLDERS": [folder.resolve() for folder in self.tree.import_folders]}
+            settings |= {"SUITE": [case.suite.folder.resolve()], "LEFT_ALONE": [*self.left_alone]}
+        variables = {f"NIGHTBENCH_CODE_{name}": "\n".join(map(str, values)) for name, values in settings.items()}
+        return context.with_interpreter(context.interpreter.with_variables(variables).starting_with(WORKER / "startup"))
+
+    def _report(self) -> Path:
+        return self.side.plan.runtime.guard.scratch / f"loaded-{id(self)}"
+
+    def record(self, case: Case, context: CaseContext) -> CodeRecord | None:
+        """After the case has run."""
+        if not isinstance(case.workload, UsersWorkload):
+            return None
+        self.loaded[case.title] = loaded = Loaded(case.workload.named_paths(case, context))
+        loaded.read(self._report())
+        own = {path for path in loaded.files if is_part_of(path, self.tree.top.resolve())}
+        benchmark = {self.name_of(path): fingerprint(path) for path in sorted(self._benchmark_files(loaded, own))}
+        borrowed = set(map(str, loaded.borrowed))
+        origins = {
+            name: self.name_of(Path(path))
+            for path, name in loaded.modules.items()
+            if path in borrowed or ("." not in name and (Path(path) in own or self._source_of(name)))
+        }
+        origins |= {path.name: self.name_of(path) for path in loaded.named if is_compiled(path)}
+        if not self.takes_own_code and self.side.plan.python:
+            self._warn_of_other_copies(loaded, set(origins))
+        return CodeRecord(benchmark=benchmark, origins=origins)
+
+    def name_of(self, path: Path) -> str:
+        """From the project's root, if it is the side's own."""
+        is_own = is_part_of(path, self.tree.top.resolve())
+        return os.path.relpath(path, self.tree.root.resolve()) if is_own else str(path)
+
+    def _source_of(self, module: str) -> Path | None:
+        paths = (Path(folder, *module.split(".")) for folder in self.tree.import_folders)
+        return next((file for p in paths for file in (p / "__init__.py", p.with_suffix(".py")) if file.is_file()), None)
+
+    def _benchmark_files(self, loaded: Loaded, own: set[Path]) -> set[Path]:
+        """What the suite names, and the helpers that it loaded from beside those files."""
+        top, root = self.tree.top.resolve(), self.tree.root.resolve()
+        named = {path for path in loaded.named if path.is_absolute() and is_part_of(path, top)}
+        found = {path for path in own if path.name == "conftest.py" or loaded.modules.get(str(path)) == "__main__"}
+        found |= {path for path in own for name in loaded.named if not name.is_absolute() and path.match(str(name))}
+        found |= {path for path in named if path.is_file()}
+        folders = {path for path in named if path.is_dir()} | {path.parent for path in found}
+        folders -= {top, root, *(folder.resolve() for folder in self.tree.import_folders)}
+        of_helpers = [folder for folder in folders if _is_for_benchmarks(folder)]
+        found |= {path for path in own if any(map(path.is_relative_to, of_helpers))}
+        return {path for path in found if not is_compiled(path)}
+
+    def _warn_of_other_copies(self, loaded: Loaded, ours: set[str]) -> None:
+        """One side alone may be meant to measure a release. But its run is filed under the project's commit."""
+        for path, name in loaded.modules.items():
+            source = self._source_of(name) if name.partition(".")[0] in ours and "-packages/" in path else None
+            if source and path.endswith(".py") and not is_version_file(source) and not filecmp.cmp(source, path, False):
+                self.side.plan.runtime.console.warn(
+                    f"the installed {name.partition('.')[0]} is measured, which is not the project's: {path} differs "
+                    f"from {self.name_of(source.resolve())}. Install the project again, or with `pip install -e`"
+                )
+                return
+
+
+def _is_for_benchmarks(folder: Path) -> bool:
+    """A benchmark may also lie inside the package that it measures."""
+    return not (folder / "__init__.py").exists() or any(word in folder.name.lower() for word in _BENCHMARK_FOLDERS)

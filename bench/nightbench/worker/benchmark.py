@@ -1,0 +1,123 @@
+"""The user's function in a `function` suite: how it is loaded, and what it returns."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import os
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from torch.utils._pytree import tree_flatten
+
+from . import lazy, timing
+from .protocol import Problem, Skip
+from .timers import Timer, kernel_timer
+from .timing import Work
+
+_KEYS = ("run", "reference", "rtol", "reset", "flops", "bytes", "skip", "metrics", "teardown")
+
+
+class Benchmark:
+    """The function's answer for one set of parameters, checked. Closing `stack` tears it down."""
+
+    def __init__(self, entry: dict[str, str], params: Any, seed: int, device: str, stack: ExitStack) -> None:
+        function, name = _load(**entry), entry["name"]
+        timing.seed_everything(seed)  # so that every implementation gets the same inputs
+        returned = function(params, device)
+        if hasattr(returned, "__await__"):
+            returned = lazy.finished(returned)
+        returned = returned if isinstance(returned, dict) else {"run": returned}
+        self.given = given = {key: value for key, value in returned.items() if value is not None}
+        if callable(given.get("teardown")):
+            stack.callback(self._call, "teardown")
+        if unknown := [key for key in given if key not in _KEYS]:
+            raise Problem(f"{name}() returned the unknown key {unknown[0]!r}. Choose from: {', '.join(_KEYS)}")
+        if given.get("skip"):
+            raise Skip(str(given["skip"]))
+        if not callable(given.get("run")):
+            found = type(given.get("run")).__name__
+            raise Problem(f"{name}() must return the callable to time, or a dict with it under 'run'; it gave {found}")
+        for key, value in given.items():
+            if key in ("reset", "metrics", "teardown") and not callable(value):
+                raise Problem(f"{name}() gave {value!r:.80} for '{key}', which must be a function")
+            if key in ("flops", "bytes", "rtol") and not (isinstance(value, (int, float)) and 0 <= value < math.inf):
+                raise Problem(f"{name}() gave {value!r} for '{key}', which must be a number")
+        self._device, self._is_lazy, self.reference = device, False, given.get("reference")
+
+    def _call(self, key: str) -> Any:
+        return lazy.finished(self.given[key]())
+
+    @property
+    def reset(self) -> Work | None:
+        def reset() -> None:
+            if hasattr(result := self.given["reset"](), "__await__") or lazy.has_not_run(result):
+                lazy.finished(result)  # any other iterator may be the fresh input, which is not ours to use up
+
+        return reset if "reset" in self.given else None
+
+    @property
+    def work(self) -> Work:
+        """For the timers, once `call` has shown whether it returns before its work is done."""
+        run: Work = self.given["run"]
+        return (lambda: lazy.finished(run(), keep=0)) if self._is_lazy else run
+
+    def timer(self) -> Timer:
+        return kernel_timer(self.work, self._device, self.reset)
+
+    def call(self) -> tuple[Any, float]:
+        """The output and the seconds of one call."""
+
+        def run() -> Any:
+            self._is_lazy = lazy.is_lazy(output := self.given["run"]())
+            return lazy.finished(output)
+
+        if reset := self.reset:
+            reset()
+        output, seconds = timing.timed(run, self._device)
+        if pending := [leaf for leaf in tree_flatten(output)[0] if lazy.has_not_run(leaf)]:
+            kind = type(pending[0]).__name__
+            raise Problem(f"`run` returned a {kind} among its values, whose work is not timed. Finish it in `run`")
+        return output, seconds
+
+    def once(self) -> None:
+        if reset := self.reset:
+            reset()
+        self.work()
+
+    def expected(self) -> Any:
+        if callable(self.reference) and (reset := self.reset):
+            reset()
+        return self._call("reference") if callable(self.reference) else self.reference
+
+    def own_metrics(self) -> dict[str, float]:
+        found = self._call("metrics") if "metrics" in self.given else {}
+        try:
+            numbers = {str(name): float(value) for name, value in found.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise Problem(f"'metrics' must return a dict of names and numbers; it gave {found!r:.200}") from None
+        if bad := [name for name, value in numbers.items() if not math.isfinite(value)]:
+            raise Problem(f"'metrics' gave {numbers[bad[0]]} for '{bad[0]}'")
+        return numbers
+
+
+def _load(source: str, name: str, folder: str, project: str) -> Any:
+    """A file is run anew each time."""
+    os.chdir(folder)
+    sys.path.insert(0, os.path.dirname(source) if source.endswith(".py") else folder)
+    sys.path += [project, os.path.join(project, "src")]  # last, so that an installed build wins over its sources
+    if source.endswith(".py"):
+        stem = os.path.basename(source).removesuffix(".py")
+        spec: Any = importlib.util.spec_from_file_location(f"{stem}_" if stem in sys.modules else stem, source)
+        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+        # A cached .pyc is trusted by size and whole seconds, so it can hide a quick edit.
+        usual, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+        spec.loader.exec_module(module)
+        sys.dont_write_bytecode = usual
+    else:
+        module = importlib.import_module(source)
+    if not callable(getattr(module, name, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise Problem(f"{source} has no function '{name}', the suite's `entry`. It has: {', '.join(own) or 'none'}")
+    return getattr(module, name)

@@ -1,0 +1,58 @@
+"""Results that stand for work still to be done: coroutines, futures, generators and other iterators."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+# By module and class, the method that waits for the work.
+_FUTURES = {("concurrent.futures", "Future"): "result", ("torch._C", "Future"): "wait"}
+_FUTURES["torch._C._distributed_c10d", "Work"] = "wait"
+
+
+def has_not_run(result: object) -> bool:
+    """Whether the call that returned this has not even begun its work."""
+    return inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result)
+
+
+def is_lazy(result: object) -> bool:
+    return inspect.isawaitable(result) or isinstance(result, (Iterator, AsyncIterator)) or bool(_waiter(result))
+
+
+def _waiter(result: object) -> Callable[[], Any] | None:
+    for (module, name), method in _FUTURES.items():
+        if isinstance(result, getattr(sys.modules.get(module), name, ())):
+            return getattr(result, method)  # type: ignore[no-any-return]
+    return None
+
+
+def finished(result: Any, keep: int | None = None) -> Any:
+    """Does the work. An iterator gives the list of its items; `keep` limits them, to spare the memory."""
+    if inspect.isawaitable(result):
+        loop = result.get_loop() if hasattr(result, "get_loop") else _loop()
+        return finished(loop.run_until_complete(result), keep)
+    if isinstance(result, AsyncIterator):
+        return finished(_drained(result, keep), keep)
+    if isinstance(result, Iterator):
+        return list(collections.deque(result, keep))
+    return finished(wait(), keep) if (wait := _waiter(result)) else result
+
+
+async def _drained(items: AsyncIterator[Any], keep: int | None) -> list[Any]:
+    kept: collections.deque[Any] = collections.deque(maxlen=keep)
+    async for item in items:
+        kept.append(item)
+    return list(kept)
+
+
+@functools.cache
+def _loop() -> Any:
+    """One for the set-up and all calls, since a client or a queue belongs to the loop that it was made in."""
+    import asyncio
+
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    return loop

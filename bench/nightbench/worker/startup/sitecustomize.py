@@ -1,0 +1,125 @@
+"""Runs as each Python process of a case starts: it reports which files the process loaded, and from where.
+
+In a comparison of commits it also has the project's modules come from the side's own checkout. The host puts this
+folder on PYTHONPATH. A command's wall time includes this file, so it imports only what Python has already loaded.
+"""
+
+import atexit
+import os
+import sys
+from _frozen_importlib_external import EXTENSION_SUFFIXES, PathFinder
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_VERSION_MODULES = ("_version", "version", "__version__")  # a build writes one, and many a package fails without it
+
+
+def _setting(name: str) -> list[str]:
+    return [line for line in os.environ.get(f"NIGHTBENCH_CODE_{name}", "").split("\n") if line]
+
+
+def _is_standard(path: str) -> bool:
+    return path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+
+
+def _lies_in(path: str, folders: list[str]) -> bool:
+    """An environment inside a folder is no part of it."""
+    return any(f"{path}/".startswith(f"{folder}/") and "-packages/" not in path[len(folder) :] for folder in folders)
+
+
+def _report(lines: list[str]) -> None:
+    try:
+        with open(_setting("REPORT")[0], "ab", buffering=0) as file:
+            file.write(os.fsencode("".join(f"{line}\n" for line in lines)))
+    except (OSError, IndexError):
+        pass  # the process runs as another user, or has outlived its case
+
+
+def _report_all() -> None:
+    lines = []
+    for name, module in list(sys.modules.items()):
+        # Asking a lazy module for an attribute would load it.
+        path = isinstance(module, type(sys)) and object.__getattribute__(module, "__dict__").get("__file__")
+        if isinstance(path, str) and os.path.isabs(path) and not _is_standard(path):
+            lines.append(f"module\t{name}\t{path}")
+    if os.path.exists("/proc/self/maps"):
+        with open("/proc/self/maps", "rb") as maps:
+            libraries = {line[line.index(b"/") : -1] for line in maps if b" r-x" in line and b"/" in line}
+        lines += [f"library\t\t{os.fsdecode(path)}" for path in libraries]
+    _report(lines)
+
+
+class OwnCode:
+    """An import finder. The specs that it passes on have no type here, as importing one would take time."""
+
+    def __init__(self) -> None:
+        [self._top], [self._tree] = _setting("TOP"), _setting("TREE")  # of the side, and of the user's working tree
+        self._folders, self._left_alone = _setting("FOLDERS"), _setting("LEFT_ALONE")
+        self._own = [self._top, *_setting("SUITE")]
+        self._installed: dict[str, list[str]] = {}  # by top-level name of ours, the folders of its installed copy
+        sys.path += [folder for folder in self._folders if folder not in sys.path]
+
+    def find_spec(self, name: str, path: "list[str] | None" = None, target: object = None) -> object:
+        first, *inner = name.split(".")
+        if first in self._left_alone or (inner and first not in self._installed):
+            return None
+        others = (finder for finder in sys.meta_path if id(finder) != id(self) and hasattr(finder, "find_spec"))
+        usual = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        origin = str(usual.origin) if usual and usual.has_location else None
+        if usual and usual.origin and (not origin or _is_standard(origin)):
+            return usual
+        place = os.path.realpath(origin) if origin else ""
+        if usual and not origin:  # a namespace, of which the project may have a part
+            self._installed.setdefault(first, [])
+        if place and _lies_in(place, self._own):
+            self._installed.setdefault(first, [folder for folder in sys.path if "-packages" in folder])
+            return self._noted(name, usual, "module")
+        parents = [first, *inner][:-1]
+        folders = [os.path.join(folder, *parents) for folder in self._folders]
+        if is_of_the_tree := _lies_in(place, [self._tree]):
+            folder = os.path.dirname(place.removesuffix("/__init__.py"))
+            folders.insert(0, self._top + folder[len(self._tree) :])
+        if (own := PathFinder.find_spec(name, folders)) and own.origin:
+            self._installed.setdefault(first, [folder for folder in sys.path if "-packages" in folder])
+            return self._noted(name, own, "module")
+        if inner and not usual:
+            in_tree = [self._tree + folder[len(self._top) :] for folder in path or () if _lies_in(folder, [self._top])]
+            lenders = [*in_tree, *(os.path.join(folder, *parents) for folder in self._installed[first])]
+            lent = PathFinder.find_spec(name, lenders) if in_tree else None
+            return self._noted(name, lent, "borrowed") if lent and _is_built(name, str(lent.origin)) else None
+        if is_of_the_tree and not _is_built(name, place):
+            raise ModuleNotFoundError(f"No module named {name!r}: only the working tree has it", name=name)
+        is_in_own_package = any(_lies_in(folder, [self._top]) for folder in path or ()) and _is_built(name, place)
+        return self._noted(name, usual, "borrowed") if is_of_the_tree or is_in_own_package else usual
+
+    def _noted(self, name: str, spec: object, kind: str) -> object:
+        """Reported at once, since a process that is killed reports nothing at its end."""
+        if "." not in name or kind == "borrowed":
+            _report([f"{kind}\t{name}\t{vars(spec)['origin']}"])
+        return spec
+
+
+def _is_built(name: str, path: str) -> bool:
+    return path.endswith(tuple(EXTENSION_SUFFIXES)) or (name.rpartition(".")[2] in _VERSION_MODULES and path != "None")
+
+
+def _run_the_next() -> None:
+    """The sitecustomize.py that this one hides must still run."""
+    here = os.path.dirname(__file__)
+    later = sys.path[sys.path.index(here) + 1 :] if here in sys.path else []
+    if (
+        hidden := PathFinder.find_spec("sitecustomize", [folder for folder in later if folder != here])
+    ) and hidden.loader:
+        module = type(sys)("sitecustomize")
+        module.__file__ = hidden.origin
+        hidden.loader.exec_module(module)
+        sys.modules["nightbench_hidden_sitecustomize"] = module
+
+
+if __name__ == "sitecustomize":
+    _run_the_next()
+if _setting("REPORT") and not hasattr(sys, "nightbench_watches"):
+    sys.nightbench_watches = True  # type: ignore[attr-defined]
+    _report(["started\t\t"])
+    atexit.register(_report_all)
+    if _setting("TOP"):
+        sys.meta_path.insert(0, OwnCode())  # type: ignore[arg-type]
