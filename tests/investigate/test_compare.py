@@ -126,20 +126,14 @@ def test_a_commit_borrows_the_specs_uncommitted_files(project, index):
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_a_commit_never_imports_the_working_trees_code(project):
-    project.write("src/lib.py", "COST = 10")
+def test_pythonpath_is_pointed_at_each_sides_own_folder(project):
+    project.write("deep/er/lib.py", "COST = 10")
     suite = cost_suite(project, "from lib import COST")
     commit_all(project.root)
-    project.write("src/lib.py", "COST = 20")
+    project.write("deep/er/lib.py", "COST = 20")
     flags = ["compare", "--python", bare_python(project), "--base=git:HEAD", *suite, "--budget=0", "--json"]
-    project.env["PYTHONPATH"] = str(project.root / "src")
+    project.env["PYTHONPATH"] = str(project.root / "deep/er")
     assert main_verdict(project.invoke(*flags), 0)["ratio"] == pytest.approx(2, abs=0.1)
-
-    origin = json.dumps({"url": project.root.as_uri(), "dir_info": {"editable": True}})
-    wheel = add_wheel(project.folder, "lib", "1.0", files={"lib-1.0.dist-info/direct_url.json": origin})
-    shutil.unpack_archive(wheel, project.folder / "site", "zip")
-    project.env["PYTHONPATH"] = str(project.folder / "site")
-    project.invoke(*flags).expect(2, "lib is installed from the working tree", 'install = ["."]')
 
 
 @pytest.mark.in_process
@@ -155,7 +149,7 @@ def test_stored_runs_allow_for_noise_and_other_hardware_is_not_comparable(projec
     verdicts = project.invoke("compare", "--base", base, "--head", head, "--json").expect(9).json["verdicts"]
     assert [v["verdict"] for v in verdicts] == ["inconclusive", "regressed", "missing", "inconclusive", "inconclusive"]
     assert ("not comparable" in verdicts[3]["reason"], verdicts[4]["flags"]) == (True, {"throttled": "x"})
-    project.invoke("compare", "--base", head, "--head", other).expect(0, "not comparable: the hardware is A100")
+    project.invoke("compare", "--base", head, "--head", other).expect(6, "not comparable: the hardware is A100")
 
 
 @pytest.mark.slow

@@ -188,6 +188,7 @@ def test_one_build_of_an_extension_serves_both_sides_only_while_python_alone_dif
     for name, text in {"lib/__init__.py": WITH_A_FALLBACK, "lib/_version.py": "VERSION = 1", "setup.py": ""}.items():
         project.write(name, text)
     project.write("fast.c", EXTENSION % 2)
+    project.write("lib/_fast/__init__.pyi", "COST: int")
     sides.change("lib/scale.py", "SCALE = %d")
     if where != "nowhere":
         sides.run(*BUILD)

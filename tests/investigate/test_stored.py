@@ -34,13 +34,13 @@ def test_units_are_converted(project):
 @pytest.mark.parametrize(
     ("base", "head", "code", "word", "reason"),
     [
-        (timed(9, "cycles"), timed(1), 0, "inconclusive", "cycles against ms, which do not convert"),
+        (timed(9, "cycles"), timed(1), 6, "inconclusive", "cycles against ms, which do not convert"),
         (timed(9), timed(0), 9, "missing", "no measurement"),
         (timed(9), timed(-1), 9, "missing", "no measurement"),
         (timed(9, ""), timed(0, ""), 9, "missing", "no measurement"),
         (timed(9, "cycles"), timed(-1, "cycles"), 9, "missing", "no measurement"),
         (timed(9, "nats"), timed(-1.5, "nats"), 0, "improved", "better"),
-        (timed(0), timed(9), 0, "inconclusive", "no measurement"),
+        (timed(0), timed(9), 6, "inconclusive", "no measurement"),
         (timed(3, "breaks"), timed(0, "breaks"), 0, "improved", "better"),
     ],
 )
@@ -83,8 +83,8 @@ def test_what_a_failed_process_wrote_is_no_improvement(project):
 @pytest.mark.parametrize(
     ("head", "code", "said"),
     [
-        (environment(threads=3), 0, "not comparable: the number of threads is 8 against 3"),
-        (environment(python="3.13.1"), 0, "not comparable: Python is 3.11 against 3.13"),
+        (environment(threads=3), 6, "not comparable: the number of threads is 8 against 3"),
+        (environment(python="3.13.1"), 6, "not comparable: Python is 3.11 against 3.13"),
         (environment("other", python="3.13.1"), 9, "; Python is 3.11 against 3.13"),
         (environment(python="3.11.10"), 9, "worse"),
         (environment(cuda="13.0"), 9, "; torch's build is CPU against CUDA 13.0"),

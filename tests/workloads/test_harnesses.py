@@ -130,7 +130,7 @@ def test_bisect_runs_each_commits_own_code_and_passes_one_that_does_not_import(p
         commits.append(commit_all(project.root))
     library(project, 1)
     ends = f"--good=git:{commits[0]}", f"--bad=git:{commits[-1]}"
-    found = task(project, "bisect", *ends, "--only=track_cost", "--budget=600").json
+    found = task(project, "bisect", *ends, "--only=track_cost", "--budget=600").expect(0).json
     assert (found["first_bad"]["side"], found["traced"]["case"]) == (f"git:{commits[-1]}", "ops.track_cost")
     assert [step["mark"] for step in found["steps"] if commits[1] in step["side"]] == ["skipped"]
     assert git(project.root, "status", "--short") == "M src/lib.py"

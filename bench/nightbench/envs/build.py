@@ -22,6 +22,7 @@ from nightbench.envs.cache import MANIFEST
 from nightbench.envs.checkouts import Repository
 from nightbench.envs.environment import CheckedOut, Environment, Interpreter, Inventory, compile_caches, setup_log
 from nightbench.envs.installer import installer_for
+from nightbench.envs.lock import require_locked_archives
 from nightbench.envs.nightlies import check_age
 from nightbench.envs.populate import Populator
 from nightbench.envs.recipe import Needs, find_python, resolve_recipe, satisfies, swap_lines
@@ -66,6 +67,7 @@ def linked_copy(environment: Environment, runtime: Runtime) -> Environment:
 def build_environment(spec: EnvSpec, needs: Needs, surroundings: Surroundings, runtime: Runtime) -> Environment:
     needs = replace(needs, uses_gpu=bool(surroundings.gpus))
     with failing_as(EnvironmentFailure, f"build the environment {spec.name}"):
+        require_locked_archives(spec)
         if spec.file.base:
             environment = _temporary_environment(spec, needs, surroundings, runtime)
         else:

@@ -20,6 +20,7 @@ from nightbench.specs.envspec import Checkout
 _BUILD_OUTPUT = re.compile(r"^build/|\.egg-info/")
 _USUALLY_IGNORED = re.compile(r"(^|/)(__pycache__|build|dist)/")
 _BUILD_VARIABLE = re.compile(r"CC|CXX|(C|CPP|LD)FLAGS|CMAKE_|NVCC|CUDA_HOME|TORCH_CUDA_ARCH_LIST|USE_|BUILD_|DEBUG")
+_BUILD_FILES = ("CMakeLists.txt", ".cmake", "Makefile", "meson.build")
 _CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".rs", ".so")
 
 
@@ -94,7 +95,19 @@ def content_digest(folder: Path, runtime: Runtime) -> str:
 def build_inputs(folder: Path, interpreter: Interpreter, runtime: Runtime) -> str:
     """Taken before a build, so that an edit made meanwhile is not missed."""
     variables = {name: value for name, value in interpreter.all_variables().items() if _BUILD_VARIABLE.match(name)}
-    return files.short_digest([content_digest(folder, runtime), variables])
+    return files.short_digest([content_digest(folder, runtime), variables, *_sources_beside(folder, runtime)])
+
+
+def _sources_beside(folder: Path, runtime: Runtime) -> list[tuple[str, str]]:
+    """The code elsewhere in the folder's repository, as bindings in python/ are built from ../csrc."""
+    argv = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", ":/", ":!."]
+    listed = runtime.guard.run(Command(argv, cwd=folder), capture_stdout=True)
+    names = sorted(set(listed.stdout.split("\0"))) if listed.ok else []
+    paths = {name: Path(os.path.normpath(folder / name)) for name in names if name.endswith((*_CODE, *_BUILD_FILES))}
+    sources = {
+        name: path for name, path in paths.items() if path.is_file() and not _is_our_output(path, folder, runtime)
+    }
+    return [(name, files.sha256_of(path)) for name, path in sources.items()]
 
 
 def code_stamp(folder: Path, runtime: Runtime) -> str:

@@ -6,6 +6,8 @@ from pathlib import Path
 import tomli_w
 from packaging.utils import canonicalize_name
 
+from nightbench.base import files
+from nightbench.base.errors import EnvironmentFailure
 from nightbench.base.masking import is_secret, mask, without_url_credentials
 from nightbench.envs.environment import Environment, Inventory
 from nightbench.specs.envspec import LOCK_FORMAT, EnvSpec
@@ -27,9 +29,23 @@ def lock_text(environment: Environment, swap: Environment | None, root: Path) ->
         "name": environment.name,
         "commits": {checkout.spec.label: checkout.commit for checkout in environment.checkouts},
         "packages": packages,
+        **({"archives": digests} if (digests := _archive_digests(spec)) else {}),
     }
     text = without_url_credentials(tomli_w.dumps(content))
     return "\n".join(line if "${" in line else mask(line) for line in text.split("\n"))
+
+
+def _archive_digests(spec: EnvSpec | None) -> dict[str, str]:
+    archives = [path for entry in spec.entries for path in entry.archives] if spec else []
+    return {path.name: files.sha256_of(path) for path in archives if path.is_file()}
+
+
+def require_locked_archives(spec: EnvSpec) -> None:
+    """A wheel that is built anew each night may keep its name and its version."""
+    if locked := spec.file.lock.archives if spec.file.lock else {}:
+        for name, digest in _archive_digests(spec).items():
+            if locked.get(name, digest) != digest:
+                raise EnvironmentFailure(f"{name} has changed since {spec.path} was written, so it is another build")
 
 
 def _pinned_spec(spec: EnvSpec, environment: Environment, swap: Environment | None, root: Path) -> dict[str, object]:

@@ -10,7 +10,7 @@ from nightbench.envs.build import temporary_folder
 from nightbench.envs.checkouts import Repository
 from nightbench.envs.trees import Tree, is_compiled
 from nightbench.guard.runtime import Runtime
-from nightbench.measure.source import files_under, git, untracked
+from nightbench.measure.source import git, untracked
 from nightbench.specs.envspec import Checkout
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -37,7 +37,7 @@ def copy_of_project(commit: str | None, runtime: Runtime) -> Path:
                 runtime, "-C", str(top), "diff", "--name-only", "--no-renames", "--diff-filter=D", "-z", "HEAD"
             )
             paths = [top / name for name in f"{tracked}\0{deleted or ''}".split("\0") if name]
-            loose = untracked(runtime, with_ignored=False) if start else files_under(here.iterdir(), runtime)
+            loose = untracked(runtime, with_ignored=False, with_hidden=True)
             for path in (*paths, *(path for path in loose if not is_compiled(path))):
                 _mirror(path, folder / path.relative_to(top))
     return folder / here.relative_to(top)

@@ -2,13 +2,15 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
 from nightbench.base.errors import BadInput, EnvironmentFailure
-from nightbench.base.masking import mask_document
+from nightbench.base.files import short_digest
+from nightbench.base.masking import mask_document, public_variables
 from nightbench.history.access import runs_alike
 from nightbench.history.store import OpenRun
 from nightbench.measure.plan import absolute_if_found
@@ -17,9 +19,17 @@ from nightbench.measure.sides import Side
 from nightbench.measure.source import MOST_SEEN, files_under, is_code, runs_own_code, untracked
 from nightbench.model.conditions import setting_apart
 from nightbench.model.run import CaseRecord, Run, RunStatus, Status, without_repeats
+from nightbench.workloads.suite import named_values
 
 _PROJECT_COMMIT = "the project's commit"
 _MOST_RUNS_READ = 100
+_OF_TORCH = re.compile(r"(G?OMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|MALLOC|ATEN|CUBLAS|CUDNN|CUDA|NCCL|TRITON|LD)_|(PY)?TORCH")
+# These differ from one terminal or job to the next. The record shows what our own settings and the choice of cards did.
+_OF_THE_SESSION = re.compile(
+    r"(GITHUB|RUNNER|ACTIONS|CI|BUILDKITE|CIRCLE|SLURM|SLURMD|SUBMITIT|WORKFLOW|SSH|XDG|DBUS|SYSTEMD|VSCODE|NIGHTBENCH)_"
+    r"|TERM|TMUX|Image|(_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|HOSTNAME|TMPDIR|WINDOWID|INVOCATION_ID|JOURNAL_STREAM)$"
+    r"|CUDA_VISIBLE_DEVICES"
+)
 _WRITTEN_AFTER_A_RUN = (".html", ".md", ".log")
 
 
@@ -157,9 +167,18 @@ def _loose_files(side: Side, own_code: bool) -> Iterator[Path]:
         variables = environment.interpreter.all_variables()
         folders = set(environment.inventory.source_folders.values()) | {case.suite.folder for case in cases}
         folders |= {Path(name).absolute() for name in variables.get("PYTHONPATH", "").split(os.pathsep) if name}
+        values = (text for case in cases for _, text in named_values("", [case.params, case.suite.file.model_dump()]))
+        folders |= {Path(text) for text in values if text.startswith("/") and os.path.exists(text)}
         outside = (folder for folder in folders if not folder.is_relative_to(runtime.settings.root))
-        yield from files_under(outside, runtime)
-        yield from (path for path in untracked(runtime, with_ignored=True) if path.suffix not in _WRITTEN_AFTER_A_RUN)
+        yield from files_under(outside, runtime, with_hidden=True)
+        loose = untracked(runtime, with_ignored=True, with_hidden=True)
+        yield from (path for path in loose if path.suffix not in _WRITTEN_AFTER_A_RUN)
+
+
+def variables_digest(own_code: bool) -> str:
+    """Of the shell's variables that may bear on a case. A run stores only this, as one may hold anything."""
+    wanted = (name for name in public_variables() if own_code or _OF_TORCH.match(name))
+    return short_digest({name: os.environ[name] for name in sorted(wanted) if not _OF_THE_SESSION.match(name)})
 
 
 def _premises(run: Run, own_code: bool) -> tuple[object, ...]:
@@ -167,4 +186,4 @@ def _premises(run: Run, own_code: bool) -> tuple[object, ...]:
     environment, machine = run.environment, run.machine
     project = {"untracked": run.source.untracked} if own_code else {_PROJECT_COMMIT: None}
     beyond_resuming = run.variant, machine.clock_policy, machine.cpu_count, environment.torch, environment.origins
-    return _circumstances(run) | project, beyond_resuming
+    return _circumstances(run) | project, beyond_resuming, run.request.variables

@@ -20,7 +20,7 @@ from nightbench.machine.selection import Selection
 from nightbench.machine.tuning import clock_policy
 from nightbench.measure.cases import pending_record
 from nightbench.measure.plan import Plan
-from nightbench.measure.resume import continued
+from nightbench.measure.resume import continued, variables_digest
 from nightbench.measure.sides import Side
 from nightbench.measure.source import describe_source
 from nightbench.measure.upload import upload_runs
@@ -127,6 +127,7 @@ def _new_record(plan: Plan, environment: EnvironmentRecord, selection: Selection
         flags={name: value for name, value in runtime.settings.flags.items() if name in Conditions.model_fields},
         conditions=runtime.settings.stored(),
         definitions=plan.definitions,
+        variables=variables_digest(own_code=any(case.workload.parameters is None for case in plan.cases)),
         commit=request.commit,
         repeats=request.repeats.run.id if request.repeats else None,
     )

@@ -75,6 +75,7 @@ def prepare(plan: Plan) -> list[Side]:
     sources = locate_models(plan)
     around = surroundings(plan, sources)
     environment = _environment(plan, around)
+    _require_versions_of_run(environment, plan)
     placement = place(environment, plan.cases, plan.selection, runtime)
     if placement.torch and placement.device == "cpu":
         check_swap_fits(plan.spec, plan.workloads, f"torch {placement.torch.version} runs on the CPU")
@@ -86,6 +87,15 @@ def prepare(plan: Plan) -> list[Side]:
     for case in plan.runnable:
         case.workload.prepare(case, runtime)
     return list(map(_with_listed_cases, sides))
+
+
+def _require_versions_of_run(environment: Environment, plan: Plan) -> None:
+    """A lock names a source folder by its path. Only for the project's own does a commit say what it held."""
+    then = plan.request.repeats.run.environment.packages if plan.request.repeats else {}
+    for name, folder in environment.inventory.source_folders.items():
+        now = environment.inventory.packages[name]
+        if then.get(name, now) != now and not folder.resolve().is_relative_to(plan.tree.top.resolve()):
+            raise EnvironmentFailure(f"{plan.request.label} had {name} {then[name]}, and {folder} now gives {now}")
 
 
 def _on_own_tree(environment: Environment, plan: Plan) -> Environment:

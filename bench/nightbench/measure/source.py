@@ -34,6 +34,7 @@ def resolve_ref(ref: str, runtime: Runtime) -> str:
 MOST_RECORDED, MOST_SEEN = 200, 20_000
 _CODE = (".py", ".pyx", ".toml", ".yml", ".yaml", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 _BUILT = re.compile(r"_?build|dist|site-packages|.*\.egg-info|_?version\.py")  # these follow from the commit
+_OF_TOOLS = ("__pycache__", "node_modules", ".git", ".nox", ".tox")
 _LARGEST_READ_BYTES = 4_000_000
 
 
@@ -51,29 +52,29 @@ def fingerprint(path: Path) -> str | None:
         return None
 
 
-def files_under(paths: Iterable[Path], runtime: Runtime) -> Iterator[Path]:
-    """Without what is hidden, and without environments, caches and stored runs, whose content a run records anyway."""
+def files_under(paths: Iterable[Path], runtime: Runtime, with_hidden: bool = False) -> Iterator[Path]:
+    """Without environments, caches and stored runs, whose content a run records anyway."""
     ours = {runtime.settings.results, runtime.settings.cache_dir, runtime.settings.state_dir}
     waiting = list(paths)
     while waiting:
         path = waiting.pop()
-        if path.name.startswith(".") or path.name in ("__pycache__", "node_modules") or path in ours:
+        if (path.name.startswith(".") and not with_hidden) or path.name in _OF_TOOLS or path in ours:
             continue
         if not path.is_dir():
             yield path
-        elif not any(os.path.exists(path / sign) for sign in ("pyvenv.cfg", "conda-meta", RECORD)):
+        elif not any(os.path.exists(path / sign) for sign in ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", RECORD)):
             with suppress(OSError):
                 waiting += [inner for inner in path.iterdir() if not (inner.is_symlink() and inner.is_dir())]
 
 
-def untracked(runtime: Runtime, with_ignored: bool) -> Iterator[Path]:
+def untracked(runtime: Runtime, with_ignored: bool, with_hidden: bool = False) -> Iterator[Path]:
     """Outside git, that is every file of the project."""
     root = runtime.settings.root
     ignoring = [] if with_ignored else ["--exclude-standard"]
     listed = git(runtime, "ls-files", "-z", "--others", "--directory", *ignoring)
     if listed is None or listed == "./\0":
-        return files_under(root.iterdir(), runtime)
-    return files_under((root / name for name in listed.split("\0") if name), runtime)
+        return files_under(root.iterdir(), runtime, with_hidden)
+    return files_under((root / name for name in listed.split("\0") if name), runtime, with_hidden)
 
 
 def ignored_paths(folder: Path, runtime: Runtime) -> list[Path]:

@@ -173,6 +173,7 @@ class RequestRecord(Record):
     flags: dict[str, object] = {}
     conditions: dict[str, object] = {}  # from flags, variables or pyproject.toml; see `Conditions.stored`
     definitions: dict[str, str] = {}  # by suite, a digest of how its cases run
+    variables: str | None = None  # a digest of the shell's
     commit: str | None = None
     repeats: str | None = None  # the run that this side of a comparison measured again
     judged: JudgedBy | None = None

@@ -65,6 +65,7 @@ class Lock(Model):
     name: str
     packages: dict[str, str]
     commits: dict[str, str] = {}
+    archives: dict[str, str] = {}  # by the name of a local wheel or sdist, its SHA-256
 
     @field_validator("format")
     @classmethod

@@ -22,7 +22,7 @@ def raise_for_failed_cases(runs: list[Run]) -> None:
 
 def raise_if_nothing_compared(verdicts: list[Verdict]) -> None:
     if not any(verdict.has_compared and verdict.verdict is not Outcome.MISSING for verdict in verdicts):
-        reasons = listed(dict.fromkeys(f"{verdict.title}: {verdict.reason}" for verdict in verdicts), 3, "; ")
+        reasons = listed({v.reason: f"{v.title}: {v.reason}" for v in verdicts}.values(), 3, "; ")
         hint = ""
         if any(verdict.error and verdict.verdict is Outcome.INCONCLUSIVE for verdict in verdicts):
             hint = "\nA commit's checkout lacks what git ignores. Name data by its full path, and give code a `build`"

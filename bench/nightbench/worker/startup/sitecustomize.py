@@ -63,7 +63,7 @@ class OwnCode:
         if first in self._left_alone or (inner and first not in self._installed):
             return None
         others = (finder for finder in sys.meta_path if id(finder) != id(self) and hasattr(finder, "find_spec"))
-        usual = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        usual = next(filter(None, (finder.find_spec(name, path, None) for finder in others)), None)
         origin = str(usual.origin) if usual and usual.has_location else None
         if usual and usual.origin and (not origin or _is_standard(origin)):
             return usual
@@ -81,11 +81,11 @@ class OwnCode:
         if (own := PathFinder.find_spec(name, folders)) and own.origin:
             self._installed.setdefault(first, [folder for folder in sys.path if "-packages" in folder])
             return self._noted(name, own, "module")
-        if inner and not usual:
+        if inner and not origin:  # a folder of type stubs may stand where the extension would
             in_tree = [self._tree + folder[len(self._top) :] for folder in path or () if _lies_in(folder, [self._top])]
             lenders = [*in_tree, *(os.path.join(folder, *parents) for folder in self._installed[first])]
             lent = PathFinder.find_spec(name, lenders) if in_tree else None
-            return self._noted(name, lent, "borrowed") if lent and _is_built(name, str(lent.origin)) else None
+            return self._noted(name, lent, "borrowed") if lent and _is_built(name, str(lent.origin)) else usual
         if is_of_the_tree and not _is_built(name, place):
             raise ModuleNotFoundError(f"No module named {name!r}: only the working tree has it", name=name)
         is_in_own_package = any(_lies_in(folder, [self._top]) for folder in path or ()) and _is_built(name, place)
