@@ -124,6 +124,28 @@ def test_a_torch_from_a_wheel_or_a_folder_is_identified_by_content(project, inde
         assert (reused(result), word in log(project, result)) == (expected, True)
 
 
+@pytest.mark.in_process
+def test_a_run_is_not_repeated_on_a_wheel_or_a_folder_that_has_changed(project, index):
+    wheel = add_wheel(project.root / "dist", "torch", "2.16.0")
+    write_project(project, outside := str(project.folder / "outside"), "helper")
+    write_spec(project, torch=str(wheel.relative_to(project.root)), install=["--no-deps " + outside])
+    run = bench(project).expect(0).json
+    write_project(project, outside, "helper", "2.0")
+    again = ["compare", "--base", run["id"], "--head", run["id"], "--suite", run["cases"][0]["suite"]]
+    project.invoke(*again).expect(3, "had helper 1.0", "now gives 2.0")
+    add_wheel(project.root / "dist", "torch", "2.16.0", files={"torch/patch.py": ""})
+    project.invoke(*again).expect(3, f"{wheel.name} has changed")
+
+
+def test_a_project_is_built_again_for_a_source_elsewhere_in_its_repository(project, usual):
+    write_project(project, "python")
+    write_spec(project, install=["./python"])
+    commit_all(project.root)
+    assert ["building" in bench(project).expect(0).output for _ in range(2)] == [True, False]
+    project.write("csrc/kernel.cpp", "// new")
+    bench(project).expect(0, "building")
+
+
 def test_a_project_is_built_again_for_code_that_git_ignores_and_for_a_build_flag(project, usual):
     write_project(project)
     project.write(".gitignore", "*.cu\n*.log\n__pycache__\n")

@@ -120,6 +120,8 @@ def add_night(index, days_ago, triton=1, fuse=True, verbose=False):
 def nights(project):
     write_spec(project, torch=f"--pre torch --index-url {CHANNEL}", suites=["cost"], max_age_days=99)
     cost_suite(project, "import triton, torch._inductor.config as c; COST = triton.COST * (10 if c.cpp.fuse else 30)")
+    with (project.root / "suites/cost.toml").open("a") as suite:
+        suite.write('[env]\nPYTHONPATH = "{project}"')  # which must not displace the defaults that are set back
 
 
 @pytest.mark.slow

@@ -168,3 +168,21 @@ def test_a_renamed_default_branch_is_known_without_origins_head(project):
     git(project.root, "branch", "feature")
     git(project.root, "branch", "--move", "main", "trunk")
     assert project.invoke("ingest", "--path", "r.json", "--json").expect(0).json["source"]["default_branch"] == "trunk"
+
+
+@pytest.mark.in_process
+def test_skip_finished_sees_the_shells_variables_and_a_file_that_a_parameter_names(project, suite):
+    commit_all(project.root)
+    flags = [*suite, f"--set=data={project.write('../data.bin', '1').resolve()}", "--skip-finished"]
+
+    def status():
+        return night(project, *flags)["cases"][0]["status"]
+
+    assert status() == "ok"
+    project.env |= {"GITHUB_RUN_ID": "2", "TERM_SESSION_ID": "2"}
+    assert status() == "skipped"
+    project.env["BATCH"] = "8"
+    assert status() == "ok"
+    for name in ("../data.bin", ".env"):
+        project.write(name, "2")
+        assert [status(), status()] == ["ok", "skipped"]

@@ -1,8 +1,9 @@
 """What it costs a case to prove its work and its code: its wall time, beside the last commit without those checks."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
-from perf.ratios import interleaved, ratio_row
+from perf.ratios import ratio_row
 from support.project import REPOSITORY, commit_all
 from support.release import on_release
 
@@ -23,20 +24,35 @@ SUITES = {
 
 
 def measure(new_project):
-    projects = {"ours": new_project(), "before": on_release(new_project(), BEFORE)}
-    for project in projects.values():
+    """The two run at the same time, on one thread each, so that they meet the same noise."""
+    projects, flags = [new_project(), on_release(new_project(), BEFORE)], set()
+    for project in projects:
+        project.env |= {"OMP_NUM_THREADS": "1", "NIGHTBENCH_BUDGET": "30m"}
         for name, text in {"example.py": EXAMPLE, "small.py": SMALL, "test_it.py": TEST}.items():
             project.write(f"suites/{name}", text)
         commit_all(project.root)
-    flags = set()
 
-    def seconds(project, suite):
-        project.write("suites/case.toml", suite)
-        case = project.invoke("bench", "--python", sys.executable, "--suite=case", "--json").expect(0).json["cases"][0]
-        flags.update(case["flags"].keys() - {"busy"})
-        return case["seconds"]
+    def both(suite, *words):
+        for project in projects:
+            project.write("suites/case.toml", suite)
+        flags = ["--python", sys.executable, "--suite=case", "--json"]
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda project: project.finish(project.start("invoke", *words, *flags)), projects))
 
     for what, suite in SUITES.items():
-        rivals = {name: lambda p=project, s=suite: seconds(p, s) for name, project in projects.items()}
-        yield ratio_row(what, *interleaved(ROUNDS, **rivals).values(), at_most=1.05)
+        repeated = suite | {"matrix": suite.get("matrix", {}) | {"round": list(range(ROUNDS))}}
+        only = ["--only=impl=b*"] if "baseline" in suite else []
+        cases = [result.expect(0).json["cases"] for result in both(repeated, "bench", *only)]
+        flags.update(flag for case in cases[0] for flag in case["flags"] if flag != "busy")
+        yield ratio_row(what, *([case["seconds"] for case in own] for own in cases), at_most=1.05)
     yield f"flags that the checks raised: {', '.join(flags) or 'none'}; target none", not flags
+
+    # Only the first pair is longer, as it looks for stalls. So the shortest comparison, of three pairs, pays most.
+    for project in projects:
+        project.write("suites/example.py", EXAMPLE.replace("(q, k, v)", "(q.double(), k.double(), v.double())"))
+    for _ in range(ROUNDS):
+        for result in both(SUITES["the tutorial's function"], "compare", "--base=git:HEAD", "--metric=time"):
+            result.expect(9)
+    heads = ([run for run in project.runs() if run["variant"] == "head"] for project in projects)
+    seconds = ([sum(case["seconds"] for case in run["cases"][:3]) for run in runs] for runs in heads)
+    yield ratio_row("a comparison's first three pairs", *seconds, at_most=1.05)

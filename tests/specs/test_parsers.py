@@ -92,6 +92,7 @@ def test_output_without_secrets_passes_unchanged(data):
         ("TOKEN_MODE", "streaming", False),
         ("EOS_TOKEN", "<|endoftext|>", False),
         ("CACHE_KEY", "model_v2_layer3", False),
+        ("token", "cls", False),
         ("compiler_pass", "fusion", False),
         ("SLACK_CHANNEL", "perf", False),
         *((name, "/home/me/work", False) for name in ("PWD", "OLDPWD", "SSH_AUTH_SOCK")),

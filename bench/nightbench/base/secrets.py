@@ -18,13 +18,14 @@ _SECRET_NAME = re.compile(
     r"|(API|ACCESS|PRIVATE|SECRET|ACCOUNT|LICENSE|DEPLOY|SSH|SIGNING|ENCRYPTION)_KEY|CONN(ECTION)?_?STR"
 )
 _DOUBTFUL_NAME = re.compile(r"(^|_)(TOKEN|KEY|AUTH|AUTHORIZATION|PAT|PASS|SAS|JWT)\d*($|_)")
-_LOCATION_NAME = re.compile(r"_(FILE|PATH|DIR|SOCK|URL|URI)$")
+_LOCATION_NAME = re.compile(r"_(FILE|PATH|DIR|SOCK|URL|URI)$|^GIT_CONFIG_KEY_")
 _HOOK_NAME = re.compile(r"(^|_)(WEBHOOK|HOOK|SLACK|DISCORD|TEAMS|NOTIFY|APPRISE)($|_)")
 
 _SETTING = re.compile(r"\d{0,6}|true|false|yes|no|on|off|none|auto", re.IGNORECASE)
 # To a language model a token is a piece of text, such as `</s>`. A number counts such pieces, or names one.
 _TOKEN_OF_A_MODEL = re.compile(r"(^|_)(BOS|EOS|PAD|UNK|SEP|CLS|MASK|START|STOP|END|PER)_TOKEN")
 _COUNT_OR_MARK = re.compile(r"-?[\d_.e+]{1,10}[kKM]?|<.*>|\[\w+\]")
+_WORD = re.compile(r"[a-z]{1,7}")
 _RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}|[A-Za-z+]{20}")
 _EVIDENT = re.compile(
     r"PRIVATE KEY-----|://(hooks\.slack\.com/|discord(app)?\.com/api/webhooks/|[\w.-]+\.webhook\.office\.com/)"
@@ -40,7 +41,8 @@ def looks_secret(name: str, value: str) -> bool:
     if _EVIDENT.search(value) or _KEY_IN_TEXT.search(value) or (_HOOK_NAME.search(parts) and "://" in value):
         return True
     is_of_a_model = _TOKEN_OF_A_MODEL.search(parts) or ("TOKEN" in parts and _COUNT_OR_MARK.fullmatch(value))
-    if is_of_a_model or _LOCATION_NAME.search(parts) or _SETTING.fullmatch(value):
+    is_a_choice = name.islower() and _WORD.fullmatch(value) and "PASS" not in parts  # as in token = "cls"
+    if is_of_a_model or is_a_choice or _LOCATION_NAME.search(parts) or _SETTING.fullmatch(value):
         return False
     return bool(_SECRET_NAME.search(parts) or (_DOUBTFUL_NAME.search(parts) and _RANDOM.search(value)))
 

@@ -100,7 +100,7 @@ class _Server:
 
     def output(self) -> list[Any]:
         benchmark = self._set_up(self._stack)
-        leaves = copied_leaves(benchmark.call()[0])
+        leaves = copied_leaves(benchmark.call(keeps_output=True)[0])
         self._timer = Watched(benchmark.timer())
         return leaves
 

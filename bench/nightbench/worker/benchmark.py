@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import math
 import os
 import sys
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
-
-from torch.utils._pytree import tree_flatten
 
 from . import lazy, timing
 from .protocol import Problem, Skip
 from .timers import Timer, kernel_timer
 from .timing import Work
 
+_MOST_VALUES = 200  # of an output, that are searched for work still to be done
 _KEYS = ("run", "reference", "rtol", "reset", "flops", "bytes", "skip", "metrics", "teardown")
 
 
@@ -25,9 +27,10 @@ class Benchmark:
     def __init__(self, entry: dict[str, str], params: Any, seed: int, device: str, stack: ExitStack) -> None:
         function, name = _load(**entry), entry["name"]
         timing.seed_everything(seed)  # so that every implementation gets the same inputs
-        returned = function(params, device)
+        start, returned = time.perf_counter(), function(params, device)
         if hasattr(returned, "__await__"):
             returned = lazy.finished(returned)
+        self.set_up_seconds = time.perf_counter() - start
         returned = returned if isinstance(returned, dict) else {"run": returned}
         self.given = given = {key: value for key, value in returned.items() if value is not None}
         if callable(given.get("teardown")):
@@ -66,17 +69,17 @@ class Benchmark:
     def timer(self) -> Timer:
         return kernel_timer(self.work, self._device, self.reset)
 
-    def call(self) -> tuple[Any, float]:
+    def call(self, keeps_output: bool) -> tuple[Any, float]:
         """The output and the seconds of one call."""
 
         def run() -> Any:
             self._is_lazy = lazy.is_lazy(output := self.given["run"]())
-            return lazy.finished(output)
+            return lazy.finished(output, None if keeps_output else 0)
 
         if reset := self.reset:
             reset()
         output, seconds = timing.timed(run, self._device)
-        if pending := [leaf for leaf in tree_flatten(output)[0] if lazy.has_not_run(leaf)]:
+        if pending := list(filter(lazy.has_not_run, itertools.islice(_values(output), _MOST_VALUES))):
             kind = type(pending[0]).__name__
             raise Problem(f"`run` returned a {kind} among its values, whose work is not timed. Finish it in `run`")
         return output, seconds
@@ -100,6 +103,13 @@ class Benchmark:
         if bad := [name for name, value in numbers.items() if not math.isfinite(value)]:
             raise Problem(f"'metrics' gave {numbers[bad[0]]} for '{bad[0]}'")
         return numbers
+
+
+def _values(output: object) -> Iterator[object]:
+    yield output
+    if isinstance(output, (dict, list, tuple)):
+        for inner in output.values() if isinstance(output, dict) else output:
+            yield from _values(inner)
 
 
 def _load(source: str, name: str, folder: str, project: str) -> Any:

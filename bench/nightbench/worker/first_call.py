@@ -12,9 +12,9 @@ from types import FrameType
 
 from .benchmark import Benchmark
 
-_LONG, _LONG_ENOUGH_FOR_ANY_COST = 10, 1000  # times a later call
+_LONG, _LONG_ENOUGH_FOR_ANY_COST = 10, 100  # times a later call
 _SHORTEST_SECONDS = 0.002
-_CHEAP_SET_UP_SECONDS = 0.05
+_CHEAP_SET_UP_SECONDS = 0.1
 _TRIALS = 2  # a pause of the machine does not meet both
 # These compile each new function at its first call.
 _COMPILERS = ("torch._dynamo", "torch.jit", "triton", "numba", "jax", "cupy", "tilelang", "cutlass", "helion", "warp")
@@ -49,7 +49,7 @@ class Trial:
 
         sys.setprofile(note)
         try:
-            seconds = benchmark.call()[1]
+            seconds = benchmark.call(keeps_output=False)[1]
         finally:
             sys.setprofile(None)
         self._compiles |= any(str(module).startswith(_COMPILERS) for module in modules)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import statistics
-import time
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -29,8 +28,7 @@ def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, proce
         if baseline:
             other = Baseline(functools.partial(Benchmark, entry, baseline, options["seed"], device))
             stack.enter_context(closing(other))
-        start = time.perf_counter()
-        own, set_up_seconds = set_up(stack), time.perf_counter() - start
+        own = set_up(stack)
         output, details = _first_call(own, keeps_output=bool(other))
         first_seconds = details["first_call_seconds"]
         peak = timing.peak_memory_of(own.once, device)
@@ -54,7 +52,7 @@ def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, proce
             evidence.record(own.work, device, own.reset)
         metrics, trial = _speed(own, seconds), None
         can_be_tried = options["tries_first_call"] and not (ranks or compiled)
-        if can_be_tried and first_call.is_suspect(first_seconds, statistics.median(seconds[-1]), set_up_seconds):
+        if can_be_tried and first_call.is_suspect(first_seconds, statistics.median(seconds[-1]), own.set_up_seconds):
             trial = first_call.Trial(own, first_seconds)
     # cuBLAS's workspaces are freed last, since a CUDA graph that the user captured may point into them.
     memory = metric("GB", "lower", [max(0, peak - timing.free_workspaces(device)) / 1e9])
@@ -70,7 +68,7 @@ def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, proce
 def _first_call(own: Benchmark, keeps_output: bool) -> tuple[list[Any], dict[str, Any]]:
     """Checks it against the reference, if there is one. Returns its output and the case's details."""
     expected, has_reference = copied_leaves(own.expected()), own.reference is not None
-    output, seconds = own.call()
+    output, seconds = own.call(keeps_output or has_reference)
     leaves = copied_leaves(output) if keeps_output or has_reference else []
     if has_reference:
         check_leaves(leaves, expected, own.given.get("rtol"), "the reference")

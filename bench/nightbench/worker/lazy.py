@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import inspect
+import io
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
@@ -20,7 +21,11 @@ def has_not_run(result: object) -> bool:
 
 
 def is_lazy(result: object) -> bool:
-    return inspect.isawaitable(result) or isinstance(result, (Iterator, AsyncIterator)) or bool(_waiter(result))
+    return inspect.isawaitable(result) or isinstance(result, AsyncIterator) or bool(_yields(result) or _waiter(result))
+
+
+def _yields(result: object) -> bool:
+    return isinstance(result, Iterator) and not isinstance(result, io.IOBase)
 
 
 def _waiter(result: object) -> Callable[[], Any] | None:
@@ -37,7 +42,7 @@ def finished(result: Any, keep: int | None = None) -> Any:
         return finished(loop.run_until_complete(result), keep)
     if isinstance(result, AsyncIterator):
         return finished(_drained(result, keep), keep)
-    if isinstance(result, Iterator):
+    if _yields(result):
         return list(collections.deque(result, keep))
     return finished(wait(), keep) if (wait := _waiter(result)) else result
 

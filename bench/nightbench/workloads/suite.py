@@ -27,6 +27,7 @@ from nightbench.workloads.placeholders import placeholders_in
 from nightbench.workloads.torchao import read_torchao_config
 
 MOST_CASES = 100_000
+_GIVEN_TO_CASES = {"params", "matrix", "env", "run", "args", "build"}
 _CHECKOUT_KEYS = ("checkout.repo", "checkout.ref")
 
 
@@ -40,7 +41,7 @@ def load_suite(given: str, root: Path) -> Suite:
         raise BadInput(f"{path}: 'workload' is missing. Set it to one of: {', '.join(WORKLOADS)}")
     if not (workload := WORKLOADS.get(str(name))):
         raise BadInput(f"{path}: unknown workload {name!r}. {suggest(str(name), WORKLOADS)}")
-    declare_secrets_among(content)
+    declare_secrets_among({key: content[key] for key in content.keys() & _GIVEN_TO_CASES})
     file = validate(workload.suite_file, content, str(path))
     for secret in file.secrets:
         declare_secret(file.env.get(secret) or os.environ.get(secret))
@@ -57,11 +58,12 @@ def named_values(name: str, value: object) -> Iterator[tuple[str, str]]:
     if isinstance(value, Mapping):
         for key, inner in value.items():
             yield from named_values(key, inner)
-    elif isinstance(value, list) and name != "secrets":
+    elif isinstance(value, list):
         for before, word in itertools.pairwise(["", *value]):
-            yield from named_values(before.lstrip("-") if str(before).startswith("--") else name, word)
+            is_value_of_flag = str(before).startswith("--") and "=" not in before and not str(word).startswith("-")
+            yield from named_values(before.lstrip("-") if is_value_of_flag else name, word)
     elif isinstance(value, str | int) and not placeholders_in([text := as_text(value)]):
-        flag = re.fullmatch(r"-*([\w-]+)=(.+)", text) if name in ("run", "args") else None
+        flag = re.fullmatch(r"-*([\w-]+)=(.+)", text) if name in ("run", "args", "build") else None
         yield (flag[1], flag[2]) if flag else (name, text)
 
 
