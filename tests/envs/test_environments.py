@@ -139,6 +139,7 @@ def test_a_run_is_not_repeated_on_a_wheel_or_a_folder_that_has_changed(project, 
 
 def test_a_project_is_built_again_for_a_source_elsewhere_in_its_repository(project, usual):
     write_project(project, "python")
+    project.write(".gitignore", "__pycache__")
     write_spec(project, install=["./python"])
     commit_all(project.root)
     assert ["building" in bench(project).expect(0).output for _ in range(2)] == [True, False]

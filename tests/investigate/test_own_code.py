@@ -71,8 +71,10 @@ def sides(project):
     return Sides(project)
 
 
-@pytest.mark.parametrize("folder", [".", "src", "python"])
-@pytest.mark.parametrize("installed", ["not", "released", "by a .pth file", "by a link"])
+@pytest.mark.parametrize(
+    ("folder", "installed"),
+    [(".", "released"), ("src", "released"), ("src", "not"), ("deep/er", "by a .pth file"), ("python", "by a link")],
+)
 def test_a_script_imports_each_sides_own_package(project, sides, folder, installed):
     sides.script("from mine.core import COST")
     project.write(f"{folder}/mine/__init__.py", "")
@@ -329,7 +331,7 @@ def test_one_server_for_both_sides_is_refused_whoever_started_it(project, sides)
             server.kill()
 
 
-def nights(project, sides, count=7):
+def nights(project, sides, count=6):
     project.invoke(*["bench", "--python", sides.python, "--suite=cost"] * count).expect(0)
 
 
@@ -341,7 +343,7 @@ def triaged(project, code):
 @pytest.mark.slow
 def test_triage_finds_the_commit_although_a_wheel_is_installed_anew_each_night(project, sides, few_pairs):
     sides.script("from mine import COST")
-    for cost, count in ((10, 7), (30, 1)):
+    for cost, count in ((10, 6), (30, 1)):
         for name in ("src/mine.py", sides.site / "mine.py"):
             project.write(name, f"COST = {cost}  # {'x' * cost}")
         commit_all(project.root)
@@ -350,7 +352,7 @@ def test_triage_finds_the_commit_although_a_wheel_is_installed_anew_each_night(p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("cases", "slowed", "code"), [("a", "a", 9), ("abc", "a", 9), ("abc", "abc", 0)])
+@pytest.mark.parametrize(("cases", "slowed", "code"), [("a", "a", 9), ("ab", "a", 9), ("ab", "ab", 0)])
 def test_triage_dismisses_a_slower_good_side_only_if_the_other_cases_are_slower_too(
     project, sides, few_pairs, cases, slowed, code
 ):

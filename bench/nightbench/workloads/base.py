@@ -273,7 +273,7 @@ class CaseContext:
             capture_stdout=keep_stdout,
             log_captured=keep_stdout,
         )
-        if finished.was_paused:
+        if finished.was_paused and not finished.timed_out:
             raise Paused
         return finished
 
