@@ -129,6 +129,82 @@ def test_a_package_in_an_unusual_folder_is_refused_until_the_suite_names_that(pr
     assert sides.costs() == (10, 30)
 
 
+@pytest.mark.parametrize(
+    ("changed", "installed"),
+    [
+        ("libs/core/acme/core/__init__.py", "acme/core"),
+        ("libs/core/acme/tune.json", "acme"),
+        ("src/__init__.py", "acme"),
+    ],
+    ids=["in a namespace", "by its data", "under another name"],
+)
+def test_an_installed_copy_of_a_package_that_differs_is_refused(project, sides, changed, installed):
+    sides.script(f"from {installed.replace('/', '.')} import COST")
+    sides.install(f"{installed}/__init__.py", "COST = 7")
+    project.write(Path(changed).with_name("__init__.py"), "")
+    if changed.startswith("src"):
+        project.write("setup.py", "setup(name='Acme', package_dir={'acme': 'src'})")
+        sides.install("acme-1.dist-info/METADATA", "Name: acme\nVersion: 1\n")
+        sides.install("acme-1.dist-info/RECORD", "acme/__init__.py,,\n")
+    sides.change(changed)
+    sides.compare().expect(2, "takes acme")
+
+
+def test_a_dependency_that_only_shares_a_name_or_a_folder_with_the_project_stays(project, sides):
+    sides.install("datasets/__init__.py", "ROWS = 1")
+    sides.install("datasets-1.dist-info/METADATA", "Name: datasets\nVersion: 1\n")
+    project.write("build/dep/dep.py", "")
+    commit_all(project.root / "build/dep")
+    sides.install("dep.pth", str(project.root / "build/dep"))
+    sides.script("import dep; from src.datasets import COST")
+    sides.change("src/datasets.py", "from datasets import ROWS; COST = %d")
+    assert sides.costs() == (10, 30)
+    project.write("datasets/__init__.py", "")
+    sides.compare().expect(9, "datasets came from the project", "`packages`")
+    shutil.rmtree(project.root / "src")
+    git(project.root, "checkout", "src")
+    commit_all(project.root)
+    sides.script("from src.datasets import COST", packages=["datasets"])
+    assert sides.costs() == (10, 10)
+
+
+def test_a_child_that_cannot_be_watched_is_refused_if_the_interpreter_has_a_copy(project, sides):
+    child = "[sys.executable, '-c', 'import mine; print(mine.COST)'], env={}, text=True"
+    sides.script(f"import subprocess, sys; COST = subprocess.check_output({child})")
+    sides.change("mine/__init__.py")
+    sides.install("mine/__init__.py", "COST = 7")
+    sides.compare().expect(2, "cannot be watched")
+
+
+def test_data_that_only_the_working_tree_has_or_that_both_read_from_it_is_refused(project, sides):
+    project.write("tuned.dat", "2")
+    sides.script("import os; COST = open('../tuned.dat').read() if os.path.exists('../tuned.dat') else 50")
+    commit_all(project.root)
+    sides.compare().expect(2, "tuned.dat, which git:main lacks")
+    sides.script(f"COST = open({str(project.root / 'conf')!r} + '/cost.txt').read()")
+    sides.change("conf/cost.txt", "%d")
+    sides.compare().expect(2, "cost.txt, of the working tree")
+    sides.command("sh", "-c", 'echo cost $(cat "$0/cost.txt")', project.root / "conf")
+    assert sides.costs() == (10, 30)
+
+
+def test_a_wrapper_that_goes_to_the_working_tree_is_refused(project, sides):
+    project.write("run.sh", f"cd '{project.root}'; sh cost.sh")
+    sides.command("sh", "../run.sh")
+    sides.change("cost.sh", "echo cost %d")
+    sides.compare().expect(2, "my project, of the working tree")
+
+
+def test_a_build_must_stay_inside_its_side(project, sides):
+    sides.command("bench", build=["gcc", "bench.c", "-o", str(project.bin / "bench")])
+    sides.change("bench.c", PROGRAM)
+    sides.compare().expect(2, "bin/bench, and not a build of their own")
+    sides.command("bench", build=["gcc", "bench.c", "-o", "bench"])
+    sides.compare().expect(2, "bin/bench, and not a build of their own")
+    sides.command("bench", build=["{python}", "-m", "pip", "install", "-e", "."])
+    sides.compare().expect(2, "'build' must not install")
+
+
 def test_a_python_that_cannot_be_watched_is_refused_if_it_has_a_copy(project, sides):
     sides.command("{python}", "-I", "-c", "import sys; sys.path += ['..']; import mine; print('cost', mine.COST)")
     sides.change("mine/__init__.py")

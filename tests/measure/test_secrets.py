@@ -1,5 +1,6 @@
 """Secrets stay out of cases, logs and records, and ordinary variables reach the case."""
 
+import gzip
 import json
 
 import pytest
@@ -9,9 +10,11 @@ from support.histories import case, store_run
 pytestmark = pytest.mark.in_process
 
 DUMP = """
-    import json, os, sys
+    import gzip, json, os, sys
     print(os.environ, sys.argv, json.dumps(dict(os.environ)), os.environb, sep="\\n")
     json.dump(dict(os.environ), open(sys.argv[1] + "/variables.txt", "w"))
+    with gzip.open(sys.argv[1] + "/trace.json.gz", "wt") as file:
+        json.dump(dict(os.environ), file)
 """
 
 
@@ -39,6 +42,7 @@ def test_a_listed_secret_reaches_the_case_and_is_stored_in_no_escaped_form(proje
     flags = project.script_suite("dump", DUMP, ["{out}"], secrets=["LISTED"])
     run = project.bench(*flags, "--json").expect(0).json
     assert set(variables_seen(project, run)["LISTED"]) == {"*"}
+    assert json.loads(gzip.decompress(next(project.results.rglob("trace.json.gz")).read_bytes()))["LISTED"] == "***"
     assert project.files_containing("lEak") + project.files_containing("kaEl") == []
 
 

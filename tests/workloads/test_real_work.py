@@ -42,14 +42,15 @@ def test_a_call_that_returns_before_its_work_is_done_is_timed_to_its_end(project
         async def setup(params, device):
             pool = concurrent.futures.ThreadPoolExecutor(1)
             others = {"map": lambda: map(work, [1]), "future": lambda: pool.submit(work), "wrapped": lambda: stream()}
-            others["nested"] = lambda: [1, generator()]
+            others |= {"nested": lambda: [1, generator()], "futures": lambda: {"all": [pool.submit(work)]}}
             run = others.get(params["kind"]) or globals()[params["kind"]]
             return {"run": run, "reference": coroutine, "teardown": pool.shutdown}
     """
-    kinds = ["coroutine", "generator", "stream", "map", "future", "wrapped", "nested"]
+    kinds = ["coroutine", "generator", "stream", "map", "future", "wrapped", "nested", "futures"]
     cases = by_kind(project.bench(*suite(project, script, matrix={"kind": kinds})).expect(6))
     assert "returned a generator among its values" in cases.pop("nested")["error"]
-    assert {kind: milliseconds(case) >= 20 for kind, case in cases.items()} == dict.fromkeys(kinds[:-1], True)
+    assert "returned a Future among its values" in cases.pop("futures")["error"]
+    assert {kind: milliseconds(case) >= 20 for kind, case in cases.items()} == dict.fromkeys(kinds[:-2], True)
 
 
 def test_a_harness_that_would_time_only_the_making_of_a_coroutine_fails_the_case(project):

@@ -2,9 +2,12 @@
 
 import bisect
 import functools
+import gzip
 import os
 import re
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -132,10 +135,30 @@ class StreamMasker:
         return len(text)
 
 
+def _mask_gzipped(path: Path) -> None:
+    """It is packed anew only if it holds a secret."""
+
+    def chunks() -> Iterator[tuple[bytes, bytes]]:
+        masker = StreamMasker()
+        with gzip.open(path) as file:
+            while chunk := file.read(_FILE_CHUNK_BYTES):
+                yield chunk, masker.feed(chunk)
+        yield b"", masker.finish()
+
+    with suppress(gzip.BadGzipFile, EOFError, zlib.error):
+        if sum(masked.count(b"***") - plain.count(b"***") for plain, masked in chunks()):
+            with gzip.open(copy := path.with_suffix(".partial"), "wb") as file:
+                file.writelines(masked for _, masked in chunks())
+            copy.replace(path)
+
+
 def mask_file(path: Path) -> None:
     """Overwrite the secrets in a file with as many stars, so that a binary file keeps its layout."""
     secrets = [os.fsencode(secret) for secret in _spellings()]
     if not secrets or not os.access(path, os.R_OK | os.W_OK) or not path.stat().st_size:
+        return
+    if path.suffix == ".gz":
+        _mask_gzipped(path)
         return
     overlap = max(map(len, secrets))
     with path.open("r+b") as file:

@@ -13,11 +13,11 @@ SHORTEST_PIECE = 8  # masking a shorter one would shred ordinary text that happe
 
 # These are matched against the parts of a name, in capitals and joined by `_`.
 _SECRET_NAME = re.compile(
-    r"(PASSWORD|PASSWD|PASSPHRASE|SECRETS?|CREDENTIALS?|APIKEY)\d*($|_)|(TOKEN|_PWD|_DSN|(^|_)(PAT|AUTH))\d*$"
+    r"(PASSWORD|PASSWD|PASSPHRASE|SECRETS?|CREDENTIALS?|APIKEY)\d*($|_)|(TOKEN|_PWD?|_DSN|(^|_)(PAT|AUTH))\d*$"
     r"|(DB|SQL|PG|REDIS|SMTP|MAIL|SSH|USER|ADMIN|PROXY|DOCKER|REGISTRY)_?PASS$"
     r"|(API|ACCESS|PRIVATE|SECRET|ACCOUNT|LICENSE|DEPLOY|SSH|SIGNING|ENCRYPTION)_KEY|CONN(ECTION)?_?STR"
 )
-_DOUBTFUL_NAME = re.compile(r"(^|_)(TOKEN|KEY|AUTH|AUTHORIZATION|PAT|PASS|SAS|JWT)\d*($|_)")
+_DOUBTFUL_NAME = re.compile(r"(^|_)(TOKENS?|KEY|AUTH|AUTHORIZATION|PAT|PASS|SAS|JWT)\d*($|_)")
 _LOCATION_NAME = re.compile(r"_(FILE|PATH|DIR|SOCK|URL|URI)$|^GIT_CONFIG_KEY_")
 _HOOK_NAME = re.compile(r"(^|_)(WEBHOOK|HOOK|SLACK|DISCORD|TEAMS|NOTIFY|APPRISE)($|_)")
 
@@ -28,9 +28,14 @@ _COUNT_OR_MARK = re.compile(r"-?[\d_.e+]{1,10}[kKM]?|<.*>|\[\w+\]")
 _WORD = re.compile(r"[a-z]{1,7}")
 _RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}|[A-Za-z+]{20}")
 _EVIDENT = re.compile(
-    r"PRIVATE KEY-----|://(hooks\.slack\.com/|discord(app)?\.com/api/webhooks/|[\w.-]+\.webhook\.office\.com/)"
+    r"^(hf_[A-Za-z]{30}|gh[pousr]_\w{30}|github_pat_|glpat-|xox[abp]-|sk-[\w-]{30})"
+    r"|PRIVATE KEY-----|://(hooks\.slack\.com/|discord(app)?\.com/api/webhooks/|[\w.-]+\.webhook\.office\.com/)"
 )
-_KEY_IN_TEXT = re.compile(r"(?:^|[;?&\s])(?:AccountKey|SharedAccessKey|Password|Pwd|sig)=([^;&\s]+)", re.IGNORECASE)
+_KEY_IN_TEXT = re.compile(
+    r"(?:(?:^|[;?&\s])(?:AccountKey|SharedAccessKey|Password|Pwd|sig)=|[?&](?:\w+_)?(?:token|api_?key|secret)="
+    r"|Authorization[:=]\s*(?:Bearer|Basic|token)(?:\s|%20))([^;&,\s]+)",
+    re.IGNORECASE,
+)
 _NEVER_ESCAPED = re.compile(rf"[A-Za-z0-9_.:/+=@%-]{{{SHORTEST_PIECE},}}")
 _OFTEN_ESCAPED = re.compile(r"""[^ -~]|["'\\]""")
 
@@ -44,7 +49,8 @@ def looks_secret(name: str, value: str) -> bool:
     is_a_choice = name.islower() and _WORD.fullmatch(value) and "PASS" not in parts  # as in token = "cls"
     if is_of_a_model or is_a_choice or _LOCATION_NAME.search(parts) or _SETTING.fullmatch(value):
         return False
-    return bool(_SECRET_NAME.search(parts) or (_DOUBTFUL_NAME.search(parts) and _RANDOM.search(value)))
+    is_password = parts.endswith("_PASS") and not value.islower()  # and no pass of a compiler
+    return bool(is_password or _SECRET_NAME.search(parts) or (_DOUBTFUL_NAME.search(parts) and _RANDOM.search(value)))
 
 
 def spellings(secret: str) -> set[str]:

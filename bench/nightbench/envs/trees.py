@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 _C_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".h", ".hh", ".hpp", ".cuh", ".m", ".mm", ".metal", ".s")
@@ -11,6 +13,9 @@ NATIVE_SOURCES = (*_C_SOURCES, ".pyx", ".pxd", ".rs", ".go", ".zig", ".f", ".f90
 _SCRIPTS = (".py", ".sh", ".jl", ".js", ".pl", ".rb", ".r")
 _COMPILED = (".so", ".dylib", ".o", ".a", ".jar", ".pyc", ".pyz", ".cubin", ".ptx", ".pt2")
 _MAGIC_OF_PROGRAMS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+_NOT_THE_PROJECT = ("pyvenv.cfg", "conda-meta", ".git/HEAD")
+_BUILD_FILES = ("Makefile", "CMakeLists.txt", "meson.build", "Cargo.toml", "setup.py")
+_MOST_COMPARED = 1000
 _IMPORT_FOLDERS = (".", "src", "python", "lib")
 
 
@@ -26,12 +31,23 @@ def is_program(path: Path) -> bool:
     return os.path.isfile(path) and (is_code or os.access(path, os.X_OK))
 
 
+def holds_programs(folder: Path) -> bool:
+    return folder.is_dir() and any(map(is_program, folder.rglob("*")))
+
+
+def build_inputs(names: Sequence[str]) -> set[str]:
+    """Of a project's files, the sources that are compiled, and the recipes for them if there are any."""
+    sources = {name for name in names if name.lower().endswith(NATIVE_SOURCES)}
+    recipes = {name for name in names if os.path.basename(name) in _BUILD_FILES or name.endswith(".cmake")}
+    return sources | {name for name in recipes if sources and not name.startswith("doc")}
+
+
 def is_part_of(path: Path, folder: Path) -> bool:
-    """An environment inside a folder is no part of it."""
+    """An environment or another clone inside a folder is no part of it."""
     if not path.is_relative_to(folder):
         return False
     between = [folder / parent for parent in path.relative_to(folder).parents[:-1]]
-    return not any(os.path.exists(parent / sign) for parent in between for sign in ("pyvenv.cfg", "conda-meta"))
+    return not any(os.path.exists(parent / sign) for parent in between for sign in _NOT_THE_PROJECT)
 
 
 @dataclass(frozen=True)
@@ -63,10 +79,14 @@ class Tree:
         for found in reversed(self._named(text)) if self.is_copy else ():
             path = Path(found[0])
             own = self.top / path.relative_to(self.working)
-            is_own = own.is_file() or own == self.top or (own.is_dir() and any(map(is_program, own.rglob("*"))))
+            is_own = own.is_file() or own == self.top or holds_programs(own) or (own.is_dir() and _has_all(own, path))
             if is_own and is_part_of(path, self.working) and not own.is_symlink():
                 text = f"{text[: found.start()]}{self.top}{text[found.start() + len(str(self.working)) :]}"
         return text
+
+
+def _has_all(own: Path, folder: Path) -> bool:
+    return all((own / path.relative_to(folder)).exists() for path in islice(folder.rglob("*"), _MOST_COMPARED))
 
 
 def _holds_modules(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from nightbench.base.errors import BadInput
-from nightbench.base.words import listed
+from nightbench.base.words import figure, listed
 from nightbench.judge.baseline import OF_THE_BUILD
 from nightbench.judge.pairs import Pairs, Process
 from nightbench.model import units
@@ -175,6 +175,8 @@ class Judge:
             verdict = self._doubted(verdict.found(finding, min(base, head) > 0), old, new)
             if not self._together:
                 verdict = _with_advice(verdict, finding, min_change, lambda: "measuring both in pairs (--suite)")
+        if name == "time" and (remark := _on_first_calls(old, new)):
+            said.append(remark)
         if differing := _differing_benchmark(old[-1], new[-1]):
             said.append(f"the benchmark itself differs: {listed(differing, 3)}")
         verdict = replace(verdict, reason="; ".join([verdict.reason, *said]), benchmark_differs=differing)
@@ -192,6 +194,16 @@ class Judge:
             reason = f"it looks {verdict.verdict}, but the slower side was flagged ({', '.join(verdict.flags)})"
             return verdict.held_back(reason, Doubt.FLAGGED)
         return verdict
+
+
+def _on_first_calls(*sides: list[CaseRecord]) -> str | None:
+    """A result that the project caches leaves the later calls nothing to do, and only the first shows a change."""
+    base, head = (min(entry.long_first_call or 0.0 for entry in side) for side in sides)
+    if head > 2 * base:
+        return f"the first call, which its time leaves out, takes {figure(head)} ms on the head" + (
+            f" and {figure(base)} ms on the base" if base else ""
+        )
+    return None
 
 
 def _differing_benchmark(base: CaseRecord, head: CaseRecord) -> list[str]:

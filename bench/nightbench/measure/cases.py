@@ -18,7 +18,7 @@ from nightbench.base.masking import MASK, mask, mask_file
 from nightbench.base.secrets import looks_secret
 from nightbench.history import evidence
 from nightbench.history.store import OpenRun, timestamp
-from nightbench.measure.loaded import Witness
+from nightbench.measure.own_code.loaded import Witness
 from nightbench.measure.sides import Side
 from nightbench.model.run import CaseRecord, Reading, Status
 from nightbench.report.table import headline
@@ -83,10 +83,13 @@ class CaseRunner:
             self.run.store_case(index, record)
         with self._variables_for(self.run.folder / folder, device, pair) as variables:
             for _ in range(_MOST_ATTEMPTS):
-                context = self.witness.watching(case, self._context(case, self.run.folder / folder, device, variables))
+                context = replace(
+                    self._context(case, self.run.folder / folder, device, variables), is_repeat=bool(pair)
+                )
+                context = self.witness.watching(case, context)
                 start = time.monotonic()  # after any wait for the GPU
                 try:
-                    measurement = _measure(case, replace(context, is_repeat=bool(pair), run_in_turns=run_in_turns))
+                    measurement = _measure(case, replace(context, run_in_turns=run_in_turns))
                 except Paused:
                     self.side.plan.runtime.console.say(f"{case.title} was paused, so it is measured again")
                     measurement = Measurement(Status.FAILED, _ALWAYS_PAUSED)
@@ -105,6 +108,8 @@ class CaseRunner:
         record.flags |= measurement.flags
         if measurement.status is Status.OK and (code := self.witness.record(case, context)):
             record.code = code
+        elif measurement.status is Status.FAILED:
+            self.witness.explain_failure(case)
         parts = [_part_record(record, index, reading) for reading in measurement.parts]
         record.metrics, record.telemetry = measurement.metrics, telemetry
         record.seconds = round(time.monotonic() - start, 3)

@@ -16,8 +16,8 @@ from nightbench.machine.host import claim_cpus
 from nightbench.machine.selection import Selection
 from nightbench.machine.tuning import EarlierRuns, tuned
 from nightbench.measure.cases import CaseRunner
-from nightbench.measure.loaded import Witness
-from nightbench.measure.own_code import witnesses
+from nightbench.measure.own_code.check import witnesses
+from nightbench.measure.own_code.loaded import Witness
 from nightbench.measure.resume import skip_finished
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side

@@ -15,8 +15,7 @@ from nightbench.guard.child import Ticker
 from nightbench.guard.runtime import Runtime
 from nightbench.judge.judging import Judge, Judged, entries_of
 from nightbench.measure.cases import CaseRunner
-from nightbench.measure.own_code import OwnCodeCheck
-from nightbench.measure.servers import ServerCheck
+from nightbench.measure.own_code.check import OwnCodeCheck
 from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.model.verdict import IsClear, Outcome, Verdict
 from nightbench.report.verdicts import warnings_for
@@ -209,8 +208,7 @@ class Pairing:
         self._records = [runner.run.record for runner in self.runners]
         self._start = time.monotonic()
         self._said_apart: set[str] = set()
-        witnesses = [runner.witness for runner in self.runners]
-        self._checks: list[ServerCheck | OwnCodeCheck] = [ServerCheck(witnesses[1].side), OwnCodeCheck(witnesses)]
+        self._own_code = OwnCodeCheck([runner.witness for runner in self.runners])
 
     def compare(self) -> list[Verdict]:
         if self._records[1].purpose:
@@ -223,14 +221,8 @@ class Pairing:
                 runner.run_unfinished()
         else:  # a swap's first pass ran one side after the other, on cold caches, so it counts as no pair
             self.runtime.console.step("Comparison")
-        self._verify()
+        self._own_code.verify()
         return self._go_on()
-
-    def _verify(self) -> None:
-        """Once, as soon as any cases have run in this task."""
-        if any(runner.witness.loaded for runner in self.runners):
-            while self._checks:
-                self._checks.pop().verify()
 
     def _pair(self, case: SharedCase, number: int) -> None:
         settings = self.runtime.settings
@@ -255,7 +247,7 @@ class Pairing:
                 break
             for case in filter(self._can_afford, waiting):
                 self._pair(case, number)
-            self._verify()
+            self._own_code.verify()
             waiting = self._still_open(waiting, judge)
             if time.monotonic() - last_line >= _PROGRESS_SECONDS:
                 last_line = time.monotonic()

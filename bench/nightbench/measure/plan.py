@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,7 @@ class Plan:
     needs: Needs
     selection: Selection
     tree: Tree
+    made: float = dataclasses.field(default_factory=time.time)  # before anything was built for it
 
     @property
     def name(self) -> str:

@@ -19,6 +19,7 @@ from nightbench.model.verdict import Verdict
 FORMAT = 1
 RECORD = "run.json"
 INGESTED = "ingest"  # the environment and the workload of another tool's output
+_LONG_FIRST_CALL, _LEAST_MILLISECONDS = 100, 10
 # Parameters that leave the measured work as it is.
 _NOT_MEASURED = ("profile", "max_seconds", "num_samples", "machine", "install")
 _NOT_MEASURED_IN_USERS_CODE = {
@@ -139,6 +140,13 @@ class CaseRecord(Record):
     @property
     def title(self) -> str:
         return self.name if self.name == self.suite else f"{self.suite}/{self.name}"
+
+    @property
+    def long_first_call(self) -> float | None:
+        """Its milliseconds, if it compiled nothing and is so long that later calls may have had nothing to do."""
+        milliseconds, later = 1e3 * self.details.get("first_call_seconds", 0), self.metrics.get("time")
+        is_long = later and milliseconds >= max(_LONG_FIRST_CALL * later.median, _LEAST_MILLISECONDS)
+        return milliseconds if is_long and not any(map(comes_and_goes, self.metrics)) else None
 
     def whole_index(self, own_index: int) -> int:
         """Of the entry whose process measured this one."""

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from nightbench.base.console import Console
 from nightbench.base.words import figure
-from nightbench.model.run import CaseRecord, Run, RunStatus, Status, comes_and_goes, without_repeats
+from nightbench.model.run import CaseRecord, Run, RunStatus, Status, without_repeats
 from nightbench.specs.documents import as_text
 
 _MOST_METRICS = 20
-_LONG_FIRST_CALL, _LEAST_MILLISECONDS = 100, 10
 
 
 def _median(case: CaseRecord, name: str) -> str:
@@ -69,8 +68,8 @@ def _notes(run: Run, folder: Path) -> Iterator[str]:
             yield f"{title}: {case.status}: {headline(case)}{log}"
         for flag, reason in case.flags.items():
             yield f"{title}: {flag}: {reason}"
-        if note := _on_first_call(case):
-            yield f"{title}: {note}"
+        if case.long_first_call and "first-call" not in case.flags:
+            yield f"{title}: the first call took {figure(case.long_first_call)} ms, which its time leaves out"
         if stalls := case.details.get("stalls"):
             yield f"{title}: its time includes {figure(stalls['seconds_per_call'] * 1e3)} ms a call of recurring stalls"
         if why := case.details.get("no_speedup"):
@@ -80,15 +79,6 @@ def _notes(run: Run, folder: Path) -> Iterator[str]:
     for suite, mean in run.speedups.items():
         if mean.cases > 1:
             yield f"{suite}{variant}: the geometric mean of {mean.cases} speedups is {mean.geometric_mean:.3f}x"
-
-
-def _on_first_call(case: CaseRecord) -> str | None:
-    """Only where it is so much longer that the later calls may have had nothing to do."""
-    milliseconds, later = 1e3 * case.details.get("first_call_seconds", 0), case.metrics.get("time")
-    is_explained = "first-call" in case.flags or any(map(comes_and_goes, case.metrics))
-    if is_explained or not later or milliseconds < max(_LONG_FIRST_CALL * later.median, _LEAST_MILLISECONDS):
-        return None
-    return f"the first call took {figure(milliseconds)} ms, which its time leaves out"
 
 
 def run_label(run: Run, also: Iterable[str] = ()) -> str:

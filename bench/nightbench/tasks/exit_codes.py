@@ -25,7 +25,8 @@ def raise_if_nothing_compared(verdicts: list[Verdict]) -> None:
         reasons = listed({v.reason: f"{v.title}: {v.reason}" for v in verdicts}.values(), 3, "; ")
         hint = ""
         if any(verdict.error and verdict.verdict is Outcome.INCONCLUSIVE for verdict in verdicts):
-            hint = "\nA commit's checkout lacks what git ignores. Name data by its full path, and give code a `build`"
+            hint = "\nA commit's checkout lacks what git ignores. "
+            hint += "Name data by its full path and Python as {python}, and give code a `build`"
         raise RunFailure(f"nothing was compared. {reasons}{hint}")
 
 

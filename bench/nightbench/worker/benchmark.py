@@ -79,7 +79,7 @@ class Benchmark:
         if reset := self.reset:
             reset()
         output, seconds = timing.timed(run, self._device)
-        if pending := list(filter(lazy.has_not_run, itertools.islice(_values(output), _MOST_VALUES))):
+        if pending := list(filter(lazy.is_unfinished, itertools.islice(_values(output), _MOST_VALUES))):
             kind = type(pending[0]).__name__
             raise Problem(f"`run` returned a {kind} among its values, whose work is not timed. Finish it in `run`")
         return output, seconds

@@ -16,8 +16,9 @@ _LONG, _LONG_ENOUGH_FOR_ANY_COST = 10, 100  # times a later call
 _SHORTEST_SECONDS = 0.002
 _CHEAP_SET_UP_SECONDS = 0.1
 _TRIALS = 2  # a pause of the machine does not meet both
-# These compile each new function at its first call.
-_COMPILERS = ("torch._dynamo", "torch.jit", "triton", "numba", "jax", "cupy", "tilelang", "cutlass", "helion", "warp")
+# These compile each new function at its first call, or make a new module's weights then.
+_OF_TORCH = ("torch._dynamo", "torch.jit", "torch.fx", "torch.cuda.graphs", "torch.nn.modules.lazy")
+_COMPILERS = (*_OF_TORCH, "triton", "numba", "jax", "cupy", "tilelang", "cutlass", "helion", "warp")
 
 
 def is_suspect(first_seconds: float, later_seconds: float, set_up_seconds: float) -> bool:

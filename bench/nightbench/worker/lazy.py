@@ -10,9 +10,13 @@ import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
-# By module and class, the method that waits for the work.
-_FUTURES = {("concurrent.futures", "Future"): "result", ("torch._C", "Future"): "wait"}
-_FUTURES["torch._C._distributed_c10d", "Work"] = "wait"
+# By module and class: the method that waits for the work, and the one that says whether it is done.
+_FUTURES = {
+    ("concurrent.futures", "Future"): ("result", "done"),
+    ("multiprocessing.pool", "ApplyResult"): ("get", "ready"),
+    ("torch._C", "Future"): ("wait", "done"),
+    ("torch._C._distributed_c10d", "Work"): ("wait", "is_completed"),
+}
 
 
 def has_not_run(result: object) -> bool:
@@ -20,18 +24,26 @@ def has_not_run(result: object) -> bool:
     return inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result)
 
 
+def is_unfinished(value: Any) -> bool:
+    """For one value among several. Another kind of iterator may be there as state, and not as work."""
+    is_done = _method(value, 1) or (inspect.isawaitable(value) and getattr(value, "done", None))
+    return not is_done() if is_done else has_not_run(value) or isinstance(value, (map, filter))
+
+
 def is_lazy(result: object) -> bool:
-    return inspect.isawaitable(result) or isinstance(result, AsyncIterator) or bool(_yields(result) or _waiter(result))
+    return (
+        inspect.isawaitable(result) or isinstance(result, AsyncIterator) or bool(_yields(result) or _method(result, 0))
+    )
 
 
 def _yields(result: object) -> bool:
     return isinstance(result, Iterator) and not isinstance(result, io.IOBase)
 
 
-def _waiter(result: object) -> Callable[[], Any] | None:
-    for (module, name), method in _FUTURES.items():
+def _method(result: object, which: int) -> Callable[[], Any] | None:
+    for (module, name), methods in _FUTURES.items():
         if isinstance(result, getattr(sys.modules.get(module), name, ())):
-            return getattr(result, method)  # type: ignore[no-any-return]
+            return getattr(result, methods[which])  # type: ignore[no-any-return]
     return None
 
 
@@ -44,7 +56,7 @@ def finished(result: Any, keep: int | None = None) -> Any:
         return finished(_drained(result, keep), keep)
     if _yields(result):
         return list(collections.deque(result, keep))
-    return finished(wait(), keep) if (wait := _waiter(result)) else result
+    return finished(wait(), keep) if (wait := _method(result, 0)) else result
 
 
 async def _drained(items: AsyncIterator[Any], keep: int | None) -> list[Any]:

@@ -18,6 +18,7 @@ from nightbench.workloads.base import Case, CaseContext, Suite, SuiteFile, Workl
 
 # `{name}` is filled in and `{{name}}` gives `{name}`. Other braces, as in JSON or `${HOME}`, are left alone.
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w-]*\})\}|(?<!\$)\{([A-Za-z_][\w-]*)\}")
+_INSTALLS = re.compile(r"\b(pip3? install(?!.* --target)|setup\.py (install|develop)|maturin develop)\b")
 BUILT_IN = ("python", "out", "device", "project", "checkpoint", "checkout")
 Fill = Callable[[str], str]  # fills in a text's placeholders
 
@@ -71,6 +72,11 @@ class UsersWorkload(Workload):
         placeholders = self.placeholders(suite, params)
         if others := placeholders_in(chain(*build_commands(suite) or ())) - {"python", "project"}:
             raise BadInput(f"{suite.path}: 'build' takes only {{python}} and {{project}}, not {{{min(others)}}}")
+        if any(_INSTALLS.search(" ".join(words)) for words in build_commands(suite) or ()):
+            raise BadInput(
+                f"{suite.path}: 'build' must not install, as the sides may share an interpreter. "
+                'Build in place, or use --env with `install = ["."]` in the spec'
+            )
         if name := min(placeholders.difference(BUILT_IN), default=None):
             raise BadInput(f"{suite.path}: unknown placeholder {{{name}}}. {suggest(name, [*BUILT_IN, *params])}")
         if "checkpoint" in placeholders and not isinstance(params.get("model"), str):

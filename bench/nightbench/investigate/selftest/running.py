@@ -21,8 +21,8 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.machine.selection import Selection, exclusive
 from nightbench.measure.cases import CaseRunner
-from nightbench.measure.loaded import Witness
 from nightbench.measure.measure import on_the_machine
+from nightbench.measure.own_code.loaded import Witness
 from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Side, prepare

@@ -9,6 +9,7 @@ import os
 import sys
 from _frozen_importlib_external import EXTENSION_SUFFIXES, PathFinder
 
+_FOLDER = os.path.dirname(__file__)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _VERSION_MODULES = ("_version", "version", "__version__")  # a build writes one, and many a package fails without it
 
@@ -32,6 +33,27 @@ def _report(lines: list[str]) -> None:
             file.write(os.fsencode("".join(f"{line}\n" for line in lines)))
     except (OSError, IndexError):
         pass  # the process runs as another user, or has outlived its case
+
+
+class Accesses:
+    """An audit hook for the files that are read and the programs that are started. Only the first pair pays for it."""
+
+    def __init__(self) -> None:
+        self._tree, self._seen = _setting("TREE"), {""}
+
+    def __call__(self, event: str, arguments: "tuple[object, ...]") -> None:
+        if event == "open" and isinstance(path := arguments[0], (str, os.PathLike)) and arguments[1] in ("r", "rb"):
+            if (path := os.path.abspath(path)) not in self._seen and _lies_in(str(path), self._tree):
+                self._seen.add(path)
+                _report([f"read\t\t{path}"])
+        elif event == "subprocess.Popen":
+            program, words, folder, variables = arguments
+            name = os.fsdecode(program) if isinstance(program, (str, bytes, os.PathLike)) else ""
+            if "/" in name:
+                _report([f"program\t\t{os.path.abspath(os.path.join(str(folder or ''), name))}"])
+            is_cut_off = isinstance(variables, dict) and _FOLDER not in variables.get("PYTHONPATH", "")
+            if "python" in name and (is_cut_off or (isinstance(words, list) and {"-I", "-E"}.intersection(words))):
+                _report(["unwatched\t\t"])
 
 
 def _report_all() -> None:
@@ -74,18 +96,22 @@ class OwnCode:
             self._installed.setdefault(first, [folder for folder in sys.path if "-packages" in folder])
             return self._noted(name, usual, "module")
         parents = [first, *inner][:-1]
-        folders = [os.path.join(folder, *parents) for folder in self._folders]
+        # A project that imports `src.datasets` does not mean that file by `datasets`.
+        roots = [self._folders[0], *(f for f in self._folders[1:] if os.path.basename(f) not in self._installed)]
+        folders = [os.path.join(folder, *parents) for folder in roots]
         if is_of_the_tree := _lies_in(place, [self._tree]):
             folder = os.path.dirname(place.removesuffix("/__init__.py"))
             folders.insert(0, self._top + folder[len(self._tree) :])
         if (own := PathFinder.find_spec(name, folders)) and own.origin:
             self._installed.setdefault(first, [folder for folder in sys.path if "-packages" in folder])
-            return self._noted(name, own, "module")
+            return self._noted(name, own, "replaced" if "-packages/" in place else "module")
         if inner and not origin:  # a folder of type stubs may stand where the extension would
             in_tree = [self._tree + folder[len(self._top) :] for folder in path or () if _lies_in(folder, [self._top])]
             lenders = [*in_tree, *(os.path.join(folder, *parents) for folder in self._installed[first])]
             lent = PathFinder.find_spec(name, lenders) if in_tree else None
             return self._noted(name, lent, "borrowed") if lent and _is_built(name, str(lent.origin)) else usual
+        if is_of_the_tree and _is_in_another_clone(place, self._tree):
+            return usual
         if is_of_the_tree and not _is_built(name, place):
             raise ModuleNotFoundError(f"No module named {name!r}: only the working tree has it", name=name)
         is_in_own_package = any(_lies_in(folder, [self._top]) for folder in path or ()) and _is_built(name, place)
@@ -98,17 +124,20 @@ class OwnCode:
         return spec
 
 
+def _is_in_another_clone(path: str, tree: str) -> bool:
+    folder = os.path.dirname(path)
+    return len(folder) > len(tree) and (os.path.isdir(f"{folder}/.git") or _is_in_another_clone(folder, tree))
+
+
 def _is_built(name: str, path: str) -> bool:
     return path.endswith(tuple(EXTENSION_SUFFIXES)) or (name.rpartition(".")[2] in _VERSION_MODULES and path != "None")
 
 
 def _run_the_next() -> None:
     """The sitecustomize.py that this one hides must still run."""
-    here = os.path.dirname(__file__)
-    later = sys.path[sys.path.index(here) + 1 :] if here in sys.path else []
-    if (
-        hidden := PathFinder.find_spec("sitecustomize", [folder for folder in later if folder != here])
-    ) and hidden.loader:
+    later = sys.path[sys.path.index(_FOLDER) + 1 :] if _FOLDER in sys.path else []
+    hidden = PathFinder.find_spec("sitecustomize", [folder for folder in later if folder != _FOLDER])
+    if hidden and hidden.loader:
         module = type(sys)("sitecustomize")
         module.__file__ = hidden.origin
         hidden.loader.exec_module(module)
@@ -119,7 +148,10 @@ if __name__ == "sitecustomize":
     _run_the_next()
 if _setting("REPORT") and not hasattr(sys, "nightbench_watches"):
     sys.nightbench_watches = True  # type: ignore[attr-defined]
-    _report(["started\t\t"])
+    _script = sys.argv[0] if getattr(sys, "argv", None) and os.path.isfile(sys.argv[0]) else ""
+    _report([f"program\t\t{_script and os.path.abspath(_script)}"])
     atexit.register(_report_all)
     if _setting("TOP"):
         sys.meta_path.insert(0, OwnCode())  # type: ignore[arg-type]
+    if _setting("ACCESSES"):
+        sys.addaudithook(Accesses())

@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from nightbench.base.launch import PACKAGE
 from nightbench.envs.jobs import WORKER
 from nightbench.envs.trees import Tree, is_compiled, is_part_of
@@ -28,22 +30,29 @@ class Loaded:
     """By all the processes of one attempt at a case."""
 
     named: list[Path]  # by the suite: the program, scripts and other files
-    was_watched: bool = False  # any Python process reported
+    was_watched: bool = False  # a Python process reported, and started none that could not
     modules: dict[str, str] = field(default_factory=dict)  # the name, by the file. There are thousands
     borrowed: set[Path] = field(default_factory=set)  # built modules of the project's, which its checkout lacks
     files: set[Path] = field(default_factory=set)  # modules and libraries that belong to no installed package
+    programs: set[Path] = field(default_factory=set)  # and libraries, wherever they lie
+    data: set[Path] = field(default_factory=set)  # files of the working tree that were read
+    replaced: set[str] = field(default_factory=set)  # modules of the project's that won over an installed one
 
     def read(self, report: Path) -> None:
-        for line in os.fsdecode(report.read_bytes()).splitlines():
-            kind, name, path = [*line.split("\t", 2), "", ""][:3]
-            self.was_watched = True
-            if name and "." not in name:
+        lines = [[*line.split("\t", 2), "", ""][:3] for line in os.fsdecode(report.read_bytes()).splitlines()]
+        self.was_watched = bool(lines) and all(kind != "unwatched" for kind, _, _ in lines)
+        for kind, name, path in lines:
+            if not path or path.startswith(str(PACKAGE)) or name == "sitecustomize":
+                continue
+            if "." not in name or kind == "borrowed":
                 path = os.path.realpath(path)  # a package may be installed as a link
-            if name and name != "sitecustomize":
+            if name:
                 self.modules[path] = name
-            if kind == "borrowed":
-                self.borrowed.add(Path(path).resolve())
-            if path and "-packages/" not in path and not path.startswith(str(PACKAGE)):
+            if kind == "replaced":
+                self.replaced.add(name)
+            if kind in ("borrowed", "read", "library", "program"):
+                {"borrowed": self.borrowed, "read": self.data}.get(kind, self.programs).add(Path(path))
+            if kind != "read" and "-packages/" not in path:
                 self.files.add(Path(path).resolve())
 
 
@@ -66,9 +75,11 @@ class Witness:
         (report := self._report()).write_bytes(b"")
         settings: dict[str, list[object]] = {"REPORT": [report]}
         if self.takes_own_code:
+            asked_for = (Requirement(line).name.replace("-", "_") for line in case.suite.file.packages)
             settings |= {"TOP": [self.tree.top.resolve()], "TREE": [self.tree.working.resolve()]}
             settings |= {"FOLDERS": [folder.resolve() for folder in self.tree.import_folders]}
-            settings |= {"SUITE": [case.suite.folder.resolve()], "LEFT_ALONE": [*self.left_alone]}
+            settings |= {"SUITE": [case.suite.folder.resolve()], "LEFT_ALONE": [*self.left_alone, *asked_for]}
+            settings["ACCESSES"] = [] if context.is_repeat else ["yes"]
         variables = {f"NIGHTBENCH_CODE_{name}": "\n".join(map(str, values)) for name, values in settings.items()}
         return context.with_interpreter(context.interpreter.with_variables(variables).starting_with(WORKER / "startup"))
 
@@ -94,6 +105,14 @@ class Witness:
             self._warn_of_other_copies(loaded, set(origins))
         return CodeRecord(benchmark=benchmark, origins=origins)
 
+    def explain_failure(self, case: Case) -> None:
+        if self.takes_own_code and isinstance(case.workload, UsersWorkload):
+            (loaded := Loaded([])).read(self._report())
+            for name in sorted(loaded.replaced):
+                self.side.plan.runtime.console.warn(
+                    f"{name} came from the project. If you mean the installed one, list it in the suite's `packages`"
+                )
+
     def name_of(self, path: Path) -> str:
         """From the project's root, if it is the side's own."""
         is_own = is_part_of(path, self.tree.top.resolve())
@@ -108,6 +127,7 @@ class Witness:
         top, root = self.tree.top.resolve(), self.tree.root.resolve()
         named = {path for path in loaded.named if path.is_absolute() and is_part_of(path, top)}
         found = {path for path in own if path.name == "conftest.py" or loaded.modules.get(str(path)) == "__main__"}
+        found |= own & loaded.programs
         found |= {path for path in own for name in loaded.named if not name.is_absolute() and path.match(str(name))}
         found |= {path for path in named if path.is_file()}
         folders = {path for path in named if path.is_dir()} | {path.parent for path in found}
