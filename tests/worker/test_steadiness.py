@@ -20,7 +20,7 @@ def noisy(costs, seed=0):
         [6 + 100 * (call % 8 == 7) for call in range(64)],
         [6 + 1000 * (call % 100 == 99) for call in range(300)],
         [8 + 4 * (call % 2) for call in range(100)],
-        [6 + 50 * (call % 40 < 8) for call in range(160)],
+        [6 + 16 * (call % 50 < 20) for call in range(160)],
         [6 + 60 * (random.Random(call).random() < 0.1) for call in range(100)],
     ],
     ids=["every eighth", "every hundredth", "slight and rhythmic", "in bursts", "at random"],

@@ -64,10 +64,9 @@ def test_a_harness_that_would_time_only_the_making_of_a_coroutine_fails_the_case
 
 
 FIRST_CALLS = """
-    import functools, sys, time, torch
-    @functools.cache
-    def remembered():
-        time.sleep(0.05)
+    import functools, time, torch
+    from lib import in_the_project
+    remembered = functools.cache(lambda: time.sleep(0.05))
     def setup(params, device):
         kind, x, items = params["kind"], torch.full([4], 9.0), iter(range(5))
         def clips():
@@ -78,6 +77,7 @@ FIRST_CALLS = """
             for _ in items:
                 time.sleep(0.01)
         def starts_a_library():
+            x + 1
             if not hasattr(time, params["mark"]):
                 setattr(time, params["mark"], time.sleep(0.05))
         if kind == "is_reset":
@@ -87,10 +87,11 @@ FIRST_CALLS = """
 
 
 def test_work_that_only_the_first_call_has_is_flagged_and_a_librarys_start_is_not(project, worker_in_process):
-    kinds = ["clips", "drains", "remembered", "starts_a_library", "is_reset"]
+    project.write("lib.py", "import functools, time\nin_the_project = functools.cache(lambda: time.sleep(0.05))")
+    kinds = ["clips", "drains", "remembered", "in_the_project", "starts_a_library", "is_reset"]
     result = project.bench(*suite(project, FIRST_CALLS, matrix={"kind": kinds}, params={"mark": "has_started"}))
     result.expect(0, "Restore its input in `reset`", "starts_a_library: the first call took")
-    assert [kind for kind, case in by_kind(result).items() if "first-call" in case["flags"]] == kinds[:3]
+    assert [kind for kind, case in by_kind(result).items() if "first-call" in case["flags"]] == kinds[:4]
 
 
 def test_a_comparison_of_calls_without_work_proves_nothing(project):

@@ -26,6 +26,11 @@ def is_suspect(first_seconds: float, later_seconds: float, set_up_seconds: float
     return first_seconds >= max(factor * later_seconds, _SHORTEST_SECONDS)
 
 
+def left_nothing_to_do(first_seconds: float, later_seconds: float) -> bool:
+    """As after a cache of the project's, which outlasts a set-up. No operation on a tensor is so quick."""
+    return first_seconds >= 0.01 and later_seconds < 1e-6
+
+
 class Trial:
     """Watches which modules a call enters. That slows it, so it is compared with a later call under the same watch."""
 

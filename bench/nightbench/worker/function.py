@@ -50,17 +50,17 @@ def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, proce
             ranks.lead(timer, lambda together: evidence.record(lambda: together(1), device))
         else:
             evidence.record(own.work, device, own.reset)
-        metrics, trial = _speed(own, seconds), None
+        metrics, trial, later_seconds = _speed(own, seconds), None, statistics.median(seconds[-1] or [first_seconds])
         can_be_tried = options["tries_first_call"] and not (ranks or compiled)
-        if can_be_tried and first_call.is_suspect(first_seconds, statistics.median(seconds[-1]), own.set_up_seconds):
+        if can_be_tried and first_call.is_suspect(first_seconds, later_seconds, own.set_up_seconds):
             trial = first_call.Trial(own, first_seconds)
     # cuBLAS's workspaces are freed last, since a CUDA graph that the user captured may point into them.
     memory = metric("GB", "lower", [max(0, peak - timing.free_workspaces(device)) / 1e9])
     del own
-    if trial and trial.is_long_again(set_up):
+    if trial and (first_call.left_nothing_to_do(first_seconds, later_seconds) or trial.is_long_again(set_up)):
         protocol.flags["first-call"] = (
-            f"after each set-up the first call has work that later ones lack: {first_seconds * 1e3:.3g} ms against "
-            f"{statistics.median(seconds[-1]) * 1e3:.3g} ms. Restore its input in `reset`, or warm it up in the set-up"
+            f"the first call has work that later ones lack: {first_seconds * 1e3:.3g} ms against "
+            f"{later_seconds * 1e3:.3g} ms. Restore its input in `reset`, or warm it up in the set-up"
         )
     return {"metrics": {**metrics, "peak memory": memory, **compiled}, "details": details}
 

@@ -10,7 +10,7 @@ from typing import Any
 from .timers import Reading
 
 # A sample is a stall if it is so many times as long as its quickest neighbour, or as a quick sample of the whole case.
-_LONG, _LONG_IN_A_RHYTHM, _LONG_IN_A_ROW = 2.0, 1.25, 4.0
+_LONG, _LONG_IN_A_RHYTHM, _LONG_IN_A_ROW = 2.0, 1.25, 3.0
 _FEWEST_STALLS, _FEWEST_IN_A_RHYTHM = 3, 10  # fewer may be pauses of the machine
 _LEAST_SHARE, _SHARE_TO_WAIT_FOR = 0.05, 0.2  # of the time of all other calls
 _STRETCHES, _LEAST_STEP, _LEAST_DRIFT = 6, 1.02, 1.5
