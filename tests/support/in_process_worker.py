@@ -20,10 +20,21 @@ from nightbench.workloads.base import CaseContext
 _real_argv = Job.argv
 
 
+def _on_one_thread():
+    """A baseline is forked. Here torch has already started its threads, and a fork would wait for them for ever."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
 def _answer(job):
     from nightbench.worker import protocol
 
-    with mock.patch.object(protocol, "faulthandler"):
+    def fork(real=os.fork):
+        if not (pid := real()):
+            _on_one_thread()
+        return pid
+
+    with mock.patch.object(protocol, "faulthandler"), mock.patch.object(os, "fork", fork):
         protocol.answer(_real_argv(job, "python")[-1])
 
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import pickle
 import signal
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
+
+import torch
 
 from . import sampling
 from .benchmark import Benchmark
@@ -17,6 +20,7 @@ from .checking import copied_leaves
 from .protocol import Problem
 from .timers import Reading, Watched
 
+_WAKING_SECONDS, _ELEMENTS_PER_THREAD = 0.005, 1 << 15  # torch gives a thread no fewer
 SetUp = Callable[[ExitStack], Benchmark]
 
 
@@ -56,7 +60,13 @@ class Baseline(Watched):
 
     @contextmanager
     def reader(self) -> Iterator[Callable[[int], Reading]]:
-        yield lambda calls: Reading(*self._ask("read", calls))
+
+        def read(calls: int) -> Reading:
+            reading = Reading(*self._ask("read", calls))
+            _wake_the_threads()  # for the case's own sample, which comes next
+            return reading
+
+        yield read
 
     def close(self) -> None:
         """Returns when it is torn down."""
@@ -64,6 +74,15 @@ class Baseline(Watched):
         with suppress(ProcessLookupError):
             os.kill(self._pid, signal.SIGCONT)
         os.waitpid(self._keeper, 0)
+
+
+def _wake_the_threads() -> None:
+    """After a stop, torch's threads take a millisecond or more to get their cores back. That is not the call's time."""
+    if (threads := torch.get_num_threads()) > 1 and not torch.cuda.is_initialized():
+        values = torch.zeros(threads * _ELEMENTS_PER_THREAD, dtype=torch.int8, device="cpu")
+        deadline = time.perf_counter() + _WAKING_SECONDS
+        while time.perf_counter() < deadline:
+            values.add_(1)
 
 
 def _keep(serve: Callable[[], None], case: int) -> None:
@@ -111,4 +130,5 @@ class _Server:
         if not self._read:
             sampling.calm_the_collector()
             self._read = self._stack.enter_context(self._timer.reader())
+        _wake_the_threads()
         return tuple(self._read(calls))
