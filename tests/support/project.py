@@ -109,6 +109,13 @@ class Project:
         )
         return ["--suite", name]
 
+    def function_suite(self, script, max_seconds, **keys):
+        """A `function` suite of the script's `setup`. Returns the flags that choose it, with --json."""
+        self.write("suites/own.py", script)
+        keys["params"] = {"max_seconds": max_seconds, **keys.get("params", {})}
+        self.write("suites/own.toml", {"workload": "function", "entry": "own.py:setup", **keys})
+        return ["--suite", "own", "--json"]
+
     def start(self, tool, *arguments, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.root} | options
         python = [sys.executable, "-P", "-m", tool]

@@ -12,10 +12,7 @@ pytestmark = [pytest.mark.in_process, pytest.mark.slow, pytest.mark.usefixtures(
 
 
 def suite(project, script, **keys):
-    project.write("suites/own.py", script)
-    keys["params"] = {"max_seconds": 0.1, **keys.get("params", {})}
-    project.write("suites/own.toml", {"workload": "function", "entry": "own.py:setup", **keys})
-    return ["--suite", "own", "--json"]
+    return project.function_suite(script, max_seconds=0.1, **keys)
 
 
 def by_kind(result):

@@ -105,7 +105,7 @@ class Child:
         self._tree: list[psutil.Process] = []
         self._counted = -math.inf
         self.running = self.timed_out = False
-        self.seconds_waited, self._resumptions = 0.0, signals.resumptions()
+        self._seconds_waited, self._resumptions = 0.0, signals.resumptions()
 
     def start(self, lingers: bool = False) -> None:
         """A child that `lingers` has ended only when its last descendant has."""
@@ -123,12 +123,12 @@ class Child:
         The time in which this process was stopped does not count.
         """
         while self.running:
-            if (left := timeout - self.seconds_waited) <= 0:
+            if (left := timeout - self._seconds_waited) <= 0:
                 self.timed_out = True
                 return
             start = time.monotonic()
             ready = self._attend(min(left, ticker.seconds_to_next()), [] if or_readable is None else [or_readable])
-            self.seconds_waited += min(time.monotonic() - start, _LONGEST_STEP_SECONDS)
+            self._seconds_waited += min(time.monotonic() - start, _LONGEST_STEP_SECONDS)
             if or_readable in ready:
                 return
 
@@ -140,11 +140,14 @@ class Child:
                 self._report, _ = receive(connection)
         return ready
 
+    def _processes(self) -> list[psutil.Process]:
+        return psutil.Process(self._link.guardian.pid).children(recursive=True)
+
     def suspend(self, recount: bool = False) -> None:
         """Stops the child and all its descendants, so that not even a spinning thread takes time from others."""
         if recount or time.monotonic() - self._counted > _RECOUNT_SECONDS:
             with suppress(psutil.Error):
-                self._tree = psutil.Process(self._link.guardian.pid).children(recursive=True)
+                self._tree = self._processes()
             self._counted = time.monotonic()
         processes.suspend(self._tree)
 
@@ -184,7 +187,7 @@ class BackgroundChild(Child):
 
     def pids(self) -> list[int]:
         with suppress(psutil.Error):
-            return [process.pid for process in psutil.Process(self._link.guardian.pid).children(recursive=True)]
+            return [process.pid for process in self._processes()]
         return []
 
     def _follow(self) -> None:

@@ -83,10 +83,8 @@ class CaseRunner:
             self.run.store_case(index, record)
         with self._variables_for(self.run.folder / folder, device, pair) as variables:
             for _ in range(_MOST_ATTEMPTS):
-                context = replace(
-                    self._context(case, self.run.folder / folder, device, variables), is_repeat=bool(pair)
-                )
-                context = self.witness.watching(case, context)
+                context = self._context(case, self.run.folder / folder, device, variables)
+                context = self.witness.watching(case, replace(context, is_repeat=bool(pair)))
                 start = time.monotonic()  # after any wait for the GPU
                 try:
                     measurement = _measure(case, replace(context, run_in_turns=run_in_turns))

@@ -10,7 +10,7 @@ from nightbench.envs.build import temporary_folder
 from nightbench.envs.checkouts import Repository
 from nightbench.envs.trees import Tree, is_compiled
 from nightbench.guard.runtime import Runtime
-from nightbench.measure.source import git, untracked
+from nightbench.measure.source import git, git_files, untracked
 from nightbench.specs.envspec import Checkout
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -32,11 +32,9 @@ def copy_of_project(commit: str | None, runtime: Runtime) -> Path:
         if start := commit or git(runtime, "rev-parse", "--verify", "--quiet", "HEAD"):
             _check_out(start, top, folder, runtime)
         if not commit:
-            tracked = git(runtime, "-C", str(top), "ls-files", "-z", "--recurse-submodules") or ""
-            deleted = git(
-                runtime, "-C", str(top), "diff", "--name-only", "--no-renames", "--diff-filter=D", "-z", "HEAD"
-            )
-            paths = [top / name for name in f"{tracked}\0{deleted or ''}".split("\0") if name]
+            tracked = git_files(runtime, top, "ls-files", "--recurse-submodules")
+            deleted = git_files(runtime, top, "diff", "--name-only", "--no-renames", "--diff-filter=D", "HEAD")
+            paths = [top / name for name in (*tracked, *deleted)]
             loose = untracked(runtime, with_ignored=False, with_hidden=True)
             for path in (*paths, *(path for path in loose if not is_compiled(path))):
                 _mirror(path, folder / path.relative_to(top))
@@ -66,8 +64,8 @@ def _check_out(commit: str, top: Path, folder: Path, runtime: Runtime) -> None:
 def _fill_in_lfs_files(commit: str, top: Path, folder: Path, runtime: Runtime) -> None:
     """From the user's own store of them. Those that it lacks are fetched into it, with the clone's credentials."""
     there = ["-C", str(folder)]
-    listed = git(runtime, *there, "ls-files", "-z", ":(attr:filter=lfs)") or ""
-    wanted = [name for name in listed.split("\0") if name and not _is_pointer(top / name)]
+    in_lfs = git_files(runtime, folder, "ls-files", ":(attr:filter=lfs)")
+    wanted = [name for name in in_lfs if not _is_pointer(top / name)]
     if not wanted:
         return
     about = git(runtime, "lfs", "env") or ""

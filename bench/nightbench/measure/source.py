@@ -23,6 +23,11 @@ def git(runtime: Runtime, *arguments: str) -> str | None:
     return finished.stdout.strip() if finished.ok else None
 
 
+def git_files(runtime: Runtime, folder: Path, command: str, *arguments: str) -> list[str]:
+    """The paths that a git command lists in `folder`. Empty if it fails."""
+    return [name for name in (git(runtime, "-C", str(folder), command, "-z", *arguments) or "").split("\0") if name]
+
+
 def resolve_ref(ref: str, runtime: Runtime) -> str:
     # A CI checkout has the other branches only as origin's.
     for name in (ref, f"origin/{ref}"):
@@ -79,10 +84,8 @@ def untracked(runtime: Runtime, with_ignored: bool, with_hidden: bool = False) -
 
 def ignored_paths(folder: Path, runtime: Runtime) -> list[Path]:
     """The files and whole folders below `folder` that git ignores."""
-    flags = ["--others", "--ignored", "--exclude-standard", "--directory"]
-    return [
-        folder / name for name in (git(runtime, "-C", str(folder), "ls-files", "-z", *flags) or "").split("\0") if name
-    ]
+    names = git_files(runtime, folder, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
+    return [folder / name for name in names]
 
 
 def _untracked_code(runtime: Runtime) -> dict[str, str | None] | None:

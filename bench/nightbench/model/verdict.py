@@ -105,9 +105,7 @@ class Verdict:
     advice: str | None = None  # what would settle one that looks worse
     error: str | None = None  # of a case that failed
     where: str = ""  # the environment, the machine and the branch
-    benchmark_differs: list[str] = field(
-        default_factory=list
-    )  # the benchmark's own files that differ between the sides
+    benchmark_differs: list[str] = field(default_factory=list)  # those of its own files that differ between the sides
 
     @property
     def has_compared(self) -> bool:

@@ -121,8 +121,7 @@ def unbuilt(differences: Differences) -> Iterator[str]:
 def _runs_its_specs_build(witness: Witness) -> bool:
     """Not if the project's folder hides it."""
     own = modules_of(built := packages_built_by(witness.side), witness.side)
-    modules = (item for loaded in witness.loaded.values() for item in loaded.modules.items())
-    return bool(built) and not any(name in own and "-packages/" not in path for path, name in modules)
+    return bool(built) and not any(name in own and "-packages/" not in path for path, name in witness.modules.items())
 
 
 def mark_sources_unread(side: Side) -> None:

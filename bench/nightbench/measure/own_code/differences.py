@@ -8,7 +8,7 @@ from nightbench.envs.environment import Inventory
 from nightbench.envs.trees import build_inputs, is_part_of
 from nightbench.measure.own_code.loaded import Witness
 from nightbench.measure.sides import Side
-from nightbench.measure.source import git
+from nightbench.measure.source import git_files
 from nightbench.workloads.base import Case
 
 
@@ -27,9 +27,7 @@ class Differences:
     def files(self) -> list[str]:
         """From the repository's top."""
         commits = [commit for witness in self.both if (commit := witness.side.plan.request.commit)]
-        flags = ["--name-only", "--no-renames", "-z"]
-        listed = git(self.runtime, "-C", str(self.working), "diff", *flags, *commits) if commits else None
-        return [name for name in (listed or "").split("\0") if name]
+        return git_files(self.runtime, self.working, "diff", "--name-only", "--no-renames", *commits) if commits else []
 
     @cached_property
     def build_inputs(self) -> list[str]:
@@ -41,7 +39,7 @@ class Differences:
 
 
 def tracked_files(side: Side) -> list[str]:
-    return (git(side.plan.runtime, "-C", str(side.plan.tree.top), "ls-files", "-z") or "").split("\0")
+    return git_files(side.plan.runtime, side.plan.tree.top, "ls-files")
 
 
 def packages_built_by(side: Side) -> set[str]:

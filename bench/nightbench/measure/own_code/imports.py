@@ -62,7 +62,7 @@ def installed_projects(differences: Differences) -> Iterator[str]:
         top, installed = witness.tree.top.resolve(), witness.side.environment.inventory.packages
         folders = {top / folder for name in differences.files for folder in Path(name).parents}
         ours = set(_declared_names(folders)).intersection(installed)
-        modules = {path: name for loaded in witness.loaded.values() for path, name in loaded.modules.items()}
+        modules = witness.modules
         for first in sorted(modules_of(ours, witness.side) - witness.left_alone):
             paths = [path for path, name in modules.items() if name.partition(".")[0] == first and path.endswith(".py")]
             if paths and all(_is_foreign(path, top) for path in paths):
@@ -80,8 +80,7 @@ def hidden_packages(differences: Differences) -> Iterator[str]:
     head = differences.both[1]
     top, inventories = head.tree.top.resolve(), [witness.side.environment.inventory for witness in differences.both]
     differing = differing_packages(*(inventory.packages for inventory in inventories))
-    modules = (item for loaded in head.loaded.values() for item in loaded.modules.items())
-    own = {name: path for path, name in modules if "." not in name and is_part_of(Path(path), top)}
+    own = {name: path for path, name in head.modules.items() if "." not in name and is_part_of(Path(path), top)}
     packages = {name for name, versions in differing.items() if all(versions)} - set(inventories[1].source_folders)
     for name in sorted(own.keys() & modules_of(packages, head.side)) if own and "torch" not in differing else ():
         yield (

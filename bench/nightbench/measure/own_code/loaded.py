@@ -69,6 +69,11 @@ class Witness:
     def tree(self) -> Tree:
         return self.side.plan.tree
 
+    @property
+    def modules(self) -> dict[str, str]:
+        """Of all its cases: the name, by the file."""
+        return {path: name for loaded in self.loaded.values() for path, name in loaded.modules.items()}
+
     def watching(self, case: Case, context: CaseContext) -> CaseContext:
         if not isinstance(case.workload, UsersWorkload):
             return context
@@ -92,7 +97,8 @@ class Witness:
             return None
         self.loaded[case.title] = loaded = Loaded(case.workload.named_paths(case, context))
         loaded.read(self._report())
-        own = {path for path in loaded.files if is_part_of(path, self.tree.top.resolve())}
+        top = self.tree.top.resolve()
+        own = {path for path in loaded.files if is_part_of(path, top)}
         benchmark = {self.name_of(path): fingerprint(path) for path in sorted(self._benchmark_files(loaded, own))}
         borrowed = set(map(str, loaded.borrowed))
         origins = {
