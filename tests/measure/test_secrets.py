@@ -13,6 +13,7 @@ DUMP = """
     import gzip, json, os, sys
     print(os.environ, sys.argv, json.dumps(dict(os.environ)), os.environb, sep="\\n")
     json.dump(dict(os.environ), open(sys.argv[1] + "/variables.txt", "w"))
+    json.dump(dict(os.environ), open(sys.argv[1] + "/not-packed.gz", "w"))
     with gzip.open(sys.argv[1] + "/trace.json.gz", "wt") as file:
         json.dump(dict(os.environ), file)
 """

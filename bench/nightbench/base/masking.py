@@ -158,8 +158,7 @@ def mask_file(path: Path) -> None:
     if not secrets or not os.access(path, os.R_OK | os.W_OK) or not path.stat().st_size:
         return
     if path.suffix == ".gz":
-        _mask_gzipped(path)
-        return
+        _mask_gzipped(path)  # and below as any file, in case that it only has the name
     overlap = max(map(len, secrets))
     with path.open("r+b") as file:
         for start in range(0, path.stat().st_size, _FILE_CHUNK_BYTES):
