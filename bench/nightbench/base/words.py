@@ -1,5 +1,6 @@
 """Numbers, counts and lists as they are written in messages."""
 
+import math
 from collections.abc import Iterable
 
 
@@ -23,3 +24,8 @@ def listed(texts: Iterable[str], most: int, separator: str = ", ") -> str:
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def duration(seconds: float) -> str:
+    """Rounded up."""
+    return f"{math.ceil(seconds)} s" if seconds < 120 else f"{math.ceil(seconds / 60)} min"

@@ -22,6 +22,7 @@ from nightbench.envs.cache import MANIFEST
 from nightbench.envs.checkouts import Repository
 from nightbench.envs.environment import CheckedOut, Environment, Interpreter, Inventory, compile_caches, setup_log
 from nightbench.envs.installer import installer_for
+from nightbench.envs.jobs import Imports
 from nightbench.envs.lock import require_locked_archives
 from nightbench.envs.nightlies import check_age
 from nightbench.envs.populate import Populator
@@ -150,7 +151,7 @@ def require_packages(packages: list[str], inventory: Inventory, python: str) -> 
 
 
 def check_torch(
-    environment: Environment, device: str, variables: Mapping[str, str], runtime: Runtime
+    environment: Environment, device: str, variables: Mapping[str, str], runtime: Runtime, imports: Imports | None
 ) -> dict[str, Any]:
     """Returns the answer of the worker's `probe` job."""
     with failing_as(EnvironmentFailure, "check torch"):
@@ -158,7 +159,7 @@ def check_torch(
         earlier = files.read_json_object(memo) if environment.reused and not variables else None
         torch: dict[str, Any] = (earlier or {}).get(circumstances, {})
         if torch.get("device") != "cpu":
-            torch = _probe(environment, device, variables, runtime)
+            torch = _probe(environment, device, variables, runtime, imports)
             memo.write_text(json.dumps({circumstances: torch}), "utf-8")  # in place: a kill leaves no temporary file
     runtime.console.say(f"torch {torch['version']} works on {torch['device_name'] or torch['device']}")
     return torch
@@ -173,13 +174,15 @@ def _circumstances(environment: Environment, device: str) -> str:
     return files.short_digest([boot_id(), usable_cpus(), device, relevant, sizes])
 
 
-def _probe(environment: Environment, device: str, variables: Mapping[str, str], runtime: Runtime) -> dict[str, Any]:
+def _probe(
+    environment: Environment, device: str, variables: Mapping[str, str], runtime: Runtime, imports: Imports | None
+) -> dict[str, Any]:
     inventory, interpreter = environment.inventory, environment.interpreter.with_variables(variables)
     installed, where = inventory.packages.get("torch"), environment.name if environment.spec else interpreter.python
     failure = f"the suite needs torch, and {where} has none"
     if installed:
         failure = f"torch {installed} does not work in {where}"
-    torch: dict[str, Any] = interpreter.ask(runtime.guard, "probe", {"device": device}, failure)
+    torch: dict[str, Any] = interpreter.ask(runtime.guard, "probe", {"device": device}, failure, imports=imports)
     is_editable = inventory.origins.get("torch", {}).get("dir_info", {}).get("editable")
     in_place = is_editable or interpreter.container or Path(torch["file"]).is_relative_to(inventory.prefix)
     if environment.installs_torch and installed and not (in_place and _same_build(torch["version"], installed)):

@@ -12,9 +12,9 @@ from nightbench.base.errors import EnvironmentFailure, Failure
 from nightbench.base.files import short_digest
 from nightbench.base.masking import declare_secrets_in, is_secret, public_variables
 from nightbench.envs.container import Container
-from nightbench.envs.jobs import Job
+from nightbench.envs.jobs import STARTUP, WORKER, Imports, Job
 from nightbench.guard.client import Guard
-from nightbench.guard.command import Command, Finished
+from nightbench.guard.command import Command, Finished, Fork, Pinning
 from nightbench.guard.runtime import Runtime
 from nightbench.specs.envspec import Checkout, EnvSpec
 
@@ -22,6 +22,14 @@ from nightbench.specs.envspec import Checkout, EnvSpec
 # seconds compiling torch, as uv installs no bytecode.
 _LEAKS = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "PYTHONDONTWRITEBYTECODE")
 _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD", "NIGHTBENCH_OWNER")
+# No import reads these, so forks of one template may differ in them.
+_READ_LATER = (
+    "NIGHTBENCH_CODE_",
+    "NIGHTBENCH_EVIDENCE_FILE",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+)
 _JOB_SECONDS, _ACTIVATION_SECONDS = 600, 1800
 
 
@@ -35,6 +43,7 @@ class Interpreter:
     isolated: bool = True
     container: Container | None = None
     startup: Sequence[Path] = ()  # folders with a sitecustomize.py. They go before whatever PYTHONPATH a process gets
+    pinning: Pinning = field(default_factory=Pinning)
 
     def with_variables(self, variables: Mapping[str, str]) -> Self:
         return replace(self, variables={**self.variables, **variables})
@@ -67,7 +76,20 @@ class Interpreter:
         if self.startup:
             folders = [*map(str, self.startup), variables.get("PYTHONPATH")]
             variables |= {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
-        return Command(argv, variables, cwd)
+        return Command(argv, variables, cwd, pinning=self.pinning)
+
+    def command_for(self, job: Job, cwd: Path, *more_arguments: str) -> Command:
+        argv = [*job.argv(self.python), *more_arguments]
+        return self.forking(self.command(argv, {}, cwd), job.imports)
+
+    def forking(self, command: Command, imports: Imports | None) -> Command:
+        """A worker's command, with the template from which it can be forked."""
+        if not imports or self.container:
+            return command
+        plain = replace(self, startup=[folder for folder in self.startup if folder != STARTUP])
+        argv = [self.python, str(WORKER / "main.py"), "--template", *imports.modules]
+        template = plain.command(argv, {}, WORKER, without=_READ_LATER)
+        return replace(command, fork=Fork(template, imports.modules, command.argv[2:], list(map(str, imports.folders))))
 
     def run(
         self,
@@ -79,7 +101,9 @@ class Interpreter:
         **options: Any,
     ) -> Finished:
         """By default in the task's scratch folder. `options` are those of `Guard.run`."""
-        command = self.command(argv, variables or {}, cwd or guard.scratch, without)
+        return self.run_command(guard, self.command(argv, variables or {}, cwd or guard.scratch, without), **options)
+
+    def run_command(self, guard: Guard, command: Command, **options: Any) -> Finished:
         if self.container:
             secrets = {name: os.environ[name] for name in self.secrets if name in os.environ}
             return self.container.run(guard, command, secrets, **options)
@@ -93,10 +117,11 @@ class Interpreter:
         failure: str,
         kind: type[Failure] = EnvironmentFailure,
         timeout: float | None = _JOB_SECONDS,
+        imports: Imports | None = None,
     ) -> Any:
         """The result of a worker job that is not a case. `failure` begins the message if there is none."""
-        job = Job.create(guard, job_name, arguments)
-        finished = self.run(guard, job.argv(self.python), timeout=timeout)
+        job = Job.create(guard, job_name, arguments, imports)
+        finished = self.run_command(guard, self.command_for(job, guard.scratch), timeout=timeout)
         if (reply := job.take_reply()) and reply["status"] == "ok":
             return reply["result"]
         reason = reply["error"] if reply else f"the process {finished.ending}\n{finished.last_lines(8)}"

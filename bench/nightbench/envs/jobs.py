@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +15,25 @@ from nightbench.guard.client import Guard
 
 FORMAT = 1
 WORKER = PACKAGE / "worker"
+STARTUP = WORKER / "startup"
+
+
+@dataclass(frozen=True)
+class Imports:
+    """What a job's process may find imported, so that it can be forked from a template."""
+
+    modules: tuple[str, ...] = ("torch", ".function")  # the worker's own begin with a dot
+    folders: Sequence[Path] = ()  # that the job puts first on sys.path. They must hide none of those
 
 
 @dataclass(frozen=True)
 class Job:
     folder: Path
+    imports: Imports | None = None
 
     @classmethod
-    def create(cls, guard: Guard, name: str, arguments: Mapping[str, object]) -> "Job":
-        job = cls(guard.scratch_folder(name))
+    def create(cls, guard: Guard, name: str, arguments: Mapping[str, object], imports: Imports | None = None) -> "Job":
+        job = cls(guard.scratch_folder(name), imports)
         request = {"format": FORMAT, "job": name, "arguments": arguments, "reply": str(job.folder / "reply.json")}
         (job.folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
         return job

@@ -9,8 +9,11 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Any
 
 import psutil
 
@@ -98,24 +101,32 @@ class Ticker:
         return self._due - now
 
 
-class Child:
-    def __init__(self, link: Link, command: Command, owner: str, output: Output) -> None:
-        """`owner` marks the child's processes, so that they can be found even when their guardian is dead."""
-        self.command, self._link, self._owner, self._output = command, link, owner, output
+class Child(ABC):
+    def __init__(self, command: Command, output: Output) -> None:
+        self.command, self._output = command, output
         self._tree: list[psutil.Process] = []
         self._counted = -math.inf
         self.running = self.timed_out = False
         self._seconds_waited, self._resumptions = 0.0, signals.resumptions()
 
-    def start(self, lingers: bool = False) -> None:
-        """A child that `lingers` has ended only when its last descendant has."""
-        argv, cwd = list(self.command.argv), str(self.command.cwd or os.getcwd())
-        variables = {**self.command.variables, processes.OWNER_VARIABLE: self._owner}
-        manner = {"lingers": lingers, "is_timed": self.command.is_timed}
-        with signals.deferred():
-            self._link.send(Order.START, self._output.writers, argv=argv, variables=variables, cwd=cwd, **manner)
-            self.running = True
-            self._output.close_writers()
+    @abstractmethod
+    def processes(self) -> list[psutil.Process]:
+        """The child and all its descendants."""
+
+    @abstractmethod
+    def _ending(self) -> int:
+        """A descriptor that becomes readable when the child has ended."""
+
+    @abstractmethod
+    def _take_report(self) -> dict[str, Any]:
+        """Of the ended child. When this returns, it is not `running`, and its whole process tree is gone."""
+
+    @abstractmethod
+    def _ask_to_stop(self) -> None: ...
+
+    @property
+    def printed(self) -> str:
+        return self._output.tail
 
     def wait(self, timeout: float, ticker: Ticker, or_readable: int | None = None) -> None:
         """Returns when the child has ended, when all waits for it reach `timeout`, or when there is something to read.
@@ -132,23 +143,15 @@ class Child:
             if or_readable in ready:
                 return
 
-    def _attend(self, seconds: float | None, others: Sequence[int] = ()) -> list[int]:
-        guardian = self._link.connection.fileno()
-        if guardian in (ready := self._output.read(seconds, [guardian, *others])):
-            with self._link.talking() as connection:
-                self.running = False
-                self._report, _ = receive(connection)
+    def _attend(self, seconds: float | None, others: Iterable[int] = ()) -> list[int]:
+        if (ending := self._ending()) in (ready := self._output.read(seconds, [ending, *others])):
+            self._report = self._take_report()
         return ready
-
-    def _processes(self) -> list[psutil.Process]:
-        return psutil.Process(self._link.guardian.pid).children(recursive=True)
 
     def suspend(self, recount: bool = False) -> None:
         """Stops the child and all its descendants, so that not even a spinning thread takes time from others."""
         if recount or time.monotonic() - self._counted > _RECOUNT_SECONDS:
-            with suppress(psutil.Error):
-                self._tree = self._processes()
-            self._counted = time.monotonic()
+            self._tree, self._counted = self.processes(), time.monotonic()
         processes.suspend(self._tree)
 
     def resume(self) -> None:
@@ -160,8 +163,7 @@ class Child:
         """When this returns, the child's whole process tree is gone."""
         with signals.deferred():
             if self.running:
-                with suppress(ConnectionError):  # a dead guardian is noticed below
-                    send(self._link.connection, order=Order.STOP)
+                self._ask_to_stop()
             while self.running:
                 # A log that cannot be written must not keep the child alive.
                 with suppress(OSError):
@@ -175,20 +177,55 @@ class Child:
         return Finished(report["code"], self.timed_out, report["seconds"], output, stdout, was_paused)
 
 
-class BackgroundChild(Child):
+class GuardedChild(Child):
+    """One that a guardian starts."""
+
+    def __init__(self, link: Link, command: Command, owner: str, output: Output) -> None:
+        """`owner` marks the child's processes, so that they can be found even when their guardian is dead."""
+        super().__init__(command, output)
+        self._link, self._owner = link, owner
+
+    def start(self, lingers: bool = False, stdin: int | None = None) -> None:
+        """A child that `lingers` has ended only when its last descendant has."""
+        argv, cwd = list(self.command.argv), str(self.command.cwd or os.getcwd())
+        variables = {**self.command.variables, processes.OWNER_VARIABLE: self._owner}
+        manner = {"lingers": lingers, "is_timed": self.command.is_timed, "pinning": asdict(self.command.pinning)}
+        descriptors = self._output.writers + ([] if stdin is None else [stdin])
+        with signals.deferred():
+            self._link.send(Order.START, descriptors, argv=argv, variables=variables, cwd=cwd, **manner)
+            self.running = True
+            self._output.close_writers()
+
+    def processes(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return psutil.Process(self._link.guardian.pid).children(recursive=True)
+        return []
+
+    def _ending(self) -> int:
+        return self._link.connection.fileno()
+
+    def _take_report(self) -> dict[str, Any]:
+        with self._link.talking() as connection:
+            self.running = False
+            return receive(connection)[0]
+
+    def _ask_to_stop(self) -> None:
+        with suppress(ConnectionError):  # a dead guardian is noticed in waiting for its answer
+            send(self._link.connection, order=Order.STOP)
+
+
+class BackgroundChild(GuardedChild):
     """A child that runs beside the chain, such as a server. A thread passes its output on."""
 
     ended: Finished | None = None  # set if it ended by itself
 
-    def start(self, lingers: bool = True) -> None:
-        super().start(lingers)
+    def start(self, lingers: bool = True, stdin: int | None = None) -> None:
+        super().start(lingers, stdin)
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
 
     def pids(self) -> list[int]:
-        with suppress(psutil.Error):
-            return [process.pid for process in self._processes()]
-        return []
+        return [process.pid for process in self.processes()]
 
     def _follow(self) -> None:
         while self._output.readers:

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.base import files, signals
+from nightbench.base.errors import GuardianLost
 from nightbench.base.launch import LIFELINE_VARIABLE
 from nightbench.base.masking import mask
-from nightbench.guard.child import BackgroundChild, Child, Link, Ticker
+from nightbench.guard.child import BackgroundChild, Child, GuardedChild, Link, Ticker
 from nightbench.guard.command import Command, Finished, Output
+from nightbench.guard.forks import Forks
 from nightbench.guard.guardian import Order, receive, send
 from nightbench.guard.journal import UNDO_COMMAND_SECONDS, Entry, Journal, Outcome, UndoTable
 
@@ -28,6 +30,7 @@ class Guard:
         self.until_closed = ExitStack()  # unwound after the cleanup
         self.beside: list[BackgroundChild] = []
         self._spare_links: list[Link] = []  # to guardians that have no child just now
+        self.forks = Forks(self._template)
         self._kept = 0  # the journal's entries up to this number outlast the task that made them
         self._scratch: Path | None = None
         lifeline = os.environ.pop(LIFELINE_VARIABLE, None)
@@ -91,7 +94,7 @@ class Guard:
 
         `output` takes the options of `Output`: `capture_stdout`, `log_captured` and `echo`.
         """
-        with self._child(self._guardian(), replace(command, is_timed=is_timed), log, **output) as child:
+        with self._child(self._guardian, replace(command, is_timed=is_timed), log, **output) as child:
             child.wait(timeout or math.inf, Ticker(tick))
             child.stop()
             return child.finished()
@@ -100,20 +103,37 @@ class Guard:
     def child(self, command: Command, log: Path) -> Iterator[Child]:
         """A child that lives beside others, and is gone after the block."""
         with ExitStack() as stack:
-            with signals.deferred():
-                link = self._spare_links.pop() if self._spare_links else self._extra_guardian()
-                stack.callback(self._spare_links.append, link)
-            yield stack.enter_context(self._child(link, command, log))
+            yield stack.enter_context(self._child(lambda: self._borrow_guardian(stack), command, log))
+
+    def _borrow_guardian(self, stack: ExitStack) -> Link:
+        with signals.deferred():
+            link = self._spare_links.pop() if self._spare_links else self._extra_guardian()
+            stack.callback(self._spare_links.append, link)
+        return link
 
     @contextmanager
-    def _child(self, link: Link, command: Command, log: Path | None, **output: Any) -> Iterator[Child]:
+    def _template(self, command: Command, stdin: int) -> Iterator[GuardedChild]:
+        with ExitStack() as stack:
+            child = GuardedChild(
+                self._borrow_guardian(stack), command, self._owner, stack.enter_context(closing(Output()))
+            )
+            stack.callback(child.stop)
+            child.start(stdin=stdin)
+            yield child
+
+    @contextmanager
+    def _child(self, link: Callable[[], Link], command: Command, log: Path | None, **options: Any) -> Iterator[Child]:
         with ExitStack() as stack:
             log_file = stack.enter_context(log.open("ab")) if log else None
             if log_file:
                 log_file.write(os.fsencode(mask(f"$ {shlex.join(command.argv)}\n")))
-            child = Child(link, command, self._owner, stack.enter_context(closing(Output(log_file, **output))))
-            stack.callback(child.stop)
-            child.start()
+            output = stack.enter_context(closing(Output(log_file, **options)))
+            if child := self.forks.start(command, output):
+                stack.callback(child.stop)
+            else:
+                child = GuardedChild(link(), command, self._owner, output)
+                stack.callback(child.stop)
+                child.start()
             yield child
 
     def start(self, command: Command, echo: Callable[[str], None]) -> None:
@@ -159,6 +179,7 @@ class Guard:
 
     def end_task(self) -> None:
         """Frees what one task of a chain used, so that the next can use it. What fails is tried again by `close`."""
+        self.forks.close()
         self.undo([entry for entry in self.entries_of_task() if entry.kind != "processes"])
         self._scratch = None
         self._dismiss_spare_guardians()
@@ -180,6 +201,8 @@ class Guard:
         """Undo all that the journal still holds, and let the guardian go."""
         outcome = Outcome()
         with self.until_closed:
+            with suppress(GuardianLost):  # the journal ends what that leaves
+                self.forks.close()
             self._dismiss_spare_guardians()
             for process in reversed(self.beside):
                 process.end()

@@ -12,11 +12,29 @@ from nightbench.base.masking import StreamMasker, public_variables
 
 
 @dataclass(frozen=True)
+class Pinning:
+    cpus: tuple[int, ...] = ()
+    numa_node: int | None = None  # whose memory alone it gets
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A quicker way to start a command. Of its variables, the fork gets those that the template lacks."""
+
+    template: "Command"
+    modules: tuple[str, ...]  # that the template imports
+    arguments: Sequence[str]
+    folders: Sequence[str] = ()  # that the child will search for modules first
+
+
+@dataclass(frozen=True)
 class Command:
     argv: Sequence[str]
     variables: Mapping[str, str] = field(default_factory=public_variables)
     cwd: Path | None = None
     is_timed: bool = False  # then it is watched for pauses
+    pinning: Pinning = Pinning()
+    fork: Fork | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +111,13 @@ class Output:
         return ready
 
     @property
+    def tail(self) -> str:
+        return self._tail.decode(errors="replace")
+
+    def add(self, masked: str) -> None:
+        self._pass_on(masked.encode())
+
+    @property
     def could_fill_a_pipe(self) -> bool:
         return self._total > _SMALLEST_PIPE_BYTES
 
@@ -125,7 +150,7 @@ class Output:
         if self._log and (beyond := self._total - MOST_LOG_BYTES) > 0:
             note = f"\n[the log is at its limit: {max(0, beyond - len(self._tail)):,} bytes are left out]\n"
             self._log.write(note.encode() + self._tail[-beyond:])
-        return self._tail.decode(errors="replace"), os.fsdecode(bytes(self._captured))
+        return self.tail, os.fsdecode(bytes(self._captured))
 
     def close(self) -> None:
         self.close_writers()

@@ -119,7 +119,7 @@ class Guardian:
         match message["order"]:
             case Order.START:
                 self._lingers, self._is_timed = message["lingers"], message["is_timed"]
-                self._start_child(message["argv"], message["variables"], message["cwd"], *descriptors)
+                self._start_child(message, descriptors)
             case Order.STOP:
                 self._finish_child()
             case Order.HOLD:
@@ -132,8 +132,9 @@ class Guardian:
                 send(self._host)
         return bool(message["order"] != Order.LEAVE)
 
-    def _start_child(self, argv: list[str], variables: dict[str, str], cwd: str, stdout: int, stderr: int) -> None:
-        self._child, self._started = processes.spawn(argv, variables, cwd, stdout, stderr)
+    def _start_child(self, message: dict[str, Any], streams: list[int]) -> None:
+        argv, variables, cwd = message["argv"], message["variables"], message["cwd"]
+        self._child, self._started = processes.spawn(argv, variables, cwd, streams, **message["pinning"])
         self._was_paused, self._next_look = False, time.monotonic() + _LOOK_SECONDS
         if not self._child:
             send(self._host, code=_NOT_STARTED, seconds=0, was_paused=False)
@@ -161,7 +162,7 @@ def _run_for_undo(argv: Sequence[str], cwd: str | None = None) -> tuple[int, str
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as output:
         code = _NOT_STARTED
-        if child := processes.spawn(argv, os.environ, cwd, writer, os.dup(writer))[0]:
+        if child := processes.spawn(argv, os.environ, cwd, [writer, os.dup(writer)])[0]:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(UNDO_COMMAND_SECONDS)
             code = processes.end_tree(child)

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import platform
 import signal
 import struct
 import subprocess
@@ -15,6 +16,8 @@ import psutil
 
 OWNER_VARIABLE = "NIGHTBENCH_OWNER"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}.get(platform.machine())  # the system call's number
+_MPOL_BIND, _MOST_NODES = 2, 1024
 _GRACE_SECONDS = 0.3
 # A process that frees tens of gigabytes of GPU memory takes seconds to die, even of SIGKILL.
 _PATIENCE_SECONDS = 20.0
@@ -31,17 +34,34 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def _bind_memory(node: int) -> None:
+    nodes = (1 << node).to_bytes(_MOST_NODES // 8, "little")
+    if ctypes.CDLL(None, use_errno=True).syscall(SET_MEMPOLICY, _MPOL_BIND, nodes, ctypes.c_ulong(_MOST_NODES)):
+        os.write(2, f"cannot bind the memory to NUMA node {node}: {os.strerror(ctypes.get_errno())}\n".encode())
+        os._exit(1)
+
+
 def spawn(
-    argv: Sequence[str], variables: Mapping[str, str], cwd: str | None, stdout: int, stderr: int
+    argv: Sequence[str],
+    variables: Mapping[str, str],
+    cwd: str | None,
+    streams: Sequence[int],
+    cpus: Sequence[int] = (),
+    numa_node: int | None = None,
 ) -> tuple[subprocess.Popen[bytes] | None, float]:
     """Returns the child and the time of its start, or None if it cannot start, with the reason on its stderr.
 
-    Closes `stdout` and `stderr` here.
+    `streams` are its stdout, its stderr and perhaps its stdin. They are closed here.
     """
+    stdout, stderr, stdin, *_ = *streams, subprocess.DEVNULL
     started = mmap.mmap(-1, 8)  # the child notes it, because on a busy core it may run long before we do again
 
     def before_exec() -> None:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if cpus:
+            os.sched_setaffinity(0, cpus)
+        if numa_node is not None:
+            _bind_memory(numa_node)
         struct.pack_into("d", started, 0, time.monotonic())
 
     try:
@@ -49,21 +69,21 @@ def spawn(
             argv,
             env=variables,
             cwd=cwd,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=stdout,
             stderr=stderr,
             start_new_session=True,
             preexec_fn=before_exec,
         )
         return child, struct.unpack("d", started)[0]
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
         with suppress(OSError):
             os.write(stderr, os.fsencode(f"cannot start {argv[0]}: {error}\n")[:4096])
         return None, 0.0
     finally:
         started.close()
-        os.close(stdout)
-        os.close(stderr)
+        for stream in streams:
+            os.close(stream)
 
 
 def suspend(processes: Sequence[psutil.Process]) -> None:
@@ -105,7 +125,7 @@ def end_tree(child: subprocess.Popen[bytes]) -> int:
             return []
         return psutil.Process().children(recursive=True)
 
-    _end(remaining)
+    end(remaining)
     if sys.platform != "linux":
         # With no subreaper, the process group is the only hold on orphans.
         with suppress(OSError):
@@ -135,7 +155,7 @@ def end_marked(owner: str) -> list[int]:
                     found.update([process, *process.children(recursive=True)])
         return [process for process in found if process.pid not in spared and _is_alive(process)]
 
-    return [process.pid for process in _end(remaining)]
+    return [process.pid for process in end(remaining)]
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -145,7 +165,8 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _end(remaining: Callable[[], list[psutil.Process]]) -> list[psutil.Process]:
+def end(remaining: Callable[[], list[psutil.Process]]) -> list[psutil.Process]:
+    """Returns those that would not end."""
     started = time.monotonic()
     asked: set[psutil.Process] = set()
     while (processes := remaining()) and (waited := time.monotonic() - started) < _PATIENCE_SECONDS:

@@ -13,7 +13,7 @@ from nightbench.judge.judging import Judge, NoiseOf
 from nightbench.measure.measure import measure
 from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
-from nightbench.measure.sides import Side, prepare
+from nightbench.measure.sides import Side, prepare_for_pairs
 from nightbench.measure.workbench import Workbench
 from nightbench.model.digest import describe
 from nightbench.model.run import Run
@@ -46,7 +46,7 @@ def compare_requests(
     """`adding_to` are the two runs of a stored comparison that gets more pairs."""
     workbench = Workbench(runtime, head)
     plans = [workbench.plan(request) for request in (base, head)]
-    sides = [prepare(plan)[0] for plan in plans]
+    sides = prepare_for_pairs(plans)
     if base.as_asked() == head.as_asked() and base.commit != head.commit and not (base.repeats or head.repeats):
         require_one_torch(*sides)
     return compare_sides(sides, "compare", is_clear, adding_to)

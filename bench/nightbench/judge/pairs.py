@@ -4,14 +4,18 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
+from nightbench.base.words import duration
 from nightbench.model import units
 from nightbench.model.run import CaseRecord
 from nightbench.model.verdict import Finding
 from nightbench.stats import comparison
-from nightbench.stats.comparison import worsening
+from nightbench.stats.comparison import FAR_WORSE, MUCH_WORSE, standard_error, worsening
+
+_ADVICE_HOLDS = 0.85  # of the time
 
 
 class Process(NamedTuple):
@@ -48,18 +52,22 @@ class Pairs:
     seconds: float  # that a pair takes
     error_rate: float
     min_change: float
+    least_scatter: float = 0.0  # of the differences, as the samples within a pair show it
 
     @classmethod
     def of(cls, sides: Sequence[Sequence[Process]], better: str, error_rate: float, min_change: float) -> Self | None:
+        if last_search_found_stalls([[each.entry for each in side] for side in sides]):
+            sides = [[each for each in side if "brief" not in each.entry.details] for side in sides]
         base, head = ({each.entry.pair: each for each in side if each.entry.pair is not None} for side in sides)
         if not (both := [(base[number], head[number]) for number in sorted(base.keys() & head.keys())]):
             return None
         seconds = statistics.median(_seconds(*pair) for pair in both)
         matches = [_matched_samples(*pair) for pair in both]
         # A neighbour that comes or goes between two turns spoils many matches, so only the middle one is trusted.
-        differences = [statistics.median(worsening(*values, better) for values in own) for own in matches]
+        changes = [[worsening(*values, better) for values in own] for own in matches]
+        differences = list(map(statistics.median, changes))
         values = [[statistics.median(match[side] for match in own) for own in matches] for side in (0, 1)]
-        return cls(differences, values, seconds, error_rate, min_change)
+        return cls(differences, values, seconds, error_rate, min_change, standard_error(changes[-1]))
 
     @property
     def levels(self) -> list[float]:
@@ -73,12 +81,35 @@ class Pairs:
         change = max(map(abs, self.differences)) if math.isinf(finding.low) else finding.change or 0.0
         return change >= math.log1p(self.min_change)
 
+    @cached_property
+    def suspicion(self) -> float:
+        """How much worse it looks. Zero unless that would matter."""
+        change = comparison.estimate(self.differences)
+        return change if change >= math.log1p(self.min_change) else 0.0
+
+    @property
+    def may_be_much_worse(self) -> bool:
+        """Whether it looks so, or the pairs scatter so widely that far worse is still plausible."""
+        count = len(self.differences)
+        reach = 2 * max(self.least_scatter, statistics.stdev(self.differences) if count > 1 else 0) / math.sqrt(count)
+        plausible = comparison.estimate(self.differences) + reach
+        return self.suspicion >= MUCH_WORSE or plausible >= max(FAR_WORSE, math.log1p(self.min_change))
+
+    def to_settle(self, confidence: float) -> int | None:
+        return comparison.pairs_to_settle(
+            self.differences, self.error_rate, self.min_change, self.least_scatter, confidence
+        )
+
     def remedy(self) -> str:
-        """What would settle an undecided metric."""
-        if not (more := comparison.pairs_to_settle(self.differences, self.error_rate, self.min_change)):
-            return "only a quieter machine"
-        seconds = more * self.seconds
-        return f"about {math.ceil(seconds)} s more" if seconds < 120 else f"about {math.ceil(seconds / 60)} min more"
+        """What would settle an undecided metric. One more pair's time is for a new start."""
+        more = self.to_settle(_ADVICE_HOLDS)
+        return f"about {duration((more + 1) * self.seconds)} more" if more else "only a quieter machine"
+
+
+def last_search_found_stalls(sides: Sequence[Sequence[CaseRecord]]) -> bool:
+    """Then a brief pair proves nothing, as it may have ended before the next stall."""
+    searches = ([entry for entry in side if "brief" not in entry.details] for side in sides)
+    return any("stalls" in entries[-1].details for entries in searches if entries)
 
 
 def _matched_samples(base: Process, head: Process) -> list[tuple[float, float]]:
@@ -94,5 +125,4 @@ def _matched_samples(base: Process, head: Process) -> list[tuple[float, float]]:
 
 
 def _seconds(*pair: Process) -> float:
-    seconds = [process.entry.seconds for process in pair]
-    return max(seconds) if pair[0].entry.details.get("stopped") == "turns" else sum(seconds)
+    return float(pair[0].entry.details.get("pair_seconds") or sum(process.entry.seconds for process in pair))

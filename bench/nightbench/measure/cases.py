@@ -1,4 +1,4 @@
-"""Runs the cases of one run, each in a fresh process, and stores each as it ends."""
+"""Runs the cases of one run, each in a process of its own, and stores each as it ends."""
 
 import fnmatch
 import math
@@ -25,7 +25,6 @@ from nightbench.report.table import headline
 from nightbench.specs.documents import as_text
 from nightbench.workloads.base import Case, CaseContext, Measurement, Paused, RunJob, Suite
 
-_PAIRS_WITH_EVIDENCE = 2
 _MOST_ATTEMPTS = 3
 _ALWAYS_PAUSED = f"it was stopped or held up in each of {_MOST_ATTEMPTS} attempts, and a pause is not its time"
 _INDUCTOR, _TRITON = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
@@ -66,7 +65,12 @@ class CaseRunner:
         self.run.store_case(index, entries[0], entries[1:])
 
     def attempt(
-        self, index: int, case: Case, pair: int | None = None, run_in_turns: RunJob | None = None
+        self,
+        index: int,
+        case: Case,
+        pair: int | None = None,
+        with_evidence: bool = True,
+        run_in_turns: RunJob | None = None,
     ) -> list[CaseRecord]:
         """Returns the case's entry, then those of its parts."""
         folder = Path("cases", f"{index + 1:03}-{slug(mask(case.title))}")
@@ -81,7 +85,7 @@ class CaseRunner:
         record.log = str(folder / "log.txt")
         if not pair:  # a repeat that is cut short leaves nothing to resume
             self.run.store_case(index, record)
-        with self._variables_for(self.run.folder / folder, device, pair) as variables:
+        with self._variables_for(self.run.folder / folder, device, pair, with_evidence) as variables:
             for _ in range(_MOST_ATTEMPTS):
                 context = self._context(case, self.run.folder / folder, device, variables)
                 context = self.witness.watching(case, replace(context, is_repeat=bool(pair)))
@@ -116,10 +120,11 @@ class CaseRunner:
         return [record, *parts]
 
     @contextmanager
-    def _variables_for(self, folder: Path, device: str, pair: int | None) -> Iterator[dict[str, str]]:
+    def _variables_for(
+        self, folder: Path, device: str, pair: int | None, with_evidence: bool
+    ) -> Iterator[dict[str, str]]:
         runtime = self.side.plan.runtime
-        wants_evidence = runtime.settings.evidence and (pair or 0) < _PAIRS_WITH_EVIDENCE
-        variables = evidence.variables(folder) if wants_evidence else {}
+        variables = evidence.variables(folder) if with_evidence and runtime.settings.evidence else {}
         caches = self._fresh_caches(device) if pair is not None else []
         folders = {name: runtime.guard.scratch_folder("cache") for name in caches}
         try:

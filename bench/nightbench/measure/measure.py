@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from statistics import median
 
@@ -31,7 +31,7 @@ _USUAL_OF, _FEWEST_FOR_USUAL = 9, 2
 def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) -> list[Verdict]:
     """Two sides are also compared, until `is_clear` says so of each case."""
     runtime, verdicts = sides[-1].plan.runtime, []
-    with runs.of(sides):
+    with runs.of(sides), closing(runtime.guard.forks):
         # After the slow downloads, and before the upload: the GPUs are held for as short a time as can be.
         runtime.console.step(f"Pairs of {sides[0].label} and {sides[1].label}" if runs.purpose else "Machine")
         _name_withheld_variables(sides[-1])
@@ -43,7 +43,7 @@ def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) 
             for runner in () if runs.purpose else runners:
                 runner.run_unfinished()
             if len(runners) == 2:
-                from nightbench.measure.pairs import Pairing  # NumPy is slow to import
+                from nightbench.measure.rounds import Pairing  # NumPy is slow to import
 
                 verdicts = runs.opened[1].record.verdicts = Pairing(runners, runtime, is_clear).compare()
             for run in runs.opened:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from nightbench.base.errors import BadInput
 from nightbench.envs.build import check_torch
 from nightbench.envs.environment import Environment
+from nightbench.envs.jobs import Imports
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.host import CpuClaim, LoadWatch
 from nightbench.machine.other_processes import Neighbours, Patience
@@ -136,6 +137,11 @@ def place(environment: Environment, cases: list[Case], selection: Selection, run
     return Placement(runtime.driver, selection, torch, in_container, indexes)
 
 
+def shared_imports(cases: list[Case], runtime: Runtime) -> Imports | None:
+    """Those of a template that can serve the probe, and then the cases."""
+    return Imports() if runtime.settings.fork and any(case.workload.needs_torch for case in cases) else None
+
+
 def _probe(environment: Environment, cases: list[Case], selection: Selection, runtime: Runtime) -> TorchRecord:
     device = runtime.settings.device.partition(":")[0]
     cpu_build = environment.inventory.packages.get("torch", "").endswith("cpu")
@@ -145,10 +151,11 @@ def _probe(environment: Environment, cases: list[Case], selection: Selection, ru
         device = "cpu" if cpu_build else "cuda-if-built"
     elif device == "auto" and selection.is_hidden:
         device = "cpu"
+    imports = shared_imports(cases, runtime)
     # Even one small operation would flag another run's case as having shared its GPU.
     with exclusive(Selection() if device == "cpu" else selection, runtime) as taken:
         variables = (taken if taken.gpus else selection).variables(runtime.driver)
-        return TorchRecord.model_validate(check_torch(environment, device, variables, runtime)).without("file")
+        return TorchRecord.model_validate(check_torch(environment, device, variables, runtime, imports)).without("file")
 
 
 def _warn_of_unwatched(torch: TorchRecord, runtime: Runtime) -> None:

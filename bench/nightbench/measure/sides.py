@@ -16,10 +16,11 @@ from nightbench.envs.build import Surroundings, build_environment, existing_envi
 from nightbench.envs.environment import Environment
 from nightbench.envs.lock import lock_text
 from nightbench.envs.swap import BASE, SWAPPED, check_swap_fits, prove_swap, swapped_environment
+from nightbench.guard.command import Command
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.leftovers import finish_earlier_cleanups
 from nightbench.machine.selection import Selection, exclusive
-from nightbench.measure.placement import Placement, place
+from nightbench.measure.placement import Placement, place, shared_imports
 from nightbench.measure.plan import Plan, check_plan_fits, locate_models, surroundings
 from nightbench.workloads.base import Case
 from nightbench.workloads.harness import Harness, ListedCase, is_unlisted
@@ -67,14 +68,30 @@ class Side:
 
 def prepare(plan: Plan) -> list[Side]:
     """One side, or the two variants of a swap."""
+    return _in_environment(*_with_environment(plan))
+
+
+def prepare_for_pairs(plans: Sequence[Plan]) -> list[Side]:
+    """Their environments import torch at the same time, for the probe and for the first pairs."""
+    begun, runtime = list(map(_with_environment, plans)), plans[-1].runtime
+    interpreters = [(e.interpreter.with_variables(p.selection.variables(runtime.driver)), p) for p, e, _ in begun]
+    commands = (each.forking(Command([]), shared_imports(plan.cases, runtime)) for each, plan in interpreters)
+    runtime.guard.forks.prepare(commands, ahead=True)
+    return [_in_environment(*each)[0] for each in begun]
+
+
+def _with_environment(plan: Plan) -> tuple[Plan, Environment, dict[ModelRef, Source]]:
     runtime, request = plan.runtime, plan.request
     finish_earlier_cleanups(runtime.guard, runtime.settings.state_dir, runtime.console)
     if request.label:
         runtime.console.step(f"Side {request.label}")
     check_plan_fits(plan)
     sources = locate_models(plan)
-    around = surroundings(plan, sources)
-    environment = _environment(plan, around)
+    return plan, _environment(plan, surroundings(plan, sources)), sources
+
+
+def _in_environment(plan: Plan, environment: Environment, sources: dict[ModelRef, Source]) -> list[Side]:
+    runtime, around = plan.runtime, surroundings(plan, sources)
     _require_versions_of_run(environment, plan)
     placement = place(environment, plan.cases, plan.selection, runtime)
     if placement.torch and placement.device == "cpu":
@@ -119,6 +136,7 @@ def _build(plan: Plan, environment: Environment) -> None:
     commands = {tuple(words): suite for suite in suites for words in build_commands(suite) or ()}
     for words, suite in commands.items():
         argv = [fill_in(plan.tree.moved(word), values) for word in words]
+        runtime.guard.forks.close()  # the build may replace what a template has imported
         runtime.console.say(f"building with {shlex.join(argv)}")
         with_secrets = interpreter.with_secrets(suite.file.secrets)
         if not (finished := with_secrets.run(runtime.guard, argv, {}, root, timeout=_BUILD_SECONDS)).ok:

@@ -41,6 +41,7 @@ class Doubt(StrEnum):
     """Why a verdict says less than its numbers do."""
 
     LOOKS_WORSE = "looks worse"  # and more measuring would settle it
+    LOOKS_MUCH_WORSE = "looks much worse"  # so much that it fails a task as a regression does
     FLAGGED = "flagged"
     NOT_COMPARABLE = "not comparable"
     NO_BASE = "no base"  # the case does not run on the base
@@ -119,6 +120,11 @@ class Verdict:
     def severity(self) -> float:
         """The size of the change either way, for sorting. One with no ratio, as from zero, counts as the largest."""
         return abs(math.log(self.ratio)) if self.ratio else math.inf
+
+    @property
+    def worsening(self) -> float:
+        """The logarithm of the ratio, above zero if the head is worse."""
+        return math.log(self.ratio or 1) * (-1 if self.better == "higher" else 1)
 
     def matches(self, globs: Sequence[str]) -> bool:
         """By its case, its suite and case, either of those with `/METRIC`, or its whole series."""

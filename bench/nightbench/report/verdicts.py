@@ -180,7 +180,8 @@ def uncompared(verdicts: Sequence[Verdict]) -> list[str]:
 
 def warnings_for(verdicts: Sequence[Verdict]) -> list[str]:
     """One for each undecided case, on the first of its metrics that looks worse."""
-    firsts = {verdict.title: verdict for verdict in reversed(verdicts) if verdict.doubt is Doubt.LOOKS_WORSE}
+    looks = (Doubt.LOOKS_WORSE, Doubt.LOOKS_MUCH_WORSE)
+    firsts = {verdict.title: verdict for verdict in reversed(verdicts) if verdict.doubt in looks}
     worse = sorted(firsts.values(), key=lambda verdict: verdict.severity, reverse=True)
     lines = [f"undecided: {verdict.title} ({verdict.metric}) {verdict.advice}" for verdict in worse[:_MOST_NAMED]]
     if len(worse) > _MOST_NAMED:

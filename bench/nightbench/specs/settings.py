@@ -94,6 +94,7 @@ class _Keys(Conditions, Model):
         default=[], description="Globs of series that are measured and shown, and never fail a task or notify."
     )
     evidence: bool = Field(default=True, description="Whether torch cases record what `explain` needs.")
+    fork: bool = Field(default=True, description="Whether cases are forked from a process that has imported torch.")
     machines: Annotated[list[Machine], BeforeValidator(_machine_list)] = Field(
         default=[], description="The runners of a matrix."
     )

@@ -16,6 +16,9 @@ import numpy as np
 from nightbench.model.verdict import Finding, Outcome
 
 ERROR_RATE = 0.02
+MOST_PAIRS = 100  # of one case, in one task
+MUCH_WORSE, FAR_WORSE = math.log(1.2), math.log(1.5)
+_MAIN_SHARE = 0.8
 # Where nothing shows the noise between processes: this much, trusted as if measured on nine runs.
 _ASSUMED_NOISE, _ASSUMED_FREEDOM = 0.05, 8
 _ENOUGH_FREEDOM = 4
@@ -23,13 +26,14 @@ _MEDIAN_ERROR = 1.2533  # a median's standard error, over a mean's
 MAD_TO_SD = 1.4826
 # The stake is spread over bets for quiet and noisy machines, bold and careful.
 _SCALES = np.array([0.002, 0.01, 0.04, 0.15, 0.5])[:, None, None]
-_BOLDNESS = np.array([0.98, 0.65])[None, :, None]
+_BOLDNESS = np.array([0.99, 0.65])[None, :, None]
+_STAKES = np.outer([0.33, 0.33, 0.18, 0.1, 0.06], [0.8, 0.2])
 _FAR, _BISECTIONS = 10.0, 24
 # From so many pairs on, a slowdown is large if every pair shows at least this much.
-_LARGE = {3: math.log(1.5), 5: math.log(1.2)}
+_LARGE = {3: FAR_WORSE, 5: MUCH_WORSE}
 _LAST_LOOK = 10
 _EXTRA_ERROR = 0.25  # what the rule for large slowdowns may add, as a share of the error rate
-_MOST_FORESEEN = 500
+_FUTURES, _USUAL_SCATTER = 100, 0.01
 
 
 def worsening(base: float, head: float, better: str) -> float:
@@ -55,9 +59,11 @@ def from_interval(change: float, low: float, high: float, min_change: float, evi
 
 
 def error_shares(cases: int, metrics: int) -> list[float]:
-    """Splits the error rate over all cases, then over one case's metrics. Its first metric gets half."""
+    """Splits the error rate over all cases, then over one case's metrics. Its first metric gets most."""
     share = ERROR_RATE / cases
-    return [share] if metrics == 1 else [share / 2, *[share / 2 / (metrics - 1)] * (metrics - 1)]
+    return (
+        [share] if metrics == 1 else [_MAIN_SHARE * share, *[(1 - _MAIN_SHARE) * share / (metrics - 1)] * (metrics - 1)]
+    )
 
 
 def _within_t(t: float, freedom: int) -> float:
@@ -113,9 +119,13 @@ def judge_runs(
     return from_interval(change, change - reach, change + reach, min_change, evidence)
 
 
+def _gains(differences: np.ndarray, centre: float) -> np.ndarray:
+    """By scale, boldness and pair."""
+    return np.asarray(1 + _BOLDNESS * np.tanh((differences - centre) / _SCALES))
+
+
 def _wealth(differences: np.ndarray, centre: float) -> float:
-    gains = 1 + _BOLDNESS * np.tanh((differences - centre) / _SCALES)
-    return float(gains.prod(axis=2).mean())
+    return float((_gains(differences, centre).prod(axis=2) * _STAKES).sum())
 
 
 def _lower_bound(differences: np.ndarray, error_rate: float) -> float:
@@ -164,19 +174,42 @@ def judge_pairs(differences: Sequence[float], error_rate: float, min_change: flo
     count, change = len(differences), estimate(differences)
     evidence = "in 1 pair" if count == 1 else f"in {count} pairs"
     finding = from_interval(change, *interval(differences, error_rate), min_change, evidence)
-    is_open = finding.verdict is Outcome.INCONCLUSIVE and min(differences) >= math.log1p(min_change)
-    if is_open and (bounds := large_slowdown(differences, error_rate)):
+    if finding.verdict is not Outcome.INCONCLUSIVE:
+        return finding
+    # A false `same` needs a case that did change, so more cases give it no more chances, and the rate is not split.
+    if (
+        alone := from_interval(change, *interval(differences, ERROR_RATE), min_change, evidence)
+    ).verdict is Outcome.SAME:
+        return alone
+    if min(differences) >= math.log1p(min_change) and (bounds := large_slowdown(differences, error_rate)):
         low, high = min(bounds[0], change), max(bounds[1], change)
         return Finding(Outcome.REGRESSED, f"much worse {evidence}", change, low, high)
     return finding
 
 
-def pairs_to_settle(differences: Sequence[float], error_rate: float, min_change: float) -> int | None:
-    """How many more pairs would give a verdict, if they were like these. None if hundreds would not."""
-    change, more = estimate(differences), 1
-    while more <= _MOST_FORESEEN:
-        foreseen = np.resize(differences, len(differences) + more).tolist()
-        if from_interval(change, *interval(foreseen, error_rate), min_change, "").verdict is not Outcome.INCONCLUSIVE:
-            return more
-        more += 1 + more // 5
-    return None
+def pairs_to_settle(
+    differences: Sequence[float], error_rate: float, min_change: float, least_scatter: float, confidence: float
+) -> int | None:
+    """How many more pairs give a verdict with this confidence. None if the limit of pairs may come first.
+
+    It plays futures whose true change and scatter are as uncertain as the pairs so far leave them.
+    """
+    count, change, margin = len(differences), estimate(differences), math.log1p(min_change)
+    chance, shape = np.random.default_rng(0), (_FUTURES, 1)
+    # Two imagined pairs stand in where the real ones are too few to show their scatter.
+    squares = standard_error(differences) ** 2 * count * (count - 1) + 2 * max(least_scatter, _USUAL_SCATTER) ** 2
+    scatters = np.sqrt(squares / chance.chisquare(count + 1, shape))
+    changes = change + scatters * chance.standard_normal(shape) / math.sqrt(count)
+    more = changes + scatters * chance.standard_normal((_FUTURES, MOST_PAIRS))
+    futures = np.hstack([np.tile(differences, shape), more])[:, None, None, :]
+
+    def beats(sign: int, centre: float, rate: float) -> np.ndarray:
+        wealth = (_gains(sign * futures, centre).cumprod(axis=-1) * _STAKES[..., None]).sum(axis=(1, 2))
+        return np.asarray(wealth[:, count:] >= 2 / rate)
+
+    means = (count * change + more.cumsum(axis=1)) / np.arange(count + 1, count + MOST_PAIRS + 1)
+    is_settled = beats(1, -margin, ERROR_RATE) & beats(-1, -margin, ERROR_RATE)
+    for sign in (1, -1):
+        is_settled |= beats(sign, 0.0, error_rate) & (sign * means >= margin)
+    enough = np.logical_or.accumulate(is_settled, axis=1).mean(axis=0) >= confidence
+    return int(enough.argmax()) + 1 if enough.any() else None

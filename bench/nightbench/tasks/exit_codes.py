@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nightbench.base.errors import Regression, RunFailure
 from nightbench.base.words import listed
 from nightbench.model.run import Run, RunStatus
-from nightbench.model.verdict import Outcome, Verdict
+from nightbench.model.verdict import Doubt, Outcome, Verdict
 
 _MOST_NAMED = 5
 
@@ -31,6 +31,13 @@ def raise_if_nothing_compared(verdicts: list[Verdict]) -> None:
 
 
 def raise_for_verdicts(verdicts: list[Verdict], fail_on: Sequence[str]) -> None:
-    if bad := [verdict for verdict in verdicts if verdict.verdict in fail_on and not verdict.muted]:
-        names = (f"{v.case} ({v.metric}): {v.verdict}" if v.metric else f"{v.case}: {v.verdict}" for v in bad)
+    """A large slowdown never passes for lack of time."""
+
+    def word_of(verdict: Verdict) -> str | None:
+        if verdict.doubt is Doubt.LOOKS_MUCH_WORSE and Outcome.REGRESSED in fail_on:
+            return "undecided, and looks much worse"
+        return verdict.verdict if verdict.verdict in fail_on else None
+
+    if bad := [(verdict, word) for verdict in verdicts if not verdict.muted and (word := word_of(verdict))]:
+        names = (f"{v.case} ({v.metric}): {word}" if v.metric else f"{v.case}: {word}" for v, word in bad)
         raise Regression(listed(names, _MOST_NAMED, "; "))

@@ -67,6 +67,11 @@ def record(work: Work, device: str, reset: Work | None = None) -> None:
         Path(path).write_text(json.dumps(evidence | {"seconds": time.perf_counter() - start}))
 
 
+def disown() -> None:
+    if path := os.environ.get("NIGHTBENCH_EVIDENCE_FILE"):
+        Path(path).write_text(json.dumps({"lacks": {"the profile": "its calls may have failed the case"}}))
+
+
 @contextmanager
 def _optional(what: str, lacks: dict[str, str]) -> Iterator[None]:
     try:

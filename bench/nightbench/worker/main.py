@@ -1,4 +1,7 @@
-"""The worker's entry point: `python main.py REQUEST.json [FOLDER]`. The folder has the pipes for taking turns."""
+"""The worker's entry point: `python main.py REQUEST.json [FOLDER]`. The folder has the pipes for taking turns.
+
+`python main.py --template MODULE...` imports those, and forks a worker whenever the host asks.
+"""
 
 import importlib
 import os
@@ -12,4 +15,6 @@ if __name__ == "__main__":
     sys.modules["nightbench_worker"] = package = types.ModuleType("nightbench_worker")
     package.__path__ = [folder]
     importlib.import_module("nightbench_worker.startup.sitecustomize")  # in case that Python did not run it
+    if sys.argv[1] == "--template":
+        importlib.import_module("nightbench_worker.template").serve(sys.argv[2:])
     importlib.import_module("nightbench_worker.protocol").answer(*sys.argv[1:3])

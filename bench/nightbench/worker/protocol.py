@@ -8,11 +8,13 @@ from __future__ import annotations
 import faulthandler
 import gc
 import importlib
+import io
 import json
 import os
 import signal
 import sys
 import traceback
+import weakref
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +25,7 @@ _SHORT_JOBS.update(locate="environment", quantized_kernels="quantization")
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "cannot allocate memory")
 _pipes: list[IO[str]] = []  # to the host and from it, while this process takes turns
 flags: dict[str, str] = {}  # why the numbers of this process's case are in doubt, by a short name
+open_files: weakref.WeakSet[Any] = weakref.WeakSet()  # that a forked worker must flush at its end
 
 
 class Skip(Exception):
@@ -62,16 +65,27 @@ def _import(job: str) -> Any:
     return getattr(importlib.import_module(f".{module}", __package__), function)
 
 
-def _import_for_turns(job: str, folder: str) -> Any:
-    """Returns when the host lets this side set its case up."""
-    gc.disable()  # a comparison imports torch in every pair, and collections are a good part of that time
-    function = _import(job)
+def import_quickly(modules: list[str]) -> None:
+    gc.disable()  # collections are a good part of the time that `import torch` takes
+    for name in modules:
+        importlib.import_module(name, __package__)
     gc.freeze()
     gc.enable()
+
+
+def note_open_files() -> None:
+    """Of those that the collector can still see. So call it before `gc.freeze`."""
+    writers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    open_files.update(value for value in gc.get_objects() if type(value) in writers)
+
+
+def _import_for_turns(job: str, folder: str) -> Any:
+    """Returns when the host lets this side set its case up."""
+    import_quickly([f".{job}"])
     _pipes.extend([Path(folder, "reports").open("w"), Path(folder, "words").open()])  # noqa: SIM115
     os.register_at_fork(after_in_child=_pipes.clear)
     wait_for_turn()
-    return function
+    return _import(job)
 
 
 def takes_turns() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 
 import pytest
 
+from . import harness, protocol
 from .harness import enter, mistake, never_ran
 from .lazy import has_not_run
 from .protocol import Problem, Skip
@@ -18,7 +20,7 @@ from .protocol import Problem, Skip
 _MOST_ROUNDS = 2000  # a fast call gets a hundred thousand. So many of them, evenly spaced, give the same median
 
 
-def run(places: dict[str, Any], paths: list[str], args: list[str], entry: dict[str, Any] | None = None) -> Any:
+def run(places: dict[str, Any], paths: list[str], args: list[str], entry: Any = None, device: str = "cpu") -> Any:
     if missing := enter(places, paths):
         return missing
     # These outrank the project's `addopts`, which often switch the benchmarks off, and keep pytest out of its folder.
@@ -26,15 +28,18 @@ def run(places: dict[str, Any], paths: list[str], args: list[str], entry: dict[s
     ours += [f"--benchmark-storage=file://{places['scratch']}/storage", "-o", f"cache_dir={places['scratch']}/cache"]
     sys.argv = ["pytest"]
     if entry is None:
-        return _list([*ours, *args, "--collect-only", "--continue-on-collection-errors", "-q", *paths])
-    return _measure(entry["name"], [*ours, *args, entry["name"].partition("::")[0]])
+        return harness.listed(
+            lambda: _list([*ours, *args, "--collect-only", "--continue-on-collection-errors", "-q", *paths])
+        )
+    harness.thaw()
+    return _measure(entry["name"], device, [*ours, *args, entry["name"].partition("::")[0]])
 
 
 class _Plugin:
-    def __init__(self, wanted: str | None = None) -> None:
-        self.wanted, self.start = wanted, os.getcwd()
+    def __init__(self, wanted: str | None = None, device: str = "cpu") -> None:
+        self.wanted, self.device, self.start = wanted, device, os.getcwd()
         self.entries: dict[str, dict[str, Any]] = {}
-        self.fixtures: list[Any] = []
+        self.fixtures: list[_Fixture] = []
         self.reports: list[Any] = []
 
     def _name(self, node: Any) -> str:
@@ -65,23 +70,82 @@ class _Plugin:
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
         """A project may wrap the fixture in one of its own, of the same name."""
         outcome = yield
-        if fixturedef.argname == "benchmark" and not outcome.excinfo:
-            self.fixtures.append(fixture := outcome.get_result())
-            for name in ("_raw", "_raw_pedantic"):  # each times a function, and returns its result
-                if hasattr(fixture, name):
-                    setattr(fixture, name, _refusing_lazy_results(getattr(fixture, name)))
+        if (
+            fixturedef.argname == "benchmark"
+            and not outcome.excinfo
+            and hasattr(fixture := outcome.get_result(), "_raw")
+        ):
+            if not any(fixture is known.theirs for known in self.fixtures):
+                self.fixtures.append(_Fixture(fixture, self.device))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self.reports.append(report)
 
 
-def _refusing_lazy_results(measure: Any) -> Any:
-    def checked(*arguments: Any, **keywords: Any) -> Any:
-        if has_not_run(result := measure(*arguments, **keywords)):
-            pytest.fail(never_ran(type(result).__name__, "pytest-benchmark"))
+class _Fixture:
+    """Stands in for the two methods of pytest-benchmark's fixture that time a function and return its result."""
+
+    def __init__(self, theirs: Any, device: str) -> None:
+        self.theirs, self._raw, self._raw_pedantic = theirs, theirs._raw, theirs._raw_pedantic
+        self.details: dict[str, Any] = {}
+        self.was_called_too_often = False
+        theirs._timer = harness.waiting_for(device, theirs._timer)
+        theirs._raw, theirs._raw_pedantic = self._time, self._time_pedantically
+
+    def _time(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        work = functools.partial(function, *arguments, **keywords)
+        if protocol.takes_turns():
+            runner, stats = self.theirs._make_runner(function, arguments, keywords), self.theirs._make_stats(1)
+            for seconds in harness.sample_in_turns(lambda n: runner(range(n)) / n, self.theirs._max_time, self.details):
+                stats.update(seconds)
+            result = _done(work())
+        else:
+            result = _done(self._raw(function, *arguments, **keywords))
+        harness.record_evidence(work)
         return result
 
-    return checked
+    def _time_pedantically(self, target: Any, **options: Any) -> Any:
+        """Its own loop makes exactly the rounds that it asks for, and the turns come between them."""
+        make_stats, turns = self.theirs._make_stats, harness.turns_for_fixed_calls()
+
+        def taking_turns(iterations: int) -> Any:
+            def update(seconds: float) -> None:
+                store(seconds)
+                if turns:
+                    turns.add(seconds)
+
+            stats = make_stats(iterations)
+            store, stats.update = stats.update, update
+            return stats
+
+        self.theirs._make_stats = taking_turns
+        result = _done(self._raw_pedantic(target, **options))
+        self.details.update(turns.details() if turns else {})
+        _profile_a_round(target, **options)
+        self.was_called_too_often = True
+        return result
+
+
+def _profile_a_round(target: Any, args: Any, kwargs: Any, setup: Any, teardown: Any = None, **_: Any) -> None:
+    made: list[tuple[Any, Any]] = []  # the arguments of the round that is not yet torn down
+
+    def finish() -> None:
+        if made and teardown:
+            teardown(*made[0][0], **made[0][1])
+        made.clear()
+
+    def reset() -> None:
+        finish()
+        made.append((setup and setup()) or (args, kwargs or {}))
+
+    harness.record_evidence(lambda: target(*made[0][0], **made[0][1]), reset)
+    finish()
+
+
+def _done(result: Any) -> Any:
+    if has_not_run(result):
+        pytest.fail(never_ran(type(result).__name__, "pytest-benchmark"))
+    return result
 
 
 def _cause(output: str) -> str:
@@ -102,18 +166,21 @@ def _list(arguments: list[str]) -> list[dict[str, Any]]:
     return [{"name": "", "error": f"pytest did not start: {_cause(output.getvalue())}", "output": output.getvalue()}]
 
 
-def _measure(name: str, arguments: list[str]) -> dict[str, Any]:
-    plugin = _Plugin(name)
+def _measure(name: str, device: str, arguments: list[str]) -> dict[str, Any]:
+    plugin = _Plugin(name, device)
     code = pytest.main(arguments, [plugin])
     for report in plugin.reports:
         if report.failed:
+            if any(fixture.was_called_too_often for fixture in plugin.fixtures):
+                harness.disown_evidence()
             crash = getattr(report.longrepr, "reprcrash", None)
             raise Problem(crash.message[:2000] if crash else _cause(report.longreprtext))
         if report.skipped:
             raise Skip(report.longrepr[2] if isinstance(report.longrepr, tuple) else "it is expected to fail")
     if not plugin.reports:
         raise Problem(f"pytest did not find this test again (exit code {code:d}). Its id must not change between runs")
-    if not (timed := [fixture.stats for fixture in plugin.fixtures if getattr(fixture, "stats", None)]):
+    if not (timed := [fixture for fixture in plugin.fixtures if fixture.theirs.stats]):
         raise Problem("the test takes the `benchmark` fixture, and timed nothing with it")
-    rounds = timed[0].stats.data
-    return {"details": {"rounds": rounds[:: -(-len(rounds) // _MOST_ROUNDS)]}}
+    rounds, details = timed[0].theirs.stats.stats.data, timed[0].details
+    step = 1 if "turns" in details else -(-len(rounds) // _MOST_ROUNDS)
+    return {"details": {"rounds": rounds[::step], "sampled": details}}

@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
 from . import protocol, timing
 from .steadiness import Stalls, drift
 from .timers import Reading, Timer, Watched, running_shares
 
 PRECISION = 0.01
 _FEWEST_SAMPLES, _FEWEST_FOR_TIGHT, _MOST_SAMPLES = 3, 10, 2000
-_SHORTEST_SECONDS, _BLOCK_SECONDS, _TURN_SECONDS = 1.0, 0.005, 0.02  # shorter turns would be mostly cold samples
-_WARM_UP_SECONDS, _WARM_UP_SECONDS_FOR_TURNS = 0.25, 0.1  # each turn warms up again
+_SHORTEST_SECONDS, _TURN_SECONDS = 1.0, 0.008  # shorter turns would be mostly cold samples
+_BLOCK_SECONDS, _BLOCK_SECONDS_FOR_TURNS = 0.005, 0.001
+_WARM_UP_SECONDS, _WARM_UP_SECONDS_FOR_TURNS = 0.1, 0.01  # each turn warms up again
 _WARM_UP_CALLS = 3  # CUDA graphs replay from the third call
+State = Callable[[float], tuple[bool, bool]]  # after so many seconds: whether it has enough, and whether it must go on
 
 
 def relative_interval(values: Sequence[float]) -> float:
@@ -44,7 +44,7 @@ def sample(
     calm_the_collector()
     after_warm_up()
     readings: list[list[Reading]] = [[] for _ in timers]
-    is_corrected = protocol.takes_turns() and len(timers) == 1 and not _accelerators()  # for waits, by the host
+    is_corrected = protocol.takes_turns() and len(timers) == 1 and not timing.accelerators()  # for waits, by the host
 
     def once() -> float:
         for read, calls, own in zip(readers, blocks, readings):
@@ -78,18 +78,20 @@ def sample(
 
 def calm_the_collector() -> None:
     gc.collect()
+    protocol.note_open_files()
     gc.freeze()  # torch's own objects would make each later collection a pause of tens of milliseconds
 
 
 def _warm_up(timer: Timer, max_seconds: float) -> tuple[int, int]:
     """Returns how many calls make a sample long enough for the clock, and how many were made."""
     least = _WARM_UP_SECONDS_FOR_TURNS if protocol.takes_turns() else _WARM_UP_SECONDS
+    block = _BLOCK_SECONDS_FOR_TURNS if protocol.takes_turns() else _BLOCK_SECONDS
     start, calls, done = time.perf_counter(), 1, 0
     while True:
         before = time.perf_counter()
         timer(calls)
         after, done = time.perf_counter(), done + calls
-        if after - before < _BLOCK_SECONDS:
+        if after - before < block:
             calls *= 2
         elif after - start >= (least if done >= _WARM_UP_CALLS else max_seconds / 5):
             return calls, done
@@ -113,12 +115,15 @@ def repeat(
 
     In a comparison the host decides for both sides when to stop. Returns the case's details.
     """
-    _finish_queued_work()
-    in_turns = protocol.takes_turns() and protocol.wait_for_turn(has_room=timing.has_room_for_another())
+    turns = Turns.begin(lambda elapsed: (bool(reason_to_stop(elapsed)), must_go_on()))
     timing.queueing.clear()
     began, start = time.time(), time.perf_counter()
-    if in_turns:
-        details = {"stopped": "turns", "turns": _take_turns(once, reason_to_stop, begin_turn, must_go_on)}
+    if turns:
+        while not turns.are_over:
+            if turns.is_new:
+                begin_turn()
+            turns.add(once())
+        details = turns.details()
     else:
         once()
         while not (stopped := reason_to_stop(time.perf_counter() - start)) or must_go_on():
@@ -127,29 +132,37 @@ def repeat(
     return {**details, "timed": [[began, time.time()]], **timing.queueing.details()}
 
 
-def _take_turns(
-    once: Callable[[], float], reason_to_stop: Callable[[float], Any], begin: timing.Work, must_go_on: timing.Work
-) -> list[int]:
-    """Returns how many samples each turn gave."""
-    counts, elapsed = [], 0.0
-    while True:
-        start = time.perf_counter()
-        begin()
-        costs = [once()]
-        while time.perf_counter() - start < _TURN_SECONDS:
-            costs.append(once())
-        _finish_queued_work()
-        counts.append(len(costs))
-        elapsed += time.perf_counter() - start
-        report = {"has_enough": bool(reason_to_stop(elapsed)), "must_go_on": must_go_on(), "elapsed": elapsed}
-        if not protocol.wait_for_turn(seconds=statistics.median(costs), **report):
-            return counts
+class Turns:
+    """Lets the other side of a comparison run between the samples that it is told of."""
 
+    def __init__(self, state: State) -> None:
+        self._state, self.are_over = state, False
+        self._counts: list[int] = []
+        self._costs: list[float] = []
+        self._start, self._elapsed = time.perf_counter(), 0.0
 
-def _accelerators() -> list[str]:
-    return [name for name in ("cuda", "xpu") if hasattr(torch, name) and getattr(torch, name).is_initialized()]
+    @classmethod
+    def begin(cls, state: State) -> Turns | None:
+        """Waits until the other side is set up too. None if this one measures alone."""
+        timing.finish_queued_work()
+        has_partner = protocol.takes_turns() and protocol.wait_for_turn(has_room=timing.has_room_for_another())
+        return cls(state) if has_partner else None
 
+    @property
+    def is_new(self) -> bool:
+        return not self._costs
 
-def _finish_queued_work() -> None:
-    for device in _accelerators():
-        timing.now(device)
+    def add(self, seconds: float) -> None:
+        self._costs.append(seconds)
+        if not self.are_over and time.perf_counter() - self._start >= _TURN_SECONDS:
+            timing.finish_queued_work()
+            self._counts.append(len(self._costs))
+            self._elapsed += time.perf_counter() - self._start
+            has_enough, must_go_on = self._state(self._elapsed)
+            report = {"has_enough": has_enough, "must_go_on": must_go_on, "elapsed": self._elapsed}
+            self.are_over = not protocol.wait_for_turn(seconds=statistics.median(self._costs), **report)
+            self._costs, self._start = [], time.perf_counter()
+
+    def details(self) -> dict[str, Any]:
+        """With how many samples each turn gave."""
+        return {"stopped": "turns", "turns": self._counts + ([len(self._costs)] if self._costs else [])}

@@ -10,12 +10,10 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
-
-import torch
+from typing import Any, NamedTuple
 
 from . import timing
-from .timing import Work
+from .timing import Work, torch
 
 # Calls its work exactly so many times, and returns the seconds per call. A `reset` comes before each, and is not timed.
 Timer = Callable[[int], float]
@@ -51,7 +49,7 @@ def kernel_timer(work: Work, device: str, reset: Work | None = None) -> Timer:
 
 
 @functools.cache
-def flush_buffer() -> torch.Tensor:
+def flush_buffer() -> Any:
     """Larger than any card's L2 cache, so that writing it empties the cache."""
     return torch.empty(256 << 20, dtype=torch.int8, device="cuda")
 

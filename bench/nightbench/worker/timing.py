@@ -10,12 +10,20 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, TypeVar
-
-import torch
 
 from .protocol import Skip
 
+
+class _Torch:
+    """Imports it on first use: a pytest or asv benchmark may not need it, and its environment may lack it."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.modules.get("torch") or import_module("torch"), name)
+
+
+torch: Any = _Torch()
 T = TypeVar("T")
 Work = Callable[[], Any]
 _HOST_BOUND_SHARE = 0.75
@@ -46,6 +54,17 @@ def now(device: str) -> float:
     if device != "cpu":
         getattr(torch, device).synchronize()
     return time.perf_counter()
+
+
+def accelerators() -> list[str]:
+    """Those that this process has begun to use."""
+    loaded = sys.modules.get("torch")
+    return [name for name in ("cuda", "xpu") if hasattr(loaded, name) and getattr(loaded, name).is_initialized()]
+
+
+def finish_queued_work() -> None:
+    for device in accelerators():
+        now(device)
 
 
 class Queueing:
@@ -111,7 +130,7 @@ def reset_peak_memory(device: str) -> None:
 def peak_memory_bytes(device: str, allocated: bool = False) -> int:
     """Reserved or allocated memory on a GPU, resident memory on a CPU."""
     if device == "cuda":
-        return torch.cuda.max_memory_allocated() if allocated else torch.cuda.max_memory_reserved()
+        return int(torch.cuda.max_memory_allocated() if allocated else torch.cuda.max_memory_reserved())
     unit = 1 if sys.platform == "darwin" else 1024
     return _proc_bytes("/proc/self/status", "VmHWM:") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
@@ -129,7 +148,7 @@ def free_workspaces(device: str) -> int:
         return 0
     before = torch.cuda.memory_allocated()
     torch._C._cuda_clearCublasWorkspaces()
-    return before - torch.cuda.memory_allocated()
+    return int(before - torch.cuda.memory_allocated())
 
 
 def free_memory_bytes(device: str) -> float:
@@ -146,7 +165,7 @@ def _free_host_bytes(own: int) -> float:
 
 def has_room_for_another() -> bool:
     """Whether a second process like this one would fit, in the host's memory and in the GPU's."""
-    if torch.cuda.is_initialized():
+    if "cuda" in accelerators():
         needed = _ROOM_TO_SPARE * peak_memory_bytes("cuda") + _CUDA_CONTEXT_BYTES
         if free_memory_bytes("cuda") < needed:
             return False

@@ -14,9 +14,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
 from nightbench.envs.environment import Interpreter
-from nightbench.envs.jobs import Job
+from nightbench.envs.jobs import Imports, Job
 from nightbench.envs.trees import Tree
-from nightbench.guard.command import Finished
+from nightbench.guard.command import Command, Finished
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.watch import MachineWatch
 from nightbench.model.run import CaseRecord, Metric, Reading, Status, TorchRecord
@@ -29,6 +29,7 @@ Text = Annotated[str, Field(min_length=1)]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 AUTO_DTYPES = ("bfloat16", "float16")  # what `auto` stands for: usually, and on a GPU that lacks the first
+_TORCH = Imports()
 FileT = TypeVar("FileT", bound="SuiteFile")
 
 
@@ -261,11 +262,12 @@ class CaseContext:
         return replace(self, interpreter=interpreter)
 
     def run(self, argv: Sequence[str], variables: Mapping[str, str], cwd: Path, keep_stdout: bool = False) -> Finished:
-        finished = self.interpreter.run(
+        return self._run(self.interpreter.command(argv, variables, cwd), keep_stdout)
+
+    def _run(self, command: Command, keep_stdout: bool = False) -> Finished:
+        finished = self.interpreter.run_command(
             self.runtime.guard,
-            argv,
-            variables,
-            cwd,
+            command,
             log=self.log,
             timeout=self.timeout,
             tick=self.watch.sample,
@@ -277,12 +279,12 @@ class CaseContext:
             raise Paused
         return finished
 
-    def run_worker(self, job_name: str, **arguments: object) -> Measurement:
-        job = Job.create(self.runtime.guard, job_name, arguments)
+    def run_worker(self, job_name: str, imports: Imports | None = _TORCH, /, **arguments: object) -> Measurement:
+        job = Job.create(self.runtime.guard, job_name, arguments, imports if self.runtime.settings.fork else None)
         return self.run_in_turns(self, job) if self.run_in_turns else self.run_alone(job)
 
     def run_alone(self, job: Job) -> Measurement:
-        return self.measurement_of(job, self.run(job.argv(self.python), {}, self.out))
+        return self.measurement_of(job, self._run(self.interpreter.command_for(job, self.out)))
 
     def measurement_of(self, job: Job, finished: Finished) -> Measurement:
         reply = job.take_reply()

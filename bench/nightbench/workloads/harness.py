@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from nightbench.base.masking import mask
-from nightbench.envs.jobs import Job
+from nightbench.envs.jobs import Imports, Job
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import ScalarText
 from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, Text
@@ -48,6 +48,7 @@ class ListedCase(Case):
 class Harness(UsersWorkload):
     needs_torch = False
     job: ClassVar[str]
+    imports: ClassVar[tuple[str, ...]]  # of a template
 
     @abstractmethod
     def read(self, case: ListedCase, ran: Measurement) -> Reading:
@@ -96,8 +97,15 @@ class Harness(UsersWorkload):
             ran = context.run_alone(Job.create(guard, self.job, arguments | {"only_cache": True}))
             if ran.status is not Status.OK:
                 return ran
-        found = self.read(case, ran := context.run_alone(Job.create(guard, self.job, arguments)))
-        details = {"unread": found.unread} if found.unread else {}
+        arguments |= {"device": context.device}
+        # Only a time is taken in turns. A peak of memory would also count what a template has imported.
+        if case.entry.get("is_timed_here", True):
+            torch = Imports().modules if case.entry.get("shares_torch") else ()
+            ran = context.run_worker(self.job, Imports((*torch, *self.imports), case.imports), **arguments)
+        else:
+            ran = context.run_alone(Job.create(guard, self.job, arguments))
+        found = self.read(case, ran)
+        details = ran.details.get("sampled", {}) | ({"unread": found.unread} if found.unread else {})
         return Measurement(found.status, found.error, found.metrics, details, flags=ran.flags)
 
 
@@ -106,6 +114,7 @@ class PytestBenchmarkWorkload(Harness):
 
     suite_file = PytestFile
     job = "pytest_suite"
+    imports = (".pytest_suite",)
 
     def packages(self, case: Case) -> list[str]:
         return ["pytest>=7", "pytest-benchmark"]
@@ -126,6 +135,7 @@ class AsvWorkload(Harness):
 
     suite_file = AsvFile
     job = "asv_suite"
+    imports = (".asv_suite",)
 
     def packages(self, case: Case) -> list[str]:
         return ["asv-runner", "pympler"]  # without pympler, `mem_` benchmarks are left out in silence

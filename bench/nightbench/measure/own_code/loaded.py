@@ -8,7 +8,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from nightbench.base.launch import PACKAGE
-from nightbench.envs.jobs import WORKER
+from nightbench.envs.jobs import STARTUP
 from nightbench.envs.trees import Tree, is_compiled, is_part_of
 from nightbench.measure.sides import Side
 from nightbench.measure.source import fingerprint
@@ -86,7 +86,7 @@ class Witness:
             settings |= {"SUITE": [case.suite.folder.resolve()], "LEFT_ALONE": [*self.left_alone, *asked_for]}
             settings["ACCESSES"] = [] if context.is_repeat else ["yes"]
         variables = {f"NIGHTBENCH_CODE_{name}": "\n".join(map(str, values)) for name, values in settings.items()}
-        return context.with_interpreter(context.interpreter.with_variables(variables).starting_with(WORKER / "startup"))
+        return context.with_interpreter(context.interpreter.with_variables(variables).starting_with(STARTUP))
 
     def _report(self) -> Path:
         return self.side.plan.runtime.guard.scratch / f"loaded-{id(self)}"

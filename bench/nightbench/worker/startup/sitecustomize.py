@@ -56,12 +56,16 @@ class Accesses:
                 _report(["unwatched\t\t"])
 
 
+def _file_of(module: object) -> str:
+    # Asking a lazy module for an attribute would load it.
+    path = isinstance(module, type(sys)) and object.__getattribute__(module, "__dict__").get("__file__")
+    return path if isinstance(path, str) and os.path.isabs(path) else ""
+
+
 def _report_all() -> None:
     lines = []
     for name, module in list(sys.modules.items()):
-        # Asking a lazy module for an attribute would load it.
-        path = isinstance(module, type(sys)) and object.__getattribute__(module, "__dict__").get("__file__")
-        if isinstance(path, str) and os.path.isabs(path) and not _is_standard(path):
+        if (path := _file_of(module)) and not _is_standard(path):
             lines.append(f"module\t{name}\t{path}")
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps", "rb") as maps:
@@ -144,14 +148,37 @@ def _run_the_next() -> None:
         sys.modules["nightbench_hidden_sitecustomize"] = module
 
 
+def _watch() -> "OwnCode | None":
+    sys.nightbench_watches = True  # type: ignore[attr-defined]
+    script = sys.argv[0] if getattr(sys, "argv", None) and os.path.isfile(sys.argv[0]) else ""
+    _report([f"program\t\t{script and os.path.abspath(script)}"])
+    atexit.register(_report_all)
+    if _setting("ACCESSES"):
+        sys.addaudithook(Accesses())
+    if not _setting("TOP"):
+        return None
+    sys.meta_path.insert(0, finder := OwnCode())  # type: ignore[arg-type]
+    return finder
+
+
+def watch_a_fork(first_folders: list[str]) -> "str | None":
+    """Returns a module, if there is one, that the template has imported and a new process would take from elsewhere."""
+    finder = None
+    if _setting("REPORT"):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_FOLDER, os.environ.get("PYTHONPATH")]))
+        finder = _watch()
+    for name in [name for name in sys.modules if "." not in name and name != "__main__"]:
+        if (path := _file_of(sys.modules[name])) and not _is_standard(path) and name != "sitecustomize":
+            try:
+                specs = [PathFinder.find_spec(name, first_folders), finder and finder.find_spec(name)]
+            except ImportError:
+                return name
+            if any(os.path.realpath(getattr(spec, "origin", None) or path) != os.path.realpath(path) for spec in specs):
+                return name
+    return None
+
+
 if __name__ == "sitecustomize":
     _run_the_next()
 if _setting("REPORT") and not hasattr(sys, "nightbench_watches"):
-    sys.nightbench_watches = True  # type: ignore[attr-defined]
-    _script = sys.argv[0] if getattr(sys, "argv", None) and os.path.isfile(sys.argv[0]) else ""
-    _report([f"program\t\t{_script and os.path.abspath(_script)}"])
-    atexit.register(_report_all)
-    if _setting("TOP"):
-        sys.meta_path.insert(0, OwnCode())  # type: ignore[arg-type]
-    if _setting("ACCESSES"):
-        sys.addaudithook(Accesses())
+    _watch()

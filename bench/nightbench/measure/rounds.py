@@ -1,0 +1,204 @@
+"""Measures two sides in rounds of pairs, the suspects first, until each case is clear or the budget is spent."""
+
+import math
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nightbench.base.words import duration
+from nightbench.guard.runtime import Runtime
+from nightbench.judge.judging import Judge, Judged, entries_of
+from nightbench.judge.pairs import Pairs
+from nightbench.measure.cases import CaseRunner
+from nightbench.measure.own_code.check import OwnCodeCheck
+from nightbench.measure.pairs import SharedCase
+from nightbench.model.run import CaseRecord, Run, Status
+from nightbench.model.verdict import IsClear, Outcome, Verdict
+from nightbench.report.verdicts import warnings_for
+from nightbench.stats.comparison import MOST_PAIRS
+
+_USUAL_PAIRS, _FEWEST_TO_GO = 15, 3  # for a verdict on a suspect
+_PAIRS_OF_A_SUSPECT = 30  # after these it waits its turn, so that one near the margin cannot starve the others
+_MOST_IN_OVERTIME = 20
+_PROGRESS_SECONDS = 10
+
+
+def open_metrics(metrics: list[Judged], all_matter: bool) -> list[Pairs]:
+    """The main metric must be decided. Another holds the case open only while it may have changed."""
+    return [
+        pairs[0]
+        for place, (verdict, pairs) in enumerate(metrics)
+        if pairs and verdict.verdict is Outcome.INCONCLUSIVE
+        if place == 0 or all_matter or (verdict.metric != "compile time" and pairs[0].may_have_changed(pairs[1]))
+    ]
+
+
+def next_round(waiting: Sequence[SharedCase], seconds_left: float, import_seconds: float) -> list[SharedCase]:
+    """As many suspects as the time can bring to a verdict, the worst first. Then those with the fewest pairs.
+
+    Each round pays for one import, so even beside a suspect the others get as much time as that takes.
+    """
+    waiting = [case for case in waiting if case.seconds + import_seconds < seconds_left]
+    suspects = [case for case in waiting if case.suspicion and case.pairs < _PAIRS_OF_A_SUSPECT]
+    others = sorted((case for case in waiting if case not in suspects), key=lambda case: case.pairs)
+    chosen, rounds, needed = list[SharedCase](), 0, 0.0
+    for case in sorted(suspects, key=lambda case: -case.suspicion):
+        more = max(_FEWEST_TO_GO, _USUAL_PAIRS - case.pairs)
+        rounds, needed = max(rounds, more), needed + more * case.seconds
+        if chosen and needed + rounds * import_seconds > seconds_left:
+            return chosen
+        chosen.append(case)
+    room = min(import_seconds, (seconds_left - needed) / rounds - import_seconds) if chosen else math.inf
+    for case in others:
+        if (room := room - case.seconds) >= 0:
+            chosen.append(case)
+    return chosen
+
+
+def _by_title_of_whole(run: Run) -> dict[str, list[CaseRecord]]:
+    found: dict[str, list[CaseRecord]] = {}
+    for index, entry in enumerate(entries_of(run)):
+        found.setdefault(run.cases[entry.whole_index(index)].title, []).append(entry)
+    return found
+
+
+@dataclass
+class Pairing:
+    runners: Sequence[CaseRunner]
+    runtime: Runtime
+    is_clear: IsClear | None
+
+    def __post_init__(self) -> None:
+        base, head = (runner.side.plan.cases for runner in self.runners)
+        on_base = {case.title: place for place, case in enumerate(base)}
+        places = [(on_base[case.title], place) for place, case in enumerate(head) if case.title in on_base]
+        self._records = [runner.run.record for runner in self.runners]
+        entries, stored = list(map(_by_title_of_whole, self._records)), self._records[0].cases
+        self._cases = [
+            SharedCase(self.runners, both, [side[stored[both[0]].title] for side in entries]) for both in places
+        ]
+        self._waiting = list(self._cases)
+        self._start = self._last_line = time.monotonic()
+        self._said_apart: set[str] = set()
+        self._own_code, self._forks = (
+            OwnCodeCheck([runner.witness for runner in self.runners]),
+            self.runtime.guard.forks,
+        )
+        # Bisect and triage take an undecided case for what it is, and keep to their time.
+        self._is_a_gate = not self.is_clear and self._records[1].purpose != "bisect"
+
+    def compare(self) -> list[Verdict]:
+        if self._records[1].purpose:
+            # Every case gets one pair, whatever the budget. One that a side lacks runs once.
+            is_a_glance = len(self._cases) > 1 and self.runtime.settings.budget > 0
+            for index, case in enumerate(self._cases):
+                if any(status.is_unfinished for status in case.statuses()):
+                    self.runtime.console.say(f"[{index + 1}/{len(self._cases)}] {case.case().title}")
+                    self._pair(case, len(self._cases), is_first=True, is_a_glance=is_a_glance)
+            for runner in self.runners:
+                runner.run_unfinished()
+        else:  # a swap's first pass ran one side after the other, on cold caches, so it counts as no pair
+            self.runtime.console.step("Comparison")
+        self._own_code.verify()
+        return self._go_on()
+
+    def _pair(self, case: SharedCase, of_so_many: int, is_first: bool = False, is_a_glance: bool = False) -> None:
+        case.measure_pair(self._forks.seconds_per_generation / of_so_many, is_first, is_a_glance)
+        if case.why_apart and case.statuses() == {Status.OK}:
+            text = f"{case.case().suite.name}: the sides run one after the other, not in turns,\n  as {case.why_apart}"
+            if text not in self._said_apart:
+                self._said_apart.add(text)
+                self.runtime.console.say(text)
+
+    def _go_on(self) -> list[Verdict]:
+        settings, (base, head) = self.runtime.settings, self._records
+        judge = Judge(base, head, settings.min_change, metrics=settings.judged_metrics)
+        judge.require_metrics()
+        self._assess(self._cases, judge)
+        for chosen, is_overtime in self._rounds():
+            self._forks.renew()
+            measured, families = list[SharedCase](), self._with_baselines(chosen)
+            for case in families:
+                if is_overtime or not measured or case.seconds < self._seconds_left():
+                    self._pair(case, len(families))
+                    measured.append(case)
+                    self._show_progress(is_overtime)
+            self._own_code.verify()
+            self._assess(measured, judge)
+        verdicts = judge.verdicts()
+        if self._waiting:
+            self._say_what_is_open(verdicts)
+        return verdicts
+
+    def _rounds(self) -> Iterator[tuple[list[SharedCase], bool]]:
+        """The cases of each round, and whether it lies beyond the budget."""
+        while chosen := next_round(self._below_the_limit(), self._seconds_left(), self._forks.seconds_per_generation):
+            yield chosen, False
+        for number in range(_MOST_IN_OVERTIME if self._is_a_gate else 0):
+            if not (chosen := [case for case in self._waiting if case.may_be_much_worse]):
+                return
+            if not number:
+                self.runtime.console.say("the time is up, but a large slowdown is not ruled out, so measuring goes on")
+            yield chosen, True
+
+    def _below_the_limit(self) -> list[SharedCase]:
+        return [case for case in self._waiting if case.pairs - case.earlier_pairs < MOST_PAIRS]
+
+    def _with_baselines(self, chosen: list[SharedCase]) -> list[SharedCase]:
+        """A case that is measured against a baseline needs that baseline measured again, before it."""
+        ordered = []
+        for case in chosen:
+            if params := case.case().workload.baseline_of(case.case()):
+                ordered += [other for other in self._cases if other.case().params == params]
+            ordered.append(case)
+        return list(dict.fromkeys(ordered))
+
+    def _seconds_left(self) -> float:
+        return self.runtime.settings.budget - (time.monotonic() - self._start)
+
+    def _assess(self, cases: list[SharedCase], judge: Judge) -> None:
+        entries, is_open = list(map(_by_title_of_whole, self._records)), dict.fromkeys(self._waiting, True)
+        for case in cases:
+            base, head = (side[self._records[0].cases[case.places[0]].title] for side in entries)
+            parts = list(judge.entries(base, head))
+            all_matter = bool(self.runtime.settings.judged_metrics)
+            case.open = [pairs for metrics in parts for pairs in open_metrics(metrics, all_matter)]
+            case.has_regressed = any(each.verdict.verdict is Outcome.REGRESSED for part in parts for each in part)
+            case.first_pass = [each.verdict for part in parts for each in part[:1] if not case.pairs]
+            is_clear = not case.open
+            if self.is_clear:
+                paired = (part for part in parts if any(each.pairs for each in part))
+                is_clear = all(self.is_clear([each.verdict for each in part]) for part in paired)
+            is_open[case] = case.statuses() == {Status.OK} and not (case.pairs and is_clear)
+        self._waiting = [case for case in self._cases if is_open.get(case)]
+
+    def _seconds_needed(self, confidence: float) -> float:
+        """To decide all that is open. Infinite if a case may reach the limit of pairs first."""
+        more = {case: case.pairs_to_settle(confidence) for case in self._waiting}
+        seconds = sum(count * case.seconds + case.seconds_owed for case, count in more.items())
+        return seconds + (1 + max(more.values())) * self._forks.seconds_per_generation
+
+    def _show_progress(self, is_overtime: bool) -> None:
+        if time.monotonic() - self._last_line >= _PROGRESS_SECONDS:
+            self._last_line = time.monotonic()
+            text = f"after {duration(self._last_line - self._start)}, "
+            text += f"{len(self._cases) - len(self._waiting)} of {len(self._cases)} cases are clear"
+            if regressed := sum(case.has_regressed for case in self._cases):
+                text += f" ({regressed} regressed)"
+            if not is_overtime:
+                needed, left = self._seconds_needed(0.5), max(0.0, self._seconds_left())
+                text += f"; about {duration(needed)} to go" if needed < left else f"; at most {duration(left)} to go"
+            self.runtime.console.say(text)
+
+    def _say_what_is_open(self, verdicts: list[Verdict]) -> None:
+        console, head = self.runtime.console, self._records[1]
+        limit = "the budget is spent" if self._below_the_limit() else f"{MOST_PAIRS} pairs are the limit"
+        console.say(f"{limit}, with {len(self._waiting)} of {len(self._cases)} cases not yet clear")
+        if self.is_clear:  # the caller has asked another question, and tells its answer itself
+            return
+        for warning in (warnings := warnings_for(verdicts)):
+            console.warn(warning)
+        if (head.purpose or "compare") == "compare":
+            command = shlex.join(["compare", "--resume", head.id, *self.runtime.settings.results_as_flag])
+            (console.warn if warnings else console.say)(f"add pairs with `{command}`")
