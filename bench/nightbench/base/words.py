@@ -28,4 +28,4 @@ def figure(value: float) -> str:
 
 def duration(seconds: float) -> str:
     """Rounded up."""
-    return f"{math.ceil(seconds)} s" if seconds < 120 else f"{math.ceil(seconds / 60)} min"
+    return f"{math.ceil(seconds)} s" if seconds < 300 else f"{math.ceil(seconds / 60)} min"

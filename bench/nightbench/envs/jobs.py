@@ -82,7 +82,7 @@ class Player:
         return self.child.running
 
     def tell(self, word: str) -> bool:
-        """`go` asks for the set-up or one turn, `stop` for the result, and `alone` for all the rest without turns."""
+        """`go` asks for the set-up or one turn, `long` for a long one, `stop` for the result, `alone` for the rest."""
         if not self.child.running:
             return False
         os.write(self._words, f"{word}\n".encode())

@@ -27,6 +27,7 @@ from nightbench.guard.command import Command, Output
 _MESSAGE_BYTES = 1 << 16
 _MOST_ALIVE, _MOST_AT_ONCE = 6, 4  # each holds some hundred MB
 _IMPORT_SECONDS, _FORK_SECONDS = 120, 20
+_FEWEST_PAIRS = 3  # of any verdict
 _LOOK_SECONDS = 0.25
 _SEED = "PYTHONHASHSEED"
 StartChild = Callable[[Command, int], AbstractContextManager[GuardedChild]]  # with this descriptor as its stdin
@@ -150,15 +151,13 @@ class Forks:
                 if not (self._find(fork.template) or fork.template in missing):
                     missing.append(fork.template)
         for command in missing:
-            cores = len(command.pinning.cpus or usable_cpus()) if ahead else 1
-            for generation in range(
-                self._generation, self._generation + max(1, min(cores, _MOST_AT_ONCE) // len(missing))
-            ):
+            at_once = min(len(command.pinning.cpus or usable_cpus()), _MOST_AT_ONCE) if ahead else 1
+            if ahead and not self._generations_waited_for:
+                at_once = max(at_once, _FEWEST_PAIRS)
+            for generation in range(self._generation, self._generation + max(1, at_once // len(missing))):
+                seed = self._first_seed + generation  # both sides get the same, so that it favours neither
                 with signals.deferred():
-                    # Both sides get one seed, so that it favours neither.
-                    self._templates.append(
-                        Template(command, generation, self._first_seed + generation, self._start_child)
-                    )
+                    self._templates.append(Template(command, generation, seed, self._start_child))
         while len(self._templates) > _MOST_ALIVE:
             self._templates.pop(0).close()
 

@@ -83,21 +83,16 @@ class Judge:
         """With advice. Foreseeing the pairs that are still needed takes too long to be done after each one."""
         self.require_metrics()
         return [
-            self._with_advice(verdict, paired[0]) if paired else verdict
+            self._advised(verdict, *paired) if paired else verdict
             for case in self.entries(entries_of(self.base), entries_of(self.head))
             for verdict, paired in case
         ]
 
-    def _with_advice(self, verdict: Verdict, pairs: Pairs) -> Verdict:
-        """An undecided verdict that looks worse must not pass in silence."""
-        if verdict.verdict is not Outcome.INCONCLUSIVE or not pairs.suspicion:
-            return verdict
-        size = f"{math.expm1(verdict.severity):.0%} " if verdict.ratio else ""
-        advice = f"looks {size}worse, and {pairs.remedy()} would settle it"
+    def _advised(self, verdict: Verdict, pairs: Pairs, finding: Finding) -> Verdict:
+        verdict = _with_advice(verdict, finding, pairs.min_change, pairs.remedy)
         # A cold compile time is of the first pair alone, unless --metric asks for it.
         is_large = pairs.suspicion >= MUCH_WORSE and (verdict.metric != "compile time" or self.metrics)
-        doubt = Doubt.LOOKS_MUCH_WORSE if is_large else Doubt.LOOKS_WORSE
-        return replace(verdict.held_back(f"{advice}: {verdict.reason}", doubt), advice=advice)
+        return replace(verdict, doubt=Doubt.LOOKS_MUCH_WORSE) if verdict.advice and is_large else verdict
 
     def entries(self, base: list[CaseRecord], head: list[CaseRecord]) -> Iterator[list[Judged]]:
         """Each case's metrics, the main one first."""
@@ -253,3 +248,12 @@ def _circumstances(run: Run, case: CaseRecord) -> dict[Circumstance, object]:
         Circumstance.CONDITIONS: run.conditions_label or "the default",
         Circumstance.WORKLOAD: case.workload_version,
     }
+
+
+def _with_advice(verdict: Verdict, finding: Finding, min_change: float, remedy: Callable[[], str]) -> Verdict:
+    """An undecided verdict that looks worse must not pass in silence."""
+    if finding.verdict is not Outcome.INCONCLUSIVE or (finding.change or 0.0) < math.log1p(min_change):
+        return verdict
+    size = f"{math.expm1(verdict.severity):.0%} " if verdict.ratio else ""
+    advice = f"looks {size}worse, and {remedy()} would settle it"
+    return replace(verdict.held_back(f"{advice}: {verdict.reason}", Doubt.LOOKS_WORSE), advice=advice)

@@ -56,11 +56,11 @@ class Pairs:
 
     @classmethod
     def of(cls, sides: Sequence[Sequence[Process]], better: str, error_rate: float, min_change: float) -> Self | None:
-        if last_search_found_stalls([[each.entry for each in side] for side in sides]):
-            sides = [[each for each in side if "brief" not in each.entry.details] for side in sides]
         base, head = ({each.entry.pair: each for each in side if each.entry.pair is not None} for side in sides)
         if not (both := [(base[number], head[number]) for number in sorted(base.keys() & head.keys())]):
             return None
+        if last_search_found_stalls([[each.entry for each in side] for side in sides]):
+            both = [pair for pair in both if not any("brief" in each.entry.details for each in pair)] or both[-1:]
         seconds = statistics.median(_seconds(*pair) for pair in both)
         matches = [_matched_samples(*pair) for pair in both]
         # A neighbour that comes or goes between two turns spoils many matches, so only the middle one is trusted.

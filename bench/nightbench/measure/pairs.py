@@ -9,7 +9,7 @@ from nightbench.measure.cases import CaseRunner
 from nightbench.measure.turns import SECONDS_FOR_STALLS, Turns
 from nightbench.model.run import CaseRecord, Status
 from nightbench.model.verdict import Verdict
-from nightbench.stats.comparison import MOST_PAIRS, MUCH_WORSE
+from nightbench.stats.comparison import FAR_WORSE, MOST_PAIRS, MUCH_WORSE
 from nightbench.workloads.base import Case
 
 
@@ -31,7 +31,7 @@ class SharedCase:
         self.open: list[Pairs] = []  # of the metrics that are still to be decided
         self.first_pass: list[Verdict] = []  # of a swap, until it has a pair
         self.has_regressed = self._has_taken_turns = False
-        self._profiles = sum("brief" not in entry.details for entry in self._entries[1])
+        self._profiles = max(0, self.pairs - 1)  # the first may have been a glance
         self._orders: list[list[int]] = []
 
     def case(self, side: int = 0) -> Case:
@@ -59,19 +59,19 @@ class SharedCase:
     @property
     def seconds_owed(self) -> float:
         """For the search for stalls, if that is still to come."""
-        return 0.0 if self._has_searched else 2 * SECONDS_FOR_STALLS
+        return SECONDS_FOR_STALLS if len(self._unsearched) == 2 else 0.0
 
     @property
-    def _has_searched(self) -> bool:
-        return any("brief" not in entry.details for entry in self._entries[1])
+    def _unsearched(self) -> set[int]:
+        return {side for side, entries in enumerate(self._entries) if all("brief" in each.details for each in entries)}
 
     def measure_pair(self, import_seconds: float, is_first: bool, is_a_glance: bool) -> None:
         """Short pairs would miss a rare stall. One pair looks for them, and so does the next after each find."""
-        runtime, has_stalls = self._runners[1].side.plan.runtime, last_search_found_stalls(self._entries)
-        looks = has_stalls or not (is_a_glance or self._has_searched)
-        turns, order = Turns(runtime.settings.min_change, import_seconds, looks, not has_stalls), self._next_order()
-        # A second profile tells a cause from the luck of one process.
-        with_evidence = not is_a_glance and self._profiles < (2 if self.suspicion else 1)
+        runtime, order = self._runners[1].side.plan.runtime, self._next_order()
+        on_both = last_search_found_stalls(self._entries) or (is_first and not runtime.settings.budget)
+        turns = Turns(runtime.settings.min_change, import_seconds, set() if is_a_glance else self._unsearched, on_both)
+        # A second profile tells the cause of a small slowdown from the luck of one process.
+        with_evidence = not is_a_glance and self._profiles < (2 if 0 < self.suspicion < FAR_WORSE else 1)
         self._profiles += with_evidence
         number = 0 if is_first else 1 + max((entry.pair or 0 for side in self._entries for entry in side), default=0)
         places = self.places if is_first else [len(runner.run.record.cases) for runner in self._runners]
@@ -85,16 +85,16 @@ class SharedCase:
             self.why_apart = None if _failure(together) else turns.why_not
         else:
             start, results = clock(), [attempt(None) for attempt in attempts]
-            turns.is_brief, turns.surplus_seconds = False, 0.0
+            turns.brief_sides, turns.surplus_seconds = set(), 0.0
             if together and not _failure(results):
                 self.why_apart = f"it fails while both sides are alive ({_failure(together)})"
         # The entries' own times overlap in turns, and leave out a wait for the GPU.
         self.seconds = min(clock() - start, sum(entries[0].seconds for entries in results))
-        self.seconds -= min(self.seconds, 0.0 if has_stalls else turns.surplus_seconds)
+        self.seconds -= min(self.seconds, turns.surplus_seconds)
         for side, entries in zip(order, results, strict=True):
             seconds = self.seconds + runtime.guard.forks.seconds_per_generation
             entries[0].details = entries[0].details | {"pair_seconds": round(seconds, 3)}
-            if turns.is_brief:
+            if side in turns.brief_sides:
                 entries[0].details["brief"] = True
                 entries[0].flags.pop("drifting", None)  # so few samples drift by chance
             self._runners[side].store(places[side], entries)

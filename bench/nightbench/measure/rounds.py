@@ -47,12 +47,13 @@ def next_round(waiting: Sequence[SharedCase], seconds_left: float, import_second
         more = max(_FEWEST_TO_GO, _USUAL_PAIRS - case.pairs)
         rounds, needed = max(rounds, more), needed + more * case.seconds
         if chosen and needed + rounds * import_seconds > seconds_left:
-            return chosen
+            break
         chosen.append(case)
-    room = min(import_seconds, (seconds_left - needed) / rounds - import_seconds) if chosen else math.inf
+    is_tight, room = needed + 2 * rounds * import_seconds > seconds_left, import_seconds if chosen else math.inf
     for case in others:
-        if (room := room - case.seconds) >= 0:
+        if room > 0 and not (is_tight and case.pairs > 1):  # one glance may have missed a suspect
             chosen.append(case)
+            room -= case.seconds
     return chosen
 
 
@@ -174,7 +175,7 @@ class Pairing:
         self._waiting = [case for case in self._cases if is_open.get(case)]
 
     def _seconds_needed(self, confidence: float) -> float:
-        """To decide all that is open. Infinite if a case may reach the limit of pairs first."""
+        """To decide all that is open, or to reach its limit of pairs."""
         more = {case: case.pairs_to_settle(confidence) for case in self._waiting}
         seconds = sum(count * case.seconds + case.seconds_owed for case, count in more.items())
         return seconds + (1 + max(more.values())) * self._forks.seconds_per_generation

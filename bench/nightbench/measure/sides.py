@@ -76,7 +76,7 @@ def prepare_for_pairs(plans: Sequence[Plan]) -> list[Side]:
     begun, runtime = list(map(_with_environment, plans)), plans[-1].runtime
     interpreters = [(e.interpreter.with_variables(p.selection.variables(runtime.driver)), p) for p, e, _ in begun]
     commands = (each.forking(Command([]), shared_imports(plan.cases, runtime)) for each, plan in interpreters)
-    runtime.guard.forks.prepare(commands, ahead=True)
+    runtime.guard.forks.prepare(commands, ahead=runtime.settings.budget > 0)
     return [_in_environment(*each)[0] for each in begun]
 
 

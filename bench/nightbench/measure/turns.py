@@ -4,9 +4,10 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 from nightbench.envs.jobs import Job, Player, pipes_in
 from nightbench.guard.child import Ticker
@@ -19,18 +20,23 @@ Attempt = Callable[[RunJob | None], list[CaseRecord]]
 
 _FEWEST_ROUNDS, _FEWEST_FOR_PRECISION = 2, 6
 SECONDS_FOR_STALLS = 1.0  # as long as `bench` samples at the least
+_ENDING_SECONDS = 0.05  # of two forks that record no profile
 _PRECISION = 0.2  # a pair's standard error, as a share of the change that is to be seen
+
+
+def _is_brief(report: dict[str, Any]) -> bool:
+    return report["elapsed"] < SECONDS_FOR_STALLS and not report["has_enough"]
 
 
 @dataclass
 class Turns:
     min_change: float
     import_seconds: float  # this pair's share of what its templates cost
-    looks_for_stalls: bool = False  # then each side samples for a second, however precise the ratio is
-    stops_if_far_worse: bool = False  # as that fails with or without stalls
+    unsearched: Set[int] = frozenset()  # the sides that are still to be searched for rare stalls: 0 is the base
+    searches_both: bool = False
     were_together: bool = False  # one side was set up while the other held its memory
     why_not: str | None = "it does not use nightbench's timer"
-    is_brief: bool = False  # it has sampled too little to see a rare stall
+    brief_sides: Set[int] = frozenset()  # those that have sampled too little to see a rare stall
     surplus_seconds: float = 0.0  # that the search for stalls and the profiles took
     _start = _precise_at = 0.0
     _jobs: list[tuple[CaseContext, Job]] = field(default_factory=list)
@@ -53,9 +59,10 @@ class Turns:
         return [first(run_first), of_second or second(None)]
 
     def _run_both(self, head_is_first: bool) -> None:
-        ticker, players, forks = Ticker(self._sample_machine), [], self._jobs[0][0].runtime.guard.forks
+        ticker, players, runtime = Ticker(self._sample_machine), [], self._jobs[0][0].runtime
+        forks = runtime.guard.forks
         commands = [context.interpreter.command_for(job, context.out, str(job.folder)) for context, job in self._jobs]
-        forks.prepare(commands, ahead=True)
+        forks.prepare(commands, ahead=runtime.settings.budget > 0)
         forks.wait()
         self._start = time.monotonic()
         with ExitStack() as stack:
@@ -64,8 +71,8 @@ class Turns:
                 child = stack.enter_context(context.runtime.guard.child(command, context.log))
                 players.append(Player(child, pipes, context.timeout, ticker))
             self._conduct(players[0], players[1], head_is_first)
-            if self.looks_for_stalls and self._precise_at:
-                self.surplus_seconds = time.monotonic() - self._precise_at
+            if self._precise_at:
+                self.surplus_seconds = max(0.0, time.monotonic() - self._precise_at - _ENDING_SECONDS)
             endings = [player.child.finished() for player in players]
         for (context, job), ending in zip(self._jobs, endings, strict=True):
             self._measurements.append(context.measurement_of(job, ending))
@@ -97,15 +104,22 @@ class Turns:
             reports = [player.report for player in base_and_head]
             base, head = (max(report["seconds"], 1e-12) for report in reports)
             differences.append(math.log(head / base))
-            if any(report["must_go_on"] for report in reports):
+            if any(report["must_go_on"] or (self.searches_both and _is_brief(report)) for report in reports):
                 continue
             is_late = len(differences) >= _FEWEST_ROUNDS and time.monotonic() >= deadline
             if is_late or all(report["has_enough"] for report in reports) or self._is_precise(differences):
-                self._precise_at = self._precise_at or time.monotonic()
-                self.is_brief = any(each["elapsed"] < SECONDS_FOR_STALLS and not each["has_enough"] for each in reports)
-                is_far_worse = self.stops_if_far_worse and statistics.median(differences) >= FAR_WORSE
-                if is_far_worse or not (self.is_brief and self.looks_for_stalls):
-                    return
+                self._precise_at = time.monotonic()
+                self._search(base_and_head, statistics.median(differences))
+                return
+
+    def _search(self, base_and_head: Sequence[Player], change: float) -> None:
+        """Rare stalls matter where they could overturn the verdict: on the side that looks no worse."""
+        side = 0 if change >= math.log1p(self.min_change) else 1
+        if side in self.unsearched and change < FAR_WORSE:
+            player = base_and_head[side]
+            while (_is_brief(player.report) or player.report["must_go_on"]) and player.tell("long"):
+                pass
+        self.brief_sides = {side for side, player in enumerate(base_and_head) if _is_brief(player.report)}
 
     def _is_precise(self, differences: list[float]) -> bool:
         """Both sides count alike here, or stopping early would favour one."""

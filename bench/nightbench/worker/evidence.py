@@ -26,7 +26,7 @@ from .timing import Work
 
 FORMAT = 1
 _FEWEST_CALLS, _SECONDS = 3, 0.15  # of profiled calls
-_EVENTS, _MOST_EVENTS = 8000, 200_000  # reading a trace takes far longer than making it
+_EVENTS, _EVENTS_OF_ONE_CALL, _MOST_EVENTS = 2500, 8000, 200_000  # reading a trace takes far longer than making it
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _VARIABLE = re.compile(
     r"(G?OMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|MALLOC|ATEN|CUBLAS|CUDNN|NCCL)_\w+|PYTORCH_\w*ALLOC_CONF"
@@ -123,7 +123,7 @@ def _profile(work: Work, device: str, reset: Work | None) -> dict[str, Any]:
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
     profiler, sampler, events = _trace(work, device, reset, calls=1)  # one call shows how many are affordable
     [(start, end)] = sampler.calls
-    if events < _EVENTS and end - start < _SECONDS:
+    if events < _EVENTS_OF_ONE_CALL and end - start < _SECONDS:
         profiler, sampler, _ = _trace(work, device, reset, calls=max(_EVENTS // events, _FEWEST_CALLS))
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(path := os.path.join(folder, "trace.json"))

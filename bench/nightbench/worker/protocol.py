@@ -93,10 +93,10 @@ def takes_turns() -> bool:
     return bool(_pipes)
 
 
-def wait_for_turn(**report: Any) -> bool:
-    """Sends the report, and returns whether the host asks for another turn."""
+def wait_for_turn(**report: Any) -> str | None:
+    """Sends the report. Returns `go` or `long` if the host asks for another turn."""
     print(json.dumps(report), file=_pipes[0], flush=True)
     word = _pipes[1].readline().strip()
     if word == "alone":
         _pipes.clear()
-    return word == "go"
+    return word if word in ("go", "long") else None

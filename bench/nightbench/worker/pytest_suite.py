@@ -70,13 +70,9 @@ class _Plugin:
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
         """A project may wrap the fixture in one of its own, of the same name."""
         outcome = yield
-        if (
-            fixturedef.argname == "benchmark"
-            and not outcome.excinfo
-            and hasattr(fixture := outcome.get_result(), "_raw")
-        ):
-            if not any(fixture is known.theirs for known in self.fixtures):
-                self.fixtures.append(_Fixture(fixture, self.device))
+        fixture = outcome.get_result() if fixturedef.argname == "benchmark" and not outcome.excinfo else None
+        if hasattr(fixture, "_raw") and not any(fixture is known.theirs for known in self.fixtures):
+            self.fixtures.append(_Fixture(fixture, self.device))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self.reports.append(report)

@@ -16,7 +16,7 @@ from .timers import Reading, Timer, Watched, running_shares
 
 PRECISION = 0.01
 _FEWEST_SAMPLES, _FEWEST_FOR_TIGHT, _MOST_SAMPLES = 3, 10, 2000
-_SHORTEST_SECONDS, _TURN_SECONDS = 1.0, 0.008  # shorter turns would be mostly cold samples
+_SHORTEST_SECONDS, _TURN_SECONDS = 1.0, {"go": 0.005, "long": 0.25}
 _BLOCK_SECONDS, _BLOCK_SECONDS_FOR_TURNS = 0.005, 0.001
 _WARM_UP_SECONDS, _WARM_UP_SECONDS_FOR_TURNS = 0.1, 0.01  # each turn warms up again
 _WARM_UP_CALLS = 3  # CUDA graphs replay from the third call
@@ -39,7 +39,7 @@ def sample(
     The timers alternate, so that the machine's drift hits all alike.
     """
     start = time.perf_counter()
-    blocks, warm_up_calls = zip(*(_warm_up(timer, max_seconds) for timer in timers))
+    blocks, warm_up_calls, call_seconds = zip(*(_warm_up(timer, max_seconds) for timer in timers))
     details: dict[str, Any] = {"calls_per_sample": list(blocks), "warm_up_seconds": time.perf_counter() - start}
     calm_the_collector()
     after_warm_up()
@@ -54,8 +54,8 @@ def sample(
 
     def warm_up_again() -> None:
         """The other side has filled the processor's caches. A long call notices that too little to be repeated."""
-        for timer, calls in zip(timers, blocks):
-            if calls > 1:
+        for timer, seconds in zip(timers, call_seconds):
+            if seconds < _BLOCK_SECONDS:
                 timer(1)
 
     def awaits_a_stall() -> bool:
@@ -82,8 +82,8 @@ def calm_the_collector() -> None:
     gc.freeze()  # torch's own objects would make each later collection a pause of tens of milliseconds
 
 
-def _warm_up(timer: Timer, max_seconds: float) -> tuple[int, int]:
-    """Returns how many calls make a sample long enough for the clock, and how many were made."""
+def _warm_up(timer: Timer, max_seconds: float) -> tuple[int, int, float]:
+    """Returns how many calls make a sample long enough for the clock, how many were made, and what one took."""
     least = _WARM_UP_SECONDS_FOR_TURNS if protocol.takes_turns() else _WARM_UP_SECONDS
     block = _BLOCK_SECONDS_FOR_TURNS if protocol.takes_turns() else _BLOCK_SECONDS
     start, calls, done = time.perf_counter(), 1, 0
@@ -94,7 +94,7 @@ def _warm_up(timer: Timer, max_seconds: float) -> tuple[int, int]:
         if after - before < block:
             calls *= 2
         elif after - start >= (least if done >= _WARM_UP_CALLS else max_seconds / 5):
-            return calls, done
+            return calls, done, (after - before) / calls
 
 
 def _reason_to_stop(seconds: list[list[float]], elapsed: float, max_seconds: float) -> str | None:
@@ -136,7 +136,8 @@ class Turns:
     """Lets the other side of a comparison run between the samples that it is told of."""
 
     def __init__(self, state: State) -> None:
-        self._state, self.are_over = state, False
+        self._state = state
+        self._word: str | None = "go"
         self._counts: list[int] = []
         self._costs: list[float] = []
         self._start, self._elapsed = time.perf_counter(), 0.0
@@ -149,18 +150,22 @@ class Turns:
         return cls(state) if has_partner else None
 
     @property
+    def are_over(self) -> bool:
+        return not self._word
+
+    @property
     def is_new(self) -> bool:
         return not self._costs
 
     def add(self, seconds: float) -> None:
         self._costs.append(seconds)
-        if not self.are_over and time.perf_counter() - self._start >= _TURN_SECONDS:
+        if self._word and time.perf_counter() - self._start >= _TURN_SECONDS[self._word]:
             timing.finish_queued_work()
             self._counts.append(len(self._costs))
             self._elapsed += time.perf_counter() - self._start
             has_enough, must_go_on = self._state(self._elapsed)
             report = {"has_enough": has_enough, "must_go_on": must_go_on, "elapsed": self._elapsed}
-            self.are_over = not protocol.wait_for_turn(seconds=statistics.median(self._costs), **report)
+            self._word = protocol.wait_for_turn(seconds=statistics.median(self._costs), **report)
             self._costs, self._start = [], time.perf_counter()
 
     def details(self) -> dict[str, Any]:

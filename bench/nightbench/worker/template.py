@@ -10,7 +10,6 @@ import ctypes
 import glob
 import importlib
 import json
-import mmap
 import os
 import random
 import signal
@@ -18,16 +17,19 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from .inherited import note_pages
 from .protocol import answer, import_quickly, note_open_files, open_files
 
 _MESSAGE_BYTES = 1 << 16
 _PR_SET_CHILD_SUBREAPER = 36
 _LOOK_SECONDS, _FROZEN_SECONDS = 0.25, 1.0
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/dxg")
-_PAGES_PER_FAULT = 16  # Linux maps a file's pages in such groups
+_startup = importlib.import_module(".startup.sitecustomize", __package__)
+_imported: dict[str, str] = {}
 _padding: list[object] = []
 
 
@@ -39,14 +41,17 @@ def serve(modules: list[str]) -> NoReturn:
         os.environ.pop("PYTHONHASHSEED", None)
     import_quickly(modules)
     _send(host, pid=os.getpid(), refusal=_why_unsafe())
-    pages = _resident_file_pages()
+    note_pages()
+    _imported.update(_startup.top_level_modules())
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False  # torch's would take its operators apart, in every fork
     while True:
         text, descriptors, _, _ = socket.recv_fds(host, _MESSAGE_BYTES, 3)
         if not text:
             os._exit(0)
         if not os.fork():
             host.close()
-            _work(json.loads(text), pages, *descriptors)
+            _work(json.loads(text), *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
         with suppress(ChildProcessError):
@@ -69,20 +74,7 @@ def _why_unsafe() -> str | None:
     return "the imports load torch's compiler" if "torch._dynamo" in sys.modules else None  # it has read its variables
 
 
-def _resident_file_pages() -> list[int]:
-    """Addresses in the libraries. A fork maps those pages only as it uses them, so its peak memory would be lower."""
-    pages = []
-    with suppress(OSError), open("/proc/self/maps", "rb") as maps, open("/proc/self/pagemap", "rb", 0) as pagemap:
-        for line in maps.readlines():
-            if (fields := line.split())[1] in (b"r--p", b"r-xp") and fields[4] != b"0":
-                start, end = (int(text, 16) // mmap.PAGESIZE for text in fields[0].split(b"-"))
-                flags = os.pread(pagemap.fileno(), 8 * (end - start), 8 * start)[7::8]
-                groups = {page // _PAGES_PER_FAULT: page for page, flag in enumerate(flags, start) if flag & 0x80}
-                pages += [page * mmap.PAGESIZE for page in groups.values()]
-    return pages
-
-
-def _work(request: dict[str, Any], pages: list[int], status: int, stdout: int, stderr: int) -> NoReturn:
+def _work(request: dict[str, Any], status: int, stdout: int, stderr: int) -> NoReturn:
     for number, pipe in enumerate((stdout, stderr), 1):
         os.dup2(pipe, number)
         os.close(pipe)
@@ -94,12 +86,10 @@ def _work(request: dict[str, Any], pages: list[int], status: int, stdout: int, s
         os.chdir(request["cwd"])
         os.environ.update(request["variables"])
         importlib.invalidate_caches()
-        hidden = sys.modules[f"{__package__}.startup.sitecustomize"].watch_a_fork(request["folders"])
+        hidden = _startup.watch_a_fork(_imported, request["folders"])
         _send(host, keeper=os.getppid(), pid=os.getpid(), refusal=hidden and f"the project has its own {hidden}")
     if hidden:
         os._exit(0)
-    for address in pages:
-        ctypes.string_at(address, 1)
     _draw_new_luck(moves_the_heap=len(request["arguments"]) > 1)
     sys.argv[1:] = request["arguments"]
     answer(*request["arguments"])

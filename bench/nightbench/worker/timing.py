@@ -13,6 +13,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeVar
 
+from .inherited import unmapped_bytes
 from .protocol import Skip
 
 
@@ -131,6 +132,10 @@ def peak_memory_bytes(device: str, allocated: bool = False) -> int:
     """Reserved or allocated memory on a GPU, resident memory on a CPU."""
     if device == "cuda":
         return int(torch.cuda.max_memory_allocated() if allocated else torch.cuda.max_memory_reserved())
+    return _resident_peak_bytes() + unmapped_bytes()
+
+
+def _resident_peak_bytes() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return _proc_bytes("/proc/self/status", "VmHWM:") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
@@ -169,7 +174,7 @@ def has_room_for_another() -> bool:
         needed = _ROOM_TO_SPARE * peak_memory_bytes("cuda") + _CUDA_CONTEXT_BYTES
         if free_memory_bytes("cuda") < needed:
             return False
-    own = peak_memory_bytes("cpu")
+    own = _resident_peak_bytes()
     return _free_host_bytes(own) >= _ROOM_TO_SPARE * own
 
 

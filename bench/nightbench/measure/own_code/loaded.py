@@ -63,7 +63,8 @@ class Witness:
     side: Side
     takes_own_code: bool = False
     left_alone: frozenset[str] = frozenset()  # top-level modules that still come from where they are installed
-    loaded: dict[str, Loaded] = field(default_factory=dict)  # by the case's title, of its last attempt that ran
+    loaded: dict[str, Loaded] = field(default_factory=dict)  # by the case's title, of its first attempt that ran
+    _records: dict[str, CodeRecord] = field(default_factory=dict)
 
     @property
     def tree(self) -> Tree:
@@ -78,7 +79,10 @@ class Witness:
         if not isinstance(case.workload, UsersWorkload):
             return context
         (report := self._report()).write_bytes(b"")
-        settings: dict[str, list[object]] = {"REPORT": [report]}
+        settings: dict[str, list[object]] = {
+            "REPORT": [report],
+            "MODULES": [] if self._knows(case, context) else ["yes"],
+        }
         if self.takes_own_code:
             asked_for = (Requirement(line).name.replace("-", "_") for line in case.suite.file.packages)
             settings |= {"TOP": [self.tree.top.resolve()], "TREE": [self.tree.working.resolve()]}
@@ -88,6 +92,10 @@ class Witness:
         variables = {f"NIGHTBENCH_CODE_{name}": "\n".join(map(str, values)) for name, values in settings.items()}
         return context.with_interpreter(context.interpreter.with_variables(variables).starting_with(STARTUP))
 
+    def _knows(self, case: Case, context: CaseContext) -> bool:
+        """Later pairs load what the first did, and listing that would be a good part of their time."""
+        return context.is_repeat and case.title in self._records
+
     def _report(self) -> Path:
         return self.side.plan.runtime.guard.scratch / f"loaded-{id(self)}"
 
@@ -95,6 +103,8 @@ class Witness:
         """After the case has run."""
         if not isinstance(case.workload, UsersWorkload):
             return None
+        if self._knows(case, context):
+            return self._records[case.title]
         self.loaded[case.title] = loaded = Loaded(case.workload.named_paths(case, context))
         loaded.read(self._report())
         top = self.tree.top.resolve()
@@ -109,7 +119,8 @@ class Witness:
         origins |= {path.name: self.name_of(path) for path in loaded.named if is_compiled(path)}
         if not self.takes_own_code and self.side.plan.python:
             self._warn_of_other_copies(loaded, set(origins))
-        return CodeRecord(benchmark=benchmark, origins=origins)
+        self._records[case.title] = CodeRecord(benchmark=benchmark, origins=origins)
+        return self._records[case.title]
 
     def explain_failure(self, case: Case) -> None:
         if self.takes_own_code and isinstance(case.workload, UsersWorkload):

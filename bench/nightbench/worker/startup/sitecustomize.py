@@ -152,7 +152,8 @@ def _watch() -> "OwnCode | None":
     sys.nightbench_watches = True  # type: ignore[attr-defined]
     script = sys.argv[0] if getattr(sys, "argv", None) and os.path.isfile(sys.argv[0]) else ""
     _report([f"program\t\t{script and os.path.abspath(script)}"])
-    atexit.register(_report_all)
+    if _setting("MODULES"):
+        atexit.register(_report_all)
     if _setting("ACCESSES"):
         sys.addaudithook(Accesses())
     if not _setting("TOP"):
@@ -161,19 +162,29 @@ def _watch() -> "OwnCode | None":
     return finder
 
 
-def watch_a_fork(first_folders: list[str]) -> "str | None":
+def top_level_modules() -> dict[str, str]:
+    """The file of each that is imported, unless it is Python's own."""
+    paths = {name: _file_of(module) for name, module in sys.modules.items() if "." not in name}
+    own = {name: path for name, path in paths.items() if name not in ("__main__", "sitecustomize")}
+    return {name: os.path.realpath(path) for name, path in own.items() if path and not _is_standard(path)}
+
+
+def watch_a_fork(imported: dict[str, str], first_folders: list[str]) -> "str | None":
     """Returns a module, if there is one, that the template has imported and a new process would take from elsewhere."""
     finder = None
     if _setting("REPORT"):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_FOLDER, os.environ.get("PYTHONPATH")]))
         finder = _watch()
-    for name in [name for name in sys.modules if "." not in name and name != "__main__"]:
-        if (path := _file_of(sys.modules[name])) and not _is_standard(path) and name != "sitecustomize":
+    # Looking each one up would take longer than the fork. Only a name in the project's folders can be hidden.
+    folders = [*first_folders, *_setting("FOLDERS")]
+    names = {name.partition(".")[0] for folder in folders if os.path.isdir(folder) for name in os.listdir(folder)}
+    for name, path in imported.items():
+        if name in names or _lies_in(path, _setting("TREE")):
             try:
                 specs = [PathFinder.find_spec(name, first_folders), finder and finder.find_spec(name)]
             except ImportError:
                 return name
-            if any(os.path.realpath(getattr(spec, "origin", None) or path) != os.path.realpath(path) for spec in specs):
+            if any(os.path.realpath(getattr(spec, "origin", None) or path) != path for spec in specs):
                 return name
     return None
 
