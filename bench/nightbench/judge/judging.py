@@ -245,7 +245,7 @@ def _circumstances(run: Run, case: CaseRecord) -> dict[Circumstance, object]:
         Circumstance.ACCELERATOR: run.accelerator if case.device != "cpu" else None,
         Circumstance.THREADS: run.threads(case) if case.device == "cpu" else None,
         Circumstance.PYTHON: run.environment.minor_python,
-        Circumstance.CONDITIONS: run.conditions_label or "the default",
+        Circumstance.CONDITIONS: run.conditions_label(case) or "the default",
         Circumstance.WORKLOAD: case.workload_version,
     }
 

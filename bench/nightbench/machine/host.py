@@ -5,7 +5,7 @@ import os
 import platform
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -53,8 +53,8 @@ class CpuClaim:
     by one as it starts. So a case learns of a run that is there, and also of one that came and went.
     """
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._cpus = descriptor, usable_cpus()
+    def __init__(self, descriptor: int, cpus: Collection[int]) -> None:
+        self._descriptor, self._cpus = descriptor, sorted(cpus)
         for cpu, count in zip(self._cpus, self.arrivals(), strict=True):
             fcntl.lockf(descriptor, fcntl.LOCK_SH, 1, cpu)
             os.pwrite(descriptor, bytes([(count + 1) % 256]), cpu)
@@ -74,13 +74,13 @@ class CpuClaim:
         return False
 
 
-def claim_cpus(runtime: Runtime, held: ExitStack) -> CpuClaim | None:
+def claim_cpus(cpus: Collection[int], runtime: Runtime, held: ExitStack) -> CpuClaim | None:
     # The cells of `submit` were asked to run side by side, and are judged by the load alone.
     if "SUBMITIT_EXECUTOR" not in os.environ:
         try:
             descriptor = open_shared(runtime.settings.lock_dir / f"cpus-{boot_id()}.lock")
             held.callback(os.close, descriptor)
-            return CpuClaim(descriptor)
+            return CpuClaim(descriptor, cpus)
         except (OSError, GpuFailure) as error:
             runtime.console.warn(f"another run on these CPUs may go unnoticed: {error}")
     return None
@@ -109,9 +109,9 @@ def _governor(cpu: int) -> str | None:
 
 
 class LoadWatch:
-    def __init__(self, in_container: bool, claim: CpuClaim | None = None) -> None:
+    def __init__(self, in_container: bool, claim: CpuClaim | None = None, cpus: Sequence[int] = ()) -> None:
         """The CPU time of a case inside a container is unknown, and so is the others' share."""
-        self._cpus, self._claim = usable_cpus(), claim
+        self._cpus, self._claim = list(cpus) or usable_cpus(), claim
         self._arrivals = claim and claim.arrivals()
         self._began_shared = bool(claim and claim.is_shared())
         self._load_before = os.getloadavg()[0]

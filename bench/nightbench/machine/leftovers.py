@@ -9,7 +9,7 @@ from nightbench.base.console import Console
 from nightbench.base.errors import CleanupIncomplete, GpuFailure
 from nightbench.guard.client import Guard
 from nightbench.guard.journal import Entry, Outcome, RunCommand, boot_id, dead_journals
-from nightbench.machine.locks import GpuLock, note_standing_tuning
+from nightbench.machine.locks import DeviceLock, note_standing_tuning
 from nightbench.model.driver import LOCKED_CLOCK, Driver, NotAvailable
 
 STANDING_NOTE = "tuning note"
@@ -44,7 +44,7 @@ def finish_leftovers(
         entries = list(filter(wanted, journal.entries() if standing else journal.due()))
         cards = {entry.data["uuid"]: Path(entry.data["lock_dir"]) for entry in entries if entry.kind == "gpu"}
         with ExitStack() as held:
-            locks = {uuid: held.enter_context(closing(GpuLock(folder, uuid))) for uuid, folder in cards.items()}
+            locks = {uuid: held.enter_context(closing(DeviceLock(folder, uuid))) for uuid, folder in cards.items()}
             holders = {uuid: lock.holder for uuid, lock in locks.items() if lock.holder}
             for entry in entries:
                 if holder := holders.get(entry.data.get("uuid", "")):

@@ -1,4 +1,4 @@
-"""One lock per GPU, and a note of its standing tuning, in a folder that all users share."""
+"""One lock per GPU or pinned core, and a note of a GPU's standing tuning, in a folder that all users share."""
 
 import fcntl
 import getpass
@@ -58,12 +58,12 @@ def _overwrite(descriptor: int, content: object) -> None:
         os.pwrite(descriptor, json.dumps(content).encode(), 0)
 
 
-class GpuLock:
+class DeviceLock:
     """Takes the lock if it is free. Else `holder` says who has it."""
 
-    def __init__(self, lock_dir: Path, uuid: str) -> None:
-        self._path = lock_dir / f"{uuid}.lock"
-        with failing_as(GpuFailure, "open the GPU's lock"):
+    def __init__(self, lock_dir: Path, name: str) -> None:
+        self._path = lock_dir / f"{name}.lock"
+        with failing_as(GpuFailure, "open a lock"):
             self.descriptor = open_shared(self._path)
         self._is_owner = files.try_lock(self.descriptor)
         self.holder = None

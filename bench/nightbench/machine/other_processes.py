@@ -23,10 +23,10 @@ BUSY = "is busy with another program's work"
 
 
 class Patience:
-    """Waits for a GPU, for as long as --gpu-wait allows."""
+    """Waits for a GPU or a core, for as long as --gpu-wait allows."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._console, self._seconds = runtime.console, runtime.settings.gpu_wait
+    def __init__(self, runtime: Runtime, way_out: str = "choose another with --gpus") -> None:
+        self._console, self._seconds, self._way_out = runtime.console, runtime.settings.gpu_wait, way_out
         self._start = time.monotonic()
         self._announced: set[str] = set()
 
@@ -35,9 +35,7 @@ class Patience:
         waited = time.monotonic() - self._start
         if not (may_be_settling and waited < SETTLE_SECONDS):
             if waited >= self._seconds:
-                raise GpuFailure(
-                    f"{obstacle}; gave up after {self._seconds:g} s. Raise --gpu-wait, or choose another with --gpus"
-                )
+                raise GpuFailure(f"{obstacle}; gave up after {self._seconds:g} s. Raise --gpu-wait, or {self._way_out}")
             if obstacle not in self._announced:
                 self._console.say(f"waiting up to {self._seconds - waited:.0f} s: {obstacle}")
                 self._announced.add(obstacle)

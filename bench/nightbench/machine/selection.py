@@ -137,7 +137,7 @@ def _take(selection: Selection, runtime: Runtime, wait_for_work: bool, held: Exi
     while True:
         taken, obstacles = {}, {}
         for gpu in _in_order_of_preference(selection, runtime):
-            lock = held.enter_context(closing(locks.GpuLock(runtime.settings.lock_dir, gpu.uuid)))
+            lock = held.enter_context(closing(locks.DeviceLock(runtime.settings.lock_dir, gpu.uuid)))
             if lock.holder:
                 obstacles[gpu] = f"is in use by {lock.holder}"
             elif wait_for_work and (other := Neighbours(gpu, runtime.driver).between_cases()) and other.computes:

@@ -31,7 +31,7 @@ _INDUCTOR, _TRITON = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 
 
 def pending_record(case: Case) -> CaseRecord:
-    return CaseRecord(
+    record = CaseRecord(
         suite=case.suite.name,
         name=case.name,
         workload=case.suite.file.workload,
@@ -41,6 +41,9 @@ def pending_record(case: Case) -> CaseRecord:
         error=None,
         metrics={},
     )
+    if pinning := case.suite.file.model_dump(include={"cpus", "numa_node"}, exclude_none=True):
+        record.pinning = " ".join(f"{key}={value}" for key, value in pinning.items())
+    return record
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,7 @@ class CaseRunner:
         )
         return CaseContext(
             runtime=self.side.plan.runtime,
-            interpreter=interpreter,
+            interpreter=replace(interpreter, pinning=case.suite.pinning),
             device=device,
             sources=self.side.sources,
             checkout=self.side.environment.checkout_for(case.suite.checkout),

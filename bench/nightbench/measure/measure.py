@@ -6,12 +6,14 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from statistics import median
 
+from nightbench.base.cpus import usable_cpus
 from nightbench.base.errors import BadInput, Failure
 from nightbench.base.masking import withheld_note
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.access import fetch_newest
 from nightbench.history.store import OpenRun
+from nightbench.machine.cores import exclusive_cores
 from nightbench.machine.host import claim_cpus
 from nightbench.machine.selection import Selection
 from nightbench.machine.tuning import EarlierRuns, tuned
@@ -59,12 +61,14 @@ def _name_withheld_variables(side: Side) -> None:
 
 @contextmanager
 def on_the_machine(sides: Sequence[Side]) -> Iterator[list[Side]]:
-    """Takes and tunes the cards. Yields the sides, each placed on those that it got."""
+    """Takes and tunes the cards, and takes the pinned cores. Yields the sides, each placed on those that it got."""
     runtime, wanted = sides[-1].plan.runtime, _on_the_same_cards(sides)
     whole = next((selection for selection in wanted if selection.spares), Selection.union(wanted))
-    uses_cpus = any(side.placement.device_for(case) == "cpu" for side in sides for case in side.plan.runnable)
+    cases = [(case.suite.pinning, side.placement.device_for(case)) for side in sides for case in side.plan.runnable]
+    used = {cpu for pinning, device in set(cases) if device == "cpu" for cpu in pinning.cpus or usable_cpus()}
     with tuned(whole, runtime, earlier_runs(runtime)) as (taken, tunings), ExitStack() as held:
-        claim = claim_cpus(runtime, held) if uses_cpus else None
+        held.enter_context(exclusive_cores({cpu for pinning, _ in set(cases) for cpu in pinning.cpus}, runtime))
+        claim = claim_cpus(used, runtime, held) if used else None
         yield [
             side.placed(selection=selection.within(taken.gpus), tunings=tunings, cpu_claim=claim)
             for side, selection in zip(sides, wanted, strict=True)

@@ -111,7 +111,7 @@ class Placement:
             GpuSampler(Neighbours(gpu, self.driver, contained), self.tunings.get(gpu, Tuning()), usual, patience)
             for gpu in gpus
         ]
-        load = LoadWatch(contained, self.cpu_claim if device == "cpu" else None)
+        load = LoadWatch(contained, self.cpu_claim if device == "cpu" else None, case.suite.pinning.cpus)
         return MachineWatch(samplers, load, on_first_gpu=not gpus or self._index_of(gpus[0]) == 0)
 
 

@@ -70,6 +70,7 @@ class Plan:
 
 def _definition(suite: Suite) -> dict[str, object]:
     beside_cases = {"params", "matrix", "timeout", "secrets", "shared_server"}
+    beside_cases |= {key for key in ("cpus", "numa_node") if getattr(suite.file, key) is None}
     return suite.file.model_dump(exclude=beside_cases if build_commands(suite) else {*beside_cases, "build"})
 
 
@@ -91,6 +92,8 @@ def make_plan(request: Request, tree: Tree, runtime: Runtime) -> Plan:
     cases = [dataclasses.replace(case, tree=tree) for case in cases]
     for case in cases:
         case.workload.check_case(case, has_checkout=bool(case.suite.checkout or (spec and spec.checkout)))
+        if case.suite.pinning.cpus and spec and spec.base[0] == "image":
+            raise BadInput(f"{case.suite.path}: 'cpus' and 'numa_node' do not reach into the container of {spec.name}")
     for case in {case.suite.name: case for case in cases if case.workload.parameter_names() is None}.values():
         for text in _near_misses(case):
             runtime.console.warn(text)

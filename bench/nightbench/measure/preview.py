@@ -10,6 +10,7 @@ from nightbench.envs.build import find_interpreter, preview_environment
 from nightbench.formats.destination import Destination
 from nightbench.guard.runtime import Runtime
 from nightbench.history.store import read_run
+from nightbench.machine.cores import spell_cpus
 from nightbench.machine.tuning import describe_plan, plan_tuning, standing_tunings
 from nightbench.measure.measure import earlier_runs
 from nightbench.measure.plan import Plan, check_plan_fits, locate_models, surroundings
@@ -29,11 +30,12 @@ def preview_chain(
         environment = list(preview_environment(plan.spec, plan.needs, surroundings(plan, sources), runtime))
     else:
         environment = [f"use {find_interpreter(str(plan.python)).python} as it is"]
+    pinned = {cpu for case in plan.runnable for cpu in case.suite.pinning.cpus}
     done = {(c.suite, c.name) for c in resumed.cases if not c.status.is_unfinished} if resumed else ()
     return {
         "environment": environment,
         "checkpoints": [say(source) for source in sources.values() for say in (describe_fetch, describe_conversion)],
-        "machine": list(_tuning(plan, runtime)),
+        "machine": [*_tuning(plan, runtime), *([f"take the cores {spell_cpus(pinned)}"] if pinned else [])],
         "cases": [
             f"{case.title}, for up to {case.timeout:g} s: "
             + " ".join(f"{key}={as_text(value)}" for key, value in case.params.items() if value is not None)

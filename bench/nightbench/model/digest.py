@@ -116,7 +116,7 @@ def digest(run: Run, folder: str = "") -> Digest:
     found, rows, settings = Digest(describe(run, folder)), [], dict[object, Setting]()
     for number, ((measures, version, _), group) in enumerate(groups.items()):
         case = (entries := _speaking_for(group))[0]
-        if (alike := (case.status, case.device, case.threads)) not in settings:
+        if (alike := (case.status, case.device, case.threads, case.pinning)) not in settings:
             settings[alike] = Setting.of(run, case)
         flags = case.flags if case.status is Status.OK else {}
         if (remark := Remark(case.status, flags, case.error, case.clock_mhz, bool(case.finished_in))) != Remark():

@@ -127,6 +127,7 @@ class CaseRecord(Record):
     seconds: float = 0.0
     device: str | None = None
     threads: int | None = None  # torch's, as the case's process began
+    pinning: str = ""  # as in `cpus=0-3 numa_node=0`
     clock_mhz: float | None = None  # the median SM clock while the case was timed
     log: str | None = None
     details: dict[str, Any] = {}  # whatever the worker says of itself
@@ -308,10 +309,10 @@ class Run(Record):
     def is_ingested(self) -> bool:
         return not self.request.model_fields_set
 
-    @property
-    def conditions_label(self) -> str:
-        """As in `cpus=0-3`: the conditions that set this run apart, beyond its hardware and packages. Usually empty."""
-        return " ".join(f"{name}={value}" for name, value in setting_apart(self.request.conditions).items())
+    def conditions_label(self, case: CaseRecord) -> str:
+        """As in `cpus=0-3`: the conditions that set the case apart, beyond its hardware and packages. Usually empty."""
+        of_run = [f"{name}={value}" for name, value in setting_apart(self.request.conditions).items()]
+        return " ".join(filter(None, [*of_run, case.pinning]))
 
     @property
     def accelerator(self) -> str | None:

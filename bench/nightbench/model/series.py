@@ -25,7 +25,7 @@ class Setting:
 
     @classmethod
     def of(cls, run: Run, case: CaseRecord) -> Self:
-        """Of the case, only its status, device and threads bear on it."""
+        """Of the case, only its status, device, threads and pinning bear on it."""
         has_started = case.status is Status.OK or case.device is not None
         on_cpu = run.hardware(case) == (run.machine.cpu or "")
         return cls(
@@ -38,7 +38,7 @@ class Setting:
             accelerator=None if on_cpu else run.accelerator,
             # A process that died could not say whether it had the environment's usual threads.
             threads=(run.threads(case) if case.status is Status.OK else case.threads) if on_cpu else None,
-            conditions=run.conditions_label,
+            conditions=run.conditions_label(case),
         )
 
     def __str__(self) -> str:

@@ -77,7 +77,7 @@ class _Keys(Conditions, Model):
         default=False, description="Use the downloaded checkpoint, and the environment last built from the spec."
     )
     gpu_wait: Seconds = Field(
-        default=3600, description="How long to wait for a GPU that is in use, in seconds or as `2h`."
+        default=3600, description="How long to wait for a GPU or pinned cores that are in use, in seconds or as `2h`."
     )
     budget: Seconds = Field(default=1800, description="How long to go on measuring pairs, in seconds or as `30m`.")
     min_change: _Share = Field(default=0.02, description="The smallest change that matters, as a share or as `2%`.")

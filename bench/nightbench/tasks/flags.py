@@ -43,7 +43,7 @@ class Clocks(Options):
 
 
 class Tuning(Gpus, Clocks):
-    gpu_wait: Value = Value("How long to wait for a GPU that another run holds (default: 1h).")
+    gpu_wait: Value = Value("How long to wait for a GPU or pinned cores that another run holds (default: 1h).")
 
 
 class Device(Options):

@@ -6,6 +6,7 @@ import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -16,8 +17,9 @@ from nightbench.checkpoints.source import Source
 from nightbench.envs.environment import Interpreter
 from nightbench.envs.jobs import Imports, Job
 from nightbench.envs.trees import Tree
-from nightbench.guard.command import Command, Finished
+from nightbench.guard.command import Command, Finished, Pinning
 from nightbench.guard.runtime import Runtime
+from nightbench.machine.cores import parse_cpus, pinning_for, spell_cpus
 from nightbench.machine.watch import MachineWatch
 from nightbench.model.run import CaseRecord, Metric, Reading, Status, TorchRecord
 from nightbench.specs.documents import Model, VariableName, Variables, as_text, validate
@@ -55,6 +57,13 @@ class SuiteFile(Model):
     checkout: Checkout | None = None
     env: Variables = {}
     secrets: list[VariableName] = []
+    cpus: str | NonNegativeInt | list[NonNegativeInt] | None = None
+    numa_node: NonNegativeInt | None = None
+
+    @field_validator("cpus")
+    @classmethod
+    def _are_cores(cls, cpus: str | int | list[int]) -> str:
+        return spell_cpus(parse_cpus(",".join(map(str, cpus)) if isinstance(cpus, list) else str(cpus)))
 
     @field_validator("packages")
     @classmethod
@@ -90,6 +99,11 @@ class Suite:
     @property
     def checkout(self) -> Checkout | None:
         return self.file.checkout.relative_to(self.folder) if self.file.checkout else None
+
+    @cached_property
+    def pinning(self) -> Pinning:
+        """On this machine."""
+        return pinning_for(None if self.file.cpus is None else str(self.file.cpus), self.file.numa_node, self.path)
 
     def file_as(self, kind: type[FileT]) -> FileT:
         assert isinstance(self.file, kind)
