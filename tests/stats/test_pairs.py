@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 
 import pytest
 
@@ -119,8 +120,39 @@ def test_a_turns_cold_first_sample_is_compared_with_the_other_sides_first():
     assert pairs.differences == [pytest.approx(math.log(1.1))]
 
 
-def test_the_foreseen_pairs_do_settle_it():
-    differences = [0.06, 0.02, -0.01, 0.09]
-    more = comparison.pairs_to_settle(differences, 0.01, 0.02)
-    verdicts = [comparison.judge_pairs((differences * 99)[: 4 + n], 0.01, 0.02).verdict for n in (more // 2, more)]
-    assert verdicts == ["inconclusive", "regressed"]
+def pairs_until_settled(chance, differences, change, scatter, most):
+    for more in range(1, most + 1):
+        differences = [*differences, chance.gauss(change, scatter)]
+        if comparison.judge_pairs(differences, 0.01, 0.02).verdict != "inconclusive":
+            return more
+    return math.inf
+
+
+@pytest.mark.slow
+def test_the_foreseen_pairs_settle_most_cases_and_are_not_far_too_many():
+    chance, shares = random.Random(0), []
+    while len(shares) < 60:
+        change, scatter = chance.uniform(0.02, 0.15), chance.choice([0.005, 0.02, 0.05])
+        differences = [chance.gauss(change, scatter) for _ in range(chance.randint(1, 6))]
+        if more := comparison.pairs_to_settle(differences, 0.01, 0.02, 0.7 * scatter, confidence=0.85):
+            shares.append(pairs_until_settled(chance, differences, change, scatter, more) / more)
+    assert sum(share <= 1 for share in shares) >= 48
+    assert statistics.median(shares) >= 0.5
+
+
+def test_same_takes_no_more_pairs_among_many_cases_and_is_rarely_said_of_a_real_change():
+    chance = random.Random(0)
+    assert comparison.judge_pairs([chance.gauss(0, 0.002) for _ in range(8)], ERROR_RATE / 1000, 0.02).verdict == "same"
+    at_the_margin = [[chance.gauss(math.log(1.02), 0.01) for _ in range(20)] for _ in range(200)]
+    assert sum(comparison.judge_pairs(each, ERROR_RATE / 1000, 0.02).verdict == "same" for each in at_the_margin) <= 2
+
+
+def test_brief_pairs_do_not_count_once_a_longer_one_has_found_stalls():
+    def side(*pairs):
+        return [Process(as_case(pair=n, details=details), [value]) for n, (details, value) in enumerate(pairs)]
+
+    brief, long, stalling = {"brief": True}, {}, {"stalls": {}}
+    base, head = [(brief, 1), (brief, 1), (long, 1)], [(brief, 1), (stalling, 2), (stalling, 2)]
+    assert Pairs.of([side(*base), side(*head)], "lower", ERROR_RATE, 0.02).differences == [math.log(2)]
+    cleared = Pairs.of([side(*base, (long, 1)), side(*head, (long, 1))], "lower", ERROR_RATE, 0.02)
+    assert len(cleared.differences) == 4

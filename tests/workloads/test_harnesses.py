@@ -4,7 +4,10 @@ import sys
 
 import pytest
 
+from nightbench.measure import rounds
+from nightbench.measure.placement import Placement
 from support.project import commit_all, git
+from support.quick_sides import use_small_torch
 
 pytestmark = [pytest.mark.slow, pytest.mark.in_process]
 
@@ -134,3 +137,95 @@ def test_bisect_runs_each_commits_own_code_and_passes_one_that_does_not_import(p
     assert (found["first_bad"]["side"], found["traced"]["case"]) == (f"git:{commits[-1]}", "ops.track_cost")
     assert [step["mark"] for step in found["steps"] if commits[1] in step["side"]] == ["skipped"]
     assert git(project.root, "status", "--short") == "M src/lib.py"
+
+
+TURNS = {
+    "pytest-benchmark": """
+        import lib
+
+        def test_free(benchmark):
+            assert benchmark(lib.work) == "done"
+            assert benchmark.stats["median"] > 0
+
+        def test_fixed(benchmark):
+            calls = []
+            benchmark.pedantic(lambda n: (calls.append(n), lib.work()), setup=lambda: ((1,), {}), rounds=12)
+            assert calls == [1] * 12
+    """,
+    "asv": """
+        import lib
+
+        def time_free():
+            lib.work()
+
+        class Fixed:
+            number, repeat, warmup_time = 1, 12, 0
+
+            def setup(self):
+                self.is_used = False
+
+            def time_fixed(self):
+                assert not self.is_used
+                self.is_used = lib.work()
+    """,
+}
+
+
+def harness_suite(project, workload, text):
+    project.write("benchmarks/__init__.py", "")
+    project.write("benchmarks/test_ops.py", text)
+    keys = {"benchmarks": "benchmarks", "env": {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "OMP_NUM_THREADS": 1}}
+    project.write("suites/own.toml", {"workload": workload, **keys})
+    project.write(".gitignore", "__pycache__\nbenchmark-results\n")
+
+
+@pytest.mark.parametrize("workload", TURNS)
+def test_benchmarks_take_turns_keep_their_fixed_calls_and_are_explained(project, workload, monkeypatch):
+    monkeypatch.setattr(rounds, "_MOST_IN_OVERTIME", 0)
+    work = "import torch\nx = torch.rand(300, 300, dtype=torch.{})\ndef work():\n    x @ x\n    return 'done'"
+    harness_suite(project, workload, TURNS[workload])
+    project.write("lib.py", work.format("float32"))
+    commit_all(project.root)
+    project.write("lib.py", work.format("float64"))
+    result = task(project, "explain", "--base=git:HEAD").expect(0)
+    assert "one after the other" not in result.output
+    for run in project.runs():
+        assert "not forked" not in project.log_of(run)
+        times = {"fixed" in case["name"]: case for case in run["cases"]}
+        assert len(times[True]["metrics"]["time"]["samples"]) == 12
+        for case in times.values() if workload == "asv" else [times[False]]:  # the count fails beside a profile
+            assert sum(case["details"]["turns"]) == len(case["metrics"]["time"]["samples"])
+            assert len(case["details"]["turns"]) > 1
+    [free] = (case for case in result.json["cases"] if "free" in case["case"])
+    assert "float64" in free["causes"][0]["text"]
+
+
+def test_a_benchmark_that_prepares_the_import_of_torch_gets_its_way(project):
+    text = "import os\nos.environ['WAY'] = 'mine'\nimport torch\ndef time_it():\n    assert torch.WAY == 'mine'"
+    harness_suite(project, "asv", text)
+    use_small_torch(project, "import os\nWAY = os.environ.get('WAY')")
+    task(project, "bench").expect(0)
+
+
+QUEUE = """
+import time
+queued = []
+def synchronize():
+    while queued:
+        time.sleep(queued.pop())
+cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=synchronize)
+"""
+LAUNCH = {
+    "pytest-benchmark": "def test_it(benchmark):\n    benchmark.pedantic(torch.queued.append, [0.02], rounds=3)",
+    "asv": "def time_it():\n    torch.queued.append(0.02)\ntime_it.number = 1",
+}
+
+
+@pytest.mark.parametrize("workload", LAUNCH)
+def test_a_time_on_a_gpu_includes_the_work_that_was_only_queued(project, workload, monkeypatch):
+    monkeypatch.setattr(Placement, "device_for", lambda *_: "cuda")
+    harness_suite(project, workload, f"import torch\n{LAUNCH[workload]}")
+    use_small_torch(project, QUEUE)
+    project.env["NIGHTBENCH_EVIDENCE"] = "false"
+    [case] = task(project, "bench").expect(0).json["cases"]
+    assert (min(case["metrics"]["time"]["samples"]) >= 0.02, case["workload_version"]) == (True, 1)

@@ -1,0 +1,52 @@
+"""False alarms on identical sides, with work that depends on a process's luck, on an idle and on a busy machine.
+
+TRIALS (default 80) comparisons run on each. One in five imports the real torch, and the rest a stand-in that is quick.
+"""
+
+import statistics
+from collections import Counter
+
+from perf._comparing import busy_processes, commits, compare, interpreters, trials, with_files
+from support.quick_sides import use_small_torch
+
+LUCKY = """
+    import ctypes, torch
+
+    def search(name):
+        "It stops at a place that the hash seed decides."
+        names = {f"name {number}" for number in range(3000)}
+        return lambda: (sum(range(20_000)), next(each for each in names if each == name))
+
+    def copy():
+        "Its speed depends on how the two buffers lie to each other."
+        source, target = (ctypes.create_string_buffer(12_000) for _ in range(2))
+        return lambda: [ctypes.memmove(target, source, 12_000) for _ in range(200)]
+
+    def planted():
+        "10% more work for each of two address bits: one that a template settles, and one of the fork's own heap."
+        count = 20_000 + 2_000 * ((id(torch) >> 20 & 1) + (id(bytes(3000)) >> 6 & 1))
+        return lambda: sum(range(count))
+
+    def setup(params, device):
+        return {"seed": lambda: search("name 7"), "layout": copy, "addresses": planted}[params["luck"]]()
+"""
+KINDS = ["seed", "layout", "addresses"]
+FILES = {"suites/lucky.py": LUCKY}
+FILES["suites/lucky.toml"] = {"workload": "function", "entry": "lucky.py:setup", "matrix": {"luck": KINDS}}
+
+
+def measure(new_project):
+    real, quick = (with_files(new_project(), FILES) for _ in range(2))
+    use_small_torch(quick)
+    (quick.root / "fake").rename(quick.folder / "site-packages")
+    quick.env |= {"PYTHONPATH": str(quick.folder / "site-packages"), "NIGHTBENCH_EVIDENCE": "false"}
+    for machine, others in (("an idle", 0), ("a busy", 4)):
+        found = []
+        with busy_processes(others):
+            for number in range(trials(80)):
+                project, budget = (quick, "6s") if number % 5 else (real, "30s")
+                flags = [*(commits, interpreters)[number % 2](project, 1, 1), f"--only=luck={KINDS[number % 3]}"]
+                found.append(compare(project, *flags, "--suite=lucky", f"--budget={budget}", in_imports=False))
+        alarms, words = sum(t.is_an_alarm or bool(t.code) for t in found), Counter(t.words[0] for t in found)
+        text = f"{alarms} alarms in {len(found)}: {dict(words)}, median {statistics.median(t.pairs for t in found):g} pairs"
+        yield f"{machine} machine: {text}; target at most 2%", alarms <= 0.02 * len(found)
