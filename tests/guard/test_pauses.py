@@ -68,7 +68,7 @@ def test_wall_time_starts_before_the_program_does_however_late_the_spawn_returns
     monkeypatch.setattr(subprocess, "Popen", Late)
     out = os.open(tmp_path / "out", os.O_WRONLY | os.O_CREAT)
     argv = [sys.executable, "-S", "-c", "import time; print(time.monotonic())"]
-    _, started = processes.spawn(argv, os.environ, None, out, os.dup(out))
+    _, started = processes.spawn(argv, os.environ, None, [out, os.dup(out)])
     assert 0 < started < float((tmp_path / "out").read_text())
 
 

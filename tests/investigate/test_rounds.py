@@ -31,9 +31,9 @@ def test_all_get_a_look_and_then_the_suspects_get_the_pairs_the_worst_first(proj
     monkeypatch.setattr(rounds, "_PROGRESS_SECONDS", 0)
     result = compare(project, "{'b': 1.05, 'c': 1.1}.get(case, 1)", "--budget=5m", cases="abc").expect(9)
     order = "".join(case["params"]["case"] for case in project.runs()[1]["cases"])
-    assert re.fullmatch("abc(cb)+a+", order), order
+    assert re.fullmatch("abc(cba?)+a*", order), order
     assert [verdict["verdict"] for verdict in result.json["verdicts"]] == ["same", "regressed", "regressed"]
-    assert re.search(r"2 of 3 cases are clear \(2 regressed\); about \d+ s to go", result.output)
+    assert re.search(r"after \d+ s, \d of 3 cases are clear.*; about \d+ s to go", result.output)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_runs_wait_for_each_other_only_if_they_want_the_same_cores(project):
     apart = project.bench(*project.script_suite("b", "", cpus=LAST), "--json").expect(0).json
     assert "another run" not in str(apart["cases"][0]["flags"])
     both = project.script_suite("c", "import os\nassert os.path.exists('go')", cpus=[FIRST, LAST])
-    project.bench(*both, "--gpu-wait=0").expect(5, f"core {FIRST} is in use by", f"pid {first.pid}")
+    project.bench(*both, "--gpu-wait=0").expect(4, f"core {FIRST} is in use by", f"pid {first.pid}")
     second = project.start("invoke", "bench", "--python", sys.executable, *both)
     assert any("waiting up to" in line for line in second.stdout)
     project.write("suites/go", "")

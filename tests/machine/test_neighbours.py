@@ -87,9 +87,9 @@ def test_the_cpu_time_of_our_processes_counts_as_ours_while_they_live_and_after(
 
 @pytest.mark.slow
 def test_a_run_on_the_same_cpus_is_noticed_also_if_it_came_and_went(tmp_path):
-    claiming = "from nightbench.machine.host import *; CpuClaim(os.open(sys.argv[1], os.O_RDWR))"
+    claiming = "from nightbench.machine.host import *; CpuClaim(os.open(sys.argv[1], os.O_RDWR), usable_cpus())"
     with (tmp_path / "cpus").open("w+b") as file:
-        claim = CpuClaim(file.fileno())
+        claim = CpuClaim(file.fileno(), os.sched_getaffinity(0))
         earlier = LoadWatch(True, claim)
         with child(claiming, file.name):
             during = LoadWatch(True, claim)

@@ -16,6 +16,10 @@ EDITS = {
 }
 
 
+def label_of(record):
+    return (run := Run(**record)).conditions_label(run.cases[0])
+
+
 def with_a_trial_flag(project):
     package = shutil.copytree(REPOSITORY / "bench/nightbench", project.folder / "copy/nightbench")
     for name, (anchor, line) in EDITS.items():
@@ -42,11 +46,11 @@ def test_a_new_condition_is_stored_given_again_and_sets_runs_apart(project):
         return invoke("bench", "--python", sys.executable, *suite, *flags, "--json").expect(0).json
 
     first = bench()
-    assert (first["request"]["conditions"], Run(**first).conditions_label) == ({"cpus": "0-3"}, "cpus=0-3")
+    assert (first["request"]["conditions"], label_of(first)) == ({"cpus": "0-3"}, "cpus=0-3")
     assert bench("--skip-finished")["cases"][0]["status"] == "skipped"
     project.env["NIGHTBENCH_CPUS"] = "all"
     usual = bench("--skip-finished")
-    assert (usual["cases"][0]["status"], Run(**usual).conditions_label) == ("ok", "")
+    assert (usual["cases"][0]["status"], label_of(usual)) == ("ok", "")
 
     project.env["NIGHTBENCH_CPUS"] = "7"
     invoke("compare", "--base", first["id"], "--head", usual["id"], *suite, "--fail-on", "none").expect(0)
@@ -65,7 +69,7 @@ def test_what_the_hardware_shows_is_given_again_and_is_no_part_of_the_label(proj
         {"device": "cpu", "installer": "pip"},
         {"installer": "pip"},
     )
-    assert Run(**run).conditions_label == ""
+    assert label_of(run) == ""
     del project.env["NIGHTBENCH_DEVICE"]
     interrupt(project, run)
     assert project.invoke("bench", "--resume", "latest", "--json").expect(0).json["cases"][0]["device"] == "cpu"

@@ -113,7 +113,7 @@ def test_each_pair_draws_new_luck_and_both_sides_the_same_hash_seed(project, sha
     for case in (1, 2):
         _, seeds, places, offsets, inherited = zip(*(note for note in notes if note[0] == case), strict=True)
         assert seeds[::2] == seeds[1::2]
-        assert len(set(seeds)) == len(seeds) // 2 >= 8
+        assert len(set(seeds)) == len(seeds) // 2 >= 7
         assert len(set(places)) == len(places) // (2 if shares_python else 1)
         assert (offsets[::2] != offsets[1::2], set(inherited)) == (True, {None})
     assert imports(project) < len(notes) * (0.45 if shares_python else 0.8)

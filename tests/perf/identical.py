@@ -48,5 +48,6 @@ def measure(new_project):
                 flags = [*(commits, interpreters)[number % 2](project, 1, 1), f"--only=luck={KINDS[number % 3]}"]
                 found.append(compare(project, *flags, "--suite=lucky", f"--budget={budget}", in_imports=False))
         alarms, words = sum(t.is_an_alarm or bool(t.code) for t in found), Counter(t.words[0] for t in found)
-        text = f"{alarms} alarms in {len(found)}: {dict(words)}, median {statistics.median(t.pairs for t in found):g} pairs"
+        pairs = statistics.median(trial.pairs for trial in found)
+        text = f"{alarms} alarms in {len(found)}: {dict(words)}, after a median of {pairs:g} pairs"
         yield f"{machine} machine: {text}; target at most 2%", alarms <= 0.02 * len(found)
