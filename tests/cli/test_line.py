@@ -100,7 +100,7 @@ def test_a_nightbench_that_a_step_starts_does_not_wait_for_its_own_chain(project
 
 
 def test_an_incomplete_cleanup_outranks_a_finding(project, gpus):
-    gpus.fail(0, "ResetDeviceLockedClocks", 999)
+    gpus.fail(0, "ResetGpuLockedClocks", 999)
     suite = project.script_suite("broken", "raise SystemExit(1)")
     project.invoke("tune-gpu", "bench", *HERE, *suite).expect(8, "cases failed", "the cleanup is incomplete")
 

@@ -52,7 +52,7 @@ def test_a_signal(project, ending, target, phase):
 
 class TestFailuresAndTimeouts:
     def test_failure_while_tuning(self, project):
-        project.gpus.fail(1, "SetDeviceLockedClocks", UNKNOWN_ERROR)
+        project.gpus.fail(1, "SetGpuLockedClocks", UNKNOWN_ERROR)
         scenario = Scenario(project, "nox", "--tune", "require").start()
         scenario.finish().expect(4, "cannot set the locked clock of GPU 1")
         assert project.gpus.get(0, "changes")
@@ -184,13 +184,13 @@ def test_settings_from_before_a_reboot_are_not_restored(project, gpus):
 
 def test_a_failing_step_exits_8_stays_in_the_journal_and_stops_no_other(project, gpus):
     scenario = Scenario(project, "nox").hold_in("measuring")
-    gpus.fail(1, "ResetDeviceLockedClocks", UNKNOWN_ERROR)
+    gpus.fail(1, "ResetGpuLockedClocks", UNKNOWN_ERROR)
     scenario.let_cases_finish()
     scenario.finish().expect(8, "restore locked clock of GPU-00000001")
     assert gpus.settings() == [scenario.before[0], scenario.before[1] | {"locked": 1275}]
     assert len(nightbench.load_runs(scenario.copy)) == 1
     project.invoke("cleanup").expect(8)
-    gpus.fail(1, "ResetDeviceLockedClocks", 0)
+    gpus.fail(1, "ResetGpuLockedClocks", 0)
     project.invoke("cleanup").expect(0)
     scenario.assert_clean(STATUSES["uploading"])
 

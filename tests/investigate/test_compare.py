@@ -106,7 +106,7 @@ def test_a_commit_is_built_from_its_own_code_in_a_reused_environment(project, in
     for before, now in ((10, 20), (20, 40)):
         commit_all(project.root)
         project.write("source.txt", f"COST = {now}")
-        verdict = main_verdict(project.invoke("compare", "--env=own", "--base=git:HEAD", "--budget=0", "--json"), 0)
+        verdict = main_verdict(project.invoke("compare", "--env=own", "--base=git:HEAD", "--budget=0", "--json"), 9)
         assert (round(verdict["base"]), round(verdict["head"])) == (before, now)
     assert len(list(project.cache.glob("envs/own-*"))) == 2
 
@@ -133,7 +133,7 @@ def test_pythonpath_is_pointed_at_each_sides_own_folder(project):
     project.write("deep/er/lib.py", "COST = 20")
     flags = ["compare", "--python", bare_python(project), "--base=git:HEAD", *suite, "--budget=0", "--json"]
     project.env["PYTHONPATH"] = str(project.root / "deep/er")
-    assert main_verdict(project.invoke(*flags), 0)["ratio"] == pytest.approx(2, abs=0.1)
+    assert main_verdict(project.invoke(*flags), 9)["ratio"] == pytest.approx(2, abs=0.1)
 
 
 @pytest.mark.in_process
@@ -166,7 +166,7 @@ def test_a_swap_ends_with_the_comparison(project, index, nightlies, few_pairs):
     )
     assert result.json[1]["verdicts"][0]["ratio"] == pytest.approx(1.2, abs=0.01)
     assert [len(json.loads(path.read_text())) for path in project.root.glob("out/*")] == [2, 2]
-    first = project.invoke("compare", "--env=triton", "--budget=0", "--json").expect(0).json
+    first = project.invoke("compare", "--env=triton", "--budget=0", "--fail-on=none", "--json").expect(0).json
     assert main_verdict(project.invoke("compare", "--resume", first["head"], "--json"), 9)["verdict"] == "regressed"
 
 

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from nightbench.measure import pairs
+from nightbench.measure import rounds
 from support.project import commit_all
 from support.quick_sides import bare_python
 
@@ -57,7 +57,7 @@ def test_an_undecided_slowdown_is_loud_and_resuming_settles_it(project, monkeypa
     flags = [*change(project, "10 100", "11 300"), "--metric=time*", "--min-change=4%"]
     project.write("suites/cost.toml", "params = { size = 2 }\n" + (project.root / "suites/cost.toml").read_text())
     with monkeypatch.context() as patch:
-        patch.setattr(pairs, "MOST_PAIRS", 4)
+        patch.setattr(rounds, "MOST_PAIRS", 4)
         first = project.invoke(*flags, "--budget=5m").expect(0)
     assert "warning: undecided: cost (time_ms) looks 10% worse, and about" in first.stderr
     assert f"compare --resume {first.json['head']}" in first.stderr
@@ -68,7 +68,7 @@ def test_an_undecided_slowdown_is_loud_and_resuming_settles_it(project, monkeypa
     second = project.invoke("compare", "--resume", first.json["base"], "--budget=5m", "--json").expect(9)
     assert (words(second), second.json["head"], project.leftovers()) == (["regressed"], first.json["head"], [])
     for run in project.runs():
-        assert [case["pair"] for case in run["cases"]] == list(range(9))
+        assert [case["pair"] for case in run["cases"]] == list(range(8))
         assert (run["status"], run["request"]["judged"]["min_change"]) == ("ok", 0.04)
 
 
@@ -78,7 +78,7 @@ def test_the_suggested_command_resumes_it_and_keeps_its_comment(project, github,
     project.env["GITHUB_EVENT_PATH"] = str(project.write("../event.json", '{"pull_request": {"number": 7}}'))
     flags = [*change(project, "10 1", "11 1"), "--metric=time*", "--only=cost", "--results=../other runs"]
     with monkeypatch.context() as patch:
-        patch.setattr(pairs, "MOST_PAIRS", 2)
+        patch.setattr(rounds, "MOST_PAIRS", 2)
         first = project.invoke(*flags, "--budget=5m", "--notify=github").expect(0)
     suggested = first.stderr.partition("add pairs with `")[2].partition("`")[0]
     project.invoke(*shlex.split(suggested), "--budget=5m", "--notify=github").expect(9)
@@ -93,9 +93,9 @@ def test_an_advantage_of_going_first_is_no_slowdown(project, monkeypatch):
     script = 'time=$(cat "$TURN"); echo $((40 - time)) > "$TURN"; echo "{\\"time_ms\\": $time}" > "$1/out.json"'
     project.write("suites/cost.sh", script)
     commit_all(project.root)
-    monkeypatch.setattr(pairs, "MOST_PAIRS", 4)
+    monkeypatch.setattr(rounds, "MOST_PAIRS", 4)
     monkeypatch.setattr("random.SystemRandom.sample", lambda *_: [0, 1])
-    assert words(project.invoke(*flags, "--budget=5m").expect(0)) == ["inconclusive"]
+    assert words(project.invoke(*flags, "--budget=5m", "--fail-on=none").expect(0)) == ["inconclusive"]
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ class Sides:
 
     def __init__(self, project):
         self.project = project
+        project.env["NIGHTBENCH_FAIL_ON"] = "failed,missing"  # so one pair is enough
         venv.create(project.root / ".venv", symlinks=True)
         self.python, self.site = project.root / ".venv/bin/python", next(project.root.glob(".venv/lib/*/site-packages"))
         project.write(".gitignore", ".venv\n*.so\nbuild\n_version.py\n*.dat\n__pycache__")

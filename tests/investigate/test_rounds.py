@@ -41,7 +41,7 @@ def test_all_get_a_look_and_then_the_suspects_get_the_pairs_the_worst_first(proj
     [
         ("2", [], 9, "regressed", 3),
         ("1.1", [], 0, "inconclusive", 1),
-        ("2", ["--min-change=90%", "--fail-on=none"], 0, "regressed", 3),
+        ("2", ["--fail-on=none"], 0, "inconclusive", 1),
         ("[1.3, 1, 1][min(call, 3) - 1]", [], 0, "inconclusive", 3),
     ],
     ids=["large", "small", "not asked to fail", "one unlucky pair"],

@@ -106,14 +106,14 @@ def test_a_bad_gpu_or_power_limit_changes_nothing(project, gpus):
 def test_tuning_that_fails_half_way_is_undone(project, gpus, error):
     project.invoke("tune-gpu", "--gpus", "0", "--clock", "900").expect(0)
     before = gpus.settings()
-    gpus.fail(1, "SetDeviceLockedClocks", error)
+    gpus.fail(1, "SetGpuLockedClocks", error)
     project.invoke("tune-gpu", "--clock", "1275").expect(4, "GPU 1")
     assert gpus.settings() == before
 
 
 def test_a_killed_tune_gpu_is_undone(project, gpus):
     before = gpus.settings()
-    gpus.path(1, "hang.nvmlDeviceSetDeviceLockedClocks").touch()
+    gpus.path(1, "hang.nvmlDeviceSetGpuLockedClocks").touch()
     process = project.start("invoke", "tune-gpu")
     wait_until(lambda: gpus.get(1, "locked"))
     process.kill()

@@ -4,12 +4,10 @@ import json
 import os
 import pty
 import signal
-import sys
 
 import pytest
 
 import nightbench
-from support.project import wait_until
 from support.wheels import add_wheel
 
 FATES = """
@@ -39,17 +37,16 @@ def test_a_crashing_or_hanging_case_costs_that_case_only(project):
 
 
 def test_a_worker_that_dies_or_hangs_costs_its_case_only(project):
-    project.write("suites/work.py", "def setup(params, device):\n    return int")
-    suite = {"workload": "function", "entry": "work.py:setup", "params": {"max_seconds": 0.1}}
-    for name, timeout in (("dies", 300), ("hangs", 3), ("works", 300)):
-        project.write(f"suites/{name}.toml", suite | {"timeout": timeout})
-    process = project.start(
-        "invoke", "bench", "--python", sys.executable, "--suite=dies", "--suite=hangs", "--suite=works"
+    project.write(
+        "suites/work.py", "import os\ndef setup(params, _):\n    os.kill(os.getpid(), params['n'])\n    return int"
     )
-    [first] = wait_until(lambda: project.processes("/function-"))
-    first.send_signal(signal.SIGSEGV)
-    wait_until(lambda: set(project.processes("/function-")) - {first}).pop().send_signal(signal.SIGSTOP)
-    project.finish(process).expect(6, "SIGSEGV")
+    for name, number, timeout in (("dies", signal.SIGSEGV, 300), ("hangs", signal.SIGSTOP, 1), ("works", 0, 300)):
+        params = {"max_seconds": 0.1, "n": int(number)}
+        project.write(
+            f"suites/{name}.toml",
+            {"workload": "function", "entry": "work.py:setup", "params": params, "timeout": timeout},
+        )
+    project.bench("--suite=dies", "--suite=hangs", "--suite=works").expect(6, "SIGSEGV")
     assert [case["status"] for case in project.runs()[0]["cases"]] == ["failed", "timeout", "ok"]
 
 

@@ -40,7 +40,7 @@ class Scenario:
         self.gpus.set(1, power_limit=350_000)
         self.before = self.gpus.settings()
         self.copy = project.root / "copy"
-        self._hang = self.gpus.path(1, "hang.nvmlDeviceSetDeviceLockedClocks")
+        self._hang = self.gpus.path(1, "hang.nvmlDeviceSetGpuLockedClocks")
         self._lease = None
         suite = project.script_suite("steps", _SCRIPT, ["{step}", "{out}"], matrix={"step": ["first", "second"]})
         project.write("envspecs/any.toml", 'torch = "torch"')

@@ -21,8 +21,8 @@ numbers = [float(number) for number in value[0].split(",")] if value else []
 setter = {
     "-pm": pynvml.nvmlDeviceSetPersistenceMode,
     "-pl": pynvml.nvmlDeviceSetPowerManagementLimit,
-    "-lgc": pynvml.nvmlDeviceSetDeviceLockedClocks,
-    "-rgc": pynvml.nvmlDeviceResetDeviceLockedClocks,
+    "-lgc": pynvml.nvmlDeviceSetGpuLockedClocks,
+    "-rgc": pynvml.nvmlDeviceResetGpuLockedClocks,
     "-ac": pynvml.nvmlDeviceSetApplicationsClocks,
     "-rac": pynvml.nvmlDeviceResetApplicationsClocks,
 }[flag]

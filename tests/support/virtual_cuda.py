@@ -45,6 +45,7 @@ class VirtualCuda:
     def keep_time_in(self, *modules):
         """Gives these modules the virtual host's clock as their `time`."""
         clocks = {"perf_counter": lambda: self.host, "monotonic": lambda: self.host, "time": lambda: EPOCH + self.host}
+        clocks |= dict.fromkeys(("thread_time", "process_time"), lambda: self.host)
         for module in modules:
             self._monkeypatch.setattr(
                 module, "time", types.SimpleNamespace(**vars(time) | clocks | {"sleep": self.spend})

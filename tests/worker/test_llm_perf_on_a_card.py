@@ -23,7 +23,7 @@ def test_llm_perfs_energy_is_that_of_its_own_calls(card, tiny_llama, monkeypatch
 
     def let_the_other_side_work(**_):
         card.spend(5.0)
-        return next(goes) < 3
+        return "go" if next(goes) < 3 else None
 
     goes = itertools.count()
     card.keep_time_in(llm_perf)

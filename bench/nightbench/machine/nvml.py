@@ -170,7 +170,7 @@ class Nvidia(driver.Driver):
 def _ways_to_set(uuid: str, setting: str, value: Value | None) -> tuple[str, list[int], list[str]]:
     """NVML's function, its arguments, and the arguments of nvidia-smi that do the same."""
     if value is None:
-        return "ResetDeviceLockedClocks", [], ["-rgc"]
+        return "ResetGpuLockedClocks", [], ["-rgc"]
     if isinstance(value, list):
         # Setting the default values is not the default state: it switches auto boost off.
         if value == [_ask(uuid, "GetDefaultApplicationsClock", kind) for kind in (_MEMORY, _GRAPHICS)]:
@@ -180,7 +180,7 @@ def _ways_to_set(uuid: str, setting: str, value: Value | None) -> tuple[str, lis
         return "SetPersistenceMode", [value], ["-pm", str(value)]
     if setting == driver.POWER_LIMIT:
         return "SetPowerManagementLimit", [value], ["-pl", f"{value / 1000:g}"]
-    return "SetDeviceLockedClocks", [value, value], ["-lgc", f"{value},{value}"]
+    return "SetGpuLockedClocks", [value, value], ["-lgc", f"{value},{value}"]
 
 
 def _raise_for_smi(code: int, output: str) -> None:

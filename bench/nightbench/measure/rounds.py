@@ -87,7 +87,8 @@ class Pairing:
             self.runtime.guard.forks,
         )
         # Bisect and triage take an undecided case for what it is, and keep to their time.
-        self._is_a_gate = not self.is_clear and self._records[1].purpose != "bisect"
+        is_a_search = self.is_clear or self._records[1].purpose == "bisect"
+        self._is_a_gate = Outcome.REGRESSED in self.runtime.settings.fail_on and not is_a_search
 
     def compare(self) -> list[Verdict]:
         if self._records[1].purpose:
