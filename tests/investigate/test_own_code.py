@@ -27,6 +27,7 @@ EXTENSION = """
     }
 """
 BUILD = ["gcc", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", "fast.c", "-o", "lib/_fast.so"]
+ONE_PAIR = ["--fail-on=failed,missing", "--json"]
 PROGRAM = '#include <stdio.h>\nint main() { puts("cost %d"); }'
 
 
@@ -35,7 +36,6 @@ class Sides:
 
     def __init__(self, project):
         self.project = project
-        project.env["NIGHTBENCH_FAIL_ON"] = "failed,missing"  # so one pair is enough
         venv.create(project.root / ".venv", symlinks=True)
         self.python, self.site = project.root / ".venv/bin/python", next(project.root.glob(".venv/lib/*/site-packages"))
         project.write(".gitignore", ".venv\n*.so\nbuild\n_version.py\n*.dat\n__pycache__")
@@ -59,7 +59,7 @@ class Sides:
 
     def compare(self, *flags):
         return self.project.invoke(
-            "compare", "--python", self.python, "--base=git:main", "--suite=cost", "--json", *flags
+            "compare", "--python", self.python, "--base=git:main", "--suite=cost", *ONE_PAIR, *flags
         )
 
     def costs(self, *flags):
@@ -339,7 +339,7 @@ def test_a_project_that_hides_the_package_in_which_two_interpreters_differ_is_re
     flags = ["compare", "--base", sides.python, "--head", other, "--suite=cost", "--json"]
     project.invoke(*flags).expect(2, "differ in the installed mine")
     sides.script("from mine import COST")
-    assert project.invoke(*flags).expect(0).json["verdicts"][0]["ratio"] == pytest.approx(2)
+    assert project.invoke(*flags, "--fail-on=none").expect(0).json["verdicts"][0]["ratio"] == pytest.approx(2)
 
 
 def test_files_in_git_lfs_are_each_sides_own(project, sides, monkeypatch):

@@ -22,7 +22,7 @@ REPOSITORY = Path(__file__).parents[2]
 SHARED = REPOSITORY.parent / "shared"
 _IMPORT = f"import sys\nsys.path.insert(0, {str(REPOSITORY / 'bench')!r})\nimport nightbench\n"
 _NOT_INHERITED = ("NIGHTBENCH_", "GITHUB_", "CUDA_", "CHECKPOINT_PATH", "HF_TOKEN", "HUGGING_FACE", "NOX", "AWS_")
-_NOT_INHERITED += ("SUBSET", "MACHINE", "BENCHMARK_TOP_N", "WORKFLOW_", "RUNNER_", "SLURM_")
+_NOT_INHERITED += ("SUBSET", "MACHINE", "BENCHMARK_TOP_N", "WORKFLOW_", "RUNNER_", "SLURM_", "PYTEST_XDIST")
 
 
 def wait_until(condition, seconds=60):

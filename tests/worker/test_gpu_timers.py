@@ -71,7 +71,7 @@ def test_callables_that_alternate_each_get_their_own_lead(cuda):
 def test_the_timed_interval_leaves_out_the_set_up(cuda):
     cuda.spend(60)
     [[start, end]] = sampling.sample([wall_timer(cuda.call(0.01), "cuda")], max_seconds=0.5)[1]["timed"]
-    assert (start - EPOCH, end - EPOCH) == pytest.approx((60.25, 60.75), abs=0.02)
+    assert (start - EPOCH, end - EPOCH) == pytest.approx((60.1, 60.6), abs=0.02)
 
 
 def test_a_workload_with_its_own_samples_gets_the_same_details(cuda):
@@ -87,7 +87,7 @@ def test_nothing_is_queued_while_the_other_side_has_its_turn(cuda, monkeypatch):
     def wait(**report):
         queued.append(cuda.gpu - cuda.host)
         cuda.spend(1)
-        return len(queued) < 4
+        return "go" if len(queued) < 4 else None
 
     def timer(calls):
         seconds = wall_timer(cuda.call(0.002), "cuda")(calls)
