@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT / "bench"))
 
 import nightbench  # noqa: E402
-from nightbench.cli.host import install_with_pip, python_with  # noqa: E402
+from nightbench.cli.host import python_with  # noqa: E402
 
 nightbench.register_sessions(ROOT)
 
@@ -19,23 +19,15 @@ PYTEST = ("-m", "pytest", f"--numprocesses={(os.cpu_count() or 1) + 1}", "--dist
 LINT_IMPORTS = "from importlinter.cli import lint_imports_command; lint_imports_command()"  # it has no `-m`
 
 
-def dev_python(session: nox.Session) -> str:
-    """A Python with the dev group. uv installs that in a fifth of pip's time, from the places that pip would use."""
-    from nightbench.envs.pipconfig import PipConfig
-
-    def install(python: str, requirements: list[str]) -> None:
-        install_with_pip(python, [line for line in requirements if re.match(r"uv\b", line)])
-        uv_install = ("-m", "uv", "pip", "install", "--quiet", "--python", python)
-        session.run(python, *uv_install, *requirements, env=PipConfig.read(os.environ).for_uv(), external=True)
-
+def dev_python() -> str:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # uv leaves it to the first import to write the bytecode
-    return python_with("dev", install)
+    return python_with("dev")
 
 
 @nox.session(venv_backend="none", default=False)
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest: `-- -m "not slow"` is the quick subset."""
-    session.run(dev_python(session), *PYTEST, *session.posargs)
+    session.run(dev_python(), *PYTEST, *session.posargs)
 
 
 @nox.session(venv_backend="venv", default=False)
@@ -62,13 +54,13 @@ def oldest_torch(session: nox.Session) -> None:
     session.install("torch==2.2.2", "numpy<2", "setuptools")
     worker = {"WORKER_PYTHON": str(Path(session.bin, "python").absolute())}
     tests = "tests/workloads/test_other_torch.py"
-    session.run(dev_python(session), *PYTEST, tests, *session.posargs, env=worker, external=True)
+    session.run(dev_python(), *PYTEST, tests, *session.posargs, env=worker, external=True)
 
 
 @nox.session(venv_backend="none", default=False)
 def lint(session: nox.Session) -> None:
     """Run ruff on everything, and import-linter and mypy on the source."""
-    python = dev_python(session)
+    python = dev_python()
     session.run(python, "-m", "ruff", "check")
     session.run(python, "-m", "ruff", "format", "--check")
     session.run(python, "-c", LINT_IMPORTS, env={"PYTHONPATH": str(ROOT / "bench")})
@@ -86,10 +78,10 @@ def lint_page(session: nox.Session) -> None:
 @nox.session(venv_backend="none", default=False)
 def reference(session: nox.Session) -> None:
     """Write docs/reference.md from the code."""
-    session.run(dev_python(session), "-P", "tests/support/reference.py", env={"PYTHONPATH": str(ROOT / "bench")})
+    session.run(dev_python(), "-P", "tests/support/reference.py", env={"PYTHONPATH": str(ROOT / "bench")})
 
 
 @nox.session(venv_backend="none", default=False, allow_parallel=False)
 def perf(session: nox.Session) -> None:
     """Measure nightbench itself. Arguments name the benchmarks to run."""
-    session.run(dev_python(session), "tests/perf", *session.posargs)
+    session.run(dev_python(), "tests/perf", *session.posargs)

@@ -1,14 +1,16 @@
 """Finds a Python that has the host's dependencies, so that `pip install nox` is all the set-up.
 
-Standard library only: this runs inside nox, before any of them is there.
+This runs inside nox, before any of them is there, so it imports only what nox itself needs.
 """
 
+import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tomllib
-from collections.abc import Callable
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -20,13 +22,26 @@ from nightbench.base.masking import declare_secrets_in, mask, public_variables
 _CHECKOUT = PACKAGE.parents[1]
 
 
-def install_with_pip(python: str, requirements: list[str]) -> None:
+def _install(folder: Path, requirements: list[str]) -> None:
+    """uv takes a fifth of pip's time, and is given pip's configuration. pip has the last word where uv fails."""
+    from nightbench.envs.pipconfig import PipConfig
+
+    python, has_pip = str(folder / "bin/python"), bool(importlib.util.find_spec("pip"))
+    _set_up([sys.executable, "-m", "venv", "--clear", *(["--without-pip"] if has_pip else []), str(folder)])
+    config = PipConfig.read(os.environ)
+    pip = [sys.executable, "-m", "pip", "--python", python] if has_pip else [python, "-m", "pip"]
     # Bytecode is written as modules are first used, unless the user has turned that off.
-    compiling = "--compile" if sys.dont_write_bytecode else "--no-compile"
-    _set_up([python, "-m", "pip", "install", "--no-input", compiling, *requirements])
+    pip += ["install", "--no-input", "--compile" if sys.dont_write_bytecode else "--no-compile"]
+    uv = [python, "-m", "uv", "pip", "install", "--python", python, *config.uv_flags()]
+    uv += ["--compile-bytecode"] if sys.dont_write_bytecode else []
+    _set_up([*pip, *(line for line in requirements if re.match(r"uv\b", line))], config.for_pip())
+    try:
+        _set_up([*uv, *requirements], config.for_uv())
+    except EnvironmentFailure:
+        _set_up([*pip, *requirements], config.for_pip())
 
 
-def python_with(group: str = "", install: Callable[[str, list[str]], None] = install_with_pip) -> str:
+def python_with(group: str = "") -> str:
     """This Python if it has the dependencies, and those of a dependency `group`. Else that of a venv in .nox."""
     pyproject = _CHECKOUT / "pyproject.toml"
     is_checkout = PACKAGE.parent.name == "bench" and pyproject.is_file()
@@ -44,11 +59,10 @@ def python_with(group: str = "", install: Callable[[str, list[str]], None] = ins
         with files.locked(folder.with_suffix(".lock"), lambda: None):
             if not (python.exists() and stamp.is_file() and stamp.read_text() == wanted):
                 print(f"==> Installing nightbench's own dependencies into {folder} (once)", file=sys.stderr, flush=True)
-                _set_up([sys.executable, "-m", "venv", "--clear", str(folder)])
+                _install(folder, requirements)
                 # pip finds the mirror of the venv that nox is in through this file.
                 if (pip_config := Path(sys.prefix, "pip.conf")).is_file():
                     shutil.copy(pip_config, folder)
-                install(str(python), requirements)
                 stamp.write_text(wanted)
     return str(python)
 
@@ -65,8 +79,8 @@ def _is_installed(line: str) -> bool:
         return False
 
 
-def _set_up(argv: list[str]) -> None:
-    variables = public_variables(allowed=[name for name in os.environ if name.startswith("PIP_")])
+def _set_up(argv: list[str], settings: Mapping[str, str] | None = None) -> None:
+    variables = public_variables() | dict(settings or {})
     variables.pop("PYTHONPATH", None)
     finished = subprocess.run(argv, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if finished.returncode:
