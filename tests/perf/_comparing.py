@@ -33,8 +33,16 @@ LAYER = """
 """
 
 
+_last_import = []  # the seconds of the one that followed the last comparison
+
+
 def trials(default):
     return int(os.environ.get("TRIALS", default))
+
+
+def chosen(rows):
+    """Those whose name holds the text of ROWS."""
+    return {name: row for name, row in rows.items() if os.environ.get("ROWS", "") in name}.items()
 
 
 def import_seconds():
@@ -85,9 +93,10 @@ class Trial(NamedTuple):
 
 def compare(project, *flags, in_imports=True):
     """A whole new `nightbench compare`, between two imports of torch."""
-    results, before = [], import_seconds() if in_imports else 1
+    results, before = [], (_last_import or [import_seconds()])[-1] if in_imports else 1
     taken = seconds(lambda: results.append(project.nightbench("compare", *flags, "--json")))
-    unit = (before + import_seconds()) / 2 if in_imports else 1
+    _last_import[:] = [import_seconds()] if in_imports else []
+    unit = (before + _last_import[0]) / 2 if in_imports else 1
     [result] = results
     assert result.code in (0, 9), result.output
     pairs = (project.results / result.json["head"] / "run.json").read_text().count('"pair":')
@@ -109,7 +118,10 @@ def summary(found):
 
 @contextmanager
 def busy_processes(count):
-    spinning = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    spinning = [
+        subprocess.Popen([sys.executable, "-c", "while True: pass"])
+        for _ in range(int(os.environ.get("BUSY", count)) if count else 0)
+    ]
     try:
         yield
     finally:

@@ -6,7 +6,7 @@ TRIALS (default 80) comparisons run on each. One in five imports the real torch,
 import statistics
 from collections import Counter
 
-from perf._comparing import busy_processes, commits, compare, interpreters, trials, with_files
+from perf._comparing import busy_processes, chosen, commits, compare, interpreters, trials, with_files
 from support.quick_sides import use_small_torch
 
 LUCKY = """
@@ -40,7 +40,7 @@ def measure(new_project):
     use_small_torch(quick)
     (quick.root / "fake").rename(quick.folder / "site-packages")
     quick.env |= {"PYTHONPATH": str(quick.folder / "site-packages"), "NIGHTBENCH_EVIDENCE": "false"}
-    for machine, others in (("an idle", 0), ("a busy", 4)):
+    for machine, others in chosen({"an idle": 0, "a busy": 4}):
         found = []
         with busy_processes(others):
             for number in range(trials(80)):

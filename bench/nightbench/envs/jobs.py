@@ -70,6 +70,7 @@ class Player:
         self.child, (self._reports, self._words) = child, pipes
         self._timeout, self._ticker = timeout, ticker
         self.report: dict[str, Any] = {}
+        self._is_told = False
 
     def listen(self) -> bool:
         """Waits for its next report, and stops it there. Returns False if it has ended instead."""
@@ -83,8 +84,13 @@ class Player:
 
     def tell(self, word: str) -> bool:
         """`go` asks for the set-up or one turn, `long` for a long one, `stop` for the result, `alone` for the rest."""
-        if not self.child.running:
-            return False
-        os.write(self._words, f"{word}\n".encode())
-        self.child.resume()
-        return self.listen()
+        self.send(word)
+        self._is_told = False
+        return self.child.running and self.listen()
+
+    def send(self, word: str) -> None:
+        """Lets it run. The next `tell` waits for the answer."""
+        if self.child.running and not self._is_told:
+            os.write(self._words, f"{word}\n".encode())
+            self.child.resume()
+            self._is_told = True

@@ -21,7 +21,7 @@ Attempt = Callable[[RunJob | None], list[CaseRecord]]
 _FEWEST_ROUNDS, _FEWEST_FOR_PRECISION = 2, 6
 SECONDS_FOR_STALLS = 1.0  # as long as `bench` samples at the least
 _ENDING_SECONDS = 0.05  # of two forks that record no profile
-_PRECISION = 0.2  # a pair's standard error, as a share of the change that is to be seen
+_PRECISION, _LARGEST_TO_SEE = 0.3, 0.06  # a pair's standard error is this share of the change that is to be seen
 
 
 def _is_brief(report: dict[str, Any]) -> bool:
@@ -92,6 +92,9 @@ class Turns:
         if second.tell("go") and first.child.running:
             self.why_not = None
             self._take_turns([second, first] if head_is_first else [first, second])
+        if all(player.report.get("leaves_a_core") for player in (first, second)):
+            for player in (first, second):  # reading a profile takes up to a second, and need not be waited for
+                player.send("stop")
         for player in (first, second):
             while player.child.running:
                 player.tell("stop" if "seconds" in player.report else "alone")
@@ -123,5 +126,5 @@ class Turns:
 
     def _is_precise(self, differences: list[float]) -> bool:
         """Both sides count alike here, or stopping early would favour one."""
-        wanted = _PRECISION * max(self.min_change, abs(statistics.median(differences)))
+        wanted = _PRECISION * max(self.min_change, min(abs(statistics.median(differences)), _LARGEST_TO_SEE))
         return len(differences) >= _FEWEST_FOR_PRECISION and standard_error(differences) <= wanted

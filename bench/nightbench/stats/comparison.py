@@ -31,7 +31,8 @@ _STAKES = np.outer([0.33, 0.33, 0.18, 0.1, 0.06], [0.8, 0.2])
 _FAR, _BISECTIONS = 10.0, 24
 # From so many pairs on, a slowdown is large if every pair shows at least this much.
 _LARGE = {3: FAR_WORSE, 5: MUCH_WORSE}
-_LAST_LOOK = 10
+_LOOKS = {3: 0.4, 4: 0.2, **dict.fromkeys(range(5, 11), 0.4 / 6)}  # by the number of pairs, its share of the error
+_MOST_SLACK = 0.2  # of the smallest change that matters
 _EXTRA_ERROR = 0.25  # what the rule for large slowdowns may add, as a share of the error rate
 _FUTURES, _USUAL_SCATTER = 100, 0.01
 
@@ -45,12 +46,17 @@ def worsening(base: float, head: float, better: str) -> float:
     return change if better == "lower" else -change
 
 
-def from_interval(change: float, low: float, high: float, min_change: float, evidence: str) -> Finding:
-    """A change is called when the interval shows that there is one, and the estimate says that it matters."""
+def from_interval(
+    change: float, low: float, high: float, min_change: float, evidence: str, slack: float = 0
+) -> Finding:
+    """A change is called when the interval shows that there is one, and the estimate says that it matters.
+
+    The estimate may fall short by `slack`: no number of pairs can tell on which side of the margin a change at it lies.
+    """
     margin = math.log1p(min_change)
-    if low > 0 and change >= margin:
+    if low > 0 and change + slack >= margin:
         return Finding(Outcome.REGRESSED, f"worse {evidence}", change, low, high)
-    if high < 0 and change <= -margin:
+    if high < 0 and change - slack <= -margin:
         return Finding(Outcome.IMPROVED, f"better {evidence}", change, low, high)
     if -margin <= low and high <= margin:
         return Finding(Outcome.SAME, f"within {100 * min_change:g}% {evidence}", change, low, high)
@@ -163,8 +169,8 @@ def large_slowdown(differences: Sequence[float], error_rate: float) -> tuple[flo
     least = min((size for count, size in _LARGE.items() if len(differences) >= count), default=math.inf)
     if min(differences) < least:
         return None
-    first = differences[:_LAST_LOOK]
-    one_sided = _EXTRA_ERROR * error_rate / (_LAST_LOOK - min(_LARGE) + 1)
+    first = differences[: max(_LOOKS)]
+    one_sided = _EXTRA_ERROR * error_rate * _LOOKS[len(first)]
     reach = t_quantile(2 * one_sided, len(first) - 1) * statistics.stdev(first) / math.sqrt(len(first))
     mean = statistics.fmean(first)
     return (mean - reach, mean + reach) if mean > reach else None
@@ -173,7 +179,8 @@ def large_slowdown(differences: Sequence[float], error_rate: float) -> tuple[flo
 def judge_pairs(differences: Sequence[float], error_rate: float, min_change: float) -> Finding:
     count, change = len(differences), estimate(differences)
     evidence = "in 1 pair" if count == 1 else f"in {count} pairs"
-    finding = from_interval(change, *interval(differences, error_rate), min_change, evidence)
+    slack = min(standard_error(differences), _MOST_SLACK * math.log1p(min_change))
+    finding = from_interval(change, *interval(differences, error_rate), min_change, evidence, slack)
     if finding.verdict is not Outcome.INCONCLUSIVE:
         return finding
     # A false `same` needs a case that did change, so more cases give it no more chances, and the rate is not split.

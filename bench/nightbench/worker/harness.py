@@ -61,7 +61,7 @@ def sample_in_turns(timer: Callable[[int], float], max_seconds: float, details: 
 
 def turns_for_fixed_calls() -> sampling.Turns | None:
     """For a benchmark that says how often it may be called. The host cannot stop it sooner."""
-    return sampling.Turns.begin(lambda elapsed: (False, True))
+    return sampling.Turns.begin(lambda elapsed: {"has_enough": False, "must_go_on": True})
 
 
 def thaw() -> None:

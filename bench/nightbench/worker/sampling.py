@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ _SHORTEST_SECONDS, _TURN_SECONDS = 1.0, {"go": 0.005, "long": 0.25}
 _BLOCK_SECONDS, _BLOCK_SECONDS_FOR_TURNS = 0.005, 0.001
 _WARM_UP_SECONDS, _WARM_UP_SECONDS_FOR_TURNS = 0.1, 0.01  # each turn warms up again
 _WARM_UP_CALLS = 3  # CUDA graphs replay from the third call
-State = Callable[[float], tuple[bool, bool]]  # after so many seconds: whether it has enough, and whether it must go on
+State = Callable[[float], dict[str, bool]]  # after so many seconds of samples, what the host is told
 
 
 def relative_interval(values: Sequence[float]) -> float:
@@ -45,6 +46,7 @@ def sample(
     after_warm_up()
     readings: list[list[Reading]] = [[] for _ in timers]
     is_corrected = protocol.takes_turns() and len(timers) == 1 and not timing.accelerators()  # for waits, by the host
+    has_a_spare_core = is_corrected and len(getattr(os, "sched_getaffinity", range)(0)) > 1
 
     def once() -> float:
         for read, calls, own in zip(readers, blocks, readings):
@@ -58,15 +60,16 @@ def sample(
             if seconds < _BLOCK_SECONDS:
                 timer(1)
 
-    def awaits_a_stall() -> bool:
-        return any(Stalls(own).may_recur(done / calls) for own, done, calls in zip(readings, warm_up_calls, blocks))
+    def progress() -> dict[str, bool]:
+        stalls = (Stalls(own).may_recur(done / calls) for own, done, calls in zip(readings, warm_up_calls, blocks))
+        return {"must_go_on": any(stalls), "leaves_a_core": has_a_spare_core and bool(running_shares(readings[-1]))}
 
     def reason_to_stop(elapsed: float) -> str | None:
         return _reason_to_stop([[reading.seconds for reading in own] for own in readings], elapsed, max_seconds)
 
     with ExitStack() as stack:
         readers = [stack.enter_context((one if isinstance(one, Watched) else Watched(one)).reader()) for one in timers]
-        details |= repeat(once, reason_to_stop, warm_up_again, awaits_a_stall)
+        details |= repeat(once, reason_to_stop, warm_up_again, progress)
     if is_corrected and "turns" in details:
         details |= running_shares(readings[-1])
     if text := drift([reading.seconds for reading in readings[-1]]):
@@ -109,13 +112,13 @@ def repeat(
     once: Callable[[], float],
     reason_to_stop: Callable[[float], str | None],
     begin_turn: timing.Work = lambda: None,
-    must_go_on: Callable[[], bool] = lambda: False,
+    progress: Callable[[], dict[str, bool]] = lambda: {"must_go_on": False},
 ) -> dict[str, Any]:
     """Calls `once`, which takes a sample and returns its seconds, until the time spent gives a reason to stop.
 
     In a comparison the host decides for both sides when to stop. Returns the case's details.
     """
-    turns = Turns.begin(lambda elapsed: (bool(reason_to_stop(elapsed)), must_go_on()))
+    turns = Turns.begin(lambda elapsed: {"has_enough": bool(reason_to_stop(elapsed)), **progress()})
     timing.queueing.clear()
     began, start = time.time(), time.perf_counter()
     if turns:
@@ -126,7 +129,7 @@ def repeat(
         details = turns.details()
     else:
         once()
-        while not (stopped := reason_to_stop(time.perf_counter() - start)) or must_go_on():
+        while not (stopped := reason_to_stop(time.perf_counter() - start)) or progress()["must_go_on"]:
             once()
         details = {"stopped": stopped}
     return {**details, "timed": [[began, time.time()]], **timing.queueing.details()}
@@ -163,8 +166,7 @@ class Turns:
             timing.finish_queued_work()
             self._counts.append(len(self._costs))
             self._elapsed += time.perf_counter() - self._start
-            has_enough, must_go_on = self._state(self._elapsed)
-            report = {"has_enough": has_enough, "must_go_on": must_go_on, "elapsed": self._elapsed}
+            report = {**self._state(self._elapsed), "elapsed": self._elapsed}
             self._word = protocol.wait_for_turn(seconds=statistics.median(self._costs), **report)
             self._costs, self._start = [], time.perf_counter()
 
