@@ -53,8 +53,8 @@ class SharedCase:
     def may_be_much_worse(self) -> bool:
         return any(each.may_be_much_worse for each in self.open) if self.pairs else self.suspicion >= MUCH_WORSE
 
-    def pairs_to_settle(self, confidence: float) -> int:
-        return max((pairs.to_settle(confidence) or MOST_PAIRS for pairs in self.open), default=1)
+    def pairs_to_settle(self) -> int:
+        return max((pairs.to_settle(confidence=0.5) or MOST_PAIRS for pairs in self.open), default=1)
 
     @property
     def seconds_owed(self) -> float:

@@ -82,10 +82,8 @@ class Pairing:
         self._waiting = list(self._cases)
         self._start = self._last_line = time.monotonic()
         self._said_apart: set[str] = set()
-        self._own_code, self._forks = (
-            OwnCodeCheck([runner.witness for runner in self.runners]),
-            self.runtime.guard.forks,
-        )
+        self._own_code = OwnCodeCheck([runner.witness for runner in self.runners])
+        self._forks = self.runtime.guard.forks
         # Bisect and triage take an undecided case for what it is, and keep to their time.
         is_a_search = self.is_clear or self._records[1].purpose == "bisect"
         self._is_a_gate = Outcome.REGRESSED in self.runtime.settings.fail_on and not is_a_search
@@ -175,9 +173,9 @@ class Pairing:
             is_open[case] = case.statuses() == {Status.OK} and not (case.pairs and is_clear)
         self._waiting = [case for case in self._cases if is_open.get(case)]
 
-    def _seconds_needed(self, confidence: float) -> float:
-        """To decide all that is open, or to reach its limit of pairs."""
-        more = {case: case.pairs_to_settle(confidence) for case in self._waiting}
+    def _seconds_needed(self) -> float:
+        """Likely, to decide all that is open or to reach its limit of pairs."""
+        more = {case: case.pairs_to_settle() for case in self._waiting}
         seconds = sum(count * case.seconds + case.seconds_owed for case, count in more.items())
         return seconds + (1 + max(more.values())) * self._forks.seconds_per_generation
 
@@ -189,7 +187,7 @@ class Pairing:
             if regressed := sum(case.has_regressed for case in self._cases):
                 text += f" ({regressed} regressed)"
             if not is_overtime:
-                needed, left = self._seconds_needed(0.5), max(0.0, self._seconds_left())
+                needed, left = self._seconds_needed(), max(0.0, self._seconds_left())
                 text += f"; about {duration(needed)} to go" if needed < left else f"; at most {duration(left)} to go"
             self.runtime.console.say(text)
 

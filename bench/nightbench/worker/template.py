@@ -84,7 +84,7 @@ def _work(request: dict[str, Any], status: int, stdout: int, stderr: int) -> NoR
             _keep(worker, host)
         os.setsid()
         os.chdir(request["cwd"])
-        os.environ.update(request["variables"])
+        os.environ.update({**request["variables"], **os.environ})  # what a wrapper of Python has set wins
         importlib.invalidate_caches()
         hidden = _startup.watch_a_fork(_imported, request["folders"])
         _send(host, keeper=os.getppid(), pid=os.getpid(), refusal=hidden and f"the project has its own {hidden}")
