@@ -7,6 +7,7 @@ from itertools import groupby
 import psutil
 import pytest
 
+from nightbench.measure import rounds
 from support.project import wait_until
 from support.quick_sides import bare_python, use_small_torch
 
@@ -147,3 +148,39 @@ def test_each_shipped_workload_takes_turns(project, suite):
     assert len(base["details"]["turns"]) == len(head["details"]["turns"])
     # Samples can be paired by turn only if the main metric has one for each call.
     assert sum(head["details"]["turns"]) == len(next(iter(head["metrics"].values()))["samples"])
+
+
+STALLING = """
+    import itertools, os, time
+
+    def setup(params, device):
+        calls, is_head = itertools.count(1), os.environ["SIDE"] == "head" and params["k"] == "b"
+
+        def run():
+            time.sleep(params["call"] * (params["factor"] if is_head else 1))
+            if is_head and next(calls) % params["every"] == 0:
+                time.sleep(2 * params["every"] * params["call"])
+
+        return run
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
+@pytest.mark.parametrize(
+    ("call", "factor", "every", "budget"),
+    [(0.001, 1.1, 100, "0.1s"), (0.003, 1, 40, "0")],
+    ids=["after a glance", "in the call that warms a turn up"],
+)
+def test_a_rare_stall_fails_however_short_the_budget(project, monkeypatch, call, factor, every, budget):
+    monkeypatch.setattr(rounds, "_MOST_IN_OVERTIME", 1 if budget != "0" else 0)
+    use_small_torch(project)
+    project.env["NIGHTBENCH_EVIDENCE"] = "false"
+    flags = project.function_suite(
+        STALLING, 5, params={"call": call, "factor": factor, "every": every}, matrix={"k": ["a", "b"]}
+    )
+    pythons = [f"--{side}={bare_python(project, side)}" for side in ("base", "head")]
+    verdicts = (
+        project.invoke("compare", *pythons, *flags, f"--budget={budget}", "--metric=time").expect(9).json["verdicts"]
+    )
+    assert verdicts[1]["ratio"] > 1.7

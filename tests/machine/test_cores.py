@@ -21,7 +21,7 @@ def test_cores_are_read_back_as_they_are_spelt(cpus):
 
 
 def test_cores_are_spelt_as_for_taskset():
-    assert (parse_cpus(" 8, 0-4:2,1"), spell_cpus({0, 1, 2, 4, 8})) == ([0, 1, 2, 4, 8], "0-2,4,8")
+    assert (parse_cpus(" 8, 0 - 4:2 1"), spell_cpus({0, 1, 2, 4, 8})) == ([0, 1, 2, 4, 8], "0-2,4,8")
 
 
 @needs_numa
@@ -42,6 +42,7 @@ def test_a_command_and_a_forked_function_run_where_they_are_pinned(project):
     [
         ({"cpus": "3-1"}, "expected cores such as"),
         ({"cpus": "0x3"}, "expected cores such as"),
+        ({"cpus": -1}, "expected cores such as"),
         ({"cpus": []}, "expected cores such as"),
         ({"cpus": "9000-9001"}, "names 9000-9001, and this run may only use"),
         ({"numa_node": 999}, "there is no NUMA node 999"),

@@ -60,6 +60,7 @@ def test_a_case_that_kills_its_parents_costs_only_itself(project):
     [
         ("import threading, time\nthreading.Thread(target=time.sleep, args=[99], daemon=True).start()", {}, "a thread"),
         ("sys.modules['torch._dynamo'] = sys", {}, "compiler"),
+        ("log = open('torch.log', 'w')", {}, "begin to write torch.log"),
         ("", {"NIGHTBENCH_FORK": "false"}, None),
     ],
 )

@@ -187,7 +187,8 @@ def test_benchmarks_take_turns_keep_their_fixed_calls_and_are_explained(project,
     project.write("lib.py", work.format("float32"))
     commit_all(project.root)
     project.write("lib.py", work.format("float64"))
-    result = task(project, "explain", "--base=git:HEAD").expect(0)
+    only = [f"--only={'time' if workload == 'asv' else 'test'}_{name}" for name in ("free", "fixed")]
+    result = task(project, "explain", "--base=git:HEAD", *only).expect(0)
     assert "one after the other" not in result.output
     for run in project.runs():
         assert "not forked" not in project.log_of(run)

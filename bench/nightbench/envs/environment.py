@@ -88,7 +88,7 @@ class Interpreter:
             return command
         plain = replace(self, startup=[folder for folder in self.startup if folder != STARTUP])
         argv = [self.python, str(WORKER / "main.py"), "--template", *imports.modules]
-        template = plain.command(argv, {}, WORKER, without=_READ_LATER)
+        template = replace(plain.command(argv, {}, WORKER, without=_READ_LATER), cwd=None)
         return replace(command, fork=Fork(template, imports.modules, command.argv[2:], list(map(str, imports.folders))))
 
     def run(

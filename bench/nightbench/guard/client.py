@@ -113,6 +113,7 @@ class Guard:
 
     @contextmanager
     def _template(self, command: Command, stdin: int) -> Iterator[GuardedChild]:
+        command = replace(command, cwd=self.scratch)
         with ExitStack() as stack:
             child = GuardedChild(
                 self._borrow_guardian(stack), command, self._owner, stack.enter_context(closing(Output()))

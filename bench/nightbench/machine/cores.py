@@ -20,7 +20,7 @@ NODES = Path("/sys/devices/system/node")
 def parse_cpus(text: str) -> list[int]:
     """As `taskset -c` takes them: `0-3,8`, or `0-15:2` for every second."""
     cpus: set[int] = set()
-    for part in "".join(text.split()).split(","):
+    for part in re.split(r"\s*,\s*|\s+", re.sub(r"\s*([-:])\s*", r"\1", text.strip())):
         found = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4})(?::([1-9][0-9]{0,3}))?)?", part)
         if not (found and (span := range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1)))):
             raise ValueError(f'expected cores such as "0-3,8", not {text!r}')

@@ -51,6 +51,8 @@ class SharedCase:
 
     @property
     def may_be_much_worse(self) -> bool:
+        if self.pairs and 1 in self._unsearched and not self.has_regressed:  # a rare stall may hide any slowdown
+            return True
         return any(each.may_be_much_worse for each in self.open) if self.pairs else self.suspicion >= MUCH_WORSE
 
     def pairs_to_settle(self) -> int:
@@ -59,7 +61,7 @@ class SharedCase:
     @property
     def seconds_owed(self) -> float:
         """For the search for stalls, if that is still to come."""
-        return SECONDS_FOR_STALLS if len(self._unsearched) == 2 else 0.0
+        return SECONDS_FOR_STALLS if 1 in self._unsearched else 0.0
 
     @property
     def _unsearched(self) -> set[int]:
@@ -107,9 +109,13 @@ class SharedCase:
         return self._orders[-1]
 
     def _may_be_our_fault(self, results: list[list[CaseRecord]], turns: Turns) -> bool:
-        """Of a failure: the other side held the memory, a port or a lock."""
+        """Of a failure: the other side held the memory, a port, a lock or a file."""
         ran_out = any(entries[0].status is Status.OOM for entries in results)
-        return turns.were_together and bool(_failure(results)) and (ran_out or not self._has_taken_turns)
+        return (
+            turns.were_together
+            and bool(_failure(results))
+            and (ran_out or turns.overlapped or not self._has_taken_turns)
+        )
 
 
 def _failure(results: list[list[CaseRecord]]) -> str | None:

@@ -28,13 +28,18 @@ def _is_brief(report: dict[str, Any]) -> bool:
     return report["elapsed"] < SECONDS_FOR_STALLS and not report["has_enough"]
 
 
+def _needs_more(player: Player) -> bool:
+    return _is_brief(player.report) or player.report["must_go_on"]
+
+
 @dataclass
 class Turns:
     min_change: float
     import_seconds: float  # this pair's share of what its templates cost
     unsearched: Set[int] = frozenset()  # the sides that are still to be searched for rare stalls: 0 is the base
-    searches_both: bool = False
+    searches_both: bool = False  # whatever they show
     were_together: bool = False  # one side was set up while the other held its memory
+    overlapped: bool = False  # both ran at once
     why_not: str | None = "it does not use nightbench's timer"
     brief_sides: Set[int] = frozenset()  # those that have sampled too little to see a rare stall
     surplus_seconds: float = 0.0  # that the search for stalls and the profiles took
@@ -71,7 +76,7 @@ class Turns:
                 child = stack.enter_context(context.runtime.guard.child(command, context.log))
                 players.append(Player(child, pipes, context.timeout, ticker))
             self._conduct(players[0], players[1], head_is_first)
-            if self._precise_at:
+            if self._precise_at and not self.searches_both:
                 self.surplus_seconds = max(0.0, time.monotonic() - self._precise_at - _ENDING_SECONDS)
             endings = [player.child.finished() for player in players]
         for (context, job), ending in zip(self._jobs, endings, strict=True):
@@ -92,9 +97,7 @@ class Turns:
         if second.tell("go") and first.child.running:
             self.why_not = None
             self._take_turns([second, first] if head_is_first else [first, second])
-        if all(player.report.get("leaves_a_core") for player in (first, second)):
-            for player in (first, second):  # reading a profile takes up to a second, and need not be waited for
-                player.send("stop")
+        self._run_at_once([first, second], "stop")  # reading a profile takes up to a second
         for player in (first, second):
             while player.child.running:
                 player.tell("stop" if "seconds" in player.report else "alone")
@@ -107,7 +110,7 @@ class Turns:
             reports = [player.report for player in base_and_head]
             base, head = (max(report["seconds"], 1e-12) for report in reports)
             differences.append(math.log(head / base))
-            if any(report["must_go_on"] or (self.searches_both and _is_brief(report)) for report in reports):
+            if any(report["must_go_on"] for report in reports):
                 continue
             is_late = len(differences) >= _FEWEST_ROUNDS and time.monotonic() >= deadline
             if is_late or all(report["has_enough"] for report in reports) or self._is_precise(differences):
@@ -116,13 +119,23 @@ class Turns:
                 return
 
     def _search(self, base_and_head: Sequence[Player], change: float) -> None:
-        """Rare stalls matter where they could overturn the verdict: on the side that looks no worse."""
-        side = 0 if change >= math.log1p(self.min_change) else 1
-        if side in self.unsearched and change < FAR_WORSE:
-            player = base_and_head[side]
-            while (_is_brief(player.report) or player.report["must_go_on"]) and player.tell("long"):
-                pass
+        """For rare stalls. The head's would make a slowdown, and the base's could explain one away."""
+        sides = self.unsearched & ({0, 1} if change >= math.log1p(self.min_change) else {1})
+        sides = {0, 1} if self.searches_both else sides if change < FAR_WORSE else set()
+        players = [base_and_head[side] for side in sides]
+        while all(player.child.running for player in players) and any(map(_needs_more, players)):
+            at_once = len(players) == 1 or (not self.searches_both and self._run_at_once(players, "long"))
+            for player in random.SystemRandom().sample(players, len(players)):
+                player.tell("long" if at_once else "go")
         self.brief_sides = {side for side, player in enumerate(base_and_head) if _is_brief(player.report)}
+
+    def _run_at_once(self, players: Sequence[Player], word: str) -> bool:
+        """Lets both run, if each is one thread with a core to itself."""
+        if has_cores := all(player.report.get("leaves_a_core") for player in players):
+            self.overlapped = True
+            for player in players:
+                player.send(word)
+        return has_cores
 
     def _is_precise(self, differences: list[float]) -> bool:
         """Both sides count alike here, or stopping early would favour one."""

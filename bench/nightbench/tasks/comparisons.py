@@ -36,6 +36,7 @@ from nightbench.report.verdicts import (
 from nightbench.tasks.chain import Call
 from nightbench.tasks.exit_codes import raise_for_verdicts, raise_if_nothing_compared
 from nightbench.tasks.flags import Bisect, Compare, Explain, TwoSides
+from nightbench.workloads.harness import short_names
 
 
 def compare(options: Compare, call: Call) -> object:
@@ -141,7 +142,13 @@ def explain(options: Explain, call: Call) -> object:
 def _names_of(verdict: Verdict) -> list[str]:
     """A part goes by the name of its whole too."""
     whole = verdict.case.partition("/")[0]
-    return [verdict.suite, verdict.case, whole, f"{verdict.suite}/{verdict.case}", f"{verdict.suite}/{whole}"]
+    return [
+        verdict.suite,
+        *short_names(verdict.case),
+        whole,
+        f"{verdict.suite}/{verdict.case}",
+        f"{verdict.suite}/{whole}",
+    ]
 
 
 def bisect(options: Bisect, call: Call) -> object:

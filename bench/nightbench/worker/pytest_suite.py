@@ -84,7 +84,6 @@ class _Fixture:
     def __init__(self, theirs: Any, device: str) -> None:
         self.theirs, self._raw, self._raw_pedantic = theirs, theirs._raw, theirs._raw_pedantic
         self.details: dict[str, Any] = {}
-        self.was_called_too_often = False
         theirs._timer = harness.waiting_for(device, theirs._timer)
         theirs._raw, theirs._raw_pedantic = self._time, self._time_pedantically
 
@@ -118,7 +117,6 @@ class _Fixture:
         result = _done(self._raw_pedantic(target, **options))
         self.details.update(turns.details() if turns else {})
         _profile_a_round(target, **options)
-        self.was_called_too_often = True
         return result
 
 
@@ -167,7 +165,7 @@ def _measure(name: str, device: str, arguments: list[str]) -> dict[str, Any]:
     code = pytest.main(arguments, [plugin])
     for report in plugin.reports:
         if report.failed:
-            if any(fixture.was_called_too_often for fixture in plugin.fixtures):
+            if any(fixture.theirs.stats for fixture in plugin.fixtures):
                 harness.disown_evidence()
             crash = getattr(report.longrepr, "reprcrash", None)
             raise Problem(crash.message[:2000] if crash else _cause(report.longreprtext))

@@ -45,20 +45,22 @@ def sample(
     calm_the_collector()
     after_warm_up()
     readings: list[list[Reading]] = [[] for _ in timers]
+    owed: dict[int, float] = {}  # by timer, seconds that its next sample takes over
     is_corrected = protocol.takes_turns() and len(timers) == 1 and not timing.accelerators()  # for waits, by the host
     has_a_spare_core = is_corrected and len(getattr(os, "sched_getaffinity", range)(0)) > 1
 
     def once() -> float:
-        for read, calls, own in zip(readers, blocks, readings):
-            own.append(read(calls))
+        for place, (read, calls) in enumerate(zip(readers, blocks)):
+            reading = read(calls)
+            readings[place].append(reading._replace(seconds=reading.seconds + owed.pop(place, 0.0) / calls))
         last = readings[-1][-1]
         return last.seconds * ((is_corrected and last.running_share) or 1.0)
 
     def warm_up_again() -> None:
         """The other side has filled the processor's caches. A long call notices that too little to be repeated."""
-        for timer, seconds in zip(timers, call_seconds):
-            if seconds < _BLOCK_SECONDS:
-                timer(1)
+        for place, (read, usual) in enumerate(zip(readers, call_seconds)):
+            if usual < _BLOCK_SECONDS and (excess := (one := read(1)).seconds - one.waited - usual) > _BLOCK_SECONDS:
+                owed[place] = excess  # no cold cache, but a stall
 
     def progress() -> dict[str, bool]:
         stalls = (Stalls(own).may_recur(done / calls) for own, done, calls in zip(readings, warm_up_calls, blocks))
@@ -89,15 +91,16 @@ def _warm_up(timer: Timer, max_seconds: float) -> tuple[int, int, float]:
     """Returns how many calls make a sample long enough for the clock, how many were made, and what one took."""
     least = _WARM_UP_SECONDS_FOR_TURNS if protocol.takes_turns() else _WARM_UP_SECONDS
     block = _BLOCK_SECONDS_FOR_TURNS if protocol.takes_turns() else _BLOCK_SECONDS
-    start, calls, done = time.perf_counter(), 1, 0
+    start, calls, done, quickest = time.perf_counter(), 1, 0, math.inf
     while True:
         before = time.perf_counter()
         timer(calls)
         after, done = time.perf_counter(), done + calls
-        if after - before < block:
+        quickest = min(quickest, (after - before) / calls)  # one pause must not settle the size of all samples
+        if quickest * calls < block:
             calls *= 2
         elif after - start >= (least if done >= _WARM_UP_CALLS else max_seconds / 5):
-            return calls, done, (after - before) / calls
+            return calls, done, quickest
 
 
 def _reason_to_stop(seconds: list[list[float]], elapsed: float, max_seconds: float) -> str | None:

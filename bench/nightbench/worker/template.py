@@ -14,6 +14,7 @@ import os
 import random
 import signal
 import socket
+import stat
 import sys
 import threading
 import time
@@ -69,8 +70,11 @@ def _why_unsafe() -> str | None:
     os.waitpid(trial, 0)
     if len(os.listdir("/proc/self/task")) > 1:
         return "the imports start a thread"
-    if any(os.path.realpath(link).startswith(_DEVICES) for link in glob.glob("/proc/self/fd/*")):
-        return "the imports open a GPU"
+    for link in glob.glob("/proc/self/fd/*"):
+        if (path := os.path.realpath(link)).startswith(_DEVICES):
+            return "the imports open a GPU"
+        if os.path.isfile(path) and os.lstat(link).st_mode & stat.S_IWUSR and int(os.path.basename(link)) > 2:
+            return f"the imports begin to write {os.path.basename(path)}"
     return "the imports load torch's compiler" if "torch._dynamo" in sys.modules else None  # it has read its variables
 
 

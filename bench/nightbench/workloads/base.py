@@ -60,9 +60,9 @@ class SuiteFile(Model):
     cpus: str | NonNegativeInt | list[NonNegativeInt] | None = None
     numa_node: NonNegativeInt | None = None
 
-    @field_validator("cpus")
+    @field_validator("cpus", mode="before")
     @classmethod
-    def _are_cores(cls, cpus: str | int | list[int]) -> str:
+    def _are_cores(cls, cpus: object) -> str:
         return spell_cpus(parse_cpus(",".join(map(str, cpus)) if isinstance(cpus, list) else str(cpus)))
 
     @field_validator("packages")

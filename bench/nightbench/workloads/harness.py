@@ -45,6 +45,13 @@ class ListedCase(Case):
     scratch: Path = Path()  # shared by the cases of one listing
 
 
+def short_names(name: str) -> list[str]:
+    """So that `--only test_add` picks `tests/bench.py::test_add[8]`, and `--only time_add` `ops.time_add(8)`."""
+    bare = re.split(r"[\[(]", name)[0]
+    start = bare.rfind("::") + 2 if "::" in bare else bare.rfind(".") + 1
+    return [name, bare, bare[start:], name[start:]]
+
+
 class Harness(UsersWorkload):
     needs_torch = False
     job: ClassVar[str]
@@ -62,12 +69,7 @@ class Harness(UsersWorkload):
         return {}  # `measure` passes them on, with their placeholders filled in
 
     def other_names(self, case: Case) -> list[str]:
-        """So that `--only test_add` picks `tests/bench.py::test_add[8]`, and `--only time_add` `ops.time_add(8)`."""
-        if not isinstance(case, ListedCase):
-            return []
-        bare = re.split(r"[\[(]", name := case.entry["name"])[0]
-        start = bare.rfind("::") + 2 if "::" in bare else bare.rfind(".") + 1
-        return [name, bare, bare[start:], name[start:]]
+        return short_names(case.entry["name"]) if isinstance(case, ListedCase) else []
 
     def cwd(self, case: Case, fill: Fill) -> Path:
         return Path(case.on_own_side(case.suite.folder / fill(case.suite.file_as(HarnessFile).cwd))).resolve()
