@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from nightbench.machine.host import LoadWatch
 from nightbench.measure import rounds
 from support.quick_sides import bare_python
 
@@ -66,3 +67,14 @@ def test_a_short_budget_goes_to_as_many_suspects_as_it_can_decide(seconds_left, 
         for name, (size, pairs) in looks.items()
     ]
     assert "".join(case.name for case in rounds.next_round(cases, seconds_left, 1.0)) == chosen
+
+
+@pytest.mark.parametrize(
+    ("is_busy", "own", "policy"), [(True, None, "passive"), (True, "active", "active"), (False, None, "")]
+)
+def test_threads_do_not_spin_on_a_busy_machine_unless_the_user_says_so(project, monkeypatch, is_busy, own, policy):
+    monkeypatch.setattr(LoadWatch, "has_seen_others", lambda _: is_busy)
+    del project.env["OMP_WAIT_POLICY"]
+    project.env |= {"OMP_WAIT_POLICY": own} if own else {}
+    compare(project, "print('policy', os.environ.get('OMP_WAIT_POLICY', '')) or 1", "--budget=0").expect(0)
+    assert f"policy {policy}\n" in project.log_of(project.runs()[1])

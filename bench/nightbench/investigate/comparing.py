@@ -10,6 +10,7 @@ from nightbench.history.store import read_run
 from nightbench.investigate.sides import require_one_torch
 from nightbench.judge.histories import build_histories
 from nightbench.judge.judging import Judge, NoiseOf
+from nightbench.machine.host import LoadWatch
 from nightbench.measure.measure import measure
 from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
@@ -44,9 +45,9 @@ def compare_requests(
     base: Request, head: Request, runtime: Runtime, is_clear: IsClear | None = None, adding_to: Sequence[Path] = ()
 ) -> Comparison:
     """`adding_to` are the two runs of a stored comparison that gets more pairs."""
-    workbench = Workbench(runtime, head)
+    workbench, load = Workbench(runtime, head), LoadWatch(in_container=False)
     plans = [workbench.plan(request) for request in (base, head)]
-    sides = prepare_for_pairs(plans)
+    sides = prepare_for_pairs(plans, load)
     if base.as_asked() == head.as_asked() and base.commit != head.commit and not (base.repeats or head.repeats):
         require_one_torch(*sides)
     return compare_sides(sides, "compare", is_clear, adding_to)

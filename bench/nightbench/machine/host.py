@@ -20,7 +20,7 @@ from nightbench.model.driver import UNTUNED, Driver, Gpu
 from nightbench.model.run import GpuRecord, MachineRecord
 
 # The kernel counts in ticks of 10 ms, which say little about a shorter case.
-_SHORTEST_JUDGED_SECONDS = 0.5
+_SHORTEST_JUDGED_SECONDS, _SHORTEST_LOOK_SECONDS = 0.5, 0.15
 _BUSY_CORES, _BUSY_SHARE, _BUSY_STEAL_PERCENT = 0.5, 0.1, 5.0
 
 
@@ -119,19 +119,31 @@ class LoadWatch:
         self._start = time.monotonic()
         self._busy, self._stolen = _busy_and_stolen_seconds(self._cpus)
 
+    def _others(self, seconds: float, busy: float) -> float | None:
+        """How many cores other processes have used."""
+        if self._ours is None:
+            return None
+        return round(max(0.0, busy - self._busy - (our_cpu_seconds() - self._ours)) / seconds, 2)
+
+    def _are_many(self, others: float | None) -> bool:
+        return others is not None and others >= max(_BUSY_CORES, _BUSY_SHARE * len(self._cpus))
+
+    def has_seen_others(self) -> bool:
+        """Whether other processes have kept the CPUs busy so far."""
+        time.sleep(max(0.0, self._start + _SHORTEST_LOOK_SECONDS - time.monotonic()))
+        seconds = time.monotonic() - self._start
+        return self._are_many(self._others(seconds, _busy_and_stolen_seconds(self._cpus)[0]))
+
     def finish(self) -> tuple[dict[str, object], str]:
         """Returns the telemetry and why the CPUs count as busy, if they do."""
         seconds = time.monotonic() - self._start
         busy, stolen = _busy_and_stolen_seconds(self._cpus)
         steal_percent = 100 * (stolen - self._stolen) / (seconds * len(self._cpus))
-        others = None
-        if self._ours is not None and seconds >= _SHORTEST_JUDGED_SECONDS:
-            ours = our_cpu_seconds() - self._ours
-            others = round(max(0.0, busy - self._busy - ours) / seconds, 2)
+        others = self._others(seconds, busy) if seconds >= _SHORTEST_JUDGED_SECONDS else None
         reasons = []
         if self._claim and (self._began_shared or self._claim.arrivals() != self._arrivals):
             reasons.append("another run of nightbench measured on these CPUs at the same time")
-        if others is not None and others >= max(_BUSY_CORES, _BUSY_SHARE * len(self._cpus)):
+        if self._are_many(others):
             reasons.append(f"other processes used {others:.1f} of {len(self._cpus)} cores")
         if seconds >= _SHORTEST_JUDGED_SECONDS and steal_percent >= _BUSY_STEAL_PERCENT:
             reasons.append(f"the hypervisor took {steal_percent:.0f}% of the CPU time")

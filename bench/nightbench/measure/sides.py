@@ -18,6 +18,7 @@ from nightbench.envs.lock import lock_text
 from nightbench.envs.swap import BASE, SWAPPED, check_swap_fits, prove_swap, swapped_environment
 from nightbench.guard.command import Command
 from nightbench.guard.runtime import Runtime
+from nightbench.machine.host import LoadWatch
 from nightbench.machine.leftovers import finish_earlier_cleanups
 from nightbench.machine.selection import Selection, exclusive
 from nightbench.measure.placement import Placement, place, shared_imports
@@ -71,13 +72,24 @@ def prepare(plan: Plan) -> list[Side]:
     return _in_environment(*_with_environment(plan))
 
 
-def prepare_for_pairs(plans: Sequence[Plan]) -> list[Side]:
+def prepare_for_pairs(plans: Sequence[Plan], load: LoadWatch) -> list[Side]:
     """Their environments import torch at the same time, for the probe and for the first pairs."""
     begun, runtime = list(map(_with_environment, plans)), plans[-1].runtime
+    if not any(plan.selection.gpus for plan in plans) and load.has_seen_others():
+        runtime.console.say("the machine is busy, so on both sides threads sleep while they wait for each other")
+        begun = [(plan, _without_spinning(environment), sources) for plan, environment, sources in begun]
     interpreters = [(e.interpreter.with_variables(p.selection.variables(runtime.driver)), p) for p, e, _ in begun]
     commands = (each.forking(Command([]), shared_imports(plan.cases, runtime)) for each, plan in interpreters)
     runtime.guard.forks.prepare(commands, ahead=runtime.settings.budget > 0)
     return [_in_environment(*each)[0] for each in begun]
+
+
+def _without_spinning(environment: Environment) -> Environment:
+    """A thread that spins for one that has lost its core makes a call up to a hundred times as long, at random."""
+    policy = environment.interpreter.all_variables().get("OMP_WAIT_POLICY", "passive")
+    return dataclasses.replace(
+        environment, interpreter=environment.interpreter.with_variables({"OMP_WAIT_POLICY": policy})
+    )
 
 
 def _with_environment(plan: Plan) -> tuple[Plan, Environment, dict[ModelRef, Source]]:
