@@ -6,11 +6,11 @@ Of the TRIALS (default 20) of each row, every other one has two threads, which w
 import statistics
 from collections import Counter
 
-from perf._comparing import busy_processes, commits, compare, trials, with_files
+from perf._comparing import busy_processes, chosen, commits, compare, trials, with_files
 
 
 def measure(new_project):
-    for row, head, code, share in (("twice the work", 40, 9, 1), ("identical sides", 20, 0, 0.95)):
+    for row, (head, code, share) in chosen({"twice the work": (40, 9, 1), "identical sides": (20, 0, 0.95)}):
         flags, found = commits(project := with_files(new_project(), {}), 20, head), []
         with busy_processes(4):
             for number in range(trials(20)):

@@ -10,14 +10,14 @@ ROWS = {"twice the work": (20, 40, 1, 3), "5% more work": (20, 21, 0.95, 8), "2%
 
 
 def measure(new_project):
-    for name, sides in chosen({"two commits": commits, "two interpreters": interpreters}):
-        for row, (base, head, share, imports) in ROWS.items():
+    for sides in (commits, interpreters):
+        for row, (base, head, share, imports) in chosen({f"two {sides.__name__}, {key}": ROWS[key] for key in ROWS}):
             flags = sides(project := with_files(new_project(), {}), base, head)
             found = [compare(project, *flags, "--suite=layer", "--budget=75s") for _ in range(trials(20))]
             # The smallest change must be found within the time. Of the others, the median must be within it.
             hits = [t for t in found if t.words == ["regressed"] and (t.imports <= imports or head / base > 1.02)]
             is_met = len(hits) >= share * len(found) and median_imports(found) <= imports
             yield (
-                f"{name}, {row}: {summary(found)}; {len(hits)} count; target {share:.0%} in {imports}",
+                f"{row}: {summary(found)}; {len(hits)} count; target {share:.0%} in {imports}",
                 is_met,
             )
