@@ -1,12 +1,15 @@
 """False alarms on identical sides, with work that depends on a process's luck, on an idle and on a busy machine.
 
-TRIALS (default 80) comparisons run on each. One in five imports the real torch, and the rest a stand-in that is quick.
+TRIALS (default 80) comparisons run on each. One in ten imports the real torch, and the rest a stand-in that is quick.
+The machine is made busy by running four at a time, each with time for as many pairs as on the idle one.
 """
 
 import statistics
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from perf._comparing import busy_processes, chosen, commits, compare, interpreters, trials, with_files
+from perf._comparing import chosen, commits, compare, interpreters, trials, with_files
 from support.quick_sides import use_small_torch
 
 LUCKY = """
@@ -35,18 +38,22 @@ FILES = {"suites/lucky.py": LUCKY}
 FILES["suites/lucky.toml"] = {"workload": "function", "entry": "lucky.py:setup", "matrix": {"luck": KINDS}}
 
 
+def _trial(new_project, at_once, number):
+    project, budget = with_files(new_project(), FILES), 20
+    if number % 10:
+        use_small_torch(project)
+        (project.root / "fake").rename(project.folder / "site-packages")
+        project.env |= {"PYTHONPATH": str(project.folder / "site-packages"), "NIGHTBENCH_EVIDENCE": "false"}
+        budget = 5
+    sides = (commits, interpreters)[(number + number // 10) % 2](project, 1, 1)
+    flags = ["--suite=lucky", f"--only=luck={KINDS[number % 3]}", f"--budget={budget * min(at_once, 3)}"]
+    return compare(project, *sides, *flags, in_imports=False)
+
+
 def measure(new_project):
-    real, quick = (with_files(new_project(), FILES) for _ in range(2))
-    use_small_torch(quick)
-    (quick.root / "fake").rename(quick.folder / "site-packages")
-    quick.env |= {"PYTHONPATH": str(quick.folder / "site-packages"), "NIGHTBENCH_EVIDENCE": "false"}
-    for machine, others in chosen({"an idle": 0, "a busy": 4}):
-        found = []
-        with busy_processes(others):
-            for number in range(trials(80)):
-                project, budget = (quick, "6s") if number % 5 else (real, "30s")
-                flags = [*(commits, interpreters)[number % 2](project, 1, 1), f"--only=luck={KINDS[number % 3]}"]
-                found.append(compare(project, *flags, "--suite=lucky", f"--budget={budget}", in_imports=False))
+    for machine, at_once in chosen({"an idle": 1, "a busy": 4}):
+        with ThreadPoolExecutor(at_once) as pool:
+            found = list(pool.map(partial(_trial, new_project, at_once), range(trials(80))))
         alarms, words = sum(t.is_an_alarm or bool(t.code) for t in found), Counter(t.words[0] for t in found)
         pairs = statistics.median(trial.pairs for trial in found)
         text = f"{alarms} alarms in {len(found)}: {dict(words)}, after a median of {pairs:g} pairs"
