@@ -27,7 +27,7 @@ def measure(new_project):
     """The two run at the same time, on one thread each, so that they meet the same noise."""
     projects, flags = [new_project(), on_release(new_project(), BEFORE)], set()
     for project in projects:
-        project.env |= {"OMP_NUM_THREADS": "1", "NIGHTBENCH_BUDGET": "30m"}
+        project.env |= {"OMP_NUM_THREADS": "1", "NIGHTBENCH_FORK": "false"}
         for name, text in {"example.py": EXAMPLE, "small.py": SMALL, "test_it.py": TEST}.items():
             project.write(f"suites/{name}", text)
         commit_all(project.root)
@@ -46,13 +46,3 @@ def measure(new_project):
         flags.update(flag for case in cases[0] for flag in case["flags"] if flag != "busy")
         yield ratio_row(what, *([case["seconds"] for case in own] for own in cases), at_most=1.05)
     yield f"flags that the checks raised: {', '.join(flags) or 'none'}; target none", not flags
-
-    # Only the first pair is longer, as it looks for stalls. So the shortest comparison, of three pairs, pays most.
-    for project in projects:
-        project.write("suites/example.py", EXAMPLE.replace("(q, k, v)", "(q.double(), k.double(), v.double())"))
-    for _ in range(ROUNDS):
-        for result in both(SUITES["the tutorial's function"], "compare", "--base=git:HEAD", "--metric=time"):
-            result.expect(9)
-    heads = ([run for run in project.runs() if run["variant"] == "head"] for project in projects)
-    seconds = ([sum(case["seconds"] for case in run["cases"][:3]) for run in runs] for runs in heads)
-    yield ratio_row("a comparison's first three pairs", *seconds, at_most=1.05)

@@ -139,3 +139,10 @@ def test_peak_memory_leaves_out_the_workspace_of_cublas(cuda):
 def test_a_second_process_needs_room_on_the_card(cuda, gigabytes, has_room):
     cuda.allocate(gigabytes << 30)
     assert (timing.has_room_for_another(), timing.free_memory_bytes("cuda")) == (has_room, (80 - gigabytes) << 30)
+
+
+@pytest.mark.parametrize(("every", "calls"), [(10**6, 512), (8, 8)], ids=["one pause", "a rhythm"])
+def test_a_sample_is_sized_neither_by_one_pause_nor_by_the_quickest_call(cuda, every, calls):
+    numbers = itertools.count(-2)
+    timer = wall_timer(lambda: cuda.spend(10 * US if next(numbers) % every else 0.2), "cpu")
+    assert sampling.sample([timer], max_seconds=5)[1]["calls_per_sample"] == [calls]

@@ -91,15 +91,16 @@ def _warm_up(timer: Timer, max_seconds: float) -> tuple[int, int, float]:
     """Returns how many calls make a sample long enough for the clock, how many were made, and what one took."""
     least = _WARM_UP_SECONDS_FOR_TURNS if protocol.takes_turns() else _WARM_UP_SECONDS
     block = _BLOCK_SECONDS_FOR_TURNS if protocol.takes_turns() else _BLOCK_SECONDS
-    start, calls, done, quickest = time.perf_counter(), 1, 0, math.inf
+    start, calls, done, quickest, was_long = time.perf_counter(), 1, 0, math.inf, False
     while True:
         before = time.perf_counter()
         timer(calls)
         after, done = time.perf_counter(), done + calls
-        quickest = min(quickest, (after - before) / calls)  # one pause must not settle the size of all samples
-        if quickest * calls < block:
+        quickest = min(quickest, (after - before) / calls)
+        is_settled = was_long and done >= _WARM_UP_CALLS  # one pause must not decide the size of all samples
+        if not (was_long := after - before >= block):
             calls *= 2
-        elif after - start >= (least if done >= _WARM_UP_CALLS else max_seconds / 5):
+        elif after - start >= (least if is_settled else max_seconds / 5):
             return calls, done, quickest
 
 
