@@ -9,16 +9,17 @@ import subprocess
 import sys
 import time
 
-from perf._comparing import commits, compare, import_seconds, median_imports, summary, trials, with_files
+from perf._comparing import chosen, commits, compare, import_seconds, median_imports, summary, trials, with_files
 from support.project import commit_all
 
+ASV_SETTINGS = {"version": 1, "repo": ".", "branches": ["main"], "results_dir": ".asv", "environment_type": "existing"}
 FILES = {
     "test_layer.py": "import layer\ndef test_layer(benchmark):\n    benchmark(layer.setup())",
     "suites/pytest-benchmark.toml": {"workload": "pytest-benchmark", "benchmarks": "test_layer.py"},
     "benchmarks/__init__.py": "",
     "benchmarks/layers.py": "import layer\nrun = layer.setup()\ndef time_layer():\n    run()",
     "suites/asv.toml": {"workload": "asv"},
-    "asv.conf.json": json.dumps({"version": 1, "repo": ".", "branches": ["main"], "results_dir": ".asv"}),
+    "asv.conf.json": json.dumps(ASV_SETTINGS),
 }
 
 
@@ -46,7 +47,7 @@ def _asv(project, head):
 
 
 def measure(new_project):
-    for name, theirs in (("pytest-benchmark", _pytest_benchmark), ("asv", _asv)):
+    for name, theirs in chosen({"pytest-benchmark": _pytest_benchmark, "asv": _asv}):
         project, count = with_files(new_project(), FILES), trials(10)
         _tool(project, 0, "asv", "machine", "--yes")
         found, blamed, imports = [], {20: 0, 21: 0}, []
