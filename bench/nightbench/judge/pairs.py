@@ -82,18 +82,20 @@ class Pairs:
         return change >= math.log1p(self.min_change)
 
     @cached_property
+    def _change(self) -> float:
+        return comparison.estimate(self.differences)
+
+    @property
     def suspicion(self) -> float:
         """How much worse it looks. Zero unless that would matter."""
-        change = comparison.estimate(self.differences)
-        return change if change >= math.log1p(self.min_change) else 0.0
+        return self._change if self._change >= math.log1p(self.min_change) else 0.0
 
     @property
     def may_be_much_worse(self) -> bool:
         """Whether it looks so, or the pairs scatter so widely that far worse is still plausible."""
         count = len(self.differences)
         reach = 2 * max(self.least_scatter, statistics.stdev(self.differences) if count > 1 else 0) / math.sqrt(count)
-        plausible = comparison.estimate(self.differences) + reach
-        return self.suspicion >= MUCH_WORSE or plausible >= max(FAR_WORSE, math.log1p(self.min_change))
+        return self.suspicion >= MUCH_WORSE or self._change + reach >= max(FAR_WORSE, math.log1p(self.min_change))
 
     def to_settle(self, confidence: float) -> int | None:
         return comparison.pairs_to_settle(

@@ -184,9 +184,8 @@ def judge_pairs(differences: Sequence[float], error_rate: float, min_change: flo
     if finding.verdict is not Outcome.INCONCLUSIVE:
         return finding
     # A false `same` needs a case that did change, so more cases give it no more chances, and the rate is not split.
-    if (
-        alone := from_interval(change, *interval(differences, ERROR_RATE), min_change, evidence)
-    ).verdict is Outcome.SAME:
+    alone = from_interval(change, *interval(differences, ERROR_RATE), min_change, evidence)
+    if alone.verdict is Outcome.SAME:
         return alone
     if min(differences) >= math.log1p(min_change) and (bounds := large_slowdown(differences, error_rate)):
         low, high = min(bounds[0], change), max(bounds[1], change)
