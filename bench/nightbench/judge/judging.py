@@ -31,6 +31,7 @@ class Circumstance(StrEnum):
     HARDWARE = "the hardware"
     ACCELERATOR = "the accelerator"
     THREADS = "the number of threads"
+    CPU_CAPABILITY = "the CPU's capability"
     PYTHON = "Python"
     CONDITIONS = "the choice of conditions"
     WORKLOAD = "the workload's version"
@@ -70,6 +71,7 @@ class Judge:
         self._must_agree = {Circumstance.HARDWARE, Circumstance.WORKLOAD}
         if not self._together:
             self._must_agree |= {Circumstance.ACCELERATOR, Circumstance.THREADS, Circumstance.CONDITIONS}
+            self._must_agree.add(Circumstance.CPU_CAPABILITY)
             old, new = ((run.environment.name, run.interpreter_places()) for run in (self.base, self.head))
             if old == new:  # between two environments, the Python is often the question
                 self._must_agree.add(Circumstance.PYTHON)
@@ -244,6 +246,7 @@ def _circumstances(run: Run, case: CaseRecord) -> dict[Circumstance, object]:
         Circumstance.HARDWARE: run.hardware(case) or "unknown",
         Circumstance.ACCELERATOR: run.accelerator if case.device != "cpu" else None,
         Circumstance.THREADS: run.threads(case) if case.device == "cpu" else None,
+        Circumstance.CPU_CAPABILITY: run.cpu_capability if case.device == "cpu" else None,
         Circumstance.PYTHON: run.environment.minor_python,
         Circumstance.CONDITIONS: run.conditions_label(case) or "the default",
         Circumstance.WORKLOAD: case.workload_version,

@@ -93,6 +93,7 @@ def describe(run: Run, folder: str = "") -> RunInfo:
         interpreter=run.interpreter_places(),
         gpus=machine.gpu_models,
         cpu=machine.cpu or "",
+        machine=request.machine or "",
         track=files.short_digest(track),
         lane=files.short_digest([source.repo, track]),
         likeness=files.short_digest(

@@ -196,6 +196,7 @@ class TorchRecord(Record):
     device_name: str | None = None  # it also tells a slice of a card from the whole
     capability: list[int] | None = None
     threads: int | None = None
+    cpu_capability: str | None = None  # as in `AVX512`
 
 
 class CheckoutRecord(Record):
@@ -317,6 +318,10 @@ class Run(Record):
     @property
     def accelerator(self) -> str | None:
         return self.environment.torch.device_name if self.environment.torch else None
+
+    @property
+    def cpu_capability(self) -> str | None:
+        return self.environment.torch.cpu_capability if self.environment.torch else None
 
     def hardware(self, case: CaseRecord | None = None) -> str:
         """The GPUs with their clock policy, or else the CPU."""

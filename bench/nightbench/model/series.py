@@ -22,6 +22,7 @@ class Setting:
     accelerator: str | None = None
     threads: int | None = None
     conditions: str = ""
+    cpu_capability: str | None = None
 
     @classmethod
     def of(cls, run: Run, case: CaseRecord) -> Self:
@@ -39,6 +40,7 @@ class Setting:
             # A process that died could not say whether it had the environment's usual threads.
             threads=(run.threads(case) if case.status is Status.OK else case.threads) if on_cpu else None,
             conditions=run.conditions_label(case),
+            cpu_capability=run.cpu_capability if on_cpu else None,
         )
 
     def __str__(self) -> str:
@@ -55,6 +57,10 @@ class Setting:
 
     def filled_from(self, other: Self) -> Self:
         return dataclasses.replace(other, **self.known)  # type: ignore[arg-type]
+
+    def on_any_cpu(self) -> Self:
+        """Without what differs between the machines of a pool."""
+        return dataclasses.replace(self, hardware=None, threads=None, cpu_capability=None)
 
     def label(self, plain: Self) -> str:
         """What tells it apart from the setting that goes by the plain name, as in `Python 3.13, 1 thread`."""
@@ -127,6 +133,7 @@ class RunInfo(RunRef):
     interpreter: list[str] = field(default_factory=list)  # the spellings of its folder
     gpus: str = ""
     cpu: str = ""
+    machine: str = ""  # its name in a matrix
     track: str = ""  # equal for runs that were asked for the same cases, in one environment on one kind of machine
     lane: str = ""  # the track under one name of the project
     likeness: str = ""  # equal for runs with the same packages, models and hardware
@@ -181,6 +188,12 @@ class CaseHistory:
     @property
     def where(self) -> str:
         return ", ".join(filter(None, (str(self.key.setting), self.apart)))
+
+    @property
+    def is_on_cpu(self) -> bool:
+        """Of one that has points."""
+        run, hardware = self.points[-1].run, self.key.setting.hardware
+        return hardware == run.cpu if hardware else not run.gpus
 
     def series(self, metric: str | None) -> str:
         return self.key.name(self.where, metric)

@@ -81,7 +81,15 @@ def probe(device: str) -> dict[str, Any]:
         "device_name": None if device == "cpu" else getattr(torch, device).get_device_name(),
         "capability": list(torch.cuda.get_device_capability()) if device == "cuda" else None,
         "threads": torch.get_num_threads(),
+        "cpu_capability": _cpu_capability(torch),
     }
+
+
+def _cpu_capability(torch: Any) -> str | None:
+    """The instructions that torch's kernels use. One CPU name comes with and without AVX-512."""
+    with suppress(AttributeError):
+        return str(torch.backends.cpu.get_cpu_capability())
+    return None
 
 
 def prove_swap(modules: list[str], device: str | None) -> dict[str, Any]:
