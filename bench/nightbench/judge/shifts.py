@@ -1,6 +1,7 @@
 """The verdict on one metric: its newest values against the default branch's earlier ones."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from nightbench.model.run import Status
 from nightbench.model.series import CaseHistory, Point, RunInfo, RunRef
 from nightbench.model.verdict import Doubt, Outcome, Verdict, differing_packages
 from nightbench.stats.drift import all_shifts
-from nightbench.stats.history import FEWEST_RUNS, Scale, floor_for, judge_history
+from nightbench.stats.history import FEWEST_RUNS, WINDOW, Scale, costs_of, floor_for, judge_history, smallest_visible
 from nightbench.stats.steps import SHORTEST_LEVEL
 from nightbench.stats.sudden import noise
 
@@ -126,7 +127,16 @@ class MetricJudge:
             verdict, changes = _doubted(self._judge(earlier + new, len(new), since)[0]), []
         if len(earlier) < FEWEST_RUNS and verdict.ratio is None:
             verdict = verdict.noting(*self._why_so_few(len(earlier) + last))
-        return verdict, changes
+        about, values = (
+            self.line.history.metrics[self.metric],
+            [point.values[self.metric] for point in earlier[-WINDOW:]],
+        )
+        min_change = about.min_change or self.min_change
+        visible = smallest_visible(costs_of(values, about.better), last, min_change) if values else None
+        sight = functools.partial(dataclasses.replace, visible=visible, blind=visible is None or visible > min_change)
+        for change in changes:
+            change.verdict = sight(change.verdict)
+        return sight(verdict), changes
 
     def _chosen(self) -> tuple[list[Point], int, float]:
         """The points, how many of them are new, and the time since which the level has been accepted."""

@@ -107,6 +107,9 @@ class Verdict:
     error: str | None = None  # of a case that failed
     where: str = ""  # the environment, the machine and the branch
     benchmark_differs: list[str] = field(default_factory=list)  # those of its own files that differ between the sides
+    # Of `check`: the smallest slowdown that the history would report, as a share. None while it has too few runs.
+    visible: float | None = None
+    blind: bool = False  # that is more than the smallest change that matters
 
     @property
     def has_compared(self) -> bool:
@@ -125,6 +128,12 @@ class Verdict:
     def worsening(self) -> float:
         """The logarithm of the ratio, above zero if the head is worse."""
         return math.log(self.ratio or 1) * (-1 if self.better == "higher" else 1)
+
+    @property
+    def worst_case(self) -> float:
+        """The largest `worsening` that the interval allows."""
+        sign = -1 if self.better == "higher" else 1
+        return max(sign * math.log(end) for end in self.interval) if self.interval else math.inf
 
     def matches(self, globs: Sequence[str]) -> bool:
         """By its case, its suite and case, either of those with `/METRIC`, or its whole series."""

@@ -18,6 +18,7 @@ from nightbench.stats.steps import (
     find_steps,
     is_jump,
     noise_around,
+    smallest_step,
 )
 
 FEWEST_RUNS = 5
@@ -73,6 +74,15 @@ def judge_history(costs: Sequence[float], last: int, min_change: float, persiste
         finding = Finding(Outcome.INCONCLUSIVE, f"it has {earlier} of the {FEWEST_RUNS} earlier runs that it needs")
         return Judgement(finding, median(costs[:earlier]) if earlier else None, median(costs[earlier:]))
     return _Judge(costs, earlier, math.log1p(min_change), floor).judge(persistent)
+
+
+def smallest_visible(costs: Sequence[float], last: int, min_change: float) -> float | None:
+    """The smallest lasting slowdown that would be reported after these runs, as a share. None if they are too few."""
+    if len(costs) < FEWEST_RUNS:
+        return None
+    if (needed := smallest_step(costs)) > (margin := math.log1p(min_change)):
+        needed = min(needed, sudden.threshold(costs, last, min(len(costs), sudden.LEVEL_RUNS), margin))
+    return max(min_change, math.expm1(min(needed, _LARGEST_SHOWN)))
 
 
 def floor_for(costs: Sequence[float], shift: Shift, min_change: float) -> int:

@@ -38,6 +38,11 @@ def error_between(typical: float, runs: int, other_runs: int) -> float:
     return 1.3 * typical * math.sqrt(1 / runs + 1 / other_runs)
 
 
+def smallest_step(costs: Sequence[float]) -> float:
+    """That would be found after these runs, once it has lasted eight."""
+    return _ERRORS * error_between(noise_around(costs, len(costs)), _SIZES[1], min(len(costs), _SIZES[-1]))
+
+
 def medians_of_three(costs: Sequence[float]) -> list[float]:
     return [  # three times as fast as sorting, and most of the detector's time is spent here
         (b if b < c else c if a < c else a) if a < b else (a if a < c else c if b < c else b)
