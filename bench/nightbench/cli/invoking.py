@@ -1,6 +1,7 @@
 """Our tasks as invoke's, and the executor that runs a whole command line as one chain."""
 
 import inspect
+import itertools
 import sys
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from invoke.tasks import Call
 
 from nightbench.base.errors import BadInput, suggest
 from nightbench.tasks.catalogue import TASKS, Task
-from nightbench.tasks.options import Options
+from nightbench.tasks.options import Flag, Options, SwitchOrId
 
 
 class InvokeTask(invoke_tasks.Task[Any]):
@@ -35,24 +36,33 @@ class InvokeTask(invoke_tasks.Task[Any]):
         return self.ours.options(**given | ({"plan": True} if only_plans else {}))
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
-        _join_the_running_program()
-        return [
-            Argument(flag.spelling[2:], kind=flag.kind, attr_name=flag.name if "_" in flag.name else None)
-            for flag in self.ours.options.flags()
-        ]
+        program = _join_the_running_program()
+        return [_argument(flag, program) for flag in self.ours.options.flags()]
+
+
+def _argument(flag: Flag[object, object], program: Program | None) -> Argument:
+    kind, is_optional = flag.kind, isinstance(flag, SwitchOrId)
+    # invoke refuses a task's name after a flag whose value is optional, as in `check --accept report`.
+    pairs = itertools.pairwise(program.argv) if is_optional and program else ()
+    if program and any(word == flag.spelling and following in program.collection for word, following in pairs):
+        kind, is_optional = bool, False
+    return Argument(
+        flag.spelling[2:], kind=kind, optional=is_optional, attr_name=flag.name if "_" in flag.name else None
+    )
 
 
 def namespace() -> Collection:
     return Collection(*map(InvokeTask, TASKS.values()))
 
 
-def _join_the_running_program() -> None:
+def _join_the_running_program() -> Program | None:
     """invoke gives a collection no say in how it is run. Its Program is our caller while it asks for the flags."""
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), Program):
         frame = frame.f_back
-    if not frame or (program := frame.f_locals["self"]).executor_class is not Executor:
-        return
+    program: Program | None = frame.f_locals["self"] if frame else None
+    if not program or program.executor_class is not Executor:
+        return program
     usual_help = program.print_task_help
 
     def print_help(name: str) -> None:
@@ -63,7 +73,8 @@ def _join_the_running_program() -> None:
         else:
             usual_help(name)
 
-    program.executor_class, program.print_task_help = ChainExecutor, print_help
+    program.executor_class, program.print_task_help = ChainExecutor, print_help  # type: ignore[method-assign]
+    return program
 
 
 class _Step(NamedTuple):

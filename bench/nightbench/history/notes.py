@@ -2,7 +2,7 @@
 runners who share a history never overwrite each other.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history import store, upgrade
 from nightbench.model.incident import Acceptance, Acceptances, Delivery, Findings, Incident
 from nightbench.model.series import Histories
+from nightbench.model.watch import Watched, Watchlist
 
 ACCEPTED, EXCLUDED, INCIDENTS, TRIAGE, NOTIFIED = "accepted", "excluded", "incidents", "triage", "notified"
-NOTE_FOLDERS = (ACCEPTED, EXCLUDED, INCIDENTS, TRIAGE, NOTIFIED)
+WATCHED = "watched"
+NOTE_FOLDERS = (ACCEPTED, EXCLUDED, INCIDENTS, TRIAGE, NOTIFIED, WATCHED)
 
 
 def note_files(results: Path, folder: str) -> list[Path]:
@@ -105,10 +107,12 @@ class IncidentNotes:
         note = {"format": content.pop("format"), "subject": subject, "number": number, "content": content}
         _write(folder, note, self._runtime)
 
-    def save_changed(self, incidents: Sequence[Incident]) -> bool:
+    def save_changed(self, incidents: Sequence[Incident], with_findings: bool = False) -> bool:
         """Says whether there were any. A night that only repeats an incident writes nothing."""
         changed = [incident for incident in incidents if _gist(incident) != self._saved.get(incident.id, [])]
         for incident in changed:
+            if with_findings:  # first, so that a kill leaves no change without its measurement
+                self.save_findings(incident)
             self._write(INCIDENTS, incident.id, upgrade.stored(incident) | {"state": incident.state})
             self._saved[incident.id] = _gist(incident)
         return bool(changed)
@@ -119,6 +123,21 @@ class IncidentNotes:
     def save_delivery(self, told: Delivery) -> None:
         self._write(NOTIFIED, f"{told.target} {told.thread}", upgrade.stored(told))
 
+    def watchlist(self) -> dict[str, Watched]:
+        """Only `triage` reads it."""
+        notes = [upgrade.upgrade(Watchlist, *note) for _, note in self._newest(WATCHED)]
+        self._watchlist = upgrade.stored(watchlist := notes[0] if notes else Watchlist({}))
+        return watchlist.series
+
+    def save_watchlist(self, series: dict[str, Watched], runs: Container[str]) -> None:
+        """Without the series whose last run is no longer among the `runs`."""
+        if upgrade.stored(Watchlist(series)) != self._watchlist:
+            kept = {name: state for name, state in series.items() if state.last in runs}
+            self._write(WATCHED, WATCHED, upgrade.stored(Watchlist(kept)))
+
 
 def _gist(incident: Incident) -> list[object]:
-    return [(change.series, change.kind, change.state, change.first_bad.id) for change in incident.changes]
+    return [
+        (c.series, c.kind, c.state, c.first_bad.id, c.paired and (c.newest.id, c.verdict.ratio))
+        for c in incident.changes
+    ]

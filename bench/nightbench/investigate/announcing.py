@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from nightbench.base.errors import UploadFailure
 from nightbench.guard.runtime import Runtime
 from nightbench.history.notes import IncidentNotes
+from nightbench.investigate.messages import Messages
 from nightbench.judge.night import Night
 from nightbench.measure.upload import send_unsent
 from nightbench.model.incident import Delivery, Incident, State
 from nightbench.notify.message import Message, Target
-from nightbench.report.triage import closing_lines, incident_lines, incident_title
+
+_MOST_FAILURES = 3  # of one target. One incident's trouble must not block the others, but a target may be down
 
 
 class Announcer:
@@ -21,44 +23,44 @@ class Announcer:
 
     def tell(self, targets: Sequence[Target]) -> None:
         """What is not delivered is not noted, so the next triage makes up for it."""
-        problems = []
-        for target in targets:
-            try:
-                self._tell(target)
-            except UploadFailure as failure:
-                problems.append(f"{failure}. The next triage tries again")
-        if problems:
+        if problems := dict.fromkeys(problem for target in targets for problem in self._tell(target)):
             raise UploadFailure("\n".join(problems))
 
-    def _tell(self, target: Target) -> None:
-        for incident in self._night.standing:
-            # A feature branch is its author's business, unless it is asked for.
-            if not incident.standing[0].branch or "branch" in self._night.rules.where.globs:
-                self._announce(incident, incident.deliveries.get(target.key), target)
-        for incident in self._night.incidents:
-            told = incident.deliveries.get(target.key)
-            if told and told.state.is_open and incident.changes and not incident.state.is_open:
-                is_dismissed = incident.state is State.DISMISSED
-                title = f"{'Dismissed' if is_dismissed else 'Over'}: {told.title}"
-                text = "\n".join(closing_lines(incident, self._night))
-                target.close(Message(told.thread, title, text), told.handle, not is_dismissed)
-                self._note(dataclasses.replace(told, state=incident.state), target, "closed")
+    def _tell(self, target: Target) -> list[str]:
+        # A feature branch is its author's business, unless it is asked for.
+        with_branches, problems = "branch" in self._night.rules.where.globs, []
+        steps = [(self._announce, i) for i in self._night.standing if with_branches or not i.standing[0].branch]
+        steps += [(self._close, i) for i in self._night.incidents if i.changes and not i.state.is_open]
+        for step, incident in steps:
+            try:
+                step(incident, incident.deliveries.get(target.key), target)
+            except UploadFailure as failure:
+                problems.append(f"{failure}. The next triage tries again")
+                if len(problems) == _MOST_FAILURES:
+                    break
+        return problems
 
     def _announce(self, incident: Incident, told: Delivery | None, target: Target) -> None:
-        bisection, news = incident.findings.bisection, (incident.state, incident.findings.culprit)
-        thread, handle = (told.thread, told.handle) if told else (incident.id, None)
-        text = "\n".join(incident_lines(incident, self._runtime.settings.results_as_flag))
-        links = [bisection.commits.url] if bisection and bisection.commits else []
-        message = Message(thread, incident_title(incident), text, links)
+        news = incident.state, incident.news
         if not (told and told.state.is_open):
-            handle, event = target.open(message, handle), "opened"
+            send, event = target.open, "opened"
         elif incident.state is not State.OPEN and news != (told.state, told.culprit or self._culprits[incident]):
-            target.update(message, handle)
-            event = "updated"
+            send, event = target.update, "updated"
         else:
             return
-        delivery = Delivery(incident.id, target.key, thread, handle, message.title, *news)
-        self._note(delivery, target, event)
+        thread, handle = (told.thread, told.handle) if told else (incident.id, None)
+        texts = Messages(incident, self._runtime)
+        message = Message(thread, texts.title(), list(texts.opening()))
+        self._note(
+            Delivery(incident.id, target.key, thread, send(message, handle), message.title, *news), target, event
+        )
+
+    def _close(self, incident: Incident, told: Delivery | None, target: Target) -> None:
+        if told and told.state.is_open:
+            title = f"{incident.state.capitalize()}: {told.title}"
+            message = Message(told.thread, title, list(Messages(incident, self._runtime).closing()))
+            target.close(message, told.handle, incident.state is not State.DISMISSED)
+            self._note(dataclasses.replace(told, state=incident.state), target, "closed")
 
     def _note(self, told: Delivery, target: Target, event: str) -> None:
         self._notes.save_delivery(told)

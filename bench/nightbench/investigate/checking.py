@@ -197,6 +197,8 @@ def add_causes(night: Night, runtime: Runtime) -> None:
     worst = (change for incident in night.standing[:_MOST_EXPLAINED] for change in incident.standing[:_MOST_EXPLAINED])
     for change in worst:
         good, newest = change.last_good, night.histories.by_id.get(change.newest.id)
+        if change.paired:  # the pairs have given it a better cause than two nights can
+            continue
         if change.kind is Kind.WORSE and good and good.id in night.histories.by_id and newest and not newest.ingested:
             from nightbench.investigate.explaining import with_cause
 

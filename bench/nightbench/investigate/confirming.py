@@ -6,33 +6,37 @@ import glob
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from nightbench.base.errors import BadInput, CleanupIncomplete, Failure
+from nightbench.base.errors import CleanupIncomplete, Failure
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import fetch_records
 from nightbench.investigate.comparing import compare_requests
+from nightbench.investigate.sides import OtherHardware, require_same_accelerator
 from nightbench.judge.judging import Judge
 from nightbench.judge.night import Night
+from nightbench.judge.pools import is_other_machine
 from nightbench.machine.host import cpu_model
 from nightbench.measure.request import Request, stored_request
 from nightbench.model import units
+from nightbench.model.digest import describe
 from nightbench.model.incident import Change, Kind, Retest, State
-from nightbench.model.run import Run
-from nightbench.model.series import RunRef
+from nightbench.model.series import RunInfo, RunRef
 from nightbench.model.verdict import Doubt, Outcome, Verdict, worsening_of
 from nightbench.report.verdicts import amount
 
 _WORSE, _MUCH_BETTER = math.log(1.1), math.log(2)  # pairs leave out noise that a night's value holds
 _OTHER_CASES = 3
+_AS_BEFORE = 1.5  # times the series' largest move, which a changing load explains
 
 
 def confirm(night: Night, runtime: Runtime) -> None:
     """`check --confirm`. A regression that cannot be measured again stands."""
     groups: dict[tuple[RunRef, RunRef], list[Change]] = {}
     for change in (change for incident in night.standing for change in incident.standing):
-        if change.kind is Kind.WORSE and change.last_good:
+        if change.kind is Kind.WORSE and change.last_good and not change.paired:
             groups.setdefault((change.last_good, change.newest), []).append(change)
     for (good, bad), suspects in groups.items():
         try:
+            require_own_pool(bad, night)
             verdicts = [retest.verdict for retest in measure_again(good, bad, suspects, runtime)]
         except CleanupIncomplete:
             raise
@@ -42,13 +46,34 @@ def confirm(night: Night, runtime: Runtime) -> None:
             change.verdict = verdict
 
 
-def measure_again(good: RunRef, bad: RunRef, suspects: Sequence[Change], runtime: Runtime) -> list[Retest]:
-    """In pairs of the two runs' own builds."""
+def this_cpu(run: RunInfo) -> str:
+    """The model that stands in for the run's. Empty if the run is of a GPU, which has no stand-in."""
+    return cpu_model() if run.hardware == run.cpu else ""
+
+
+def require_own_pool(run: RunRef, night: Night) -> None:
+    if (
+        (known := night.histories.by_id.get(run.id))
+        and not known.gpus
+        and is_other_machine(known, cpu_model(), night.runs)
+    ):
+        raise OtherHardware(f"it ran on the machine {known.machine}, and this is another of the matrix")
+
+
+def stored_sides(good: RunRef, bad: RunRef, runtime: Runtime) -> list[Request]:
     folders = [runtime.settings.results / run.folder for run in (good, bad)]
     fetch_records(folders, runtime)
     requests = list(map(stored_request, folders))
     assert requests[1].repeats
-    _require_same_hardware(requests[1].repeats.run, runtime)
+    require_same_accelerator(requests[1].repeats.run, runtime)
+    return requests
+
+
+def measure_again(good: RunRef, bad: RunRef, suspects: Sequence[Change], runtime: Runtime) -> list[Retest]:
+    """In pairs of the two runs' own builds."""
+    requests = stored_sides(good, bad, runtime)
+    assert requests[1].repeats
+    cpu = this_cpu(describe(requests[1].repeats.run))
     wanted = {(c.verdict.suite, c.verdict.case, c.verdict.metric): c.verdict for c in suspects}
 
     def is_clear(verdicts: list[Verdict]) -> bool:
@@ -56,20 +81,20 @@ def measure_again(good: RunRef, bad: RunRef, suspects: Sequence[Change], runtime
         return all(v.verdict is not Outcome.INCONCLUSIVE or _rules_out(v, suspect) for v, suspect in pairs)
 
     def measure(cases: Iterable[Verdict]) -> list[Verdict]:
-        base, head = (_narrowed(request, requests[1], cases) for request in requests)
+        base, head = (narrowed(request, requests[1], cases) for request in requests)
         return compare_requests(base, head, runtime, is_clear).verdicts
 
     measured, retests = measure(wanted.values()), []
     others = functools.cache(lambda: _other_cases(requests, list(wanted.values()), measure))
     for change in suspects:
         state, verdict = _decide(change.verdict, measured)
-        if state is State.DISMISSED and (gap := _unexplained(change.verdict, verdict, others)):
+        if state is State.DISMISSED and (gap := _unexplained(change, verdict, others, cpu not in ("", bad.hardware))):
             state, verdict = State.OPEN, change.verdict.noting(gap)
-        retests.append(Retest(change.series, state, verdict, bad))
+        retests.append(Retest(change.series, state, verdict, bad, cpu))
     return retests
 
 
-def _narrowed(request: Request, bad: Request, verdicts: Iterable[Verdict]) -> Request:
+def narrowed(request: Request, bad: Request, verdicts: Iterable[Verdict]) -> Request:
     assert bad.repeats
     cases, names = bad.repeats.run.cases, {(verdict.suite, verdict.case) for verdict in verdicts}
     wholes = [cases[case.whole_index(i)] for i, case in enumerate(cases) if (case.suite, case.name) in names]
@@ -85,10 +110,14 @@ def _worsening(stored: Verdict, again: Verdict) -> float:
     return math.log(ratio if stored.better == "lower" else 1 / ratio)
 
 
-def _unexplained(suspect: Verdict, again: Verdict, others: Callable[[], list[float]]) -> str | None:
+def _unexplained(change: Change, again: Verdict, others: Callable[[], list[float]], is_other_cpu: bool) -> str | None:
     """Two equal sides clear a suspicion only if the good one is as it was, or the whole machine has moved with it."""
-    moved, suspected = _worsening(suspect, again), suspect.severity
-    if -max(_MUCH_BETTER, suspected) < moved < max(_WORSE, suspected / 2):
+    suspect = change.verdict
+    if is_other_cpu:
+        is_cleared = suspect.blind or change.is_pooled
+        return None if is_cleared else "the sides are alike on this machine, but it has another CPU model"
+    moved, suspected, usual = _worsening(suspect, again), suspect.severity, _AS_BEFORE * change.largest_move
+    if -max(_MUCH_BETTER, suspected, usual) < moved < max(_WORSE, suspected / 2, usual):
         return None
     alike = [other / moved >= 0.5 for other in others()]
     if 2 * sum(alike) > len(alike):
@@ -142,9 +171,3 @@ def _rules_out(measured: Verdict, suspect: Verdict) -> bool:
     if not (measured.interval and suspect.ratio):
         return False
     return suspect.ratio > measured.interval[1] if suspect.better == "lower" else suspect.ratio < measured.interval[0]
-
-
-def _require_same_hardware(run: Run, runtime: Runtime) -> None:
-    wanted = run.machine.gpus[0].name if run.machine.gpus else run.machine.cpu
-    if wanted not in (cpu_model(), *(gpu.name for gpu in runtime.driver.inventory().gpus)):
-        raise BadInput(f"it ran on {wanted}, which this machine lacks")

@@ -2,14 +2,10 @@
 
 import difflib
 import json
-import os
-import re
 import shlex
 import socket
-import urllib.request
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from http.client import HTTPException
 from pathlib import Path
 
 from nightbench.base import files
@@ -19,18 +15,17 @@ from nightbench.envs.build import find_interpreter
 from nightbench.envs.environment import Inventory
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import complete_run
+from nightbench.investigate.commits import commit_range
 from nightbench.investigate.explaining import good_entries, witness
 from nightbench.investigate.reproducer import reproducer
 from nightbench.measure.request import Stored
-from nightbench.model.bisection import CommitRange, ExplainedCase
+from nightbench.model.bisection import ExplainedCase
 from nightbench.model.evidence import Evidence
 from nightbench.model.run import CaseRecord, Run
 from nightbench.report.explanations import findings_page, reproducing_page
 
 _PAGE, _SCRIPT, _DIFFERENCE = "report.md", "reproduce.py", "generated-code.diff"
 _SIDES = ("base", "head")
-# A nightly is one commit on the `nightly` branch: the tree of a commit on main, which its message names.
-_NIGHTLY_MESSAGE = re.compile(r"nightly release \(([0-9a-f]{40})\)")
 
 
 def write_report(folder: Path, base: Stored, head: Stored, cases: Sequence[ExplainedCase], runtime: Runtime) -> Path:
@@ -131,23 +126,3 @@ def _interpreters(run: Run, runtime: Runtime) -> Iterator[str]:
         yield str(Path(asked.cwd or "", Path(python).expanduser())) if "/" in python else python
     for found in runtime.settings.cache_dir.glob(f"*/*/venv/lib/*/site-packages/torch-{version}.dist-info"):
         yield str(found.parents[3])
-
-
-def commit_range(good: str | None, bad: str | None) -> CommitRange | None:
-    """The link to PyTorch's commits between two builds: on main, if GitHub's API says where they lie there."""
-    if not (good and bad and good != bad and re.fullmatch(r"[0-9a-f]{80}", good + bad)):
-        return None
-    branch = "nightly"
-    if (first := _on_main(good)) and (last := _on_main(bad)):
-        branch, good, bad = "main", first, last
-    return CommitRange(branch=branch, url=f"https://github.com/pytorch/pytorch/compare/{good}...{bad}")
-
-
-def _on_main(commit: str) -> str | None:
-    api = os.environ.get("NIGHTBENCH_GITHUB_API") or "https://api.github.com"
-    try:
-        with urllib.request.urlopen(f"{api}/repos/pytorch/pytorch/git/commits/{commit}", timeout=10) as response:
-            found = _NIGHTLY_MESSAGE.search(json.load(response)["message"])
-    except (OSError, HTTPException, ValueError, LookupError, TypeError):
-        return None
-    return found[1] if found else None

@@ -11,6 +11,7 @@ from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import complete_run, fetch_records, open_history
 from nightbench.history.store import find_run, read_run, run_folders
+from nightbench.machine.host import cpu_model
 from nightbench.measure.plan import requested_suites
 from nightbench.measure.request import Request, stored_request
 from nightbench.measure.sides import Side
@@ -18,6 +19,18 @@ from nightbench.measure.source import commit_to_repeat, git, resolve_ref
 from nightbench.model.run import JudgedBy, Run, RunStatus
 from nightbench.specs.documents import is_path
 from nightbench.specs.envspec import read_spec_file
+
+
+class OtherHardware(BadInput):
+    """This machine cannot stand in for the one that made a run."""
+
+
+def require_same_accelerator(run: Run, runtime: Runtime) -> None:
+    """Two builds can be compared on any CPU. A card that no driver of ours sees is known only by its host's CPU."""
+    wanted = run.machine.gpus[0].name if run.machine.gpus else run.accelerator
+    cards = [gpu.name for gpu in runtime.driver.inventory().gpus]
+    if wanted and wanted not in cards and (run.machine.gpus or run.machine.cpu != cpu_model()):
+        raise OtherHardware(f"it ran on {wanted}, which this machine lacks")
 
 
 def run_named(word: str | None, results: Path) -> Path | None:

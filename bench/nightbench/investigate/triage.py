@@ -8,26 +8,33 @@ from nightbench.base.errors import CleanupIncomplete, Failure, GuardianLost, Upl
 from nightbench.guard.runtime import Runtime
 from nightbench.history.notes import IncidentNotes
 from nightbench.investigate.bisection.search import NothingToFind, trace_between
-from nightbench.investigate.confirming import measure_again
+from nightbench.investigate.confirming import measure_again, require_own_pool
+from nightbench.investigate.other_cases import measure_on_culprit, other_suspects
 from nightbench.judge.night import Night
+from nightbench.machine.host import cpu_model
 from nightbench.measure.upload import history_destinations, send_unsent, upload_runs
 from nightbench.model.bisection import Progress
 from nightbench.model.incident import Change, Findings, Incident, Kind, State
-from nightbench.model.series import RunRef
 
+_UNPROVEN, _KEPT_SHARE = (State.OPEN, State.DISMISSED), 1 / 3
 _OUT_OF_TIME = "the budget is spent; the next triage goes on from here"
 
 
 class Triage:
-    def __init__(self, night: Night, notes: IncidentNotes, runtime: Runtime) -> None:
-        self._night, self._notes, self._runtime = night, notes, runtime
-        self._deadline = time.monotonic() + runtime.settings.budget
+    def __init__(self, night: Night, notes: IncidentNotes, runtime: Runtime, deadline: float) -> None:
+        """The deadline is on the monotonic clock."""
+        self._night, self._notes, self._runtime, self._deadline = night, notes, runtime, deadline
 
     def to_confirm(self) -> list[Incident]:
-        return [incident for incident in self._night.shown if incident.state is State.OPEN and _unmeasured(incident)]
+        return [incident for incident in self._night.shown if incident.state in _UNPROVEN and _unmeasured(incident)]
 
     def to_bisect(self) -> list[Incident]:
-        return [i for i in self._night.shown if i.state is State.CONFIRMED and not i.findings.dead_end]
+        return [i for i in self._night.shown if i.state is State.CONFIRMED and _to_trace(i) and not i.findings.dead_end]
+
+    def seconds_for_watching(self) -> float:
+        """An incident that waits keeps a part of the budget."""
+        kept = _KEPT_SHARE * self._runtime.settings.budget if self.to_confirm() or self.to_bisect() else 0
+        return self._deadline - time.monotonic() - kept
 
     def run(self) -> None:
         """All are confirmed before any is bisected, so that one long bisection leaves no false alarm standing."""
@@ -38,6 +45,12 @@ class Triage:
         for incident in self.to_bisect():
             with self._step(incident, "bisect"):
                 self._bisect(incident)
+        for incident in self._night.shown:
+            if incident.findings.on_culprit is None and (others := other_suspects(incident, self._night)):
+                with self._step(incident, "measure the other cases of"):
+                    measure_on_culprit(incident, others, self._night, self._runtime.with_settings(budget=self._left()))
+                    self._notes.save_changed([incident], with_findings=True)
+                    self._save(incident)
 
     def _left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:
@@ -64,13 +77,14 @@ class Triage:
     def _confirm(self, incident: Incident, seconds: float) -> None:
         """Case by case, the worst first, until one is confirmed. Each may take half of the time that is left."""
         deadline, put_off = time.monotonic() + seconds, set[Change]()
-        while incident.state is State.OPEN and (waiting := [c for c in _unmeasured(incident) if c not in put_off]):
+        while incident.state in _UNPROVEN and (waiting := [c for c in _unmeasured(incident) if c not in put_off]):
             self._left()
             if (left := deadline - time.monotonic()) <= 0:
                 raise Failure(_OUT_OF_TIME)
-            good, bad = _ends(incident, waiting[0])
+            good, bad = incident.ends_of(waiting[0])
+            require_own_pool(bad, self._night)
             case = waiting[0].series.for_metric(None)
-            suspects = [c for c in waiting if c.series.for_metric(None) == case and _ends(incident, c)[1].id == bad.id]
+            suspects = [c for c in waiting if c.series.for_metric(None) == case and incident.ends_of(c)[1].id == bad.id]
             began, share = time.monotonic(), left if suspects == waiting else left / 2
             retests = measure_again(good, bad, suspects, self._runtime.with_settings(budget=share))
             for change, retest in zip(suspects, retests, strict=True):
@@ -78,17 +92,19 @@ class Triage:
                     incident.not_done.append(f"could not confirm it on {change.verdict.case} in its share of the time")
                     put_off.add(change)
                 else:
-                    others = (other for other in incident.findings.retests if other.series != retest.series)
-                    incident.findings.retests = [*others, retest]
+                    incident.findings.note(retest)
             self._save(incident)
 
     def _bisect(self, incident: Incident) -> None:
-        confirmed = (change for change in incident.open if incident.state_of(change) is State.CONFIRMED)
-        change = min(confirmed, key=lambda change: change.rank)
+        change = min(_to_trace(incident), key=lambda change: change.rank)
+        require_own_pool(change.first_bad, self._night)
         if incident.findings.traced != change.series:
             incident.findings = Findings(incident.findings.retests, change.series)
         findings, runtime, results = incident.findings, self._runtime, self._runtime.settings.results
-        good, bad = (results / run.folder for run in _ends(incident, change))
+        good, bad = (results / run.folder for run in incident.ends_of(change))
+        is_other_cpu = any(r.cpu not in ("", cpu_model()) for r in findings.retests if r.series == change.series)
+        if is_other_cpu and findings.progress:
+            findings.progress.target = None  # the two ends may differ by less on this model
 
         def save(progress: Progress) -> None:
             findings.progress = progress
@@ -97,6 +113,10 @@ class Triage:
         try:
             found = trace_between(good, bad, change.verdict, runtime, findings.progress, save, self._left())
         except NothingToFind as failure:
+            if is_other_cpu:
+                raise Failure(
+                    f"this machine has another CPU model than the one that confirmed it, and {failure}"
+                ) from None
             findings.dead_end = f"could not bisect it: {failure}"
         else:
             if not found.finished:
@@ -109,15 +129,20 @@ class Triage:
         self._save(incident)
 
 
+def _to_trace(incident: Incident) -> list[Change]:
+    """A drift that pairs found has no first bad build: each of its steps was measured, and was small."""
+    confirmed = (change for change in incident.open if incident.state_of(change) is State.CONFIRMED)
+    return [change for change in confirmed if not (change.paired and change.gradual)]
+
+
 def _unmeasured(incident: Incident) -> list[Change]:
-    """Of the changes that two runs can show. One whose dismissal is outdated comes up again."""
+    """Of the changes that two runs can show. A dismissal that is outdated, or another model's, does not count."""
+
+    def is_due(change: Change) -> bool:
+        if not (retest := incident.retest_of(change)):
+            return True
+        is_own_model_now = retest.cpu not in ("", retest.bad.hardware) and cpu_model() == retest.bad.hardware
+        return incident.is_outdated(change) or (is_own_model_now and not change.verdict.blind)
+
     suspects = (change for change in incident.shown if change.last_good and change.kind in (Kind.WORSE, Kind.FAILED))
-    return [change for change in suspects if not incident.retest_of(change) or incident.is_outdated(change)]
-
-
-def _ends(incident: Incident, change: Change) -> tuple[RunRef, RunRef]:
-    """The good and the bad run to measure, or to bisect between. A drift is too small to see where it began."""
-    assert change.last_good
-    if (retest := incident.retest_of(change)) and not incident.is_outdated(change):
-        return change.last_good, retest.bad
-    return change.last_good, change.newest if retest or change.gradual else change.first_bad
+    return list(filter(is_due, suspects))

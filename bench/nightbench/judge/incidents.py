@@ -2,6 +2,7 @@
 
 A stored change keeps its incident while the history shows it, even if its start is dated anew. That the history no
 longer shows it proves nothing: a runner may lack its runs, or a flag may hide it. It ends only on evidence.
+What one CPU model of a pool shows after another, or a history after pairs, is an echo of the same change.
 """
 
 import dataclasses
@@ -12,14 +13,16 @@ from collections.abc import Collection, Iterable, Sequence
 from nightbench.base import files
 from nightbench.judge.cases import Checked, mends
 from nightbench.judge.night import Judged, Night
+from nightbench.judge.pools import largest_move
 from nightbench.judge.shifts import Line
 from nightbench.model.dates import DAY
-from nightbench.model.incident import Change, Findings, Incident, Kind, State
+from nightbench.model.incident import Change, End, Ending, Findings, Incident, Kind, Retest, State
 from nightbench.model.run import Status
 from nightbench.model.series import Point
-from nightbench.model.verdict import Doubt, worsening_of
+from nightbench.model.verdict import Doubt, differing_packages, worsening_of
 
 _NEARLY_ALL, _FEWEST_CASES = 0.8, 3
+_MUCH_LARGER = 1.5  # than the change that it would repeat, and so it holds another
 _ONE_DRIFT = 10 * DAY  # noise blurs where each series of a drift began, by up to so long
 
 
@@ -29,27 +32,104 @@ def update_incidents(night: Night, stored: Iterable[Incident], excluded: Collect
     found = dict.fromkeys(change for change in cases if change.state is State.OPEN and not change.verdict.muted)
     owners = {c: incident for incident in incidents.values() for c in incident.changes if c.state is not State.MENDED}
     cases |= {old: night.judged_for(old) for old in owners}
-    for old in owners:
-        _conclude(old, cases[old], night, excluded)
+    for old, incident in owners.items():
+        _conclude(old, incident, cases[old], night, excluded)
     for is_same in (_has_same_start, _has_moved):
-        for old, incident in list(owners.items()):
+        for old, incident in [(old, incident) for old, incident in owners.items() if not old.paired]:
             alike = (c for c in cases[old].changes if (c.kind, c.series.metric) == (old.kind, old.series.metric))
             if new := next((c for c in alike if c in found and is_same(old, c, cases[old].line)), None):
                 incident.changes[incident.changes.index(old)], new.series = new, old.series
                 del found[new], owners[old]
+    night.incidents = list(incidents.values())
+    for incident in night.incidents:
+        for change in (change for change in incident.changes if not change.branch):
+            history = night.histories.find(change.series, change.first_bad.time)
+            night.stored.setdefault(history, []).append((incident, change))
     for new in sorted(found, key=lambda change: change.first_bad.time):
-        name = _identifier(new, incidents.values())
-        incident = incidents.setdefault(name, Incident(name))
-        earlier = [c for c in incident.changes if (c.series, c.kind) == (new.series, new.kind)]
-        incident.changes = [*(change for change in incident.changes if change not in earlier), new]
-    for incident in incidents.values():
+        if not _is_echo(new, cases[new], night):
+            name = _identifier(new, night.incidents)
+            _add(night, cases[new], new, incidents.setdefault(name, Incident(name)))
+    for incident in night.incidents:
         for change in incident.open:
             judged = cases[change]
             if change not in owners or _stands(change, judged, night, bool(incident.deliveries)):
                 change.is_shown = night.shows(judged) and night.chooses(judged.line.history, change.series.metric)
+            _place_in_pool(change, judged, night)
         _drop_outdated_findings(incident, excluded)
-    night.incidents = list(incidents.values())
     _blame_machines(night)
+
+
+def _add(night: Night, judged: Judged, new: Change, incident: Incident) -> None:
+    if not incident.changes and incident not in night.incidents:
+        night.incidents.append(incident)
+    incident.changes = [*(c for c in incident.changes if (c.series, c.kind) != (new.series, new.kind)), new]
+    if not new.branch:
+        night.stored.setdefault(judged.line.history, []).append((incident, new))
+
+
+def add_paired(night: Night, judged: Judged, new: Change, cpu: str, incident: Incident | None = None) -> None:
+    """Adds a slowdown that pairs have found. It takes the place of the history's suspicion, if that has one."""
+    suspected = [
+        (other, old)
+        for other, old in night.changes_in_pool(judged, new.series.metric)
+        if old in other.open and old.kind is Kind.WORSE and other.state_of(old) is State.OPEN and old.overlaps(new)
+    ]
+    for other, old in suspected:
+        other.changes.remove(old)
+        incident = incident or (other if other.deliveries else None)
+    name = _identifier(dataclasses.replace(new, gradual=False), ())
+    incident = incident or next((other for other in night.incidents if other.id == name), Incident(name))
+    new.paired = new.is_shown = True
+    new.verdict = new.verdict.noting("found in pairs")
+    _add(night, judged, new, incident)
+    incident.findings.note(Retest(new.series, State.CONFIRMED, new.verdict, new.first_bad, cpu))
+
+
+def _others_in_pool(change: Change, judged: Judged, night: Night) -> list[tuple[Incident, Change]]:
+    """The changes of its kind that the case has on other models, or that pairs found, and that are not dismissed."""
+    own = [c for _, c in night.stored.get(judged.line.history, ())]
+    return [
+        (incident, other)
+        for incident, other in ([] if change.branch else night.changes_in_pool(judged, change.series.metric))
+        if other is not change and other.kind is change.kind and (other.paired or other not in own)
+        if incident.state_of(other) is not State.DISMISSED
+    ]
+
+
+def _is_echo(new: Change, judged: Judged, night: Night) -> bool:
+    """If so, it shares the fate of the change that it repeats."""
+
+    def covers(old: Change) -> bool:
+        if old.state is not State.MENDED or old.ended is None:
+            return old.overlaps(new)
+        is_outlived = new.newest.time >= old.ended and not (old.paired and new.verdict.blind)
+        return old.overlaps(new) and new.first_bad.time < old.ended and not is_outlived
+
+    if not (covering := [pair for pair in _others_in_pool(new, judged, night) if covers(pair[1])]):
+        return False
+    incident, old = max(covering, key=lambda pair: (pair[1].state is State.OPEN, pair[1].first_bad.time))
+    is_all_measured = old.paired and (new.verdict.blind or old.bad_end.time >= new.bad_end.time)
+    known = sum(change.verdict.severity for _, change in covering) + math.log1p(new.verdict.visible or 0)
+    if new.kind is Kind.WORSE and not is_all_measured and new.verdict.severity > _MUCH_LARGER * known:
+        return False
+    if old.state is not State.OPEN:
+        new.verdict = new.verdict.held_back(f"it belongs to the incident {incident.id}, which is {old.state}")
+    elif night.judged_for(old) is judged:
+        for checked in judged.checks:
+            checked.changes = [change for change in checked.changes if change is not new]
+    else:
+        incident.echoes.append(new)
+    return True
+
+
+def _place_in_pool(change: Change, judged: Judged, night: Night) -> None:
+    change.is_pooled = bool(judged.pool)
+    if change.kind is Kind.WORSE and change.last_good:
+        earlier = [point for point in judged.pooled_points if point.run.time < change.first_bad.time]
+        change.largest_move = largest_move(earlier, change.series.metric or "")
+        others = _others_in_pool(change, judged, night)
+        ends = (old.bad_end for incident, old in others if incident.state_of(old) is State.CONFIRMED)
+        change.reported = [run for run in ends if change.last_good.time < run.time <= change.newest.time]
 
 
 def hold_back_dismissed(night: Night) -> None:
@@ -98,30 +178,63 @@ def _is_back(change: Change, point: Point, line: Line) -> bool:
     return worse_by <= abs(base) * line.tolerance(metric, change.min_change) and worse_by < abs(head - base)
 
 
-def _conclude(change: Change, judged: Judged, night: Night, excluded: Collection[str]) -> None:
+def _conclude(change: Change, incident: Incident, judged: Judged, night: Night, excluded: Collection[str]) -> None:
     """Sets the state that a stored change has unless the history shows it again. An acceptance can be undone."""
     line, kind, metric = judged.line, change.kind, change.series.metric
+    accepted = {
+        End.ACCEPTED: any(found.until >= change.first_bad.time for found in line.accepted(kind, metric, change.branch)),
+        End.UNJUDGED: metric in line.history.metrics and not line.history.metrics[metric].better,
+        End.RETIRED: judged.is_retired,
+        End.MUTED: change.verdict.matches(night.rules.mute),
+    }
     later = _since(change, line)  # with the first bad run, which may have been resumed since
+    if how := next((how for how, holds in accepted.items() if holds), None):
+        change.end(Ending(how))
+    elif change.first_bad.id in excluded:
+        change.end(Ending(End.EXCLUDED), later[-1].run.time if later else change.first_bad.time)
+    elif not _needs_pairs(change, incident) and (good := _first_good(change, later, judged)):
+        change.end(_mend(change, good, judged), max(point.run.time for point in (good, *later)))
+    else:
+        change.state, change.ending = State.OPEN, None
+
+
+def _needs_pairs(change: Change, incident: Incident) -> bool:
+    """In a blind series, a quiet night looks like the end of any slowdown that is not far beyond its noise."""
+    if change.paired or incident.state_of(change) is not State.CONFIRMED or not change.verdict.blind:
+        return change.paired
+    return incident.verdict_of(change).severity < 2 * math.log1p(change.verdict.visible or math.inf)
+
+
+def _first_good(change: Change, later: list[Point], judged: Judged) -> Point | None:
+    """The run with which it was mended, if it is."""
+    line, kind, metric = judged.line, change.kind, change.series.metric
     if kind is Kind.WORSE:
         before_others = {other.last_good for other in judged.changes if other.series.metric == metric}
-        telling = (point for point in later if point is later[-1] or point.run in before_others)
-        is_mended = any(_is_back(change, point, line) for point in telling)
-    elif kind is Kind.OVERDUE:
-        is_mended = bool(line.points) and judged.newest.time > change.first_bad.time
-    elif kind is Kind.MISSING and not change.last_good and not metric:
-        is_mended = any(point.status is not Status.PENDING for point in later)  # it had only not been reached
-    else:
-        is_mended = any(mends(point, kind, metric) for point in later) or (
-            kind is Kind.NOT_BUILT and bool(judged.later)
-        )
-    is_unjudged = metric in line.history.metrics and not line.history.metrics[metric].better
-    is_accepted = any(found.until >= change.first_bad.time for found in line.accepted(kind, metric, change.branch))
-    if is_accepted or is_unjudged or judged.is_retired or change.verdict.matches(night.rules.mute):
-        change.state = State.ACCEPTED
-    elif is_mended or change.first_bad.id in excluded:
-        change.state, change.ended = State.MENDED, later[-1].run.time if later else change.first_bad.time
-    else:
-        change.state = State.OPEN
+        first = None
+        for point in later:
+            first = (first or point) if _is_back(change, point, line) else None
+            if first and (point is later[-1] or point.run in before_others):
+                return first
+        return None
+    if kind is Kind.OVERDUE:
+        newer = (p for p in (*line.history.points, *judged.elsewhere) if p.run.time > change.first_bad.time)
+        return next((point for point in newer if point.run.line == line.branch), None)
+    if kind is Kind.MISSING and not change.last_good and not metric:  # it had only not been reached
+        return next((point for point in later if point.status is not Status.PENDING), None)
+    if kind is Kind.NOT_BUILT and judged.later:
+        later = [*later, Point(judged.later[0], None, {}, {})]
+    return next((point for point in later if mends(point, kind, metric)), judged.mended_elsewhere(change))
+
+
+def _mend(change: Change, good: Point, judged: Judged) -> Ending:
+    metric, points = change.series.metric or "", judged.pooled_points
+    if change.kind is Kind.WORSE:
+        points = _since(change, judged.line)
+    if not (bad := next((point for point in reversed(points) if point.run.time < good.run.time), None)):
+        return Ending(End.MENDED, None, good.run)
+    packages = differing_packages(bad.run.packages, good.run.packages) if bad.run.built else {}
+    unit = about.unit if (about := judged.line.history.metrics.get(metric)) else ""
+    return Ending(End.MENDED, bad.run, good.run, [bad.values.get(metric), good.values.get(metric)], unit, packages)
 
 
 def _stands(change: Change, judged: Judged, night: Night, was_told: bool) -> bool:
@@ -137,13 +250,18 @@ def _stands(change: Change, judged: Judged, night: Night, was_told: bool) -> boo
     if change.kind is Kind.WORSE:
         about = line.history.metrics.get(metric or "")
         is_too_young = 0 < len(points) < rules.last and not judged.has_ended
-        if is_too_young or change.verdict.severity < math.log1p((about and about.min_change) or rules.min_change):
+        size = max(change.verdict.severity, math.log1p(change.min_change))
+        if (is_too_young and not change.paired) or size < math.log1p((about and about.min_change) or rules.min_change):
             return False
-    change.newest = points[-1].run if points else change.newest
-    reason = "no later run shows that it is mended" if line.points else "its series has ended, and its runs are gone"
-    change.verdict = night.described(dataclasses.replace(change.verdict, reason=reason), judged)
+    if not change.paired:
+        change.newest = points[-1].run if points else change.newest
+        why = "no later run shows that it is mended" if line.points else "its series has ended, and its runs are gone"
+        change.verdict = dataclasses.replace(change.verdict, reason=why)
+    change.verdict = night.described(change.verdict, judged)
     if not (checked := next((checked for checked in judged.checks if checked.own.metric == metric), None)):
         judged.checks.append(checked := Checked(line, change.verdict))
+    if change.paired:
+        change.verdict = dataclasses.replace(change.verdict, visible=checked.own.visible, blind=checked.own.blind)
     checked.changes.insert(0, change)
     return True
 
@@ -176,7 +294,7 @@ def _blame_machines(night: Night) -> None:
         return
     timed = (j for j in night.judged.values() if any(c.own.ratio and worsening_of(c.own) == "slower" for c in j.checks))
     cases = Counter(history.where for history in {judged.line.history for judged in timed})
-    for incident in night.shown:
+    for incident in (incident for incident in night.shown if not incident.shown[0].paired):
         worst, good = incident.shown[0], incident.earliest.last_good
         bad = worst.newest if worst.gradual else incident.earliest.first_bad
         if worst in slower and good and good.build and good.build == bad.build:

@@ -1,18 +1,22 @@
 """Judges every series of a history: on the default branch, and on each other branch that is current."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from nightbench.base.errors import BadInput, suggest
 from nightbench.base.words import listed
 from nightbench.judge.baseline import FUTURE, OnBranch, assign_lines
-from nightbench.judge.cases import Checked, judge_case
+from nightbench.judge.cases import Checked, judge_case, mends
+from nightbench.judge.pools import find_pools
 from nightbench.judge.shifts import Line
 from nightbench.judge.silence import Successors, describe_age, usual_silence
 from nightbench.judge.where import Where
 from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.incident import Acceptance, Change, Incident, Kind
-from nightbench.model.run import Status
+from nightbench.model.run import Status, comes_and_goes
 from nightbench.model.series import CaseHistory, Histories, Point, RunInfo
 from nightbench.model.verdict import Outcome, Verdict
 
@@ -44,6 +48,28 @@ class Judged:
     has_ended: bool = False  # the project has gone on without it
     is_overdue: bool = False
     is_retired: bool = False
+    pool: Sequence[CaseHistory] = ()  # the case on the other CPU models of its pool
+
+    @cached_property
+    def pooled_points(self) -> list[Point]:
+        """Its own and the pool's, oldest first."""
+        theirs = (p for history in self.pool for p in history.points if p.run.line is None and not p.was_finished)
+        return sorted([*self.line.points, *theirs], key=lambda point: point.run.time) if self.pool else self.line.points
+
+    @property
+    def elsewhere(self) -> list[Point]:
+        """The pool's points since its own newest."""
+        return [point for point in self.pooled_points if point.run.time > self.newest.time] if self.pool else []
+
+    def mended_elsewhere(self, change: Change) -> Point | None:
+        """A failure ends on any model with another build, unless it has already come back on this one."""
+        if not self.elsewhere or change.kind in (Kind.WORSE, Kind.OVERDUE):
+            return None
+        since = (point for point in self.pooled_points if point.run.time > change.first_bad.time)
+        working = [point for point in since if mends(point, change.kind, change.series.metric)]
+        if working and working[0] not in self.elsewhere:
+            return None
+        return next((point for point in working if point.run.build != self.newest.build), None)
 
     @property
     def newest(self) -> RunInfo:
@@ -68,6 +94,8 @@ class Night:
         self._namesakes: dict[tuple[str, str], list[CaseHistory]] = {}
         for history in (history for history in histories.cases if history.points):
             self._namesakes.setdefault((history.where, history.key.title), []).append(history)
+        self._pools = find_pools(histories.cases)
+        self.stored: dict[CaseHistory | None, list[tuple[Incident, Change]]] = {}  # by case. Set with the incidents
         self.judged = {(j.line.history, j.line.branch): j for history in histories.cases for j in self._judge(history)}
 
     @property
@@ -122,16 +150,46 @@ class Night:
             self.judged[history, change.branch] = Judged(line, not change.branch or "branch" in self.rules.where.globs)
         return self.judged[history, change.branch]
 
+    def changes_in_pool(self, judged: Judged, metric: str | None) -> list[tuple[Incident, Change]]:
+        """Of the default branch, also those that are over."""
+        found = (pair for history in (judged.line.history, *judged.pool) for pair in self.stored.get(history, ()))
+        return [(incident, c) for incident, c in found if c.series.metric == metric and c in incident.changes]
+
+    def acceptances_in_pool(self, history: CaseHistory, metric: str | None) -> list[Acceptance]:
+        found = (each for other in (history, *self._pools.get(history, ())) for each in self._accepted.get(other, ()))
+        return [each for each in found if (each.kind, each.series.metric, each.branch) == (Kind.WORSE, metric, None)]
+
+    @property
+    def blind(self) -> list[Checked]:
+        """The blindest first. Of a pool, only the model that ran last is named."""
+
+        def is_named(own: Verdict, judged: Judged) -> bool:
+            is_current = not (judged.line.branch or judged.has_ended or judged.elsewhere)
+            return is_current and not (own.muted or comes_and_goes(own.metric or ""))
+
+        found = [c for c in self.checks if c.own.blind and is_named(c.own, self.judged[c.line.history, c.line.branch])]
+        return sorted(found, key=lambda checked: -(checked.own.visible or math.inf))
+
     def overdue(self) -> list[Judged]:
         return [
             j for j in self.judged.values() if j.is_overdue and self.shows(j) and self.chooses(j.line.history, None)
         ]
 
-    def to_accept(self) -> list[Acceptance]:
-        """For all that is shown. Series that are overdue are retired, unless only some of their metrics are chosen."""
-        changes = (c for incident in self.shown for c in incident.standing if c.kind is not Kind.OVERDUE)
+    def show_only(self, name: str) -> None:
+        """One incident, by its id. It is shown whatever its branch."""
+        incidents = {incident.id: incident for incident in self.incidents}
+        if not (chosen := incidents.get(name.strip().lower())):
+            raise BadInput(f"this history has no incident {name}. {suggest(name, [each.id for each in self.shown])}")
+        for incident in self.incidents:
+            for change in incident.open:
+                history = self.judged_for(change).line.history
+                change.is_shown = incident is chosen and self.chooses(history, change.series.metric)
+
+    def to_accept(self, is_all: bool) -> list[Acceptance]:
+        """For what is shown. With `is_all`, overdue series are retired too, unless only some metrics are chosen."""
+        changes = (c for incident in self.shown for c in incident.standing if c.kind is not Kind.OVERDUE or not is_all)
         found = [change.acceptance() for change in changes]
-        for judged in self.overdue() if "metric" not in self.rules.where.globs else ():
+        for judged in self.overdue() if is_all and "metric" not in self.rules.where.globs else ():
             time = judged.newest.time
             found.append(Acceptance(series=judged.line.history.key, kind=Kind.OVERDUE, since=time, until=time))
         return found
@@ -175,6 +233,7 @@ class Night:
             baseline = [point for point in mainline if point.run.time < newest.time] if branch else []
             is_current = not branch or len(baseline) == len(mainline) or "branch" in self.rules.where.globs
             judged = Judged(Line(history, branch, ran, baseline, acceptances), is_current)
+            judged.pool = () if branch else self._pools.get(history, ())
             if is_current:
                 self._judge_line(judged, points)
             if branch == FUTURE and mainline:  # a wrong date must not hide a regression, but all else is unsure
@@ -190,6 +249,9 @@ class Night:
         judged.checks, judged.changes = judge_case(line, self.rules.last, self.rules.min_change)
         if later:  # the environment builds again, even if the cases that were planned then have other parameters now
             judged.changes = [change for change in judged.changes if change.kind is not Kind.NOT_BUILT]
+        if over := [change for change in judged.changes if judged.mended_elsewhere(change)]:
+            judged.changes = [change for change in judged.changes if change not in over]
+            judged.checks = [checked for checked in judged.checks if not set(checked.changes).intersection(over)]
         namesakes = self._namesakes[line.history.where, line.history.key.title]
         is_replaced = any(point.run is run for run in later[:1] for other in namesakes for point in other.points)
         if is_replaced or (later and not points[-1].run.built):
@@ -205,6 +267,9 @@ class Night:
         line, newest, usual, max_age = judged.line, runs[-1], usual_silence(runs), self.rules.max_age
         age = self.rules.now - newest.time
         if age <= (usual if max_age is None else max_age) or (max_age is None and line.acceptances is None):
+            return
+        if judged.elsewhere:  # a pool goes on without one of its models
+            judged.checks = [checked for checked in judged.checks if checked.changes]
             return
         judged.has_ended |= (is_behind := self._newest[newest.repo] - newest.time > usual)
         if not any(found.until >= newest.time for found in line.accepted(Kind.OVERDUE, None, None)):

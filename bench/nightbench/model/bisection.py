@@ -1,5 +1,6 @@
 """What `explain` and `bisect` have found, and the progress from which a bisection goes on after a stop."""
 
+import math
 from enum import StrEnum
 from typing import Self
 
@@ -122,3 +123,10 @@ class Bisection(Record):
     workaround: dict[str, object]  # values of torch's config that mend the first bad build
     explanation: Explanation | None
     subject: str | None = None  # of the first bad commit
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether the step to the first bad build holds at most half of the change between the two ends."""
+        whole = self.traced.ratio if self.traced and len(self.steps) > 2 else None
+        step = self.explanation.cases[0].ratio if self.explanation and self.explanation.cases else None
+        return bool(whole and step and math.log(step, whole) <= 0.5)

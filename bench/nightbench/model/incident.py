@@ -1,8 +1,10 @@
 """Incidents as they are stored: what went wrong, what `triage` has measured, and who was told."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -60,6 +62,27 @@ class Acceptances:
     accepted: list[Acceptance]
 
 
+class End(StrEnum):
+    """What ended a change."""
+
+    MENDED = "mended"
+    EXCLUDED = "excluded"  # its first bad run
+    ACCEPTED = "accepted"
+    MUTED = "muted"
+    RETIRED = "retired"
+    UNJUDGED = "no longer judged"  # its metric has lost its direction
+
+
+@dataclass(frozen=True)
+class Ending:
+    how: End
+    before: RunRef | None = None  # of a mend, as is the rest: the last run that was bad, and the first that was good
+    after: RunRef | None = None
+    values: Sequence[float | None] = (None, None)
+    unit: str = ""
+    packages: dict[str, list[str | None]] = field(default_factory=dict)  # that differ between the two
+
+
 @dataclass(eq=False, kw_only=True)
 class Change:
     """One series' part in an incident."""
@@ -77,7 +100,28 @@ class Change:
     settled: float = 0.0  # since when a series that got worse has been at its present level
     min_change: float = 0.0  # by which it was found
     ended: float | None = None  # the time of the run that showed it mended
+    ending: Ending | None = None
+    paired: bool = False  # pairs found it or ended it, so the history has no say
+    # These follow from tonight's history, and are not stored.
     is_shown: Annotated[bool, Field(exclude=True)] = False  # it is open, and today's flags do not hide it
+    is_pooled: Annotated[bool, Field(exclude=True)] = False  # its case also runs on other CPU models
+    largest_move: Annotated[float, Field(exclude=True)] = 0.0  # of its values before it, as a logarithm
+    # The bad runs of its case's other slowdowns since its last good run.
+    reported: Annotated[list[RunRef], Field(exclude=True)] = field(default_factory=list)
+
+    @property
+    def bad_end(self) -> RunRef:
+        """By which it had come about."""
+        return self.newest if self.gradual else self.first_bad
+
+    def overlaps(self, other: Self) -> bool:
+        """Whether both may have come with one build."""
+        starts = (change.last_good.time if change.last_good else -math.inf for change in (self, other))
+        return max(starts) < min(self.bad_end.time, other.bad_end.time)
+
+    def end(self, ending: Ending, time: float | None = None) -> None:
+        self.ending, self.ended = ending, time
+        self.state = State.MENDED if ending.how in (End.MENDED, End.EXCLUDED) else State.ACCEPTED
 
     @property
     def word(self) -> str:
@@ -107,6 +151,7 @@ class Retest:
     state: State  # confirmed, dismissed, or open where the pairs could not tell
     verdict: Verdict
     bad: RunRef  # the run that was measured against the last good one
+    cpu: str = ""  # the model that measured it. Empty for a run on a GPU
 
 
 @dataclass
@@ -114,10 +159,17 @@ class Findings:
     """What `triage` has learnt of an incident."""
 
     retests: list[Retest] = field(default_factory=list)
-    traced: SeriesKey | None = None  # the series that the next three are about
+    traced: SeriesKey | None = None  # the series that the rest is about
     progress: Progress | None = None
     bisection: Bisection | None = None  # once it is finished
     dead_end: str | None = None  # why it cannot be finished
+    on_culprit: list[Verdict] | None = None  # of other cases, between the last good and the first bad build
+
+    def note(self, retest: Retest) -> None:
+        self.retests = [*(other for other in self.retests if other.series != retest.series), retest]
+
+    def forget_bisection(self) -> None:
+        self.traced = self.progress = self.bisection = self.dead_end = self.on_culprit = None
 
     @property
     def culprit(self) -> str | None:
@@ -134,18 +186,19 @@ class Delivery:
     handle: int | None  # the number of its issue
     title: str
     state: State
-    culprit: str | None = None  # the first bad side of the bisection
+    culprit: str | None = None  # as `Incident.news`
 
 
 @dataclass(eq=False)
 class Incident:
-    """All that began on one run, in one environment on one kind of machine."""
+    """All that began on one run, in one environment on one kind of machine or one pool of them."""
 
     id: str
     changes: list[Change] = field(default_factory=list)
     # Each of the next two has notes of its own, so that a `check` never overwrites what a `triage` has just stored.
     findings: Annotated[Findings, Field(exclude=True)] = field(default_factory=Findings)
     deliveries: Annotated[dict[str, Delivery], Field(exclude=True)] = field(default_factory=dict)  # by target
+    echoes: Annotated[list[Change], Field(exclude=True)] = field(default_factory=list)  # in a pool's other series
     likely_machine: Annotated[bool, Field(exclude=True)] = False
     not_done: Annotated[list[str], Field(exclude=True)] = field(default_factory=list)  # by today's triage
 
@@ -163,6 +216,12 @@ class Incident:
             return State.EXPLAINED if self.findings.bisection else State.CONFIRMED
         return State.DISMISSED if states == {State.DISMISSED} else State.OPEN
 
+    @property
+    def news(self) -> str | None:
+        """Beside its state, what people are told of again when it changes: the culprit, or how far a drift has got."""
+        drifts = (change.newest.id for change in self.open if change.paired and change.gradual)
+        return self.findings.culprit or next(drifts, None)
+
     def retest_of(self, change: Change) -> Retest | None:
         return next((retest for retest in self.findings.retests if retest.series == change.series), None)
 
@@ -179,7 +238,25 @@ class Incident:
         retest = self.retest_of(change)
         if not retest or retest.state is not State.DISMISSED:
             return False
-        return change.newest.time > retest.bad.time and change.newest.build != retest.bad.build
+        if change.verdict.blind or change.reported or change.newest.time <= retest.bad.time:
+            return False  # pairs judge each new build of the first two anyway
+        # A loaded night can hide a small slowdown in a large suspicion, which is all that the pairs ruled out.
+        has_shrunk = retest.verdict.interval and change.verdict.worsening <= retest.verdict.worst_case
+        return change.newest.build != retest.bad.build or bool(has_shrunk and retest.bad.id == change.first_bad.id)
+
+    def ends_of(self, change: Change) -> tuple[RunRef, RunRef]:
+        """The good and the bad run to measure, or to bisect between. What another incident has reported is left out."""
+        assert change.last_good
+        bad = change.bad_end
+        if retest := self.retest_of(change):
+            bad = change.newest if self.is_outdated(change) else retest.bad
+        earlier = [change.last_good, *(run for run in change.reported if run.time < bad.time)]
+        return max(earlier, key=lambda run: run.time), bad
+
+    def verdict_of(self, change: Change) -> Verdict:
+        """The best that is known: from pairs if they have confirmed it."""
+        retest = self.retest_of(change)
+        return retest.verdict if retest and retest.state is State.CONFIRMED else change.verdict
 
     @property
     def standing(self) -> list[Change]:

@@ -7,15 +7,22 @@ import apprise
 from nightbench.base import files
 from nightbench.base.errors import BadInput, UploadFailure
 from nightbench.base.masking import declare_secret, mask
-from nightbench.notify.message import Message
+from nightbench.notify.message import Item, Message
 
-_LONGEST_TEXT = 2500  # with the title and links, within the 3,000 characters of a section in Slack
+_LONGEST_TEXT = 2700  # with the title, within the 3,000 characters of a section in Slack
 # Each service has its own markup, and Apprise passes Slack's <!channel> on by design. Look-alikes are inert.
 _LOOK_ALIKES = str.maketrans("<>*`~[]@", "\u2039\u203a\u2217\u02cb\u223c\u2045\u2046\uff20")
 
 
 def _inert(text: str) -> str:
     return mask(text).replace("->", "\u2192").translate(_LOOK_ALIKES).replace("://", ":\u200b//")
+
+
+def _line(item: Item) -> str:
+    """A command must work when it is copied, so its `s3://` stays whole. It holds no markup, unless a path does."""
+    command = mask(item.command).translate(_LOOK_ALIKES)
+    words = (_inert(word[:600]) for word in map(mask, item.words))
+    return " ".join(filter(None, [f"{item.label}:", *words, item.link])) + (f"\n{command}" if command else "")
 
 
 class AppriseTarget:
@@ -29,9 +36,8 @@ class AppriseTarget:
             raise BadInput(f"cannot notify {shown}: give `github`, or a URL that Apprise takes, such as slack://...")
 
     def open(self, message: Message, handle: int | None) -> None:
-        text = _inert(message.text)
-        text = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT].rpartition("\n")[0] + "\n..."
-        body = "\n".join([text, *message.links])
+        body = "\n".join(map(_line, message.items))
+        body = body if len(body) <= _LONGEST_TEXT else body[:_LONGEST_TEXT].rpartition("\n")[0] + "\n..."
         if not self._apprise.notify(body, _inert(message.title)[:200], body_format=apprise.NotifyFormat.TEXT):
             raise UploadFailure(f"cannot notify {self.name}: the service refused the message, or cannot be reached")
 

@@ -6,13 +6,20 @@ from typing import Protocol
 
 
 @dataclass(frozen=True)
-class Message:
-    """Its title and text hold users' words, which each target must keep from acting as a mention, link or markup."""
+class Item:
+    """One statement. Its words are users' text, which a target must keep from acting as a mention, link or markup."""
 
+    label: str  # ours, as is the link
+    words: Sequence[str] = ()  # with spaces between
+    link: str = ""
+    command: str = ""  # to be copied as it is
+
+
+@dataclass(frozen=True)
+class Message:
     thread: str  # hex digits, equal in all messages about one incident
-    title: str
-    text: str
-    links: Sequence[str] = ()  # ours
+    title: str  # users' text
+    items: Sequence[Item]
 
 
 class Target(Protocol):
@@ -20,8 +27,8 @@ class Target(Protocol):
     key: str  # safe to store
 
     def open(self, message: Message, handle: int | None) -> int | None:
-        """`handle` is what an earlier `open` of the thread returned."""
+        """`handle` is what an earlier `open` or `update` of the thread returned."""
 
-    def update(self, message: Message, handle: int | None) -> None: ...
+    def update(self, message: Message, handle: int | None) -> int | None: ...
 
     def close(self, message: Message, handle: int | None, is_mended: bool) -> None: ...

@@ -105,6 +105,8 @@ def _code(text: str, language: str) -> str:
 
 def describe_culprit(found: Bisection) -> str:
     """The packages or the commit to blame."""
+    if found.is_spread:
+        return "several small steps"
     if guilty := found.culprit.packages:
         return describe_packages({name: found.packages[name] for name in guilty})
     commit = found.first_bad.commit
@@ -121,10 +123,12 @@ def describe_bisection(found: Bisection, store_flags: Sequence[str]) -> Iterator
         yield f"{title}: {step.side}{torch}"
     if found.subject:
         yield f"  {found.subject}"
+    if found.is_spread:
+        yield "That step holds at most half of the change. The rest came with the other candidates."
     if found.untested:
         yield f"It may also be one of these, which could not be tested: {', '.join(found.untested)}"
     yield f"Packages that differ: {describe_packages(found.packages) or 'none'}"
-    if found.culprit.packages:
+    if found.culprit.packages and not found.is_spread:
         yield f"It comes with: {describe_culprit(found)}"
     for name, value in found.workaround.items():
         yield f"Workaround: {name} = {value!r}"

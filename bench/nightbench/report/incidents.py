@@ -6,13 +6,13 @@ from nightbench.base.console import Console
 from nightbench.base.masking import mask
 from nightbench.base.words import counted
 from nightbench.judge.night import Night
-from nightbench.model.incident import Incident, Kind
+from nightbench.model.incident import Change, Incident, Kind
 from nightbench.model.verdict import Outcome, Verdict
 from nightbench.report import markdown
 from nightbench.report import verdicts as text
 
 _MOST_ROWS = 10  # of one incident, in the terminal
-_MOST_INCIDENTS, _MOST_UNCLEAR = 30, 5
+_MOST_INCIDENTS, _MOST_UNCLEAR, _MOST_BLIND = 30, 5, 10
 
 
 def environment_of(incident: Incident) -> str:
@@ -31,12 +31,17 @@ def commits_of(incident: Incident) -> list[str | None] | None:
     return [good.sha, bad.sha] if good and good.sha != bad.sha else None
 
 
-def headline(incident: Incident) -> str:
+def worst_first(incident: Incident) -> list[Change]:
+    """By what pairs have measured, where they have."""
+    return sorted(incident.shown, key=lambda change: (change.rank[0], -incident.verdict_of(change).severity))
+
+
+def headline(incident: Incident, is_measured: bool = False) -> str:
     """As in `slower: 6 cases, up to +18.0%, since 2026-01-21 in nightly on A100`."""
-    changes, first = incident.shown, incident.earliest.first_bad
+    changes, first = worst_first(incident) if is_measured else incident.shown, incident.earliest.first_bad
     worst, cases = changes[0], {change.series.for_metric(None) for change in changes}
     parts = [text.title(worst.verdict) if len(cases) == 1 else counted(len(cases), "case")]
-    if ratio := worst.verdict.ratio:
+    if ratio := (incident.verdict_of(worst) if is_measured else worst.verdict).ratio:
         parts.append(f"up to {text.percent(ratio)}" if len(changes) > 1 else text.percent(ratio))
     place = [f"since {first.started[:10] or f'the run {first.id}'}"]
     for form, value in (("in {}", environment_of(incident)), ("on {}", _machine_of(incident)), ("({})", worst.branch)):
@@ -56,6 +61,15 @@ def details(incident: Incident) -> Iterator[str]:
         yield f"Packages that differ: {text.describe_packages(packages)}"
     if commits := commits_of(incident):
         yield "Commit: {} -> {}".format(*((sha or "unknown")[:10] for sha in commits))
+    yield from circumstances(incident)
+    yield from text.causes([change.verdict for change in incident.shown])
+
+
+def circumstances(incident: Incident) -> Iterator[str]:
+    """What is known of the machines."""
+    good, bad = incident.earliest.last_good, incident.earliest.first_bad
+    if models := dict.fromkeys(echo.first_bad.hardware for echo in incident.echoes):
+        yield f"Also seen on: {', '.join(models)}"
     if good and good.driver and bad.driver and good.driver != bad.driver:
         yield f"Driver: {good.driver} -> {bad.driver}"
     if incident.likely_machine and good:
@@ -64,7 +78,6 @@ def details(incident: Incident) -> Iterator[str]:
         yield f"The machine is the likely cause: {why}.{hosts}"
     for name, reason in incident.shown[0].verdict.flags.items():
         yield f"Flagged {name}: {reason}"
-    yield from text.causes([change.verdict for change in incident.shown])
 
 
 def incident_document(incident: Incident) -> dict[str, object]:
@@ -73,7 +86,7 @@ def incident_document(incident: Incident) -> dict[str, object]:
         "id": incident.id,
         "state": incident.state,
         "kind": worst.word,
-        "series": [change.verdict.series for change in incident.shown],
+        "series": [change.verdict.series for change in (*incident.shown, *incident.echoes)],
         "since": earliest.first_bad.id,
         "started": earliest.first_bad.started or None,
         "last_good": earliest.last_good and earliest.last_good.id,
@@ -89,7 +102,20 @@ def incident_document(incident: Incident) -> dict[str, object]:
 
 def check_document(night: Night) -> dict[str, object]:
     incidents = list(map(incident_document, night.standing))
-    return {"verdicts": [verdict.as_json() for verdict in night.verdicts], "incidents": incidents}
+    blind = [checked.own.series for checked in night.blind]
+    return {"verdicts": [verdict.as_json() for verdict in night.verdicts], "incidents": incidents, "blind": blind}
+
+
+def describe_blind(night: Night) -> list[str]:
+    """A sentence, and then one line for each of the blindest series. Empty if the history sees all that matters."""
+    if not (blind := [checked.own for checked in night.blind]):
+        return []
+    with_place = len({verdict.where for verdict in blind}) > 1
+    lines = [f"{text.name_of(v)}{f' ({v.where})' if with_place else ''}: {text.sight(v)}" for v in blind[:_MOST_BLIND]]
+    if more := len(blind) - len(lines):
+        lines.append(f"and {more:,} more. --json has them all")
+    remedy = "" if night.acceptances is None else " `triage` measures such series in pairs."
+    return [f"Blind: in {counted(len(blind), 'series')}, the history can miss a change that matters.{remedy}", *lines]
 
 
 def _summary(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> str:
@@ -98,7 +124,7 @@ def _summary(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> str:
 
 
 def _other_news(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> list[Verdict]:
-    told = {change.verdict.series for incident in incidents for change in incident.shown}
+    told = {change.verdict.series for incident in incidents for change in (*incident.shown, *incident.echoes)}
     return [v for v in verdicts if v.series not in told and (v.verdict is not Outcome.SAME or v.doubt)]
 
 
@@ -133,6 +159,8 @@ def show_check(night: Night, console: Console) -> None:
         blocks.append(
             "\n".join(text.verdict_lines(others, len({verdict.where for verdict in verdicts}) > 1, _MOST_UNCLEAR))
         )
+    if blind := describe_blind(night):
+        blocks.append("\n".join([text.wrapped(blind[0]), *(text.wrapped(line, 2) for line in blind[1:])]))
     console.line("\n\n".join(blocks))
     console.summarise(check_markdown(night))
 
@@ -153,6 +181,8 @@ def check_markdown(night: Night) -> str:
             parts.append(f"And {len(incidents) - number:,} smaller incidents.")
             break
         parts.append(part)
+    if blind := describe_blind(night):
+        parts.append("\n".join([f"{blind[0]}\n", *(f"- {_escaped(line)}" for line in blind[1:])]))
     if changed := [verdict for verdict in verdicts if verdict.verdict is not Outcome.SAME]:
         room = markdown.LONGEST - markdown.size("\n\n".join(parts))
         parts.append(text.verdicts_table(changed, len({verdict.where for verdict in verdicts}) > 1, room))

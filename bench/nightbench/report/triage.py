@@ -1,17 +1,19 @@
-"""What `triage` has found: for the terminal, for its document and for messages."""
+"""What `triage` has found: for the terminal and for its document."""
 
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from nightbench.base.console import Console
+from nightbench.base.words import listed
 from nightbench.judge.night import Night
 from nightbench.model.incident import Incident, State
+from nightbench.model.series import RunRef
 from nightbench.model.verdict import Verdict
-from nightbench.report.explanations import describe_bisection, describe_culprit
-from nightbench.report.incidents import check_document, details, headline, incident_document, show_check
-from nightbench.report.verdicts import describe_change, title, wrapped
+from nightbench.report.explanations import describe_bisection
+from nightbench.report.incidents import check_document, incident_document, show_check
+from nightbench.report.verdicts import describe_change, in_order, title, verdict_lines, wrapped
 
 _MOST_CHANGES = 8
+Paired = tuple[RunRef, RunRef, Verdict]  # the base, the head, and the verdict of their pairs
 
 
 def status_of(incident: Incident) -> str:
@@ -20,24 +22,30 @@ def status_of(incident: Incident) -> str:
     return "unconfirmed" if incident.state is State.OPEN else incident.state
 
 
-def _not_done(incident: Incident) -> list[str]:
+def not_done(incident: Incident) -> list[str]:
     undecided = (retest.verdict for retest in incident.findings.retests if retest.state is State.OPEN)
     texts = [f"could not confirm it on {verdict.case}: {verdict.reason}" for verdict in undecided]
     return [*texts, *incident.not_done, *filter(None, [incident.findings.dead_end])]
 
 
-def triage_document(night: Night) -> dict[str, object]:
+def triage_document(night: Night, pairs: Sequence[Paired], not_judged: Mapping[str, str]) -> dict[str, object]:
     def entry(incident: Incident) -> dict[str, object]:
         bisection = incident.findings.bisection
         return incident_document(incident) | {
             "status": status_of(incident),
             "measured": [retest.verdict.as_json() for retest in incident.findings.retests],
+            "on_culprit": [verdict.as_json() for verdict in incident.findings.on_culprit or ()],
             "bisect": bisection and bisection.as_json(),
-            "not_done": _not_done(incident),
+            "not_done": not_done(incident),
         }
 
     dismissed = [entry(incident) for incident in night.shown if not incident.standing]
-    return check_document(night) | {"incidents": list(map(entry, night.standing)), "dismissed": dismissed}
+    return check_document(night) | {
+        "incidents": list(map(entry, night.standing)),
+        "dismissed": dismissed,
+        "pairs": [{"base": base.id, "head": head.id, "verdict": verdict.as_json()} for base, head, verdict in pairs],
+        "not_judged": [{"series": series, "reason": reason} for series, reason in not_judged.items()],
+    }
 
 
 def _change(verdict: Verdict) -> str:
@@ -56,7 +64,25 @@ def findings(incident: Incident, store_flags: Sequence[str] = ()) -> Iterator[st
         if bisection.traced and len(incident.shown) > 1:
             yield f"Only {bisection.traced.case} was bisected. The other series began to change on the same run."
         yield from describe_bisection(bisection, store_flags)
-    yield from (f"Triage {text}" for text in _not_done(incident)[-_MOST_CHANGES:])
+    for verdict in in_order(incident.findings.on_culprit or ())[:_MOST_CHANGES]:
+        yield f"On the first bad build: {_change(verdict)}"
+    yield from (f"Triage {text}" for text in not_done(incident)[-_MOST_CHANGES:])
+
+
+def show_pairs(pairs: Sequence[Paired], not_judged: Mapping[str, str], console: Console) -> None:
+    """What became of the blind series."""
+    by_sides: dict[tuple[str, str], list[Verdict]] = {}
+    for base, head, verdict in pairs:
+        by_sides.setdefault((base.id, head.id), []).append(verdict)
+    for (old, new), verdicts in by_sides.items():
+        console.line("\n".join(["", wrapped(f"In pairs, {new} against {old}:"), *verdict_lines(verdicts)]))
+    by_reason: dict[str, list[str]] = {}
+    for series, reason in not_judged.items():
+        by_reason.setdefault(reason, []).append(series)
+    for reason, names in list(by_reason.items())[:_MOST_CHANGES]:
+        console.warn(f"not judged tonight, and first in the next triage: {listed(names, 3, '; ')}: {reason}")
+    if more := sum(map(len, list(by_reason.values())[_MOST_CHANGES:])):
+        console.warn(f"{more} more series are not judged tonight. --json has them all")
 
 
 def show_triage(night: Night, store_flags: Sequence[str], console: Console) -> None:
@@ -65,38 +91,3 @@ def show_triage(night: Night, store_flags: Sequence[str], console: Console) -> N
         console.line(f"\nIncident {incident.id} is {status_of(incident)}")
         for line in "\n".join(findings(incident, store_flags)).splitlines():
             console.line(wrapped(line, 2))
-
-
-def incident_title(incident: Incident) -> str:
-    if bisection := incident.findings.bisection:
-        return f"nightbench: {headline(incident)}, from {describe_culprit(bisection).replace('->', 'to')}"
-    return f"nightbench: {headline(incident)}{' (confirmed)' if incident.state is State.CONFIRMED else ''}"
-
-
-def incident_lines(incident: Incident, store_flags: Sequence[str]) -> Iterator[str]:
-    changes, worst = incident.shown, incident.shown[0]
-    yield headline(incident)
-    yield from details(incident)
-    yield ""
-    yield from (_change(change.verdict) for change in changes[:_MOST_CHANGES])
-    if more := len(changes[_MOST_CHANGES:]):
-        yield f"and {more} more series"
-        rules, scope = [f"env={worst.series.setting.env}"], "it, and all else that is open in that environment"
-    else:
-        rules, scope = [f"series={c.verdict.series.removesuffix(f' @ {c.branch}')}" for c in changes], "it"
-    if worst.branch and worst.first_bad.branch:
-        rules.append(f"branch={worst.first_bad.branch}")
-    yield ""
-    yield from findings(incident, store_flags)
-    yield f"\nThis is the incident {incident.id}. If the change is meant, this accepts {scope}:"
-    yield f"  {shlex.join(['nightbench', 'check', '--accept', *store_flags, *(f'--where={rule}' for rule in rules)])}"
-
-
-def closing_lines(incident: Incident, night: Night) -> Iterator[str]:
-    if incident.state is State.DISMISSED:
-        yield "Measured again side by side, the two builds do not differ."
-        return
-    yield "It is accepted or muted." if incident.state is State.ACCEPTED else "It is mended, or its run is excluded."
-    names = {change.verdict.series for change in incident.changes}
-    for verdict in [verdict for verdict in night.verdicts if verdict.series in names][:3]:
-        yield f"{verdict.case}, {verdict.metric}: {verdict.verdict} ({verdict.reason})"

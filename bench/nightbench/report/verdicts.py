@@ -36,6 +36,13 @@ def percent(ratio: float | None) -> str:
     return f"{ratio - 1:+.1%}" if ratio < 11 else f"{figure(ratio)}x"
 
 
+def sight(verdict: Verdict) -> str:
+    """What the history of a series can see."""
+    if verdict.visible is None:
+        return "too few runs to see any change"
+    return f"sees a slowdown from {percent(1 + verdict.visible).removeprefix('+')}"
+
+
 def _is_loud(verdict: Verdict) -> bool:
     return verdict.verdict.is_news or bool(verdict.error) or verdict.doubt not in (None, Doubt.NO_BASE)
 

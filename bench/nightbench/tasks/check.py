@@ -16,9 +16,13 @@ from nightbench.tasks.flags import Check
 def check(options: Check, call: Call) -> object:
     runtime, found = call.runtime, options.judge(call)
     night = found.night
+    if isinstance(options.accept, str):
+        night.show_only(options.accept)
     if options.plan and (doing := [name for name in ("confirm", "accept") if name in options.given()]):
         series = [change.verdict.series for incident in night.standing for change in incident.standing]
-        series += [f"{judged.line.history.series(None)} (overdue)" for judged in night.overdue() if options.accept]
+        series += [
+            f"{judged.line.history.series(None)} (overdue)" for judged in night.overdue() if options.accept is True
+        ]
         return call.show_plan({" and ".join(doing): series or ["nothing"]})
     if options.confirm:
         from nightbench.investigate.confirming import confirm
@@ -30,15 +34,15 @@ def check(options: Check, call: Call) -> object:
         runtime.console.text_document(check_markdown(night))
     with carrying(check_document(night)) as document:
         if options.accept:
-            _accept(night, runtime)
+            _accept(night, options.accept is True, runtime)
         else:
             raise_for_verdicts(found.verdicts_to_answer_for, runtime.settings.fail_on)
         found.require_an_answer()
     return document
 
 
-def _accept(night: Night, runtime: Runtime) -> None:
-    if acceptances := night.to_accept():
+def _accept(night: Night, is_all: bool, runtime: Runtime) -> None:
+    if acceptances := night.to_accept(is_all):
         save_acceptances(acceptances, runtime)
     send_unsent(runtime)
     retired = sum(acceptance.kind is Kind.OVERDUE for acceptance in acceptances)

@@ -63,7 +63,10 @@ def compare(options: Compare, call: Call) -> object:
 
 def _notify(targets: Sequence[str], verdicts: Sequence[Verdict], head: Run) -> None:
     bad = [verdict for verdict in in_order(verdicts) if verdict.verdict.is_bad and not verdict.muted]
-    text = "\n".join(f"{title(v)}, {describe_change(v) if v.head is not None else v.reason}" for v in bad)
+    items = [
+        message.Item(v.verdict.capitalize(), [f"{title(v)},", describe_change(v) if v.head is not None else v.reason])
+        for v in bad
+    ]
     # Jobs that compare other suites or environments on one pull request each keep their own comment.
     suites, problems = sorted({case.suite for case in head.cases}), []
     topic = short_digest([head.environment.name, suites, head.request.assignments, head.request.only])
@@ -72,7 +75,7 @@ def _notify(targets: Sequence[str], verdicts: Sequence[Verdict], head: Run) -> N
             if isinstance(target, github.GitHub):
                 target.comment(verdicts_markdown(verdicts), topic)
             elif bad:
-                target.open(message.Message(topic, f"nightbench compare: {tally(verdicts)}", text), None)
+                target.open(message.Message(topic, f"nightbench compare: {tally(verdicts)}", items), None)
         except UploadFailure as failure:
             problems.append(str(failure))
     if problems:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nightbench.base.errors import BadInput, suggest
-from nightbench.tasks.options import Commas, Count, Options, Repeated, Switch, Value
+from nightbench.tasks.options import Commas, Count, Options, Repeated, Switch, SwitchOrId, Value
 
 if TYPE_CHECKING:
     from nightbench.checkpoints.source import Source
@@ -185,7 +185,7 @@ class Check(History, Budget, FailOn, Format):
     """
 
     confirm: Switch = Switch("Rebuild the earlier environment, and measure the suspects in pairs.")
-    accept: Switch = Switch("Acknowledge what is reported, so that it does not alert again.")
+    accept: SwitchOrId = SwitchOrId("Acknowledge this incident, or all that is reported, so that it alerts no more.")
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
@@ -496,7 +496,7 @@ class Submit(Date, Cells, Device, Installer, Clocks, Uploads, Results):
 
 
 class Triage(History, FailOn, Format):
-    """Check the history, then confirm, bisect and explain each incident, and tell people.
+    """Check the history, measure where it is blind, then confirm, bisect and explain each incident, and tell people.
 
     Example: triage --budget 2h --notify github
     """

@@ -85,6 +85,19 @@ class Switch(Flag[bool, bool]):
         return bool(value)
 
 
+class SwitchOrId(Flag[bool | str, bool | str]):
+    """A switch that an id may follow."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        super().__set_name__(owner, name)
+        self.usage = f"{self.spelling} [ID]"
+
+    def convert(self, value: object) -> bool | str:
+        if value == "":
+            raise BadInput(f"{self.spelling} was given an empty id")
+        return bool(value) if value is None or isinstance(value, bool) else self._text(value)
+
+
 # A real dataclass takes a millisecond to define, and listing the tasks defines dozens. Told that the class is frozen,
 # mypy would give an inherited flag the wrong type.
 @dataclass_transform(kw_only_default=True)

@@ -13,9 +13,9 @@ from nightbench.history.store import RECORD
 from nightbench.investigate.bisection.candidates import between_runs
 from nightbench.investigate.bisection.culprit import CulpritSearch
 from nightbench.investigate.bisection.trials import OutOfTime, Tracer, choose_target, step_of
+from nightbench.investigate.commits import commit_range
 from nightbench.investigate.explaining import explain_runs, open_run
-from nightbench.investigate.filing import commit_range
-from nightbench.investigate.sides import require_one_torch
+from nightbench.investigate.sides import require_one_torch, require_same_accelerator
 from nightbench.measure.request import Request
 from nightbench.measure.sides import Side, prepare
 from nightbench.measure.source import git
@@ -40,7 +40,8 @@ def trace_between(
     `seconds`, but a build and one pair that have begun run to their end.
     """
     tracer = Tracer((progress or Progress()).resumed(), save, runtime, time.monotonic() + seconds)
-    only = list(map(glob.escape, _measuring_case(open_run(good, runtime).run, series)))
+    require_same_accelerator(run := open_run(good, runtime).run, runtime)
+    only = list(map(glob.escape, _measuring_case(run, series)))
     candidates = [replace(request, shard=None) for request in between_runs(good, bad, Request(only=only), runtime)]
     return Search(candidates, tracer, series).run()
 

@@ -18,7 +18,7 @@ function verdictRows(traces, metric, state) {
         const where = [legendEntry(one.name, one.colour), verdict.branch && ` on ${verdict.branch}`];
         const row = cells(
           where,
-          [verdictBadge(verdict), el("p.quiet", {}, joined([since, verdict.reason]))],
+          [verdictBadge(verdict), el("p.quiet", {}, joined([since, verdict.reason, verdict.sight]))],
           fromTo(verdict),
           percent(verdict.ratio),
         );

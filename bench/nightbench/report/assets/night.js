@@ -1,8 +1,8 @@
 // The top of the first page: how the night went.
 
-import { link } from "./address.js";
+import { growingTable, link } from "./address.js";
 import { report } from "./data.js";
-import { el, folded, heading, joined, section } from "./dom.js";
+import { cells, el, folded, heading, joined, section } from "./dom.js";
 import { incidentCard } from "./incidents.js";
 import { clock, counted, day, dayOf } from "./words.js";
 
@@ -62,6 +62,12 @@ function cardList(id, incidents) {
   return el("div", { id }, list(incidents.slice(0, CARDS_IN_SIGHT)), more);
 }
 
+function blindSeries() {
+  const rows = (one) => cells(link(one.address, one.name), one.sight);
+  const summary = `${report.blind.length} blind series: the history can miss a change that matters`;
+  return folded("blind", summary, growingTable("blind-series", ["Series", "Its history"], report.blind, rows));
+}
+
 export function nightSummary() {
   const open = report.incidents.filter((incident) => incident.status !== "dismissed");
   const [standing, elsewhere] = [open.filter(({ branch }) => !branch), open.filter(({ branch }) => branch)];
@@ -93,6 +99,7 @@ export function nightSummary() {
       "div.news",
       {},
       standing.length ? cardList("incidents", standing) : el("p.card.quiet", {}, calm),
+      report.blind.length && blindSeries(),
       elsewhere.length && section("On other branches", cardList("branches", elsewhere)),
       dismissed.length &&
         folded("dismissed", `${dismissed.length} dismissed by triage`, cardList("cleared", dismissed)),

@@ -14,6 +14,7 @@ from nightbench.model.run import Status
 from nightbench.model.series import CaseHistory, Point, RunInfo
 from nightbench.model.verdict import Outcome, Verdict, worsening_of
 from nightbench.report.page.details import Table, newest_details, packed, plain
+from nightbench.report.verdicts import sight
 from nightbench.specs.documents import as_text
 
 _Note = tuple[str, str, tuple[tuple[str, str], ...]]  # a status, an error, and flags
@@ -113,6 +114,7 @@ class Cases:
             "branch": checked.line.branch,
             "since": since,
             "packages": [*verdict.packages],
+            "sight": sight(checked.own) if checked.own.head is not None else None,
         }
 
     def _series(self, history: CaseHistory, metric: str, checks: list[Checked]) -> dict[str, Any]:

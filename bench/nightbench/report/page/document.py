@@ -14,6 +14,7 @@ from typing import Any
 from nightbench.guard.runtime import Runtime
 from nightbench.history.store import timestamp
 from nightbench.judge.baseline import FUTURE
+from nightbench.judge.cases import Checked
 from nightbench.judge.night import Night
 from nightbench.model.dates import DAY
 from nightbench.model.incident import Change, Incident
@@ -117,11 +118,18 @@ def describe_incident(incident: Incident, night: Night, cases: Cases) -> dict[st
     }
 
 
+def _blind(checked: Checked) -> dict[str, Any]:
+    history, own = checked.line.history, checked.own
+    address = {"case": lasting_id(history.measures), "env": lasting_id(Place.of(history)), "metric": own.metric}
+    return {"address": address, "name": verdicts.name_of(own), "sight": verdicts.sight(own)}
+
+
 def render_page(night: Night, comparisons: Sequence[object], runtime: Runtime) -> str:
     cases = Cases(night)
     data = cases.as_json(runtime) | {
         "written": timestamp(),
         "tally": tally([checked.verdict for checked in night.checks if not checked.line.branch]),
+        "blind": list(map(_blind, night.blind)),
         "environments": describe_environments(night, cases),
         "incidents": [describe_incident(incident, night, cases) for incident in night.shown],
         "comparisons": comparisons,
