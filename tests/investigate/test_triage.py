@@ -22,7 +22,7 @@ def test_inits_workflow_opens_the_right_issues_with_their_causes_and_closes_them
 @pytest.mark.in_process
 @pytest.mark.slow
 def test_two_causes_on_one_day_are_found_one_after_the_other(project, github, monkeypatch):
-    monkeypatch.setattr("nightbench.notify.github._BETWEEN_WRITES_SECONDS", 0)
+    monkeypatch.setattr("nightbench.notify.github_api._BETWEEN_WRITES_SECONDS", 0)
     run = ["cp", "{name}.json", "{out}"]
     keys = {"results": "*.json", "matrix": {"name": ["a", "b"]}, "metrics": {"wall time": {"better": "none"}}}
     project.write("suites/s.toml", {"workload": "command", "run": run, **keys})
@@ -82,7 +82,7 @@ class Nights:
 @pytest.fixture
 def nights(project, github, monkeypatch):
     nights = Nights(project)
-    monkeypatch.setattr("nightbench.notify.github._BETWEEN_WRITES_SECONDS", 0)
+    monkeypatch.setattr("nightbench.notify.github_api._BETWEEN_WRITES_SECONDS", 0)
     monkeypatch.setattr(triage, "measure_again", nights.measure_again)
     monkeypatch.setattr(triage, "trace_between", nights.trace_between)
     return nights

@@ -63,7 +63,7 @@ def test_its_runs_open_whole_and_its_acceptances_hold(project, release):
 
 
 def test_what_triage_had_found_and_told_is_not_repeated_and_its_issue_closes(project, github, monkeypatch):
-    monkeypatch.setattr("nightbench.notify.github._BETWEEN_WRITES_SECONDS", 0)
+    monkeypatch.setattr("nightbench.notify.github_api._BETWEEN_WRITES_SECONDS", 0)
     monkeypatch.setattr(triage, "measure_again", lambda *_: pytest.fail("it was measured already"))
     [issue] = github.issues[:] = unpack(project, "067068e")
     project.invoke("runs").expect(0, "excluded: the fan had failed")
@@ -83,7 +83,7 @@ def test_what_triage_had_found_and_told_is_not_repeated_and_its_issue_closes(pro
 
 @pytest.mark.parametrize("ending", ["mended", "accepted"])
 def test_an_issue_also_closes_if_the_new_release_never_saw_its_incident_open(project, github, monkeypatch, ending):
-    monkeypatch.setattr("nightbench.notify.github._BETWEEN_WRITES_SECONDS", 0)
+    monkeypatch.setattr("nightbench.notify.github_api._BETWEEN_WRITES_SECONDS", 0)
     [issue] = github.issues[:] = unpack(project, "067068e")
     add_night(project, {"b": 10 if ending == "mended" else 20, "c": 10})
     if ending == "accepted":

@@ -16,8 +16,8 @@ HOSTILE = "@octocat #12 GH-3 <!channel> [x](http://e.test) ``` *b*"
 @pytest.fixture
 def nights(project, monkeypatch):
     """Ingested, so that nothing can be measured again."""
-    monkeypatch.setattr("nightbench.notify.github._BETWEEN_WRITES_SECONDS", 0)
-    monkeypatch.setattr("nightbench.notify.github._PAUSES", (0, 0))
+    monkeypatch.setattr("nightbench.notify.github_api._BETWEEN_WRITES_SECONDS", 0)
+    monkeypatch.setattr("nightbench.notify.github_api._PAUSES", (0, 0))
     days = iter(range(60))
 
     def add(*costs):

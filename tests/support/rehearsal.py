@@ -10,7 +10,7 @@ import yaml
 
 from support.channels import CHANNEL
 from support.github import TOKEN
-from support.project import REPOSITORY, commit_all, git
+from support.project import REPOSITORY, Result, commit_all, git
 from support.wheels import TINY_TORCH, add_wheel, nightly
 
 SCRIPT = """
@@ -20,46 +20,37 @@ SCRIPT = """
     cost = torch.COST * model.COST * float(os.environ.get("DISTURBANCE", 1)) * random.gauss(1, 0.002)
     json.dump({"time_ms": cost}, open(sys.argv[1] + "/out.json", "w"))
 """
-# The other tests' load must not flag a night, which would hold its verdict back.
+# Without a pool, the other tests' load must not flag a night, which would hold its verdict back.
 COMMAND = """
-    import nightbench.machine.host
-    nightbench.machine.host._SHORTEST_JUDGED_SECONDS = float("inf")
+    import os, nightbench.machine.host as host
+    if "CPU_NAME" in os.environ:
+        host.cpu_model = lambda: os.environ["CPU_NAME"]
+    else:
+        host._SHORTEST_JUDGED_SECONDS = float("inf")
     import nightbench.__main__
 """
 
 
-class Rehearsal:
-    def __init__(self, project, index, nights):
-        self.project, self._index, self._left, self._clones = project, index, nights, 0
+class Workflow:
+    """A project after `init`, with a remote."""
+
+    def __init__(self, project):
+        self.project, self._clones = project, 0
         project.stand_in("nightbench", project.write("../nightbench_command.py", COMMAND))
         project.env |= {"PYTHONPATH": str(REPOSITORY / "bench"), "GITHUB_ACTIONS": "true", "GITHUB_REF_NAME": "main"}
         del project.env["NIGHTBENCH_BUDGET"]
         self.said = project.invoke("init").expect(0)
-        metrics = {"wall time": {"better": "none"}}
-        project.script_suite("cost", SCRIPT, ["{out}"], results="*.json", metrics=metrics)
-        spec = {"torch": f"--pre torch --index-url {CHANNEL}", "suites": ["cost"], "max_age_days": 99}
-        project.write("envspecs/pinned.toml", spec)
         self.remote = project.folder / "acme/models.git"
         git(project.folder, "init", "--bare", "--initial-branch=main", self.remote)
-        self.commit(1)
         workflows = {path.stem: yaml.safe_load(path.read_text()) for path in project.root.glob(".github/workflows/*")}
         self._jobs, triggers = workflows["nightbench"]["jobs"], workflows["nightbench"][True]
         defaults = {name: about.get("default", "") for name, about in triggers["workflow_call"]["inputs"].items()}
         self.inputs = defaults | workflows["benchmarks"]["jobs"]["benchmark"]["with"]
 
-    def commit(self, cost):
-        self.project.write("model.py", f"COST = {cost}\n")
+    def push(self):
         made = commit_all(self.project.root)
         git(self.project.root, "push", self.remote, "main")
         return made
-
-    def publish(self, cost):
-        """Tonight's nightly, which cannot be imported if its cost is no number. Returns its version."""
-        self._left -= 1
-        version = nightly("2.15.0", self._left)
-        code = TINY_TORCH.format(version=version) + f"COST = {cost}\n"
-        add_wheel(self._index.folder / "whl/nightly/cpu", "torch", version, code=code)
-        return version
 
     def _start(self, job, name, cell=None, **variables):
         self._clones += 1
@@ -93,8 +84,11 @@ class Rehearsal:
             [self._cell] = json.loads((self.place / "output").read_text().removeprefix("matrix="))["include"]
         return self.project.finish(self._start("bench", "Benchmark", self._cell, **variables))
 
-    def triage(self):
-        result = self.project.finish(self._start("triage", "Triage")).expect(0)
+    def triage(self, **variables):
+        process = self._start("triage", "Triage", **variables)
+        result = Result(None, *process.communicate())
+        result.code = process.returncode
+        result.expect(0)
         assert (self.place / "report/index.html").exists()
         return result
 
@@ -110,6 +104,31 @@ class Rehearsal:
 
     def notes(self):
         return git(self.remote, "ls-tree", "--name-only", "nightbench-results", "triage/").split()
+
+
+class Rehearsal(Workflow):
+    """Its one case reports a cost, which is the product of the nightly's and the commit's."""
+
+    def __init__(self, project, index, nights):
+        super().__init__(project)
+        self._index, self._left = index, nights
+        metrics = {"wall time": {"better": "none"}}
+        project.script_suite("cost", SCRIPT, ["{out}"], results="*.json", metrics=metrics)
+        spec = {"torch": f"--pre torch --index-url {CHANNEL}", "suites": ["cost"], "max_age_days": 99}
+        project.write("envspecs/pinned.toml", spec)
+        self.commit(1)
+
+    def commit(self, cost):
+        self.project.write("model.py", f"COST = {cost}\n")
+        return self.push()
+
+    def publish(self, cost):
+        """Tonight's nightly, which cannot be imported if its cost is no number. Returns its version."""
+        self._left -= 1
+        version = nightly("2.15.0", self._left)
+        code = TINY_TORCH.format(version=version) + f"COST = {cost}\n"
+        add_wheel(self._index.folder / "whl/nightly/cpu", "torch", version, code=code)
+        return version
 
 
 def rehearse(project, index, github, quiet):
