@@ -2,9 +2,10 @@ name: benchmarks
 
 on:
   schedule:
-    - cron: "0 7 * * *"
+    - cron: "23 7 * * *" # UTC. On the hour, GitHub is likeliest to delay or drop a run
   workflow_dispatch:
   push:
+    branches: ["**"] # and no tags, to which GitHub does not apply `paths`
     paths: [.github/workflows/benchmarks*.yml] # so that the first push tries it
   pull_request:
 

@@ -2,7 +2,7 @@ name: llama-nightly
 
 on:
   schedule:
-    - cron: "0 7 * * *"
+    - cron: "37 7 * * *"
   workflow_dispatch:
 
 permissions:

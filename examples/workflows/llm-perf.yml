@@ -2,7 +2,7 @@ name: llm-perf
 
 on:
   schedule:
-    - cron: "0 3 * * 0"
+    - cron: "43 3 * * 0"
   workflow_dispatch:
   pull_request:
     types: [opened, synchronize, reopened, labeled]

@@ -2,7 +2,7 @@ name: micro-nightly
 
 on:
   schedule:
-    - cron: "0 3 * * *"
+    - cron: "17 3 * * *"
   push:
     tags: ["ciflow/benchmark/*"]
   workflow_dispatch:
