@@ -104,8 +104,9 @@ env:
 
 jobs:
   cells:
-    # Neither in a fork, nor for a pull request from one: its code would run on our machines.
-    if: ${{ !github.event.repository.fork && !github.event.pull_request.head.repo.fork }}
+    # A pull request from another repository gets no secrets, and may not write. This does not protect self-hosted
+    # runners, as a pull request can edit this file. Only the settings of the repository and its runners do.
+    if: ${{ !github.event.pull_request || github.event.pull_request.head.repo.full_name == github.repository }}
     runs-on: ubuntu-latest
     timeout-minutes: 15
     outputs:

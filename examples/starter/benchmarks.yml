@@ -29,8 +29,9 @@ jobs:
         --fail-on=none
 
   compare:
-    # A fork's pull request may not comment, and its code should not run on your machines.
-    if: ${{ github.event_name == 'pull_request' && !github.event.pull_request.head.repo.fork }}
+    # A pull request from another repository may not comment. This does not protect self-hosted runners,
+    # as a pull request can edit this file. Only the settings of the repository and its runners do.
+    if: ${{ github.event_name == 'pull_request' && github.event.pull_request.head.repo.full_name == github.repository }}
     runs-on: ubuntu-latest
     timeout-minutes: 60
     permissions:

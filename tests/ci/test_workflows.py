@@ -1,11 +1,15 @@
 """The shipped workflows, held against GitHub's documented rules."""
 
+import re
+
+import pytest
 import yaml
 
 from support.project import REPOSITORY
 
 PATHS = [*REPOSITORY.glob(".github/workflows/*.yml"), *REPOSITORY.glob("examples/**/*.yml")]
 WORKFLOWS = {path.stem: yaml.safe_load(path.read_text()) for path in PATHS}
+JOBS = WORKFLOWS["nightbench"]["jobs"]
 
 
 def triggers(event):
@@ -19,3 +23,26 @@ def test_no_schedule_is_on_the_hour():
 
 def test_a_push_names_its_branches_or_tags_since_paths_let_every_tag_through():
     assert {bool(push.keys() & {"branches", "tags"}) for push in triggers("push")} == {True}
+
+
+def runs(job, context):
+    """Whether its `if` holds, in a run that nobody has cancelled."""
+    text = job["if"].strip("${} ").replace("cancelled()", "False").replace("&&", "and").replace("||", "or")
+    text = re.sub(r"\b(github|inputs|needs)\.[\w.-]+", lambda name: repr(context.get(name[0], "")), text)
+    return bool(eval(re.sub("!(?!=)", "not ", text)))
+
+
+@pytest.mark.parametrize("is_fork", [False, True])
+def test_only_a_pull_request_from_another_repository_is_skipped(is_fork):
+    night = {"github.repository": "acme/lib", "github.event.repository.fork": is_fork, "github.event_name": "push"}
+    assert runs(JOBS["cells"], night)
+    for head, is_own in (("acme/lib", True), ("other/lib", False), ("", False)):  # the last has been deleted
+        pull = night | {"github.event_name": "pull_request", "github.event.pull_request": True}
+        pull["github.event.pull_request.head.repo.full_name"] = head
+        pull["github.event.pull_request.head.repo.fork"] = is_fork or not is_own
+        assert runs(JOBS["cells"], pull) == runs(WORKFLOWS["benchmarks"]["jobs"]["compare"], pull) == is_own
+
+
+def test_whatever_skips_a_pull_request_says_that_this_protects_no_runner():
+    texts = [text for path in PATHS if "pull_request.head.repo" in (text := path.read_text())]
+    assert texts and all("does not protect self-hosted" in text for text in texts)
