@@ -32,9 +32,9 @@ def blocks(language):
 @pytest.mark.slow
 @pytest.mark.xdist_group("s3")
 def test_every_command(project, gpus, hub, index, bucket, model):
-    channel = stock(index, 0, 1, 2, 3, channel="cu130")
-    stock(index, 0, 1, 2, 3)
-    stock(index, 0, 1, 2, 3, channel="cu132")
+    channel = stock(index, 0, 1, 2, 3, channel="cu132")
+    for name in ("cpu", "cu130", "cu134"):
+        stock(index, 0, 1, 2, 3, channel=name)
     add_wheel(channel, "triton", "3.7.0")
     add_wheel(index.folder / "simple", "torch", "2.13.0+cpu")
     for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-2-7b-chat-hf"):

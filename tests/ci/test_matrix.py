@@ -38,7 +38,7 @@ def test_cells_cross_environments_suites_machines_and_shards(project):
     result = project.invoke("matrix", *flags).expect(0)
     assert len(result.stdout.splitlines()) == 1
     cells = result.json["include"]
-    assert len({cell["name"] for cell in cells}) == 5 * 2 * 2 * 2
+    assert len({cell["name"] for cell in cells}) == 6 * 2 * 2 * 2
     assert cells[1] == {
         "name": "nightly-cpu-llama-1xT4-2of2",
         "env": "nightly-cpu",

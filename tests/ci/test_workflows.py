@@ -46,3 +46,13 @@ def test_only_a_pull_request_from_another_repository_is_skipped(is_fork):
 def test_whatever_skips_a_pull_request_says_that_this_protects_no_runner():
     texts = [text for path in PATHS if "pull_request.head.repo" in (text := path.read_text())]
     assert texts and all("does not protect self-hosted" in text for text in texts)
+
+
+def test_the_starter_suggests_the_cpu_channel_and_the_other_specs_the_default_cuda():
+    def channels(*patterns):
+        texts = (path.read_text() for pattern in patterns for path in REPOSITORY.glob(pattern))
+        return set(re.findall(r"whl/nightly/(\w+)", "".join(texts)))
+
+    assert channels("examples/starter/envspecs/*") == {"cpu"}
+    assert channels("examples/envspecs/*", "envspecs/triton.toml") == {"cu132"}
+    assert channels("envspecs/nightly-*") >= {"cu130", "cu132", "cu134"}

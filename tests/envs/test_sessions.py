@@ -35,7 +35,7 @@ def test_bare_nox_lists_the_sessions_and_changes_nothing(project):
         "bench-pinned",
         "bench-newest",
         "bench-triton",
-        *(f"bench-nightly({name})" for name in ("cpu", "cu124", "cu126", "cu130", "cu132")),
+        *(f"bench-nightly({name})" for name in ("cpu", "cu124", "cu126", "cu130", "cu132", "cu134")),
     ]
     project.nox().expect(0, *names)
     assert not project.cache.exists() and not project.state.exists()

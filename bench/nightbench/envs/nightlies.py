@@ -18,7 +18,7 @@ from nightbench.envs.index import Index, nightly_date
 from nightbench.specs.envspec import MAX_AGE_DAYS, EnvSpec
 from nightbench.specs.requirements import TORCH_BACKEND, is_pinned
 
-_USUAL_CHANNELS = ("cpu", "cu126", "cu128", "cu130", "cu132")
+_USUAL_CHANNELS = ("cpu", "cu126", "cu128", "cu130", "cu132", "cu134")
 _DAYS_TRIED = 7
 _COMPANION_BUILDS_TRIED = 5
 
