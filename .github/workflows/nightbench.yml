@@ -1,4 +1,4 @@
-# Lists the cells of a matrix, runs each on its machine, joins their results, and triages the history.
+# Lists the cells of a matrix, runs each on its machine, joins their results, and triages the history on each.
 # It has the permissions that its caller gives it, since asking for more would fail at the start.
 name: nightbench
 
@@ -53,7 +53,7 @@ on:
         type: boolean
         default: false
       triage-flags:
-        description: Flags of `triage`, one per line, such as --budget=2h.
+        description: Flags of `triage`, one per line, such as --budget=2h. Each kind of machine has that budget.
         type: string
         default: ""
       notify:
@@ -111,6 +111,7 @@ jobs:
     timeout-minutes: 15
     outputs:
       matrix: ${{ steps.list.outputs.matrix }}
+      others: ${{ steps.others.outputs.others }}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -141,6 +142,18 @@ jobs:
           add --set= "$SET"
           matrix=$(nightbench matrix --json "${flags[@]}")
           echo "matrix=$matrix" >> "$GITHUB_OUTPUT"
+      - id: others
+        name: List the other kinds of machine
+        env:
+          MATRIX: ${{ steps.list.outputs.matrix }}
+        run: |
+          python3 - >> "$GITHUB_OUTPUT" <<'END'
+          import json, os
+          kinds = {}
+          for cell in json.loads(os.environ["MATRIX"])["include"]:
+              kinds.setdefault(json.dumps(cell["runs-on"], sort_keys=True), {key: cell[key] for key in ("machine", "runs-on")})
+          print("others=" + json.dumps(list(kinds.values())[1:]))
+          END
 
   bench:
     name: ${{ matrix.name }}
@@ -270,20 +283,66 @@ jobs:
           AWS_SECRET_ACCESS_KEY: ${{ env.AWS_SECRET_ACCESS_KEY || secrets.AWS_SECRET_ACCESS_KEY }}
         run: nightbench check --results "${RESULTS:?check needs the results input}" --where "branch=${GITHUB_HEAD_REF:-$GITHUB_REF_NAME}"
 
-  triage:
+  # Triage measures again, which takes the hardware of the runs. These jobs leave their findings in the history and
+  # tell nobody, so that no suspicion is announced before its own machine could dismiss it.
+  triage-others:
+    name: triage on ${{ matrix.machine || 'other machines' }}
     needs: [cells, bench]
-    if: ${{ !cancelled() && inputs.triage && needs.cells.result == 'success' }}
-    # It measures again, which takes the hardware of the runs.
-    runs-on: ${{ fromJSON(needs.cells.outputs.matrix).include[0].runs-on }}
+    if: ${{ !cancelled() && inputs.triage && needs.cells.result == 'success' && needs.cells.outputs.others != '[]' }}
+    strategy:
+      fail-fast: false
+      max-parallel: 1 # of the jobs that wait for a concurrency group, GitHub cancels all but the newest
+      matrix:
+        include: ${{ fromJSON(needs.cells.outputs.others) }}
+    runs-on: ${{ matrix.runs-on }}
     timeout-minutes: ${{ inputs.timeout-minutes }}
     environment: ${{ inputs.environment }}
     # Two at once would do the same work, and send each message twice.
     concurrency: nightbench-triage-${{ inputs.results }}
     steps:
-      - uses: actions/checkout@v5
+      - &whole-clone
+        uses: actions/checkout@v5
         with:
           fetch-depth: 0 # to bisect commits
           persist-credentials: false
+      - *uv
+      - *install
+      - *s3-server
+      - *aws-role
+      - name: Triage and tell nobody
+        env:
+          NIGHTBENCH_RESULTS: ${{ inputs.results }}
+          FLAGS: ${{ inputs.triage-flags }}
+          NIGHTBENCH_NOTIFY: " " # an empty one would leave the targets of pyproject.toml
+          HF_TOKEN: ${{ secrets.HF_TOKEN || secrets.HUGGING_FACE_HUB_TOKEN }}
+          GITHUB_TOKEN: ${{ github.token }}
+          AWS_ACCESS_KEY_ID: ${{ env.AWS_ACCESS_KEY_ID || secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ env.AWS_SECRET_ACCESS_KEY || secrets.AWS_SECRET_ACCESS_KEY }}
+        run: |
+          : "${NIGHTBENCH_RESULTS:?triage needs the results input}"
+          flags=()
+          while IFS= read -r line; do
+            case $line in
+              --notify | --fail-on) read -r _ ;;
+              --notify=* | --fail-on=* | "") ;;
+              *) flags+=("$line") ;;
+            esac
+          done <<< "$FLAGS"
+          exec nightbench triage "${flags[@]}" --fail-on=none
+      - name: Clean up
+        if: always()
+        run: nightbench cleanup
+
+  # On the first kind of machine, however the others have ended. It alone notifies, and makes the report.
+  triage:
+    needs: [cells, bench, triage-others]
+    if: ${{ !cancelled() && inputs.triage && needs.cells.result == 'success' }}
+    runs-on: ${{ fromJSON(needs.cells.outputs.matrix).include[0].runs-on }}
+    timeout-minutes: ${{ inputs.timeout-minutes }}
+    environment: ${{ inputs.environment }}
+    concurrency: nightbench-triage-${{ inputs.results }}
+    steps:
+      - *whole-clone
       - *uv
       - *install
       - *s3-server
@@ -318,7 +377,7 @@ jobs:
 
   pages:
     needs: triage
-    if: ${{ !cancelled() && inputs.pages && needs.triage.result != 'skipped' }}
+    if: ${{ !cancelled() && inputs.pages && needs.triage.result != 'skipped' && needs.triage.result != 'cancelled' }}
     runs-on: ubuntu-latest
     timeout-minutes: 15
     environment:

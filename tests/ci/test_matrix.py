@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from support.channels import stock, write_spec
+from support.histories import case, days_ago, store_run
 from support.needs import program
 from support.project import REPOSITORY, wait_until
 
@@ -74,7 +75,7 @@ def start_step(project, job, name, **variables):
     )
     (project.bin / "nightbench").chmod(0o755)
     step = next(step for step in yaml.safe_load(WORKFLOW.read_text())["jobs"][job]["steps"] if step.get("name") == name)
-    env = project.env | dict.fromkeys(step["env"], "") | variables
+    env = project.env | {key: "" if "${{" in text else text for key, text in step["env"].items()} | variables
     argv = ["bash", "-eo", "pipefail", "-c", step["run"]]
     return subprocess.Popen(
         argv, env=env, cwd=project.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -151,6 +152,36 @@ def test_the_workflows_steps_run_a_matrix_and_name_the_missing_cell(project, gri
 
 
 @pytest.mark.in_process
+@pytest.mark.parametrize("others", [[], [{"group": "t4"}, ["self-hosted", "A100"]]])
+def test_each_other_kind_of_machine_is_listed_once_for_triage(project, others):
+    machines = {f"m{n}": {"runs-on": kind} for n, kind in enumerate(["z", *others, "z", *others])}
+    project.write("pyproject.toml", {"tool": {"nightbench": {"machines": machines}}})
+    matrix = project.invoke("matrix", "--suite=micro", "--shards=2", "--json").expect(0).stdout
+    output = project.folder / "output"
+    code, said = run_step(project, "cells", "List the other kinds of machine", MATRIX=matrix, GITHUB_OUTPUT=str(output))
+    assert code == 0, said
+    listed = json.loads(output.read_text().removeprefix("others="))
+    assert [entry["runs-on"] for entry in listed] == others
+    assert (output.read_text() == "others=[]\n") == (not others)
+
+
+def test_triage_on_another_machine_tells_nobody_and_passes_with_an_open_incident(project, github):
+    for night, cost in enumerate([10] * 6 + [20]):
+        store_run(project.results, days_ago(7 - night), [case("a", cost)])
+    project.write("pyproject.toml", {"tool": {"nightbench": {"notify": ["github"]}}})
+    flags = "--notify=github\n--fail-on\nregressed\n--notify\ngithub\n--format=markdown\n"
+    variables = {
+        "NIGHTBENCH_RESULTS": str(project.results),
+        "FLAGS": flags,
+        "GITHUB_TOKEN": project.env["GITHUB_TOKEN"],
+    }
+    code, said = run_step(project, "triage-others", "Triage and tell nobody", **variables)
+    assert (code, github.writes, "slower" in said) == (0, [], True), said
+    code, said = run_step(project, "triage", "Triage", RUNNER_TEMP=str(project.folder), **variables | {"FLAGS": ""})
+    assert (code, len(github.ours())) == (9, 1), said
+
+
+@pytest.mark.in_process
 def test_a_cases_words_cannot_command_the_runner(project):
     project.env["GITHUB_ACTIONS"] = "true"
     project.write("suites/x.toml", {"workload": "command", "run": ["true"], "matrix": {"a": ["\n::stop-commands::x"]}})
@@ -167,7 +198,7 @@ def test_actionlint_passes_and_no_input_is_pasted_into_a_shell(tmp_path):
     linted = subprocess.run([program("actionlint")], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert linted.returncode == 0, linted.stdout + linted.stderr
     jobs = [job for path in folder.iterdir() for job in yaml.safe_load(path.read_text())["jobs"].values()]
-    assert len(jobs) == 13
+    assert len(jobs) == 14
     assert not [step for job in jobs for step in job.get("steps", []) if "${{" in step.get("run", "")]
 
 

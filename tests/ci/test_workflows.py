@@ -56,3 +56,25 @@ def test_the_starter_suggests_the_cpu_channel_and_the_other_specs_the_default_cu
     assert channels("examples/starter/envspecs/*") == {"cpu"}
     assert channels("examples/envspecs/*", "envspecs/triton.toml") == {"cu132"}
     assert channels("envspecs/nightly-*") >= {"cu130", "cu132", "cu134"}
+
+
+@pytest.mark.parametrize(("others", "ended"), [("[]", "skipped"), ("[{}]", "failure"), ("[{}]", "cancelled")])
+def test_triage_and_pages_follow_the_other_machines_however_they_end(others, ended):
+    context = {"inputs.triage": True, "inputs.pages": True, "needs.cells.result": "success"}
+    context |= {"needs.cells.outputs.others": others, "needs.triage-others.result": ended}
+    assert runs(JOBS["triage-others"], context) == (ended != "skipped")  # an empty matrix is an error
+    assert "triage-others" in JOBS["triage"]["needs"]
+    for name in ("triage", "pages"):
+        assert "!cancelled()" in JOBS[name]["if"]  # without such a function, GitHub adds success()
+        assert runs(JOBS[name], context | {"needs.triage.result": "failure"})
+    assert not runs(JOBS["pages"], context | {"needs.triage.result": "cancelled"})
+
+
+def test_one_triage_runs_at_a_time_with_the_secrets_of_the_benchmark():
+    def secrets(job):
+        variables = next(step["env"] for step in JOBS[job]["steps"] if "exec nightbench" in step.get("run", ""))
+        return {pair for pair in variables.items() if re.search(r"secrets\.|vars\.|github\.token", pair[1])}
+
+    assert secrets("bench") == secrets("triage-others") < secrets("triage")
+    assert JOBS["triage-others"]["concurrency"] == JOBS["triage"]["concurrency"]
+    assert JOBS["triage-others"]["strategy"].items() >= {("max-parallel", 1), ("fail-fast", False)}
