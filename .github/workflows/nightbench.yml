@@ -65,7 +65,7 @@ on:
         type: boolean
         default: false
       aws-role:
-        description: "An IAM role to assume through OIDC, in the place of keys. It needs aws-region and `id-token: write`."
+        description: "The ARN of an IAM role to assume through OIDC, in the place of keys. It needs aws-region and `id-token: write`."
         type: string
         default: ""
       aws-region:
@@ -101,6 +101,8 @@ defaults:
 
 env:
   PACKAGE: ${{ inputs.package }}
+  # The keys of AWS's action last an hour, so nightbench gets and renews its own.
+  NIGHTBENCH_AWS_ROLE: ${{ inputs.aws-role }}
 
 jobs:
   cells:

@@ -78,3 +78,8 @@ def test_one_triage_runs_at_a_time_with_the_secrets_of_the_benchmark():
     assert secrets("bench") == secrets("triage-others") < secrets("triage")
     assert JOBS["triage-others"]["concurrency"] == JOBS["triage"]["concurrency"]
     assert JOBS["triage-others"]["strategy"].items() >= {("max-parallel", 1), ("fail-fast", False)}
+
+
+def test_every_job_gives_nightbench_the_role_and_none_asks_for_more_than_its_hour():
+    assert WORKFLOWS["nightbench"]["env"]["NIGHTBENCH_AWS_ROLE"] == "${{ inputs.aws-role }}"
+    assert not [path for path in PATHS if "role-duration-seconds" in path.read_text()]

@@ -21,6 +21,7 @@ from nightbench.base.errors import BadInput, UploadFailure, failing_as
 from nightbench.base.masking import declare_secret
 from nightbench.base.retrying import retried
 from nightbench.guard.client import Guard
+from nightbench.stores.aws_role import session_with_role
 from nightbench.stores.base import Fetched, HistoryStore, Item, State
 
 Given = TypeVar("Given")
@@ -70,7 +71,7 @@ class S3Store(HistoryStore):
 
     @cached_property
     def _client(self) -> Any:
-        session = boto3.session.Session()
+        session = boto3.session.Session(botocore_session=session_with_role())
         if credentials := session.get_credentials():
             declare_secret(credentials.secret_key)
             declare_secret(credentials.token)
