@@ -67,10 +67,10 @@ def test_an_expired_pin_fails_with_the_nearest_dates(project, index):
 
 def test_a_stale_channel_fails_or_warns_and_names_the_live_ones(project, index):
     channel = stock(index, 40)
-    stock(index, 0, channel="cu134")
+    stock(index, 0, channel="cu136")
     stock(index, 300, channel="cu124")
     write_spec(project)
-    bench(project).expect(3, f"built on {day(40)}", "Live channels: cu134.")
+    bench(project).expect(3, f"built on {day(40)}", "Live channels: cu136.")
     add_wheel(channel, "torch", nightly("2.15.0", 0), tag="cp399-cp399-linux_x86_64")
     write_spec(project, stale="warn")
     assert "but not for Python" in bench(project).expect(0).json["warnings"][0]
