@@ -154,26 +154,32 @@ def check_words(
     With invoke's `core` flags, unknown words are refused too. Otherwise invoke has done that.
     """
     tasks = {str(name): context for context in contexts for name in (context.name, *context.aliases)}
-    task, seen, remaining = ParserContext(), set[str](), iter(words)
-    for word in remaining:
-        spelling, equals, value = word.partition("=")
+    task, seen, remaining = ParserContext(), set[str](), list(words)
+    while remaining:
+        spelling, equals, value = (word := remaining.pop(0)).partition("=")
         if word in tasks:
             task, seen = tasks[word], set()
         elif spelling in task.flags:
             flag = task.flags[spelling]
-            value = next(remaining, "") if flag.takes_value and not (equals or flag.optional) else value
+            is_left_out = flag.optional and (not remaining or remaining[0] in tasks or remaining[0].startswith("-"))
+            if flag.takes_value and not (equals or is_left_out):
+                value = remaining.pop(0) if remaining else ""
             if task.name not in ours:
                 continue
             if equals and not flag.takes_value:
                 raise BadInput(f"{spelling} takes no value")
-            if flag.takes_value and (not value or (not equals and value.startswith("--"))):
+            if (
+                flag.takes_value
+                and (equals or not is_left_out)
+                and (not value or (not equals and value.startswith("--")))
+            ):
                 raise BadInput(f"{spelling} needs a value")
             if spelling in seen and flag.takes_value and flag.kind is not list:
                 raise BadInput(f"{task.name} takes {spelling} only once")
             seen.add(spelling)
         elif core and spelling in core.flags:
             if core.flags[spelling].takes_value and not (equals or core.flags[spelling].optional):
-                next(remaining, None)
+                del remaining[:1]
         elif core and task.name and word.startswith("-"):
             raise BadInput(f"{task.name} has no flag {spelling}. {suggest(spelling, task.flags)}")
         elif core:

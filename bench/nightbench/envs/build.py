@@ -57,6 +57,13 @@ def temporary_folder(runtime: Runtime) -> Path:
     return folder
 
 
+def with_own_caches(environment: Environment, runtime: Runtime) -> Environment:
+    """The same packages, for another side."""
+    folder = cache.folder_for_caches(files.short_digest(str(environment.folder)), runtime)
+    interpreter = environment.interpreter.with_variables(compile_caches(folder))
+    return replace(environment, interpreter=interpreter, folder=folder, reused=False)
+
+
 def linked_copy(environment: Environment, runtime: Runtime) -> Environment:
     """A temporary copy with its own compile caches. It shares its files, so they may be replaced but not edited."""
     folder = temporary_folder(runtime)

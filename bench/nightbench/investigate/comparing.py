@@ -10,11 +10,10 @@ from nightbench.history.store import read_run
 from nightbench.investigate.sides import require_one_torch
 from nightbench.judge.histories import build_histories
 from nightbench.judge.judging import Judge, NoiseOf
-from nightbench.machine.host import LoadWatch
 from nightbench.measure.measure import measure
 from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
-from nightbench.measure.sides import Side, prepare_for_pairs
+from nightbench.measure.sides import Rivals, Side
 from nightbench.measure.workbench import Workbench
 from nightbench.model.digest import describe
 from nightbench.model.run import Run
@@ -45,9 +44,8 @@ def compare_requests(
     base: Request, head: Request, runtime: Runtime, is_clear: IsClear | None = None, adding_to: Sequence[Path] = ()
 ) -> Comparison:
     """`adding_to` are the two runs of a stored comparison that gets more pairs."""
-    workbench, load = Workbench(runtime, head), LoadWatch(in_container=False)
-    plans = [workbench.plan(request) for request in (base, head)]
-    sides = prepare_for_pairs(plans, load)
+    workbench, rivals = Workbench(runtime, head), Rivals()
+    sides = rivals.prepare([workbench.plan(request) for request in (base, head)])
     if base.as_asked() == head.as_asked() and base.commit != head.commit and not (base.repeats or head.repeats):
         require_one_torch(*sides)
     return compare_sides(sides, "compare", is_clear, adding_to)

@@ -77,6 +77,8 @@ class Watch:
                 self.not_judged[due.own.series] = f"it could not be compared with the run {base.id}: {reason}"
                 is_settled = due.note_failure()
             elif is_settled := due.answer(verdict, this_cpu(head)):
+                if verdict.verdict is Outcome.INCONCLUSIVE and due.is_clear(verdict):
+                    verdict = verdict.held_back("a slowdown that matters is ruled out")
                 self.measured.append((base, head, dataclasses.replace(verdict, series=due.own.series)))
             else:
                 self.not_judged[due.own.series] = f"against the run {base.id}, {verdict.reason}"

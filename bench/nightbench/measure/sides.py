@@ -12,7 +12,7 @@ from nightbench.base.errors import BadInput, CheckpointFailure, EnvironmentFailu
 from nightbench.checkpoints.convert import Unpickle, make_pth
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source, fetch
-from nightbench.envs.build import Surroundings, build_environment, existing_environment
+from nightbench.envs.build import Surroundings, build_environment, existing_environment, with_own_caches
 from nightbench.envs.environment import Environment
 from nightbench.envs.lock import lock_text
 from nightbench.envs.swap import BASE, SWAPPED, check_swap_fits, prove_swap, swapped_environment
@@ -29,6 +29,7 @@ from nightbench.workloads.placeholders import Places, build_commands, fill_in, f
 from nightbench.workloads.suite import choose_listed
 
 _BUILD_SECONDS = 4 * 3600
+_Built = list[tuple[Plan, Environment]]
 
 
 def prepare_checkpoints(sources: dict[ModelRef, Source], environment: Environment, runtime: Runtime) -> None:
@@ -69,19 +70,36 @@ class Side:
 
 def prepare(plan: Plan) -> list[Side]:
     """One side, or the two variants of a swap."""
-    return _in_environment(*_with_environment(plan))
+    return _in_environment(*_with_environment(plan, []))
 
 
-def prepare_for_pairs(plans: Sequence[Plan], load: LoadWatch) -> list[Side]:
-    """Their environments import torch at the same time, for the probe and for the first pairs."""
-    begun, runtime = list(map(_with_environment, plans)), plans[-1].runtime
-    if not any(plan.selection.gpus for plan in plans) and load.has_seen_others():
-        runtime.console.say("the machine is busy, so on both sides threads sleep while they wait for each other")
-        begun = [(plan, _without_spinning(environment), sources) for plan, environment, sources in begun]
+class Rivals:
+    """Prepares sides that will be measured against each other. Those with the same packages share an installation."""
+
+    def __init__(self) -> None:
+        self._load, self._built = LoadWatch(in_container=False), _Built()
+        self._is_busy: bool | None = None  # decided once, as all sides must get the same
+
+    def prepare(self, plans: Sequence[Plan]) -> list[Side]:
+        begun, runtime = [_with_environment(plan, self._built) for plan in plans], plans[-1].runtime
+        if self._is_busy is None:
+            self._is_busy = not any(plan.selection.gpus for plan in plans) and self._load.has_seen_others()
+            if self._is_busy:
+                runtime.console.say(
+                    "the machine is busy, so on both sides threads sleep while they wait for each other"
+                )
+        if self._is_busy:
+            begun = [(plan, _without_spinning(environment), sources) for plan, environment, sources in begun]
+        if len(plans) > 1:
+            _start_imports(begun, runtime)
+        return [_in_environment(*each)[0] for each in begun]
+
+
+def _start_imports(begun: Sequence[tuple[Plan, Environment, object]], runtime: Runtime) -> None:
+    """The environments import torch at the same time, for the probe and for the first pairs."""
     interpreters = [(e.interpreter.with_variables(p.selection.variables(runtime.driver)), p) for p, e, _ in begun]
     commands = (each.forking(Command([]), shared_imports(plan.cases, runtime)) for each, plan in interpreters)
     runtime.guard.forks.prepare(commands, ahead=runtime.settings.budget > 0)
-    return [_in_environment(*each)[0] for each in begun]
 
 
 def _without_spinning(environment: Environment) -> Environment:
@@ -92,14 +110,28 @@ def _without_spinning(environment: Environment) -> Environment:
     )
 
 
-def _with_environment(plan: Plan) -> tuple[Plan, Environment, dict[ModelRef, Source]]:
+def _with_environment(plan: Plan, built: _Built) -> tuple[Plan, Environment, dict[ModelRef, Source]]:
     runtime, request = plan.runtime, plan.request
     finish_earlier_cleanups(runtime.guard, runtime.settings.state_dir, runtime.console)
     if request.label:
         runtime.console.step(f"Side {request.label}")
     check_plan_fits(plan)
     sources = locate_models(plan)
-    return plan, _environment(plan, surroundings(plan, sources)), sources
+    if alike := next((environment for other, environment in built if _may_share(plan, other)), None):
+        return plan, with_own_caches(alike, runtime), sources
+    built.append((plan, _environment(plan, surroundings(plan, sources))))
+    return *built[-1], sources
+
+
+def _may_share(plan: Plan, other: Plan) -> bool:
+    """Whether both ask for the same packages, and neither may install anything of its own."""
+    if not (plan.spec and other.spec) or dataclasses.replace(plan.spec, path=other.spec.path) != other.spec:
+        return False
+    spec, builds = plan.spec, any(build_commands(case.suite) for case in (*plan.cases, *other.cases))
+    is_own = (
+        spec.folders or spec.file.base or spec.file.activate or spec.swap_install or plan.needs.checkouts_with(spec)
+    )
+    return not (is_own or builds) and (plan.needs, plan.selection) == (other.needs, other.selection)
 
 
 def _in_environment(plan: Plan, environment: Environment, sources: dict[ModelRef, Source]) -> list[Side]:

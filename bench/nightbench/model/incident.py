@@ -10,7 +10,7 @@ from pydantic import Field
 
 from nightbench.model.bisection import Bisection, Progress
 from nightbench.model.series import RunRef, SeriesKey
-from nightbench.model.verdict import Outcome, Verdict, worsening_of
+from nightbench.model.verdict import Doubt, Outcome, Verdict, worsening_of
 
 
 class Kind(StrEnum):
@@ -241,8 +241,9 @@ class Incident:
         if change.verdict.blind or change.reported or change.newest.time <= retest.bad.time:
             return False  # pairs judge each new build of the first two anyway
         # A loaded night can hide a small slowdown in a large suspicion, which is all that the pairs ruled out.
-        has_shrunk = retest.verdict.interval and change.verdict.worsening <= retest.verdict.worst_case
-        return change.newest.build != retest.bad.build or bool(has_shrunk and retest.bad.id == change.first_bad.id)
+        has_shrunk = retest.verdict.doubt is Doubt.CLEARED and retest.verdict.verdict is Outcome.INCONCLUSIVE
+        has_shrunk &= change.verdict.worsening <= retest.verdict.worst_case < math.inf
+        return change.newest.build != retest.bad.build or (has_shrunk and retest.bad.id == change.first_bad.id)
 
     def ends_of(self, change: Change) -> tuple[RunRef, RunRef]:
         """The good and the bad run to measure, or to bisect between. What another incident has reported is left out."""

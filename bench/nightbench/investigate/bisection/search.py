@@ -17,7 +17,7 @@ from nightbench.investigate.commits import commit_range
 from nightbench.investigate.explaining import explain_runs, open_run
 from nightbench.investigate.sides import require_one_torch, require_same_accelerator
 from nightbench.measure.request import Request
-from nightbench.measure.sides import Side, prepare
+from nightbench.measure.sides import Rivals, Side
 from nightbench.measure.source import git
 from nightbench.measure.workbench import Workbench
 from nightbench.model.bisection import Bisection, Culprit, Explanation, Mark, Progress, Step, Trial
@@ -57,7 +57,7 @@ class Search:
         self._candidates = {request.label: request for request in candidates}
         self._names, self._series = list(self._candidates), series
         self._tracer, self._progress, self._runtime = tracer, tracer.progress, tracer.runtime
-        self._workbench = Workbench(self._runtime, candidates[-1])
+        self._workbench, self._rivals = Workbench(self._runtime, candidates[-1]), Rivals()
         self._sides: dict[str, Side] = {}
 
     def run(self) -> Bisection:
@@ -95,7 +95,7 @@ class Search:
     def _side(self, name: str) -> Side:
         if name not in self._sides:
             self._tracer.seconds_left()
-            side = prepare(self._workbench.plan(self._candidates[name]))[0]
+            [side] = self._rivals.prepare([self._workbench.plan(self._candidates[name])])
             if name.startswith("git:") and name != self._names[0]:
                 require_one_torch(self._side(self._names[0]), side)
             self._sides[name] = side
