@@ -89,4 +89,4 @@ def test_an_issue_also_closes_if_the_new_release_never_saw_its_incident_open(pro
     if ending == "accepted":
         project.invoke("check", "--accept").expect(0, "Accepted: 1")
     project.invoke("triage", "--notify=github").expect(0)
-    assert (issue["state"], len(github.writes)) == ("closed", 1)
+    assert (issue["state"], len(github.writes)) == ("closed", 2)

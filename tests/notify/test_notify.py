@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 import time
 
@@ -53,12 +54,9 @@ def test_an_incident_is_one_issue_and_one_message_at_each_end(project, github, n
     nights(10)
     for _ in range(2):
         project.invoke("triage").expect(0)
-    assert (issue["state"], issue["state_reason"], len(github.writes), len(github.hooks)) == (
-        "closed",
-        "completed",
-        2,
-        2,
-    )
+    assert (issue["state"], issue["state_reason"], len(github.hooks)) == ("closed", "completed", 2)
+    assert [write[:2] for write in github.writes[1:]] == [("POST", "issues/1/comments"), ("PATCH", "issues/1")]
+    assert "went from 15 ms to 10 ms" in github.comments[0]["body"]
     assert ("s3cr3t" in result.output, project.files_containing("s3cr3t")) == (False, [])
 
 
@@ -71,6 +69,40 @@ def test_a_failed_delivery_exits_7_spares_the_other_targets_and_is_made_up_for(p
     assert (github.ours(), len(github.hooks)) == ([], 1)
     project.invoke(*words).expect(9)
     assert (len(github.ours()), len(github.hooks)) == (1, 1)
+
+
+def test_a_deleted_issue_blocks_nothing_and_is_written_anew_if_its_incident_comes_back(project, github, nights):
+    nights(15)
+    project.invoke("triage", "--notify", "github").expect(9)
+    project.invoke("check", "--accept").expect(0)
+    project.invoke("triage", "--notify", "github").expect(0)
+    github.issues[0]["state"] = "deleted"
+    next(project.results.glob("accepted/*.json")).unlink()
+    nights(30)
+    told = project.invoke("triage", "--notify", "github", "--json").expect(9).json["notified"]
+    assert ([each["event"] for each in told], len(github.issues)) == (["opened", "opened"], 3)
+    assert project.invoke("triage", "--notify", "github", "--json").expect(9).json["notified"] == []
+
+
+def test_a_refused_issue_does_not_hold_up_the_next_incidents(project, github, nights):
+    nights(15, 15, 15, 30)
+    github.refusals.append(("POST", 422, {}, False))
+    project.invoke("triage", "--notify", "github").expect(7)
+    assert len(github.ours()) == 1
+
+
+def test_the_command_to_accept_survives_a_chat_and_accepts_only_its_incident(project, github, nights):
+    project.env["NIGHTBENCH_NOTIFY"] = f"{github.url.replace('http', 'json')}/hook"
+    nights(15, 15, 15, 30)
+    first, second = project.invoke("triage", "--json").expect(9).json["incidents"]
+    earlier = min(first, second, key=lambda incident: incident["started"])
+    [command] = [line for hook in github.hooks for line in hook["message"].splitlines() if earlier["id"] in line]
+    project.invoke(*shlex.split(command)[1:]).expect(0, "Accepted: 1")
+    [left] = project.invoke("check", "--json").expect(9).json["incidents"]
+    assert left["id"] != earlier["id"]
+    project.invoke("check", "--accept", "0123456789ab").expect(2, "no incident 0123456789ab")
+    project.invoke("check", "--accept=").expect(2, "needs a value")
+    project.invoke("check", "--accept", "report").expect(0, "Accepted: 1", "The report is in")
 
 
 def test_limits_are_waited_for_and_a_lost_answer_or_note_makes_no_second_issue(project, github, nights):

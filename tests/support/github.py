@@ -101,5 +101,7 @@ class GitHub:
             self.comments.append({"id": len(self.comments) + 1, "issue": int(path[1]), "user": {"login": BOT}, **body})
             return 201, self.comments[-1], {}
         item = self.comments[int(path[2]) - 1] if path[1] == "comments" else self.issues[int(path[1]) - 1]
+        if item.get("state") == "deleted":
+            return 410, {"message": "This issue was deleted"}, {}
         item.update(body)
         return 200, item, {}

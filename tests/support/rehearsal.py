@@ -177,7 +177,7 @@ def rehearse(project, index, github, quiet):
     rest_of = len(github.writes)
     stage.commit(1)
     night()
-    assert ([issue["state"] for issue in github.ours()], len(github.writes)) == (["closed"] * 3, rest_of + 1)
+    assert ([issue["state"] for issue in github.ours()], len(github.writes)) == (["closed"] * 3, rest_of + 2)
     rest()
     for _ in range(quiet // 2):
         night()

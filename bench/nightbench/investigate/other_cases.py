@@ -10,7 +10,7 @@ from nightbench.investigate.confirming import narrowed, require_own_pool, stored
 from nightbench.investigate.explaining import with_cause
 from nightbench.judge.cases import Checked
 from nightbench.judge.incidents import add_paired
-from nightbench.judge.night import Night
+from nightbench.judge.night import Judged, Night
 from nightbench.measure.request import Request
 from nightbench.model.incident import Change, Incident, Kind, Retest, State
 from nightbench.model.run import comes_and_goes
@@ -18,41 +18,40 @@ from nightbench.model.series import RunInfo
 from nightbench.model.verdict import Outcome, Verdict
 
 
-def _ends(incident: Incident, night: Night) -> tuple[RunInfo, RunInfo] | None:
-    """The runs between which its culprit was found, while the history has them."""
+def _traced(incident: Incident, night: Night) -> tuple[Change, RunInfo, RunInfo] | None:
+    """The slowdown that has a culprit, and the runs between which that was found, while the history has them."""
     found = incident.findings.bisection
-    traced = next((change for change in incident.open if change.series == incident.findings.traced), None)
-    if not (found and traced and traced.kind is Kind.WORSE and not found.is_spread):
+    change = next((change for change in incident.open if change.series == incident.findings.traced), None)
+    if not (found and change and change.kind is Kind.WORSE and not found.is_spread):
         return None
-    good, bad = (night.histories.by_id.get(run.id) for run in incident.ends_of(traced))
-    return (good, bad) if good and bad else None
+    good, bad = (night.histories.by_id.get(run.id) for run in incident.ends_of(change))
+    return (change, good, bad) if good and bad else None
 
 
 def other_suspects(incident: Incident, night: Night) -> list[Checked]:
-    """The incident's other series, and those of its bad run that the history cannot clear."""
-    if not (ends := _ends(incident, night)):
+    """The incident's other cases, and those of its bad run that neither the history nor pairs have cleared."""
+    if not ((ends := _traced(incident, night)) and (found := incident.findings.bisection)):
         return []
-    (good, bad), found = ends, []
-    has_steps_between = len(incident.findings.bisection.steps if incident.findings.bisection else ()) > 2
-    for judged in (judged for judged in night.judged.values() if night.shows(judged)):
-        runs = [point.run for point in judged.pooled_points if point.values]
-        for checked in judged.checks if good in runs and any(p.run is bad for p in judged.line.points) else ():
-            own = checked.own
-            if own.head is None or own.muted or comes_and_goes(own.metric or ""):
-                continue
-            if member := _member(incident, checked):
-                is_known = member.paired and not has_steps_between
-                is_suspect = not is_known and member.series.title != _traced_title(incident)
-            else:
-                reported = (c for _, c in night.changes_in_pool(judged, own.metric) if c.state is not State.MENDED)
-                is_reported = any(change.bad_end.time > good.time for change in reported)
-                is_suspect = (own.blind or own.verdict is Outcome.INCONCLUSIVE) and not is_reported
-            found += [checked] if is_suspect and night.chooses(judged.line.history, own.metric) else []
-    return found
+    traced, good, bad = ends
 
+    def is_suspect(checked: Checked, judged: Judged) -> bool:
+        own = checked.own
+        if own.head is None or own.muted or own.title == traced.series.title or comes_and_goes(own.metric or ""):
+            return False
+        if member := _member(incident, checked):
+            return not member.paired or len(found.steps) > 2  # else pairs have compared these very builds
+        others = (c for _, c in night.changes_in_pool(judged, own.metric) if c.state is not State.MENDED)
+        is_unclear = not traced.paired if own.blind else own.verdict is Outcome.INCONCLUSIVE
+        return is_unclear and not any(change.bad_end.time > good.time for change in others)
 
-def _traced_title(incident: Incident) -> str | None:
-    return incident.findings.traced.title if incident.findings.traced else None
+    return [
+        checked
+        for judged in night.judged.values()
+        if any(p.run is bad and p.values for p in judged.line.points)
+        and any(p.run is good for p in judged.pooled_points)
+        for checked in judged.checks
+        if is_suspect(checked, judged) and night.chooses(judged.line.history, checked.own.metric)
+    ]
 
 
 def _member(incident: Incident, checked: Checked) -> Change | None:
@@ -61,9 +60,9 @@ def _member(incident: Incident, checked: Checked) -> Change | None:
 
 def measure_on_culprit(incident: Incident, suspects: list[Checked], night: Night, runtime: Runtime) -> None:
     """What is slower there is confirmed, and joins the incident if it was not in it."""
-    ends, found = _ends(incident, night), incident.findings.bisection
+    ends, found = _traced(incident, night), incident.findings.bisection
     assert ends and found
-    (good, bad), margin = ends, math.log1p(night.rules.min_change)
+    (_, good, bad), margin = ends, math.log1p(night.rules.min_change)
     require_own_pool(bad, night)
     stored, results = stored_sides(good, bad, runtime), runtime.settings.results
     candidates = {

@@ -19,8 +19,9 @@ def find_pools(histories: Sequence[CaseHistory]) -> dict[CaseHistory, list[CaseH
         namesakes.setdefault((key.setting.repo, key.setting.env, machine, key.fingerprint), []).append(history)
     pools: dict[CaseHistory, list[CaseHistory]] = {}
     for alike in namesakes.values():
-        for one, other in itertools.combinations(alike, 2):
-            if _differ_only_in_cpu(one, other) and not (_runs_beside(one, other) or _runs_beside(other, one)):
+        shared = [history for history in alike if alike[1:] and not _is_dedicated(history, alike)]
+        for one, other in itertools.combinations(shared, 2):
+            if _differ_only_in_cpu(one, other):
                 pools.setdefault(one, []).append(other)
                 pools.setdefault(other, []).append(one)
     return pools
@@ -32,9 +33,10 @@ def _differ_only_in_cpu(one: CaseHistory, other: CaseHistory) -> bool:
     return is_other_cpu and not mine.on_any_cpu().differs_in(theirs.on_any_cpu())
 
 
-def _runs_beside(one: CaseHistory, other: CaseHistory) -> bool:
-    """Two dedicated hosts each measure every night's build, where a pool measures it once."""
-    own, theirs = [point.run for point in one.points[-_NIGHTS_TO_TELL:]], [point.run for point in other.points]
+def _is_dedicated(history: CaseHistory, alike: Sequence[CaseHistory]) -> bool:
+    """A dedicated host measures each night's build beside the others, where a pool measures it once."""
+    own = [point.run for point in history.points[-_NIGHTS_TO_TELL:]]
+    theirs = [point.run for other in alike for point in other.points if point.run.cpu != own[0].cpu]
 
     def has_twin(run: RunInfo) -> bool:
         return any(twin.build == run.build and abs(twin.time - run.time) < _ONE_NIGHT for twin in theirs)

@@ -185,15 +185,15 @@ class MetricJudge:
             verdict = line.change(Kind.WORSE, verdict, runs[result.start - 1], runs[result.start], runs[-1]).verdict
         changes: list[Change] = []
         for shift in reversed(result.unmended):
-            own, newest = verdict, runs[-1]
+            own, newest, end = verdict, runs[-1], len(runs)
             if changes:
                 own = dataclasses.replace(verdict, base=scale.value(shift.before), head=scale.value(shift.after))
                 reason = "it is not mended, and a later shift came on top of it"
                 own = dataclasses.replace(own, ratio=_ratio(own), interval=None, reason=reason)
-                newest = runs[max(shift.start, result.unmended[-len(changes)].start - 1)]
+                newest = runs[(end := max(shift.start + 1, result.unmended[-len(changes)].start)) - 1]
             change = line.change(Kind.WORSE, own, runs[shift.start - 1], runs[shift.start], newest)
             change.gradual, change.min_change = shift.gradual, min_change
-            change.settled = runs[floor_for(costs, shift, min_change)].time
+            change.settled = runs[floor_for(costs[:end], shift, min_change)].time  # a later one is not accepted with it
             changes.insert(0, change)
         return changes[-1].verdict if changes else verdict, changes
 

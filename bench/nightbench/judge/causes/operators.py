@@ -107,7 +107,9 @@ def replacements(ledger: Ledger) -> Iterator[Lead]:
 
 
 def single_operators(ledger: Ledger) -> Iterator[Lead]:
-    for part in ledger.claim(lambda part: part.change in (*OF_CALLS, Change.KERNELS)):
+    """The longest first, as that one is named where the profile's times are too noisy to rank them."""
+    changed = ledger.claim(lambda part: part.change in (*OF_CALLS, Change.KERNELS))
+    for part in sorted(changed, key=lambda part: -max(part.base.seconds, part.head.seconds)):
         base, head = part.base, part.head
         if part.change is Change.KERNELS:
             old = next((name for name in base.kernels if name not in head.kernels), "none")
