@@ -138,6 +138,18 @@ def test_a_runner_that_is_merely_slower_is_no_incident(pool, cpus):
     assert (pool.night(), len(pool.last["dismissed"])) == ([], 1)
 
 
+def test_another_model_does_not_dismiss_what_a_quiet_machine_saw(pool):
+    pool.cpus, pool.loads = "A", [1] * 8 + [1.5]
+    pool.cases(a=10)
+    for _ in range(9):
+        pool.bench()
+    pool.cpus = "B"
+    assert pool.triage() == ["opened"]
+    assert "another CPU model" in pool.last["incidents"][0]["not_done"][0]
+    pool.cpus, pool.project.env["LOAD"] = "A", "1"
+    assert pool.triage() == ["closed"]
+
+
 def test_a_regression_that_each_model_of_a_quiet_pool_sees_is_one_incident(project, github, pool):
     pool.loads = [1, 1.3, 2]  # each model has a speed of its own
     pool.cases(a=10)

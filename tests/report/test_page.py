@@ -8,7 +8,7 @@ import pytest
 from support import eventful
 from support.browser import DESKTOP, PHONE, chromium, load, new_page, swipe
 from support.eventful import DRIFT, FASTER, HOSTILE, NIGHTS, SLOWER, date_of, store_comparison, store_eventful
-from support.histories import case, store_nights, store_run
+from support.histories import case, days_ago, store_nights, store_run
 from support.in_process import InProcess
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
@@ -289,6 +289,20 @@ def test_an_incident_whose_runs_are_gone_is_still_shown(page, project):
 
 
 @pytest.mark.in_process
+def test_blind_series_are_named_and_a_pools_other_models_are_not_missing(page, project):
+    for night in range(21):
+        cases = [case("noisy", 10 + night * 7 % 5), case("quiet", 10)]
+        store_run(
+            project.results, days_ago(21) + night, cases, None, machine={"cpu": "ABC"[night % 3], "host": "runner"}
+        )
+    load(page, written(project))
+    assert texts(page, "h1") == ["No incident"]
+    page.get_by_text("1 blind series").click()
+    assert has_all(texts(page, "#blind-series")[0], "s/noisy: time", "sees a slowdown from")
+    open_case(page, project.root / "report.html", "s/quiet")
+    assert "sees a slowdown from 2.0%" in texts(page, "#verdicts")[0]
+
+
 def test_a_csv_without_dates_is_drawn_in_the_order_of_its_runs(page, project):
     rows = "".join(f"__proto__,{run},{10 + 3 * (run > 11) + run % 2 / 100},lower\n" for run in range(1, 13))
     report = written(project, "--csv", project.write("h.csv", f"series,run,value,better\n{rows}"))

@@ -108,13 +108,15 @@ def check_document(night: Night) -> dict[str, object]:
 
 def describe_blind(night: Night) -> list[str]:
     """A sentence, and then one line for each of the blindest series. Empty if the history sees all that matters."""
-    if not (blind := [checked.own for checked in night.blind]):
+    if not (checks := night.blind):
         return []
+    blind = [checked.own for checked in checks]
     with_place = len({verdict.where for verdict in blind}) > 1
     lines = [f"{text.name_of(v)}{f' ({v.where})' if with_place else ''}: {text.sight(v)}" for v in blind[:_MOST_BLIND]]
     if more := len(blind) - len(lines):
         lines.append(f"and {more:,} more. --json has them all")
-    remedy = "" if night.acceptances is None else " `triage` measures such series in pairs."
+    is_repeatable = any(not checked.line.points[-1].run.ingested for checked in checks)
+    remedy = " `triage` measures those of `bench` in pairs." if is_repeatable else ""
     return [f"Blind: in {counted(len(blind), 'series')}, the history can miss a change that matters.{remedy}", *lines]
 
 

@@ -22,6 +22,7 @@ function outcome(environment, run) {
     "not built": ["bad", el("span.bad.clamp", {}, why || "the environment did not build")],
     missing: ["warn", [el("b.warn", {}, "missing: "), `it stored no run this night; ${since}`, why && ` (${why})`]],
     overdue: ["warn", [el("b.warn", {}, "overdue: "), since]],
+    relieved: ["plain", `another CPU model of its pool has run since; ${since}`],
     retired: ["plain", `retired; ${since}`],
   }[environment.state];
 }

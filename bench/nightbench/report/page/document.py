@@ -49,13 +49,15 @@ def describe_environments(night: Night, cases: Cases) -> list[dict[str, Any]]:
     latest = max((runs[-1].time for runs in counted.values() if runs[-1].line is None), default=0.0)
     overdue = {judged.newest for judged in night.judged.values() if judged.is_overdue}
     retired = {judged.newest for judged in night.judged.values() if judged.is_retired}
+    relieved = {judged.newest for judged in night.judged.values() if judged.elsewhere}
+    states = dict.fromkeys(relieved, "relieved") | dict.fromkeys(retired, "retired")
     names = place_names(list(counted))
     return [
         {
             "name": names[place],
             "hardware": place.hardware,
             "run": cases.run_numbers[runs[-1].id],
-            "state": "retired" if runs[-1] in retired else _state(runs, latest, runs[-1] in overdue),
+            "state": states.get(runs[-1]) or _state(runs, latest, runs[-1] in overdue),
             **_counts(cases, {run for run in runs if runs[-1].time - run.time < _ONE_NIGHT}),
         }
         for place, runs in sorted(counted.items())
