@@ -47,6 +47,18 @@ def main_verdict(result, code):
 
 @pytest.mark.slow
 @pytest.mark.in_process
+def test_two_commits_with_the_same_packages_share_one_installation(project, index, nightlies):
+    add_nightly(index, 0, 10)
+    for cost in (10, 20):
+        cost_suite(project, "import torch; from amount import COST")
+        project.write("suites/amount.py", f"COST = {cost}")
+        commit_all(project.root)
+    verdict = main_verdict(project.invoke("compare", "--env=nightly-cpu", "--base=git:HEAD~1", "--json"), 9)
+    assert (round(verdict["ratio"], 1), len(list(project.cache.glob("envs/nightly-*")))) == (2, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.in_process
 def test_two_dates_are_measured_in_random_pairs_until_clear(project, index, nightlies):
     cost_suite(project, "from torch import COST", wall_time={"min_change": 0.9})
     for days_ago, cost in ((2, 10), (1, 10), (0, 11)):

@@ -17,7 +17,7 @@ SCRIPT = """
     import json, os, random, sys
     sys.path.insert(0, "..")
     import torch, model
-    cost = torch.COST * model.COST * float(os.environ.get("DISTURBANCE", 1)) * random.gauss(1, 0.002)
+    cost = torch.COST * model.COST * float(os.environ.get("DISTURBANCE", 1)) * random.gauss(1, 0.0005)
     json.dump({"time_ms": cost}, open(sys.argv[1] + "/out.json", "w"))
 """
 # Without a pool, the other tests' load must not flag a night, which would hold its verdict back.
