@@ -196,11 +196,66 @@ def test_another_machine_of_the_matrix_is_not_judged_here(pool):
     assert ("the machine arm" in left["reason"], len(pool.last["incidents"])) == (True, 1)
 
 
-def test_a_base_that_cannot_be_rebuilt_is_reported_and_given_up_on_the_second_night(project, pool):
+def lose_commit(project, sha):
+    """As a rebase does."""
+    for record in project.results.glob("*/run.json"):
+        record.write_text(record.read_text().replace(sha, sha[::-1]))
+
+
+def test_an_older_build_stands_in_for_one_that_is_gone(project, pool):
+    pool.cases(a=10)
+    for _ in range(2):
+        pool.night(a=10)
+    lose_commit(project, pool.sha)
+    assert (pool.night(a=15), pool.last["not_judged"]) == (["opened"], [])
+
+
+def test_a_base_that_is_gone_is_reported_and_given_up_and_a_mend_still_closes(project, pool):
+    first = pool.cases(a=10)
+    assert [pool.night(), pool.night(a=13)] == [[], ["opened"]]
+    for sha in (first, pool.sha):
+        lose_commit(project, sha)
+    for note in project.results.glob("incidents/*.json"):
+        note.write_text(note.read_text().replace(first, first[::-1]))
+    assert (pool.night(a=13), "no such commit" in pool.last["not_judged"][0]["reason"]) == ([], True)
+    assert (pool.night(a=10), pool.night(), pool.last["not_judged"]) == (["closed"], [], [])
+
+
+def test_neither_a_larger_min_change_nor_an_exclusion_ends_what_pairs_have_found(project, pool):
+    pool.cases(a=10)
+    assert [pool.night(), pool.night(a=13)] == [[], ["opened"]]
+    project.invoke("exclude", "--run", pool.last["incidents"][0]["since"], "--why=a test").expect(0)
+    pool.commit(a=11.5)
+    pool.bench()
+    assert [pool.triage("--min-change=20%"), pool.triage(), len(pool.last["incidents"])] == [[], [], 1]
+
+
+def test_stacked_slowdowns_keep_their_figures_and_are_accepted_together(project, pool):
+    pool.cases(a=10)
+    assert [pool.night(a=cost) for cost in (10, 12, 18, 15)] == [[], ["opened"], ["opened"], []]
+    assert [round(incident["worst"]["ratio"], 2) for incident in pool.last["incidents"]] == [1.5, 1.2]
+    project.invoke("check", "--accept", pool.last["incidents"][0]["id"]).expect(0)
+    assert pool.triage() == ["closed", "closed"]
+
+
+@pytest.mark.parametrize("how", ["shards", "late"])
+def test_one_commit_is_one_issue_also_across_runs_and_nights(github, pool, how):
+    pool.cases(a=10, b=10)
+    for costs in ({}, {"a": 12, "b": 15}):
+        pool.commit(**costs)
+        for flags in [["--shard=1/2"], ["--shard=2/2"]] if how == "shards" else [[]]:
+            pool.bench(*flags)
+        pool.triage(*(["--where=case=name=a"] if how == "late" else []))
+    assert pool.night(a=12) == (["updated"] if how == "late" else [])
+    [issue] = github.ours()
+    assert "2 cases, up to +50.0%" in issue["title"]
+
+
+def test_a_failure_on_a_models_first_night_is_traced_from_another_models_run(project, github, pool):
     pool.cases(a=10)
     pool.night()
-    [first] = project.runs()
-    record = project.results / first["id"] / "run.json"
-    record.write_text(record.read_text().replace(first["source"]["sha"], "0" * 40))
-    assert (pool.night(a=10), "no such commit" in pool.last["not_judged"][0]["reason"]) == ([], True)
-    assert pool.night(a=12) == ["opened"]
+    project.write("suites/report.sh", "exit 1")
+    broken = pool.commit()
+    pool.on("B")
+    project.bench("--suite=s").expect(6)
+    assert (pool.triage(), f"the commit {broken[:10]}" in github.ours()[0]["title"]) == (["opened"], True)

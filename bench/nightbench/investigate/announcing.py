@@ -41,24 +41,27 @@ class Announcer:
         return problems
 
     def _announce(self, incident: Incident, told: Delivery | None, target: Target) -> None:
-        news = incident.state, incident.news
+        news, series = (incident.state, incident.news), [change.series for change in incident.standing]
+        confirmed = {change.series for change in incident.standing if incident.state_of(change) is State.CONFIRMED}
+        has_grown = bool(told and told.series and confirmed.difference(told.series))
         if not (told and told.state.is_open):
             send, event = target.open, "opened"
-        elif incident.state is not State.OPEN and news != (told.state, told.culprit or self._culprits[incident]):
+        elif has_grown or (
+            incident.state is not State.OPEN and news != (told.state, told.culprit or self._culprits[incident])
+        ):
             send, event = target.update, "updated"
         else:
             return
         thread, handle = (told.thread, told.handle) if told else (incident.id, None)
         texts = Messages(incident, self._runtime)
         message = Message(thread, texts.title(), list(texts.opening()))
-        self._note(
-            Delivery(incident.id, target.key, thread, send(message, handle), message.title, *news), target, event
-        )
+        handle = send(message, handle)
+        self._note(Delivery(incident.id, target.key, thread, handle, message.title, *news, series), target, event)
 
     def _close(self, incident: Incident, told: Delivery | None, target: Target) -> None:
         if told and told.state.is_open:
-            title = f"{incident.state.capitalize()}: {told.title}"
-            message = Message(told.thread, title, list(Messages(incident, self._runtime).closing()))
+            texts = Messages(incident, self._runtime)
+            message = Message(told.thread, f"{texts.outcome()}: {told.title}", list(texts.closing()))
             target.close(message, told.handle, incident.state is not State.DISMISSED)
             self._note(dataclasses.replace(told, state=incident.state), target, "closed")
 

@@ -73,7 +73,8 @@ class Messages:
 
     def _change(self, change: Change) -> Item:
         verdict, is_confirmed = self.incident.verdict_of(change), self.incident.state_of(change) is State.CONFIRMED
-        words = [name_of(verdict), _size(verdict), "(confirmed side by side)" if is_confirmed else "(unconfirmed)"]
+        size = _size(verdict if change.kind is Kind.WORSE else change.verdict)
+        words = [name_of(verdict), size, "(confirmed side by side)" if is_confirmed else "(unconfirmed)"]
         for there in self.incident.findings.on_culprit or ():
             if (there.title, there.metric) == (verdict.title, verdict.metric):
                 is_worse = there.verdict is Outcome.REGRESSED
@@ -135,6 +136,10 @@ class Messages:
                 words = ["--base", base, "--head", head, "--suite", suite, "--only", only, *settings.results_as_flag]
                 return shlex.join(["nightbench", "compare", *words])
         return None
+
+    def outcome(self) -> str:
+        ends = {change.ending.how for change in self.incident.changes if change.ending}
+        return self.incident.state.capitalize() if ends <= {End.MENDED, End.ACCEPTED} else "Closed"
 
     def closing(self) -> Iterator[Item]:
         if self.incident.state is State.DISMISSED:

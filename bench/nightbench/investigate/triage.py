@@ -10,6 +10,7 @@ from nightbench.history.notes import IncidentNotes
 from nightbench.investigate.bisection.search import NothingToFind, trace_between
 from nightbench.investigate.confirming import measure_again, require_own_pool
 from nightbench.investigate.other_cases import measure_on_culprit, other_suspects
+from nightbench.judge.incidents import join_by_culprit
 from nightbench.judge.night import Night
 from nightbench.machine.host import cpu_model
 from nightbench.measure.upload import history_destinations, send_unsent, upload_runs
@@ -45,12 +46,14 @@ class Triage:
         for incident in self.to_bisect():
             with self._step(incident, "bisect"):
                 self._bisect(incident)
+                if same := join_by_culprit(incident, self._night):
+                    self._save_changes(same, incident)
         for incident in self._night.shown:
             if incident.findings.on_culprit is None and (others := other_suspects(incident, self._night)):
                 with self._step(incident, "measure the other cases of"):
                     measure_on_culprit(incident, others, self._night, self._runtime.with_settings(budget=self._left()))
-                    self._notes.save_changed([incident], with_findings=True)
-                    self._save(incident)
+                    self._notes.save_findings(incident)
+                    self._save_changes(incident)
 
     def _left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:
@@ -72,6 +75,10 @@ class Triage:
 
     def _save(self, incident: Incident) -> None:
         self._notes.save_findings(incident)
+        send_unsent(self._runtime)
+
+    def _save_changes(self, *incidents: Incident) -> None:
+        self._notes.save_changed(incidents, with_findings=True)
         send_unsent(self._runtime)
 
     def _confirm(self, incident: Incident, seconds: float) -> None:

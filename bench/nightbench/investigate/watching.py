@@ -1,6 +1,7 @@
 """Where a history is blind, `triage` compares tonight's build with earlier ones, side by side on this machine."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -31,7 +32,7 @@ class Watch:
     has_news: bool = False  # for the incidents
 
     def __post_init__(self) -> None:
-        self._watchlist = self.notes.watchlist()
+        self._watchlist, self._failed_at = self.notes.watchlist(), dict[Due, float]()
         self.due = due_series(self.night, self._watchlist)
 
     def run(self, seconds_left: Callable[[], float]) -> None:
@@ -75,10 +76,13 @@ class Watch:
             if not (verdict and verdict.has_compared and verdict.verdict is not Outcome.MISSING):
                 reason = verdict.reason if verdict else why or "the case did not run on both sides"
                 self.not_judged[due.own.series] = f"it could not be compared with the run {base.id}: {reason}"
+                self._failed_at.setdefault(due, base.time)
                 is_settled = due.note_failure()
             elif is_settled := due.answer(verdict, this_cpu(head)):
                 if verdict.verdict is Outcome.INCONCLUSIVE and due.is_clear(verdict):
                     verdict = verdict.held_back("a slowdown that matters is ruled out")
+                if base.time <= self._failed_at.get(due, math.inf):  # an older build has stood in, so nothing is lost
+                    self.not_judged.pop(due.own.series, None)
                 self.measured.append((base, head, dataclasses.replace(verdict, series=due.own.series)))
             else:
                 self.not_judged[due.own.series] = f"against the run {base.id}, {verdict.reason}"

@@ -78,11 +78,47 @@ def add_paired(night: Night, judged: Judged, new: Change, cpu: str, incident: In
         other.changes.remove(old)
         incident = incident or (other if other.deliveries else None)
     name = _identifier(dataclasses.replace(new, gradual=False), ())
+    incident = incident or next((other for other in night.incidents if _has_same_builds(other, new, night)), None)
     incident = incident or next((other for other in night.incidents if other.id == name), Incident(name))
     new.paired = new.is_shown = True
     new.verdict = new.verdict.noting("found in pairs")
     _add(night, judged, new, incident)
     incident.findings.note(Retest(new.series, State.CONFIRMED, new.verdict, new.first_bad, cpu))
+
+
+def _place_of(change: Change, night: Night) -> object:
+    """Its environment, on its machine or its pool."""
+    setting, run = change.series.setting, night.histories.by_id.get(change.first_bad.id)
+    return setting.on_any_cpu() if run and setting.hardware == run.cpu else setting, run and run.machine, change.branch
+
+
+def _has_same_builds(incident: Incident, new: Change, night: Night) -> bool:
+    """A night may be several runs, as one for each shard."""
+
+    def builds(change: Change) -> object:
+        return change.last_good and change.last_good.build, change.first_bad.build, _place_of(change, night)
+
+    return any(change.paired and builds(change) == builds(new) for change in incident.open)
+
+
+def join_by_culprit(incident: Incident, night: Night) -> Incident | None:
+    """Moves an incident that nobody has heard of into an open one with the same culprit, and returns that."""
+
+    def culprit(of: Incident) -> object:
+        if not (of.open and (found := of.findings.bisection)) or found.is_spread or found.untested:
+            return None
+        return found.last_good.commit, found.first_bad.commit, found.packages, _place_of(of.open[0], night)
+
+    own = None if incident.deliveries else culprit(incident)
+    if same := next(
+        (other for other in night.incidents if other is not incident and own and culprit(other) == own), None
+    ):
+        for change in incident.changes:
+            _add(night, night.judged_for(change), change, same)
+        for retest in incident.findings.retests:
+            same.findings.note(retest)
+        incident.changes, incident.findings = [], Findings()
+    return same
 
 
 def _others_in_pool(change: Change, judged: Judged, night: Night) -> list[tuple[Incident, Change]]:
@@ -124,6 +160,9 @@ def _is_echo(new: Change, judged: Judged, night: Night) -> bool:
 
 def _place_in_pool(change: Change, judged: Judged, night: Night) -> None:
     change.is_pooled = bool(judged.pool)
+    if change.kind in (Kind.FAILED, Kind.NOT_BUILT) and not change.last_good:  # as on a model's first night
+        earlier = [point for point in judged.pooled_points if point.run.time < change.first_bad.time]
+        change.last_good = next((point.run for point in reversed(earlier) if mends(point, change.kind, None)), None)
     if change.kind is Kind.WORSE and change.last_good:
         earlier = [point for point in judged.pooled_points if point.run.time < change.first_bad.time]
         change.largest_move = largest_move(earlier, change.series.metric or "")
@@ -181,8 +220,11 @@ def _is_back(change: Change, point: Point, line: Line) -> bool:
 def _conclude(change: Change, incident: Incident, judged: Judged, night: Night, excluded: Collection[str]) -> None:
     """Sets the state that a stored change has unless the history shows it again. An acceptance can be undone."""
     line, kind, metric = judged.line, change.kind, change.series.metric
+    acceptances = line.accepted(kind, metric, change.branch)
+    if kind is Kind.WORSE:
+        acceptances += [found for history in judged.pool for found in night.levels_accepted(history, metric)]
     accepted = {
-        End.ACCEPTED: any(found.until >= change.first_bad.time for found in line.accepted(kind, metric, change.branch)),
+        End.ACCEPTED: any(found.until >= change.first_bad.time for found in acceptances),
         End.UNJUDGED: metric in line.history.metrics and not line.history.metrics[metric].better,
         End.RETIRED: judged.is_retired,
         End.MUTED: change.verdict.matches(night.rules.mute),
@@ -190,7 +232,7 @@ def _conclude(change: Change, incident: Incident, judged: Judged, night: Night, 
     later = _since(change, line)  # with the first bad run, which may have been resumed since
     if how := next((how for how, holds in accepted.items() if holds), None):
         change.end(Ending(how))
-    elif change.first_bad.id in excluded:
+    elif change.first_bad.id in excluded and not change.paired:  # pairs made no use of that run's values
         change.end(Ending(End.EXCLUDED), later[-1].run.time if later else change.first_bad.time)
     elif not _needs_pairs(change, incident) and (good := _first_good(change, later, judged)):
         change.end(_mend(change, good, judged), max(point.run.time for point in (good, *later)))
@@ -283,7 +325,9 @@ def _identifier(change: Change, incidents: Iterable[Incident]) -> str:
 def _drop_outdated_findings(incident: Incident, excluded: Collection[str]) -> None:
     """Where the traced series is mended and others are not, they have another cause."""
     findings, starts = incident.findings, {change.series: change.first_bad.time for change in incident.open}
-    retests = [r for r in findings.retests if r.bad.id not in excluded and r.bad.time >= starts.get(r.series, math.inf)]
+    paired = {change.series for change in incident.open if change.paired}
+    valid = (retest for retest in findings.retests if retest.bad.id not in excluded or retest.series in paired)
+    retests = [retest for retest in valid if retest.bad.time >= starts.get(retest.series, math.inf)]
     is_traced = any(retest.series == findings.traced for retest in retests)
     incident.findings = dataclasses.replace(findings, retests=retests) if is_traced else Findings(retests)
 

@@ -155,8 +155,9 @@ class Night:
         found = (pair for history in (judged.line.history, *judged.pool) for pair in self.stored.get(history, ()))
         return [(incident, c) for incident, c in found if c.series.metric == metric and c in incident.changes]
 
-    def acceptances_in_pool(self, history: CaseHistory, metric: str | None) -> list[Acceptance]:
-        found = (each for other in (history, *self._pools.get(history, ())) for each in self._accepted.get(other, ()))
+    def levels_accepted(self, history: CaseHistory, metric: str | None) -> list[Acceptance]:
+        """On the default branch."""
+        found = self._accepted.get(history, ())
         return [each for each in found if (each.kind, each.series.metric, each.branch) == (Kind.WORSE, metric, None)]
 
     @property

@@ -16,7 +16,7 @@ from nightbench.model.watch import Watched
 from nightbench.stats.history import FEWEST_RUNS
 
 _OLDEST_ANCHOR = 30 * DAY  # PyTorch deletes its nightlies after about two months
-_ONE_DRIFT = 10 * DAY
+_ONE_DRIFT, _OLDER_BUILDS_TRIED = 10 * DAY, 2
 _DOUBT_PER_STEP = 0.25  # of the smallest change that matters, so the anchor is measured at every fourth build at least
 
 
@@ -65,7 +65,8 @@ class Due:
         self, night: Night, judged: Judged, own: Verdict, followed: list[tuple[Incident, Change]], was: Watched | None
     ) -> None:
         self._night, self._judged, self.own, self._followed = night, judged, own, followed
-        self._to_recheck = list(followed)
+        self._to_recheck, self._failed_builds, self._floor = list(followed), set[str](), -math.inf
+        self._may_give_up = bool(was and was.failed_on not in (None, judged.newest.id))
         self._move: Verdict | None = None  # tonight's comparison that made a recheck due
         self._min_change = judged.line.history.metrics[str(own.metric)].min_change or night.rules.min_change
         self._margin, self.tonight = math.log1p(self._min_change), judged.line.points[-1].run
@@ -84,8 +85,10 @@ class Due:
             state.last = max(self._runs[state.last], self._newest_clean(), key=lambda run: run.time).id
         # What has been reported or accepted is not found a second time.
         told = [retest.bad.time for incident, change in self._followed if (retest := incident.retest_of(change))]
-        told += [found.until for found in self._night.acceptances_in_pool(line.history, self.own.metric)]
+        for history in (line.history, *self._judged.pool):
+            told += [found.until for found in self._night.levels_accepted(history, self.own.metric)]
         floor = next((run for run in reversed(runs) if run.time <= max(told, default=-math.inf)), runs[0])
+        self._floor = floor.time
         if self._runs[state.last].time < floor.time:
             state.last = floor.id
         if self._runs[state.anchor].time < floor.time:
@@ -115,9 +118,19 @@ class Due:
     @property
     def base(self) -> RunRef | None:
         """The last build that was judged; then the anchor; then the last good build of each open incident."""
-        if self._is_stepping or self._needs_anchor:
-            return self._newest_alike(self.state.last if self._is_stepping else self.state.anchor)
+        if self._is_stepping:
+            return next((run for run in self._stand_ins() if run.build not in self._failed_builds), None)
+        if self._needs_anchor:
+            return self._newest_alike(self.state.anchor)
         return self._to_recheck[0][1].last_good if self.state.recheck_since and self._to_recheck else None
+
+    def _stand_ins(self) -> list[RunInfo]:
+        """The last build; older ones, if it cannot be repeated; and on a second such night, newer ones."""
+        last = self._newest_alike(self.state.last)
+        builds = {run.build: run for run in self._runs.values() if run.build != self.tonight.build}
+        runs = sorted((run for run in builds.values() if run.time >= self._floor), key=lambda run: run.time)
+        older, newer = [run for run in runs if run.time < last.time], [run for run in runs if run.time > last.time]
+        return [last, *older[::-1][:_OLDER_BUILDS_TRIED], *(newer if self._may_give_up else ())]
 
     def is_clear(self, verdict: Verdict, margins: float = 1) -> bool:
         """Whether it has a verdict, or a slowdown of so many times the smallest that matters is ruled out."""
@@ -133,9 +146,12 @@ class Due:
             self._note_step(verdict, cpu)
         else:
             self._note_recheck(verdict, cpu)
-        if not self.base:
-            self.state.recheck_since, self.state.is_owed, self.state.failed_on = None, False, None
+        self._note_if_done()
         return True
+
+    def _note_if_done(self) -> None:
+        if not (self._is_stepping or self.base):
+            self.state.recheck_since, self.state.is_owed, self.state.failed_on = None, False, None
 
     def _note_step(self, verdict: Verdict, cpu: str) -> None:
         state, base, is_gradual = self.state, self.base, not self._is_stepping
@@ -168,27 +184,45 @@ class Due:
 
     def _note_recheck(self, verdict: Verdict, cpu: str) -> None:
         incident, change = self._to_recheck.pop(0)
-        if verdict.verdict is not Outcome.REGRESSED and verdict.worst_case < change.verdict.worsening:
-            before, move = self._runs.get(str(self.state.recheck_since)), self._move
-            packages = differing_packages(before.packages, self.tonight.packages) if before else {}
-            values = [move.base, move.head] if move else [None, None]
-            change.paired = True
-            change.end(Ending(End.MENDED, before, self.tonight, values, verdict.unit, packages), self.tonight.time)
-        elif verdict.verdict is Outcome.REGRESSED and change.paired:
+        # Tonight's --min-change may be larger than the one that found it.
+        is_small = verdict.worsening < math.log1p(min(change.min_change or math.inf, self._min_change))
+        if verdict.verdict is not Outcome.REGRESSED and is_small and verdict.worst_case < change.verdict.worsening:
+            self._mend(change)
+        elif verdict.verdict is Outcome.REGRESSED and change.paired and self._is_newest_drift_or_alone(change):
             figures = {name: getattr(verdict, name) for name in ("ratio", "interval", "base", "head", "reason")}
             change.verdict = dataclasses.replace(change.verdict, **figures, cause=verdict.cause or change.verdict.cause)
             incident.findings.note(Retest(change.series, State.CONFIRMED, change.verdict, change.newest, cpu))
             if change.gradual:
                 incident.findings.forget_bisection()
 
+    def _is_newest_drift_or_alone(self, change: Change) -> bool:
+        """Otherwise tonight's figure holds other incidents too."""
+        return len(self._followed) == 1 or (change.gradual and change.newest is self.tonight)
+
+    def _mend(self, change: Change) -> None:
+        before, move = self._runs.get(str(self.state.recheck_since)), self._move
+        packages = differing_packages(before.packages, self.tonight.packages) if before else {}
+        values = [move.base, move.head] if move else [None, None]
+        change.paired = True
+        change.end(Ending(End.MENDED, before, self.tonight, values, self.own.unit, packages), self.tonight.time)
+
     def note_failure(self) -> bool:
-        """A base that fails on two nights is given up, as its nightly may have expired. Says whether it was."""
-        state, base = self.state, self.base
-        if state.failed_on in (None, self.tonight.id):
-            state.failed_on = self.tonight.id
-        elif self._is_stepping:
-            previous = next(run for run in reversed(self._runs.values()) if run.build != self.tonight.build)
-            state.last, state.anchor, state.drift, state.steps = previous.id, previous.id, 0.0, 0
-        elif self._needs_anchor:
+        """Says whether it can go on. A base that fails on two nights is given up, as its nightly may have expired."""
+        state, base, move = self.state, self.base, self._move
+        assert base
+        state.failed_on = state.failed_on or self.tonight.id
+        if self._is_stepping:
+            self._failed_builds.add(base.build)
+        elif self._needs_anchor and self._may_give_up:
             state.anchor, state.drift, state.steps = state.last, 0.0, 0
+        elif not self._needs_anchor:
+            change = self._to_recheck[0][1]
+            is_undone = (
+                move and move.verdict is Outcome.IMPROVED and change.verdict.worsening + move.worsening < self._margin
+            )
+            if is_undone:
+                self._mend(change)
+            if is_undone or self._may_give_up:
+                del self._to_recheck[0]
+        self._note_if_done()
         return self.base is not base

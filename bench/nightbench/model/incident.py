@@ -187,6 +187,7 @@ class Delivery:
     title: str
     state: State
     culprit: str | None = None  # as `Incident.news`
+    series: Sequence[SeriesKey] | None = None  # that it named
 
 
 @dataclass(eq=False)
