@@ -9,7 +9,7 @@ from nightbench.investigate import commits
 from support.github import TOKEN
 from support.project import commit_all, git
 
-pytestmark = [pytest.mark.in_process, pytest.mark.slow]
+pytestmark = [pytest.mark.in_process, pytest.mark.slow, pytest.mark.usefixtures("few_pairs")]
 
 
 @pytest.mark.parametrize(

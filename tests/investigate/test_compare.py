@@ -47,7 +47,7 @@ def main_verdict(result, code):
 
 @pytest.mark.slow
 @pytest.mark.in_process
-def test_two_commits_with_the_same_packages_share_one_installation(project, index, nightlies):
+def test_two_commits_with_the_same_packages_share_one_installation(project, index, nightlies, few_pairs):
     add_nightly(index, 0, 10)
     for cost in (10, 20):
         cost_suite(project, "import torch; from amount import COST")

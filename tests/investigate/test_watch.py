@@ -53,7 +53,7 @@ class Pool:
 
 
 @pytest.fixture
-def pool(project, github, monkeypatch):
+def pool(project, github, monkeypatch, few_pairs):
     import nightbench.investigate.triage  # noqa: F401
 
     monkeypatch.setattr("nightbench.notify.github_api._BETWEEN_WRITES_SECONDS", 0)
@@ -94,6 +94,12 @@ def test_small_steps_add_up_to_one_incident(github, pool):
         False,
     )
     assert pool.night(a=200) == ["closed"]
+
+
+def test_a_step_at_the_margin_is_not_blamed_for_the_drift_before_it(github, pool):
+    pool.cases(a=200)
+    assert [pool.night(a=cost) for cost in (200, 203, 208)] == [[], [], ["opened"]]
+    assert ("+4.0%" in github.ours()[0]["title"], "the commit" in github.ours()[0]["title"]) == (True, False)
 
 
 def test_small_steps_of_one_night_are_not_blamed_on_one_commit(github, pool):

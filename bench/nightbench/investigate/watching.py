@@ -79,8 +79,8 @@ class Watch:
                 self._failed_at.setdefault(due, base.time)
                 is_settled = due.note_failure()
             elif is_settled := due.answer(verdict, this_cpu(head)):
-                if verdict.verdict is Outcome.INCONCLUSIVE and due.is_clear(verdict):
-                    verdict = verdict.held_back("a slowdown that matters is ruled out")
+                if verdict.verdict is Outcome.INCONCLUSIVE:
+                    verdict = verdict.held_back("no slowdown that matters is shown, and a larger one is ruled out")
                 if base.time <= self._failed_at.get(due, math.inf):  # an older build has stood in, so nothing is lost
                     self.not_judged.pop(due.own.series, None)
                 self.measured.append((base, head, dataclasses.replace(verdict, series=due.own.series)))

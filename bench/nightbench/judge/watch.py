@@ -135,7 +135,14 @@ class Due:
     def is_clear(self, verdict: Verdict, margins: float = 1) -> bool:
         """Whether it has a verdict, or a slowdown of so many times the smallest that matters is ruled out."""
         is_small = abs(verdict.worsening) < self._margin and verdict.worst_case < margins * self._margin
-        return verdict.verdict is not Outcome.INCONCLUSIVE or is_small
+        return verdict.verdict is not Outcome.INCONCLUSIVE or is_small or self._continues_a_drift(verdict)
+
+    def _continues_a_drift(self, verdict: Verdict) -> bool:
+        """A small step after others. The anchor settles them together, and sooner than pairs could settle this one."""
+        has_drifted = self._runs[self.state.anchor].build != self._runs[self.state.last].build
+        has_drifted &= self._is_stepping and self.state.drift >= self._margin / 2
+        is_small = self._margin / 2 <= verdict.worsening < 1.5 * self._margin and verdict.worst_case < 3 * self._margin
+        return has_drifted and is_small
 
     def answer(self, verdict: Verdict, cpu: str) -> bool:
         """Says whether the verdict settles anything. One near the margin does, as the anchor will show if it grows."""
@@ -156,6 +163,8 @@ class Due:
     def _note_step(self, verdict: Verdict, cpu: str) -> None:
         state, base, is_gradual = self.state, self.base, not self._is_stepping
         assert isinstance(base, RunInfo)
+        if self._continues_a_drift(verdict):
+            verdict = verdict.held_back("the anchor decides")
         if base.build == self._runs[state.anchor].build:
             state.drift, state.steps = verdict.worsening, 0
         else:
