@@ -15,6 +15,7 @@ from nightbench.base import masking
 from nightbench.history import evidence as stored
 from nightbench.worker import evidence, traces
 from nightbench.worker.traces import Sampler
+from support.needs import shared
 
 
 @pytest.fixture
@@ -74,16 +75,19 @@ def test_what_cannot_be_had_is_noted_and_raises_nothing(record):
     assert (list(found["lacks"]), "operators" in found, "settings" in found) == (["the profile"], False, True)
 
 
-def test_on_a_gpu_an_operator_has_the_time_of_its_kernels():
-    def event(name, category, start, length, launcher=None):
-        keys = {"ph": "X", "name": name, "cat": category, "tid": category, "ts": start, "dur": length}
-        return keys | {"args": {"External id": launcher}}
+@pytest.mark.parametrize("skew", [0, -500, 2000])  # of the GPU's clock against the host's
+def test_on_a_gpu_an_operator_has_the_time_of_its_kernels(skew):
+    def event(name, category, start, length, correlation=None):
+        thread, start = (7, start + skew) if category == "kernel" else (100, start)
+        keys = {"ph": "X", "name": name, "cat": category, "tid": thread, "ts": start, "dur": length}
+        return keys | {"args": {"correlation": correlation} if correlation else {}}
 
     events = [
         event(traces.CALL, "user_annotation", 0, 1000),
-        event("aten::linear", "cpu_op", 10, 30, 1),
-        event("aten::addmm", "cpu_op", 15, 20, 2),
+        event("aten::linear", "cpu_op", 10, 30),
+        event("aten::addmm", "cpu_op", 15, 20),
         event("cudaLaunchKernel", "cuda_runtime", 20, 5, 2),
+        event("cuLaunchKernel", "cuda_driver", 42, 5, 9),
         event("sm90_gemm", "kernel", 50, 600, 2),
         event("triton_poi_fused_0", "kernel", 650, 100, 9),
     ]
@@ -98,6 +102,23 @@ def test_on_a_gpu_an_operator_has_the_time_of_its_kernels():
         ("aten::linear", "", 0, []),
     ]
     assert found["functions"][0]["seconds"] == pytest.approx(300e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("a100-alexnet", 79), ("a100-ddp", 2700), ("a100-three-streams", 3), ("mi250-train", 14)]
+)
+def test_the_kernels_of_real_traces_find_their_operators(name, kernels):
+    events = json.loads(gzip.decompress((shared("traces") / f"{name}.json.gz").read_bytes()))["traceEvents"]
+    timed = [event for event in events if event.get("ph") == "X"]
+    start, end = min(event["ts"] for event in timed), max(event["ts"] + event["dur"] for event in timed)
+    sampler = Sampler()
+    sampler.calls.append((start / 1e6, end / 1e6))
+    mark = {"ph": "X", "name": traces.CALL, "tid": 0, "ts": start, "dur": end - start}
+    rows = traces.summarise([mark, *events], sampler)["operators"]
+    names = [event["name"][:200] for event in timed if event.get("cat") == "kernel"]
+    assert len(names) == kernels
+    assert {kernel for row in rows if row["name"] not in names for kernel in row["kernels"]} >= set(names)
 
 
 def test_the_file_is_masked_and_cut_to_its_limit_least_needed_first(tmp_path):

@@ -30,6 +30,7 @@ _COMPILER = re.compile(r"/torch/_(dynamo|inductor|functorch)/")
 CALL = "nightbench: one call"
 _OPERATOR = re.compile(r"\w+::[\w.]+")
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
+_LAUNCHES = ("cuda_runtime", "cuda_driver")
 _DTYPES = {"float": "float32", "double": "float64", "half": "float16", "long int": "int64", "long": "int64"}
 _DTYPES |= {"int": "int32", "short int": "int16", "signed char": "int8", "unsigned char": "uint8"}
 _MOST_ROWS, _MOST_SHOWN = 1500, 5000
@@ -131,6 +132,7 @@ class Span:
         self.own = 0.0  # of an operator: its time without the operators that it calls, or on a GPU its kernels' time
         self.within = ""  # the outermost operator around it, which is the one that Python called
         self.kernels: list[str] = []
+        self.launch = self  # of work on a GPU: the host's call that queued it
 
 
 def lower_quartile(values: Sequence[float]) -> float:
@@ -140,8 +142,10 @@ def lower_quartile(values: Sequence[float]) -> float:
 
 def summarise(events: list[dict[str, Any]], sampler: Sampler) -> dict[str, Any]:
     spans = [Span(e) for e in events if e.get("ph") == "X" and e.get("cat") not in ("Trace", "gpu_user_annotation")]
-    spans.sort(key=lambda span: (span.start, span.name != CALL, -span.length))  # a parent before its children
-    marks, starts = [span for span in spans if span.name == CALL], [span.start for span in spans]
+    _find_launches(spans)
+    # A parent before its children, and a kernel after its launch. The kernel's own time says nothing of whose it is.
+    spans.sort(key=lambda span: (span.launch.start, span.name != CALL, span.launch is not span, -span.length))
+    marks, starts = [span for span in spans if span.name == CALL], [span.launch.start for span in spans]
     calls = [spans[bisect.bisect_left(starts, mark.start) : bisect.bisect_right(starts, mark.end)] for mark in marks]
     operators = [_operators(call) for call in calls]
     lengths = [(end - start) * 1e6 for start, end in sampler.calls]
@@ -155,29 +159,37 @@ def summarise(events: list[dict[str, Any]], sampler: Sampler) -> dict[str, Any]:
     }
 
 
+def _find_launches(spans: list[Span]) -> None:
+    """By `correlation`. A kernel's `External id` is its operator's only in some versions of torch."""
+    launches = {span.args.get("correlation"): span for span in spans if span.category in _LAUNCHES}
+    for span in spans:
+        if span.category in _ON_DEVICE and "correlation" in span.args:
+            span.launch = launches.get(span.args["correlation"], span)
+
+
 def _operators(call: list[Span]) -> list[Span]:
     """The operators among one call's spans, with `own`, `within` and `kernels` filled in."""
-    operators = [span for span in call if span.category == "cpu_op" and _OPERATOR.fullmatch(span.name)]
+    operators: list[Span] = []
     open_spans: dict[Any, list[Span]] = defaultdict(list)
-    for span in operators:
-        above = open_spans[span.thread]
-        while above and above[-1].end <= span.start:
+    is_on_gpu = any(span.category in _ON_DEVICE for span in call)
+    for span in call:
+        above = open_spans[span.launch.thread]
+        while above and above[-1].end <= span.launch.start:
             above.pop()
-        span.own, span.within = span.length, above[0].name if above else ""
-        if above:
-            above[-1].own -= span.length
-        above.append(span)
-    if not (kernels := [span for span in call if span.category in _ON_DEVICE]):
-        return operators
-    launchers = {span.args["External id"]: span for span in operators if "External id" in span.args}
-    for span in operators:
-        span.own = 0.0
-    for kernel in kernels:
-        # A generated kernel, or one that a CUDA graph replays, has no operator, and stands for itself.
-        if (launcher := launchers.get(kernel.args.get("External id"), kernel)) is kernel:
-            operators.append(kernel)
-        launcher.own += kernel.length
-        launcher.kernels.append(kernel.name)
+        if span.category in _ON_DEVICE:
+            # A generated kernel, or one that a CUDA graph replays, has no operator, and stands for itself.
+            if (owner := above[-1] if above else span) is span:
+                operators.append(span)
+            owner.own += span.length
+            owner.kernels.append(span.name)
+        elif span.category == "cpu_op" and _OPERATOR.fullmatch(span.name):
+            span.within = above[0].name if above else ""
+            if not is_on_gpu:
+                span.own = span.length
+                if above:
+                    above[-1].own -= span.length
+            above.append(span)
+            operators.append(span)
     return operators
 
 
