@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 from nightbench.checkpoints.config import read_architecture
 from nightbench.worker import compiling, evidence, llama, micro, quantization
@@ -99,6 +100,18 @@ def test_the_gpus_recipes_make_torchaos_configs(card):
 def test_block_sparsity_converts_the_pruned_weights(card):
     model, _ = micro.build("linear", "2x128x128", torch.float32, "cpu")
     assert quantization.sparsify(model, "block")["quantized_layers"] == 1
+
+
+def test_without_torchaos_sparsity_2_4_is_torchs_own_and_block_is_skipped(card, monkeypatch):
+    quantization.recipe_config("int8wo", "cuda", torch.float16)  # imports torchao while it is whole
+    for module in ("torchao.sparsity", "torchao.sparsity.sparse_api"):
+        monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(torch.sparse, "to_sparse_semi_structured", lambda weight: TwoTensor(weight.data, weight.data))
+    model, _ = micro.build("linear", "2x128x128", torch.float16, "cpu")
+    with pytest.raises(Skip, match=r"removed torchao\.sparsity"):
+        quantization.sparsify(model, "block")
+    assert quantization.sparsify(model, "2:4")["quantized_layers"] == 1
+    assert (model[0].weight.a.reshape(-1, 4) != 0).sum(1).max() == 2
 
 
 def test_the_trial_of_the_quantized_kernels_sets_each_rule_beside_what_happened(card, monkeypatch):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -108,11 +108,22 @@ def quantize(model: nn.Module, config: Any, device: str | None = None, skip: nn.
 def sparsify(model: nn.Module, kind: str) -> dict[str, Any]:
     if reason := _why_not_on("cuda", f"{kind} sparsity"):
         raise Skip(reason)
-    api = _torchao("sparsity.sparse_api")
     for layer in _linear_layers(model):
         layer.weight.copy_(pruned(layer.weight, kind))
-    api.sparsify_(model, api.BlockSparseWeightConfig(_BLOCK) if kind == "block" else api.SemiSparseWeightConfig())
+    if kind == "2:4":  # torchao's SemiSparseWeightConfig did just this, until it was removed
+        for layer in _linear_layers(model):
+            layer.weight = nn.Parameter(torch.sparse.to_sparse_semi_structured(layer.weight), requires_grad=False)
+    else:
+        api = _block_sparsity()
+        api.sparsify_(model, api.BlockSparseWeightConfig(_BLOCK))
     return _count_changed(model)
+
+
+def _block_sparsity() -> Any:
+    _torchao("quantization")  # one that does not import at all is a failure
+    if not importlib.util.find_spec("torchao.sparsity"):
+        raise Skip("block sparsity needs torchao 0.18 or earlier: later ones have removed torchao.sparsity")
+    return _torchao("sparsity.sparse_api")
 
 
 def pruned(weight: torch.Tensor, kind: str) -> torch.Tensor:
