@@ -43,7 +43,7 @@ class Announcer:
     def _announce(self, incident: Incident, told: Delivery | None, target: Target) -> None:
         news, series = (incident.state, incident.news), [change.series for change in incident.standing]
         confirmed = {change.series for change in incident.standing if incident.state_of(change) is State.CONFIRMED}
-        has_grown = bool(told and told.series and confirmed.difference(told.series))
+        has_grown = bool(told and told.named and confirmed.difference(told.named))
         if not (told and told.state.is_open):
             send, event = target.open, "opened"
         elif has_grown or (

@@ -187,7 +187,7 @@ class Delivery:
     title: str
     state: State
     culprit: str | None = None  # as `Incident.news`
-    series: Sequence[SeriesKey] | None = None  # that it named
+    named: Sequence[SeriesKey] = ()
 
 
 @dataclass(eq=False)
@@ -239,8 +239,8 @@ class Incident:
         retest = self.retest_of(change)
         if not retest or retest.state is not State.DISMISSED:
             return False
-        if change.verdict.blind or change.reported or change.newest.time <= retest.bad.time:
-            return False  # pairs judge each new build of the first two anyway
+        if change.reported or change.newest.time <= retest.bad.time:
+            return False  # a slowdown that has followed it has an incident of its own
         # A loaded night can hide a small slowdown in a large suspicion, which is all that the pairs ruled out.
         has_shrunk = retest.verdict.doubt is Doubt.CLEARED and retest.verdict.verdict is Outcome.INCONCLUSIVE
         has_shrunk &= change.verdict.worsening <= retest.verdict.worst_case < math.inf
