@@ -30,12 +30,14 @@ _ENDS = {
 
 
 def _size(verdict: Verdict) -> str:
-    """As in `+20.0% (+18.1% to +22.3%), from 10 ms to 12 ms`."""
+    """As in `+20.0% (+18.1% to +22.3%), from 10 ms`. On a busy machine, a second value would contradict the ratio."""
     if verdict.head is None:
         return verdict.reason
-    values = f"from {amount(verdict.base, verdict.unit)} to {amount(verdict.head, verdict.unit)}"
+    was = f"from {amount(verdict.base, verdict.unit)}"
+    if not verdict.ratio:
+        return f"{was} to {amount(verdict.head, verdict.unit)}"
     interval = f" ({' to '.join(map(percent, verdict.interval))})" if verdict.interval else ""
-    return f"{percent(verdict.ratio)}{interval}, {values}" if verdict.ratio else values
+    return f"{percent(verdict.ratio)}{interval}, {was}"
 
 
 @dataclass(frozen=True)
