@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import tomllib
 
 import pytest
 
@@ -179,6 +180,16 @@ def test_a_case_that_the_history_cannot_see_is_measured_on_the_guilty_build(pool
     [incident] = pool.last["incidents"]
     assert ([round(verdict["ratio"], 2) for verdict in incident["on_culprit"]], len(incident["series"])) == ([1.4], 2)
     assert pool.night(a=900) == []
+
+
+def test_a_count_that_rises_from_zero_is_found_and_mended(project, pool):
+    pool.loads = [1]
+    pool.cases(a=0)
+    metrics = {"wall time": {"better": "none"}, "breaks": {"better": "lower"}}
+    suite = tomllib.loads((project.root / "suites/s.toml").read_text())
+    project.write("suites/s.toml", suite | {"metrics": metrics})
+    project.write("suites/report.sh", REPORT.replace("time_ms", "breaks"))
+    assert [pool.night(a=count) for count in (0, 2, 0)] == [[], ["opened"], ["closed"]]
 
 
 def test_an_accepted_slowdown_is_the_new_level(project, github, pool):

@@ -23,7 +23,7 @@ from nightbench.model.verdict import Doubt, differing_packages, worsening_of
 
 _NEARLY_ALL, _FEWEST_CASES = 0.8, 3
 _MUCH_LARGER = 1.5  # than the change that it would repeat, and so it holds another
-_ONE_DRIFT = 10 * DAY  # noise blurs where each series of a drift began, by up to so long
+ONE_DRIFT = 10 * DAY  # noise blurs where each series of a drift began, by up to so long
 
 
 def update_incidents(night: Night, stored: Iterable[Incident], excluded: Collection[str] = ()) -> None:
@@ -313,7 +313,7 @@ def _identifier(change: Change, incidents: Iterable[Incident]) -> str:
     first, setting = change.first_bad, change.series.setting
     for incident in incidents if change.gradual and first.started else ():
         for other in incident.open:
-            is_near = abs(other.first_bad.time - first.time) <= _ONE_DRIFT
+            is_near = abs(other.first_bad.time - first.time) <= ONE_DRIFT
             if other.gradual and is_near and (other.series.setting, other.branch) == (setting, change.branch):
                 return incident.id
     on_branch = [change.branch, setting.env, setting.variant, first.hardware, change.apart]

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from nightbench.base import files
-from nightbench.judge.incidents import add_paired
+from nightbench.judge.incidents import ONE_DRIFT, add_paired
 from nightbench.judge.night import Judged, Night
 from nightbench.model.dates import DAY
 from nightbench.model.incident import Change, End, Ending, Incident, Kind, Retest, State
@@ -16,7 +16,7 @@ from nightbench.model.watch import Watched
 from nightbench.stats.history import FEWEST_RUNS
 
 _OLDEST_ANCHOR = 30 * DAY  # PyTorch deletes its nightlies after about two months
-_ONE_DRIFT, _OLDER_BUILDS_TRIED = 10 * DAY, 2
+_OLDER_BUILDS_TRIED = 2
 _DOUBT_PER_STEP = 0.25  # of the smallest change that matters, so the anchor is measured at every fourth build at least
 
 
@@ -50,12 +50,17 @@ def _candidates(judged: Judged, night: Night) -> Iterator[Verdict]:
             yield from [own] if newest.run.build and night.chooses(line.history, own.metric) else []
 
 
-def _followed(judged: Judged, own: Verdict, night: Night) -> Iterator[tuple[Incident, Change]]:
-    """The confirmed slowdowns whose end tonight's series would not show."""
+def _confirmed(judged: Judged, own: Verdict, night: Night) -> Iterator[tuple[Incident, Change]]:
     for incident, change in night.changes_in_pool(judged, own.metric):
         if change.state is State.OPEN and change.kind is Kind.WORSE and incident.state_of(change) is State.CONFIRMED:
-            is_elsewhere = change.series.setting.differs_in(judged.line.history.key.setting)
-            yield from [(incident, change)] if change.paired or own.blind or is_elsewhere else []
+            yield incident, change
+
+
+def _followed(judged: Judged, own: Verdict, night: Night) -> Iterator[tuple[Incident, Change]]:
+    """The confirmed slowdowns whose end tonight's series would not show."""
+    for incident, change in _confirmed(judged, own, night):
+        if change.paired or own.blind or change.series.setting.differs_in(judged.line.history.key.setting):
+            yield incident, change
 
 
 class Due:
@@ -84,7 +89,8 @@ class Due:
         if not (self.own.blind or state.is_owed or self._followed):
             state.last = max(self._runs[state.last], self._newest_clean(), key=lambda run: run.time).id
         # What has been reported or accepted is not found a second time.
-        told = [retest.bad.time for incident, change in self._followed if (retest := incident.retest_of(change))]
+        confirmed = _confirmed(self._judged, self.own, self._night)
+        told = [retest.bad.time for incident, change in confirmed if (retest := incident.retest_of(change))]
         for history in (line.history, *self._judged.pool):
             told += [found.until for found in self._night.levels_accepted(history, self.own.metric)]
         floor = next((run for run in reversed(runs) if run.time <= max(told, default=-math.inf)), runs[0])
@@ -179,23 +185,24 @@ class Due:
                 add_paired(self._night, self._judged, change, cpu)
                 return
             drifting.gradual, drifting.newest = True, self.tonight
-        elif verdict.worsening > -self._margin / 2:
+        elif verdict.verdict is not Outcome.IMPROVED and verdict.worsening > -self._margin / 2:
             return
         if self._followed and not state.recheck_since:
             state.recheck_since, self._move = base.id, verdict
 
     def _drifting(self, verdict: Verdict, is_gradual: bool) -> Change | None:
         """Small steps soon after one another are one incident."""
-        if not is_gradual and verdict.worsening >= 2 * self._margin:
+        if not is_gradual and verdict.severity >= 2 * self._margin:
             return None
-        recent = (c for _, c in self._followed if c.paired and self.tonight.time - c.newest.time <= _ONE_DRIFT)
-        return next((c for c in recent if c.gradual or c.verdict.worsening < 2 * self._margin), None)
+        recent = (c for _, c in self._followed if c.paired and self.tonight.time - c.newest.time <= ONE_DRIFT)
+        return next((c for c in recent if c.gradual or c.verdict.severity < 2 * self._margin), None)
 
     def _note_recheck(self, verdict: Verdict, cpu: str) -> None:
         incident, change = self._to_recheck.pop(0)
         # Tonight's --min-change may be larger than the one that found it.
         is_small = verdict.worsening < math.log1p(min(change.min_change or math.inf, self._min_change))
-        if verdict.verdict is not Outcome.REGRESSED and is_small and verdict.worst_case < change.verdict.worsening:
+        is_gone = verdict.verdict is not Outcome.INCONCLUSIVE or verdict.worst_case < change.verdict.severity
+        if verdict.verdict is not Outcome.REGRESSED and is_small and is_gone:
             self._mend(change)
         elif verdict.verdict is Outcome.REGRESSED and change.paired and self._is_newest_drift_or_alone(change):
             figures = {name: getattr(verdict, name) for name in ("ratio", "interval", "base", "head", "reason")}
@@ -227,7 +234,7 @@ class Due:
         elif not self._needs_anchor:
             change = self._to_recheck[0][1]
             is_undone = (
-                move and move.verdict is Outcome.IMPROVED and change.verdict.worsening + move.worsening < self._margin
+                move and move.verdict is Outcome.IMPROVED and change.verdict.severity - move.severity < self._margin
             )
             if is_undone:
                 self._mend(change)
