@@ -47,13 +47,12 @@ class Triage:
             with self._step(incident, "bisect"):
                 self._bisect(incident)
                 if same := join_by_culprit(incident, self._night):
-                    self._save_changes(same, incident)
+                    self._save(same, incident)
         for incident in self._night.shown:
             if incident.findings.on_culprit is None and (others := other_suspects(incident, self._night)):
                 with self._step(incident, "measure the other cases of"):
                     measure_on_culprit(incident, others, self._night, self._runtime.with_settings(budget=self._left()))
-                    self._notes.save_findings(incident)
-                    self._save_changes(incident)
+                    self._save(incident)
 
     def _left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:
@@ -73,12 +72,11 @@ class Triage:
         finally:
             self._runtime.guard.end_task()  # frees its environments for the next step
 
-    def _save(self, incident: Incident) -> None:
-        self._notes.save_findings(incident)
-        send_unsent(self._runtime)
-
-    def _save_changes(self, *incidents: Incident) -> None:
-        self._notes.save_changed(incidents, with_findings=True)
+    def _save(self, *incidents: Incident) -> None:
+        """Their findings, and then their changes where those are other than before."""
+        for incident in incidents:
+            self._notes.save_findings(incident)
+        self._notes.save_changed(incidents)
         send_unsent(self._runtime)
 
     def _confirm(self, incident: Incident, seconds: float) -> None:

@@ -51,7 +51,8 @@ class Watch:
         def sides(due: Due) -> tuple[str, str]:
             return due.tonight.id, due.base.id if due.base else ""
 
-        alike = [due for due in waiting if sides(due) == sides(waiting[0])]
+        first = sides(waiting[0])
+        alike = [due for due in waiting if sides(due) == first]
         cases = list(dict.fromkeys(due.own.title for due in alike))[:_MOST_CASES]
         return [due for due in alike if due.own.title in cases]
 

@@ -160,11 +160,10 @@ def _is_echo(new: Change, judged: Judged, night: Night) -> bool:
 
 def _place_in_pool(change: Change, judged: Judged, night: Night) -> None:
     change.is_pooled = bool(judged.pool)
+    earlier = [point for point in judged.pooled_points if point.run.time < change.first_bad.time]
     if change.kind in (Kind.FAILED, Kind.NOT_BUILT) and not change.last_good:  # as on a model's first night
-        earlier = [point for point in judged.pooled_points if point.run.time < change.first_bad.time]
         change.last_good = next((point.run for point in reversed(earlier) if mends(point, change.kind, None)), None)
     if change.kind is Kind.WORSE and change.last_good:
-        earlier = [point for point in judged.pooled_points if point.run.time < change.first_bad.time]
         change.largest_move = largest_move(earlier, change.series.metric or "")
         others = _others_in_pool(change, judged, night)
         ends = (old.bad_end for incident, old in others if incident.state_of(old) is State.CONFIRMED)
