@@ -14,6 +14,7 @@ from nightbench.model.run import CaseRecord
 
 FORMAT = 1
 FILE = "evidence.json.gz"
+TRAIL = "evidence-trail.json.gz"
 MOST_BYTES = 50_000
 _VARIABLE = "NIGHTBENCH_EVIDENCE_FILE"
 NONE_WANTED = {_VARIABLE: ""}
@@ -45,6 +46,11 @@ def keep(folder: Path) -> None:
             raw.unlink(missing_ok=True)
 
 
+def keep_trail(folder: Path, trail: dict[str, Any]) -> None:
+    with suppress(OSError):
+        (folder / TRAIL).write_bytes(_packed(mask_document({"format": FORMAT, **trail})))
+
+
 def _packed(value: object) -> bytes:
     return gzip.compress(json.dumps(value, separators=(",", ":")).encode(), compresslevel=6, mtime=0)
 
@@ -60,9 +66,9 @@ def _fitted(evidence: dict[str, Any]) -> bytes | None:
     return packed if len(packed) <= MOST_BYTES else None
 
 
-def place_of(case: CaseRecord) -> str | None:
+def place_of(case: CaseRecord, file: str = FILE) -> str | None:
     """Where in its run the case's evidence lies, if it has any."""
-    return (Path(case.log).parent / FILE).as_posix() if case.log else None
+    return (Path(case.log).parent / file).as_posix() if case.log else None
 
 
 def read(path: Path) -> dict[str, Any] | None:

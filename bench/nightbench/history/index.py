@@ -22,7 +22,7 @@ from nightbench.model.run import RunStatus, Status
 from nightbench.model.series import Head, RunInfo
 
 FOLDER = ".index"
-VERSION = 5  # in the names of index files, so that releases keep apart. Raise it when a digest changes
+VERSION = 6  # in the names of index files, so that releases keep apart. Raise it when a digest changes
 _FILE = f"runs-{VERSION}.sqlite"
 _BATCH = 50  # a kill costs the work on so many runs
 # Every task reads all of `runs`, so the large values lie apart.

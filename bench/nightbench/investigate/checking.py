@@ -15,6 +15,7 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history.access import open_history
 from nightbench.history.index import Index
 from nightbench.history.notes import ACCEPTED, INCIDENTS, IncidentNotes, load_acceptances, note_files
+from nightbench.history.outputs import StoredOutputs
 from nightbench.judge.baseline import move_strays, order_by_date
 from nightbench.judge.bookmark import Bookmark
 from nightbench.judge.histories import build_histories
@@ -22,7 +23,6 @@ from nightbench.judge.incidents import update_incidents
 from nightbench.judge.night import Night, Rules
 from nightbench.judge.where import Where
 from nightbench.model.dates import CLOCK_ERROR, DAY, time_in_name
-from nightbench.model.incident import Kind
 from nightbench.model.run import Metric, Status
 from nightbench.model.series import CaseHistory, Histories, Point, RunInfo, SeriesKey, Setting
 from nightbench.model.verdict import Verdict
@@ -100,6 +100,7 @@ def rules_for(question: Question, runtime: Runtime) -> Rules:
         mute=runtime.settings.mute,
         max_age=runtime.settings.max_age,
         on_branch=lambda sha, branch: sha in commits_of(branch),
+        read_output=StoredOutputs(runtime),
     )
 
 
@@ -199,7 +200,7 @@ def add_causes(night: Night, runtime: Runtime) -> None:
         good, newest = change.last_good, night.histories.by_id.get(change.newest.id)
         if change.paired:  # the pairs have given it a better cause than two nights can
             continue
-        if change.kind is Kind.WORSE and good and good.id in night.histories.by_id and newest and not newest.ingested:
+        if change.kind.is_a_level and good and good.id in night.histories.by_id and newest and not newest.ingested:
             from nightbench.investigate.explaining import with_cause
 
             base, head = (runtime.settings.results / run.folder for run in (good, newest))

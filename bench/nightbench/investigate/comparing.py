@@ -6,17 +6,19 @@ from pathlib import Path
 
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import open_history
+from nightbench.history.outputs import StoredOutputs
 from nightbench.history.store import read_run
 from nightbench.investigate.sides import require_one_torch
 from nightbench.judge.histories import build_histories
-from nightbench.judge.judging import Judge, NoiseOf
+from nightbench.judge.judging import EarlierOutputs, Judge, NoiseOf
+from nightbench.judge.outputs.nights import level_of
 from nightbench.measure.measure import measure
 from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Rivals, Side
 from nightbench.measure.workbench import Workbench
 from nightbench.model.digest import describe
-from nightbench.model.run import Run
+from nightbench.model.run import Output, Run
 from nightbench.model.verdict import IsClear, Verdict
 from nightbench.stats.history import costs_of
 from nightbench.stats.sudden import noise
@@ -51,23 +53,32 @@ def compare_requests(
     return compare_sides(sides, "compare", is_clear, adding_to)
 
 
-def _noise_in_history(base: Run, head: Run, runtime: Runtime) -> NoiseOf:
-    lane = describe(base).lane
+def _from_history(base: Run, head: Run, runtime: Runtime) -> tuple[NoiseOf, EarlierOutputs]:
+    about, read = describe(base), StoredOutputs(runtime)
     with open_history(runtime) as index:
-        earlier = [run.id for run in index.heads() if run.lane == lane and run.id not in index.excluded]
+        earlier = [run.id for run in index.heads() if run.lane == about.lane and run.id not in index.excluded]
         stored = build_histories(index.digests(earlier[-2 * _NOISE_RUNS :])).cases
     # Where threads or clocks have changed, a case has several series. The base's comes last, and wins.
     histories = {h.measures: h for h in sorted(stored, key=lambda h: any(p.run.id == base.id for p in h.points))}
+
+    def earlier_outputs(key: str) -> list[Output]:
+        points = histories[key].points if key in histories else []
+        points = [p for p in points if p.output and p.run.time <= about.time and p.run.id != head.id]
+        # A changed tree, as in another branch, is no scatter of the base.
+        points = [p for p in points if p.run.branch == about.branch and (p.run.id == base.id or not p.run.dirty)]
+        found = level_of(points, read) if points and points[-1].run.id == base.id else None
+        return found[0].outputs[:-1] if found else []
 
     def noise_of(key: str, metric: str) -> tuple[float, int]:
         points = histories[key].points if key in histories else []
         values = [p.values[metric] for p in points if metric in p.values and not p.flags and p.run.id != head.id]
         return (noise(costs_of(values[-_NOISE_RUNS:], None)) if values else 0.0), min(len(values), _NOISE_RUNS)
 
-    return noise_of
+    return noise_of, earlier_outputs
 
 
 def compare_stored(folders: Sequence[Path], runtime: Runtime) -> Comparison:
     settings, (base, head) = runtime.settings, map(read_run, folders)
-    judge = Judge(base, head, settings.min_change, _noise_in_history(base, head, runtime), settings.judged_metrics)
+    noise_of, earlier_outputs = _from_history(base, head, runtime)
+    judge = Judge(base, head, settings.min_change, noise_of, settings.judged_metrics, earlier_outputs)
     return Comparison(base, head, judge.verdicts(), folders)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from nightbench.base.errors import CleanupIncomplete, Failure
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import fetch_records
-from nightbench.investigate.comparing import compare_requests
+from nightbench.investigate.comparing import Comparison, compare_requests
 from nightbench.investigate.sides import OtherHardware, require_same_accelerator
 from nightbench.judge.judging import Judge
 from nightbench.judge.night import Night
@@ -18,7 +18,8 @@ from nightbench.machine.host import cpu_model
 from nightbench.measure.request import Request, stored_request
 from nightbench.model import units
 from nightbench.model.digest import describe
-from nightbench.model.incident import Change, Kind, Retest, State
+from nightbench.model.incident import Change, Retest, State
+from nightbench.model.run import Run
 from nightbench.model.series import RunInfo, RunRef
 from nightbench.model.verdict import Doubt, Outcome, Verdict, worsening_of
 from nightbench.report.verdicts import amount
@@ -32,7 +33,7 @@ def confirm(night: Night, runtime: Runtime) -> None:
     """`check --confirm`. A regression that cannot be measured again stands."""
     groups: dict[tuple[RunRef, RunRef], list[Change]] = {}
     for change in (change for incident in night.standing for change in incident.standing):
-        if change.kind is Kind.WORSE and change.last_good and not change.paired:
+        if change.kind.is_a_level and change.last_good and not change.paired:
             groups.setdefault((change.last_good, change.newest), []).append(change)
     for (good, bad), suspects in groups.items():
         try:
@@ -94,6 +95,34 @@ def measure_again(good: RunRef, bad: RunRef, suspects: Sequence[Change], runtime
     return retests
 
 
+def with_trails(stored: Comparison, verdicts: list[Verdict], runtime: Runtime) -> tuple[Comparison, list[Verdict]]:
+    """Two nights do not show which operator has changed an output. So their builds run again, if they can."""
+    if not (changed := [verdict for verdict in verdicts if verdict.verdict is Outcome.CHANGED]):
+        return stored, verdicts
+    try:
+        if any(run.source.dirty or not run.source.sha for run in (stored.base, stored.head)) and _is_own_code(
+            stored.head
+        ):
+            raise Failure("they are not of commits")
+        require_same_accelerator(stored.head, runtime)
+        requests = list(map(stored_request, stored.folders))
+        base, head = (narrowed(request, requests[1], changed) for request in requests)
+        again = compare_requests(base, head, runtime)
+    except CleanupIncomplete:
+        raise
+    except Failure as failure:
+        runtime.console.warn(f"the two runs cannot be repeated to find the operator: {str(failure).splitlines()[0]}")
+        return stored, verdicts
+    if any(verdict.verdict is Outcome.CHANGED for verdict in again.verdicts):
+        return again, again.verdicts
+    runtime.console.warn("measured again in pairs, the two builds show no changed output")
+    return stored, verdicts
+
+
+def _is_own_code(run: Run) -> bool:
+    return any(case.code for case in run.cases)
+
+
 def narrowed(request: Request, bad: Request, verdicts: Iterable[Verdict]) -> Request:
     assert bad.repeats
     cases, names = bad.repeats.run.cases, {(verdict.suite, verdict.case) for verdict in verdicts}
@@ -153,6 +182,8 @@ def _decide(suspect: Verdict, measured: list[Verdict]) -> tuple[State, Verdict]:
     own = next((verdict for verdict in of_case if verdict.metric == suspect.metric), None)
     if suspect.verdict is Outcome.FAILED and of_case and not own:
         return State.DISMISSED, suspect.held_back("not confirmed: the case works when it is run again", Doubt.CLEARED)
+    if own and own.is_of_output and own.verdict is Outcome.INCONCLUSIVE and not own.doubt:  # it varies by itself
+        return State.DISMISSED, suspect.held_back(f"not confirmed: {own.reason}", Doubt.CLEARED)
     if own is None or own.doubt in (Doubt.NOT_COMPARABLE, Doubt.NO_BASE, Doubt.NO_WORK):
         return State.OPEN, _not_measured(suspect, own.reason if own else "the case did not run on both sides")
     figures = dataclasses.replace(suspect, ratio=own.ratio, interval=own.interval, base=own.base, head=own.head)

@@ -13,10 +13,18 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history import evidence
 from nightbench.history.access import complete_run
 from nightbench.history.store import RECORD, read_run
-from nightbench.judge.causes.cases import Witness, as_slowdown, explain_case, is_of_speed, main_verdict, ratio_of
+from nightbench.judge.causes.cases import (
+    Witness,
+    as_slowdown,
+    explain_case,
+    has_causes,
+    is_of_speed,
+    main_verdict,
+    ratio_of,
+)
 from nightbench.measure.request import Stored
 from nightbench.model.bisection import ExplainedCase, Explanation
-from nightbench.model.evidence import Evidence
+from nightbench.model.evidence import Evidence, Trail
 from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.model.verdict import CauseKind, Outcome, Verdict
 
@@ -40,25 +48,36 @@ def good_entries(run: Run, of: Verdict | ExplainedCase) -> list[CaseRecord]:
 
 
 def witness(stored: Stored, of: Verdict | ExplainedCase, runtime: Runtime) -> Witness:
-    places = list(dict.fromkeys(filter(None, map(evidence.place_of, good_entries(stored.run, of)))))[:_MOST_PROCESSES]
-    complete_run(stored.folder, runtime, places)
-    found = []
+    entries = good_entries(stored.run, of)
+    places = list(dict.fromkeys(filter(None, map(evidence.place_of, entries))))[:_MOST_PROCESSES]
+    trails = list(filter(None, [evidence.place_of(entry, evidence.TRAIL) for entry in entries[:1]]))
+    trails = trails if of.verdict is Outcome.CHANGED else []
+    complete_run(stored.folder, runtime, [*places, *trails])
+    found, trail = [], None
     for place in places:
         with suppress(ValidationError):  # missing or damaged, it is no evidence
             found.append(Evidence.model_validate(evidence.read(stored.folder / place)))
-    return Witness(stored.run, found)
+    for place in trails:
+        with suppress(ValidationError):
+            trail = Trail.model_validate(evidence.read(stored.folder / place))
+    return Witness(stored.run, found, entries, trail)
 
 
 def explain_runs(base: Stored, head: Stored, verdicts: Sequence[Verdict], runtime: Runtime) -> Explanation:
+    def explain(verdict: Verdict) -> ExplainedCase:
+        return explain_case(verdict, witness(base, verdict, runtime), witness(head, verdict, runtime))
+
     by_case: dict[tuple[str, str], list[Verdict]] = {}
     for verdict in verdicts:
         by_case.setdefault((verdict.suite, verdict.case), []).append(verdict)
     cases = []
     for main in sorted(map(main_verdict, by_case.values()), key=_worst_first):
-        cases.append(case := explain_case(main, witness(base, main, runtime), witness(head, main, runtime)))
-        regressed = [str(v.metric) for v in by_case[main.suite, main.case] if v.verdict is Outcome.REGRESSED]
-        if regressed and main.verdict is not Outcome.REGRESSED:
-            case.note = f"{case.note} The evidence says nothing of what did regress: {', '.join(regressed)}.".strip()
+        cases.append(case := explain(main))
+        for other in (v for v in by_case[main.suite, main.case] if v is not main and v.verdict.is_bad):
+            causes = explain(other).causes if has_causes(other) else []
+            cause = next((f": {cause.text}" for cause in causes if cause.kind is not CauseKind.PACKAGE), "")
+            if not (is_of_speed(main) and is_of_speed(other)):
+                case.note = f"{case.note} Its {other.metric} is {other.verdict}{cause}.".strip()
     return Explanation(cases=cases, base=base.run.id, head=head.run.id)
 
 
@@ -67,8 +86,8 @@ def _worst_first(verdict: Verdict) -> tuple[int, float]:
 
 
 def with_cause(verdict: Verdict, base: Path | None, head: Path | None, runtime: Runtime) -> Verdict:
-    """A regression in speed gets its first cause. Any other verdict stays as it is, and costs nothing."""
-    if not (base and head and verdict.verdict is Outcome.REGRESSED and is_of_speed(verdict)):
+    """A regression or a changed output gets its first cause. Any other verdict stays as it is, and costs nothing."""
+    if not (base and head and verdict.verdict in (Outcome.REGRESSED, Outcome.CHANGED) and has_causes(verdict)):
         return verdict
     try:
         [found] = explain_runs(open_run(base, runtime), open_run(head, runtime), [verdict], runtime).cases
@@ -77,4 +96,4 @@ def with_cause(verdict: Verdict, base: Path | None, head: Path | None, runtime: 
         return verdict
     # The packages that differ are shown beside a verdict anyway.
     first = next((cause for cause in found.causes if cause.kind is not CauseKind.PACKAGE), None)
-    return dataclasses.replace(verdict, cause=first, same_code=found.same_code)
+    return dataclasses.replace(verdict, cause=first, same_code=found.same_code if is_of_speed(verdict) else None)

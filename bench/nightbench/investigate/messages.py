@@ -25,7 +25,7 @@ _ENDS = {
     End.EXCLUDED: "its first bad run is excluded from the history",
     End.MUTED: "the setting mute now covers it",
     End.RETIRED: "its series is no longer run, and was retired",
-    End.UNJUDGED: "its metric no longer has a better direction",
+    End.UNJUDGED: "its metric is no longer judged",
 }
 
 
@@ -81,7 +81,9 @@ class Messages:
             if (there.title, there.metric) == (verdict.title, verdict.metric):
                 is_worse = there.verdict is Outcome.REGRESSED
                 words.append("with the same culprit" if is_worse else "but it was not found with that culprit")
-        return Item(change.word.capitalize(), words if change.kind in (Kind.WORSE, Kind.FAILED) else words[:2])
+        return Item(
+            change.word.capitalize(), words if change.kind.is_a_level or change.kind is Kind.FAILED else words[:2]
+        )
 
     def _origin(self, lead: Change) -> Iterator[Item]:
         """The culprit where that is known, and else all that lies between the two runs."""

@@ -13,7 +13,7 @@ from nightbench.judge.incidents import add_paired
 from nightbench.judge.night import Judged, Night
 from nightbench.measure.request import Request
 from nightbench.model.incident import Change, Incident, Kind, Retest, State
-from nightbench.model.run import comes_and_goes
+from nightbench.model.metrics import comes_and_goes
 from nightbench.model.series import RunInfo
 from nightbench.model.verdict import Outcome, Verdict
 

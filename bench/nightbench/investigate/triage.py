@@ -149,5 +149,9 @@ def _unmeasured(incident: Incident) -> list[Change]:
         is_own_model_now = retest.cpu not in ("", retest.bad.hardware) and cpu_model() == retest.bad.hardware
         return incident.is_outdated(change) or (is_own_model_now and not change.verdict.blind)
 
-    suspects = (change for change in incident.shown if change.last_good and change.kind in (Kind.WORSE, Kind.FAILED))
+    suspects = (
+        change
+        for change in incident.shown
+        if change.last_good and change.kind in (Kind.WORSE, Kind.CHANGED, Kind.FAILED)
+    )
     return list(filter(is_due, suspects))

@@ -11,6 +11,7 @@ from statistics import median
 from nightbench.model import units
 from nightbench.model.dates import CLOCK_ERROR, DAY
 from nightbench.model.digest import LARGEST_VALUE
+from nightbench.model.metrics import MEMORY_GROWTH
 from nightbench.model.series import CaseHistory, Point, RunInfo
 from nightbench.stats.history import FEWEST_RUNS
 
@@ -150,6 +151,8 @@ def _with(point: Point, flags: dict[str, str]) -> Point:
 def move_strays(history: CaseHistory) -> None:
     """Moves them from the points to `history.strays`."""
     for metric, about in history.metrics.items():
+        if metric == MEMORY_GROWTH:  # zero is its usual value
+            continue
         points = [point for point in history.points if metric in point.values]
         values = [point.values[metric] for point in points]
         is_time = about.better != "higher" and units.measures_time(

@@ -5,10 +5,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from nightbench.judge.outputs.nights import ReadOutput, judge_outputs
+from nightbench.judge.outputs.sides import without_gains
 from nightbench.judge.shifts import Line, MetricJudge
 from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.incident import Change, Kind, State
-from nightbench.model.run import Status, comes_and_goes
+from nightbench.model.metrics import comes_and_goes
+from nightbench.model.run import Status
 from nightbench.model.series import Point
 from nightbench.model.verdict import Verdict
 
@@ -28,7 +31,7 @@ class Checked:
         return next((v for v in reversed(verdicts) if v.verdict.is_bad), verdicts[-1] if verdicts else self.own)
 
 
-def judge_case(line: Line, last: int, min_change: float) -> tuple[list[Checked], list[Change]]:
+def judge_case(line: Line, last: int, min_change: float, read: ReadOutput) -> tuple[list[Checked], list[Change]]:
     """The verdicts, and all that is wrong. What was wrong before a case stopped giving numbers is still wrong."""
     checks, changes = [], list[Change]()
     measured = [point for point in line.points if point.status is Status.OK]
@@ -42,6 +45,11 @@ def judge_case(line: Line, last: int, min_change: float) -> tuple[list[Checked],
             changes.append(lost)
             if lost.state is State.OPEN:
                 checks.append(Checked(line, lost.verdict, [lost]))
+    if measured and (of_output := judge_outputs(line, read)):
+        checks.append(Checked(line, *of_output))
+        changes += of_output[1]
+        for checked, verdict in zip(checks, without_gains([checked.own for checked in checks]), strict=True):
+            checked.own = verdict
     if not line.points or (newest := line.points[-1]).status is Status.OK:
         return checks, changes
     troubles = list(_troubles(line))

@@ -135,9 +135,12 @@ def _are_plain(values: list[float]) -> bool:
 def _note_metrics(slot: _Slot, values: list[float]) -> dict[str, float | None]:
     """Returns the factors for the metrics that were in another unit; none where it does not convert."""
     history, factors = slot.history, dict[str, float | None]()
-    for (name, unit, better, min_change), value in zip(slot.row.columns, values, strict=True):
+    for (name, unit, better, min_change, basis), value in zip(slot.row.columns, values, strict=True):
         if name not in history.metrics:
-            history.metrics[name] = Metric(unit=unit, better=better, samples=[], min_change=min_change)
+            history.metrics[name] = Metric(unit=unit, better=better, samples=[], min_change=min_change, basis=basis)
+        if basis != history.metrics[name].basis:
+            factors[name], history.restarts[name] = None, "it is now measured in another way"
+            continue
         if unit == (newest := history.metrics[name].unit):
             continue
         factors[name] = units.factor(unit, newest)

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 from nightbench.base import files
 from nightbench.judge.cases import Checked, mends
 from nightbench.judge.night import Judged, Night
+from nightbench.judge.outputs.nights import first_back
 from nightbench.judge.pools import largest_move
 from nightbench.judge.shifts import Line
 from nightbench.model.dates import DAY
@@ -220,11 +221,12 @@ def _conclude(change: Change, incident: Incident, judged: Judged, night: Night, 
     """Sets the state that a stored change has unless the history shows it again. An acceptance can be undone."""
     line, kind, metric = judged.line, change.kind, change.series.metric
     acceptances = line.accepted(kind, metric, change.branch)
-    if kind is Kind.WORSE:
+    if kind.is_a_level:
         acceptances += [found for history in judged.pool for found in night.levels_accepted(history, metric)]
     accepted = {
         End.ACCEPTED: any(found.until >= change.first_bad.time for found in acceptances),
-        End.UNJUDGED: metric in line.history.metrics and not line.history.metrics[metric].better,
+        End.UNJUDGED: (metric in line.history.metrics and not line.history.metrics[metric].better)
+        or (kind is Kind.CHANGED and bool(line.measured) and not line.measured[-1].output),
         End.RETIRED: judged.is_retired,
         End.MUTED: change.verdict.matches(night.rules.mute),
     }
@@ -233,7 +235,7 @@ def _conclude(change: Change, incident: Incident, judged: Judged, night: Night, 
         change.end(Ending(how))
     elif change.first_bad.id in excluded and not change.paired:  # pairs made no use of that run's values
         change.end(Ending(End.EXCLUDED), later[-1].run.time if later else change.first_bad.time)
-    elif not _needs_pairs(change, incident) and (good := _first_good(change, later, judged)):
+    elif not _needs_pairs(change, incident) and (good := _first_good(change, later, judged, night)):
         change.end(_mend(change, good, judged), max(point.run.time for point in (good, *later)))
     else:
         change.state, change.ending = State.OPEN, None
@@ -246,9 +248,11 @@ def _needs_pairs(change: Change, incident: Incident) -> bool:
     return incident.verdict_of(change).severity < 2 * math.log1p(change.verdict.visible or math.inf)
 
 
-def _first_good(change: Change, later: list[Point], judged: Judged) -> Point | None:
+def _first_good(change: Change, later: list[Point], judged: Judged, night: Night) -> Point | None:
     """The run with which it was mended, if it is."""
     line, kind, metric = judged.line, change.kind, change.series.metric
+    if kind is Kind.CHANGED:
+        return first_back(change, line, night.rules.read_output)
     if kind is Kind.WORSE:
         before_others = {other.last_good for other in judged.changes if other.series.metric == metric}
         first = None
@@ -297,6 +301,7 @@ def _stands(change: Change, judged: Judged, night: Night, was_told: bool) -> boo
     if not change.paired:
         change.newest = points[-1].run if points else change.newest
         why = "no later run shows that it is mended" if line.points else "its series has ended, and its runs are gone"
+        why = change.verdict.reason if change.kind is Kind.CHANGED else why  # it has no figures beside that
         change.verdict = dataclasses.replace(change.verdict, reason=why)
     change.verdict = night.described(change.verdict, judged)
     if not (checked := next((checked for checked in judged.checks if checked.own.metric == metric), None)):

@@ -10,16 +10,21 @@ from typing import NamedTuple
 from nightbench.base.errors import BadInput
 from nightbench.base.words import figure, listed
 from nightbench.judge.baseline import OF_THE_BUILD
-from nightbench.judge.pairs import Pairs, Process
+from nightbench.judge.outputs.sides import judge_in_pairs, judge_stored, without_gains
+from nightbench.judge.pairs import Need, Noise, Pairs, Process
 from nightbench.model import units
 from nightbench.model.digest import LARGEST_VALUE
-from nightbench.model.run import CaseRecord, Metric, Run, Status, comes_and_goes
+from nightbench.model.metrics import COMPILE_TIME, OF_COMPILING, OUTPUT, comes_and_goes, is_chosen
+from nightbench.model.run import NO_OUTPUT, CaseRecord, Metric, Output, Run, Status
 from nightbench.model.series import SeriesKey, Setting
 from nightbench.model.verdict import Doubt, Finding, Outcome, Verdict, any_matches, differing_packages
 from nightbench.stats.comparison import MUCH_WORSE, error_shares, judge_runs
 
 # A case's key and a metric give the series' noise between runs, and from how many runs it is known.
 NoiseOf = Callable[[str, str], tuple[float, int]]
+# A case's key gives the outputs of the base's earlier runs, as far back as they count as the same.
+EarlierOutputs = Callable[[str], list[Output]]
+_MOST_COLD_PAIRS = 6
 _NO_MEASUREMENT = "value is 0 or less, or absurdly large, and so no measurement"
 
 
@@ -40,6 +45,7 @@ class Circumstance(StrEnum):
 class Judged(NamedTuple):
     verdict: Verdict
     pairs: tuple[Pairs, Finding] | None = None  # where more of them could change the verdict
+    need: Need | None = None
 
 
 def entries_of(run: Run) -> list[CaseRecord]:
@@ -61,11 +67,16 @@ class Judge:
     min_change: float
     noise_of: NoiseOf | None = None
     metrics: Sequence[str] = ()  # globs of those to judge; none for all
+    earlier_outputs: EarlierOutputs = lambda key: []
 
     def __post_init__(self) -> None:
         good = [entry for run in (self.base, self.head) for entry in entries_of(run) if entry.status is Status.OK]
         self._cases = len({entry.key for entry in good}) or 1  # they share the error rate
         self._names = sorted({name for entry in good for name, m in entry.metrics.items() if m.better})
+        self._names += [OUTPUT] if any(entry.output and entry.output.digest != NO_OUTPUT for entry in good) else []
+        self._names += (
+            [COMPILE_TIME] if any(map(comes_and_goes, self._names)) and COMPILE_TIME not in self._names else []
+        )
         self._together = self.base.group == self.head.group
         # Whoever measures two sides together has chosen how they differ, so only stored runs must agree in more.
         self._must_agree = {Circumstance.HARDWARE, Circumstance.WORKLOAD}
@@ -81,19 +92,30 @@ class Judge:
             if self._names and not any_matches(self._names, [glob]):
                 raise BadInput(f"--metric {glob} matches none of the metrics that are judged: {', '.join(self._names)}")
 
-    def verdicts(self) -> list[Verdict]:
+    def verdicts(self, hides_gains: bool = True) -> list[Verdict]:
         """With advice. Foreseeing the pairs that are still needed takes too long to be done after each one."""
         self.require_metrics()
-        return [
-            self._advised(verdict, *paired) if paired else verdict
-            for case in self.entries(entries_of(self.base), entries_of(self.head))
-            for verdict, paired in case
-        ]
+        found: list[Verdict] = []
+        for case in self.entries(entries_of(self.base), entries_of(self.head)):
+            own = [self._advised(verdict, *paired) if paired else verdict for verdict, paired, _ in case]
+            found += filter(self._is_shown, without_gains(own) if hides_gains else own)
+        return found
+
+    def is_named(self, verdict: Verdict) -> bool:
+        """By --metric."""
+        return any_matches([verdict.metric or ""], self.metrics)
+
+    def _is_shown(self, verdict: Verdict) -> bool:
+        """A relative of a metric that is named shows only with bad news."""
+        if not (self.metrics and verdict.metric) or self.is_named(verdict):
+            return True
+        return not verdict.is_of_output and (verdict.verdict.is_bad or verdict.doubt is Doubt.LOOKS_MUCH_WORSE)
 
     def _advised(self, verdict: Verdict, pairs: Pairs, finding: Finding) -> Verdict:
+        if pairs.noise is Noise.OF_COMPILING and not (self.is_named(verdict) or pairs.may_have_changed(finding)):
+            return verdict
         verdict = _with_advice(verdict, finding, pairs.min_change, pairs.remedy)
-        # A cold compile time is of the first pair alone, unless --metric asks for it.
-        is_large = pairs.suspicion >= MUCH_WORSE and (verdict.metric != "compile time" or self.metrics)
+        is_large = pairs.suspicion >= MUCH_WORSE
         return replace(verdict, doubt=Doubt.LOOKS_MUCH_WORSE) if verdict.advice and is_large else verdict
 
     def entries(self, base: list[CaseRecord], head: list[CaseRecord]) -> Iterator[list[Judged]]:
@@ -134,22 +156,47 @@ class Judge:
         elif good[1]:
             paired = [[entry for entry in side if entry.pair is not None] for side in good]
             yield from self._metrics(*(paired if all(paired) else good))
+            yield from self._output(*good)
+
+    def _output(self, base: list[CaseRecord], head: list[CaseRecord]) -> Iterator[Judged]:
+        """It is judged even where --metric leaves it out, as no gain counts beside a changed output."""
+        old, new = ([entry.output for entry in side if entry.output] for side in (base, head))
+        if not new or all(output.digest == NO_OUTPUT for output in (*old, *new)):
+            return
+        blank = self._verdict([base[-1], head[-1]], OUTPUT, Outcome.INCONCLUSIVE)
+        before, after = _circumstances(self.base, base[-1]), _circumstances(self.head, head[-1])
+        # Each kind of device draws other numbers from one seed, and so do two models of GPU.
+        keys = [Circumstance.DEVICE, Circumstance.ACCELERATOR, Circumstance.WORKLOAD]
+        if all(output.digest == NO_OUTPUT for output in old):
+            yield Judged(blank.held_back("the base has no output to compare", Doubt.NO_BASE))
+        elif key := next((key for key in keys if before[key] and after[key] and before[key] != after[key]), None):
+            yield Judged(
+                blank.held_back(f"not comparable: {key} is {before[key]} against {after[key]}", Doubt.NOT_COMPARABLE)
+            )
+        elif self._together:
+            verdict, need = judge_in_pairs(blank, old, new)
+            yield Judged(verdict, need=need)
+        else:
+            bases = [*self.earlier_outputs(head[-1].key), *old]
+            yield Judged(judge_stored(blank, bases, new[0], _is_same_build(self.base, self.head)))
 
     def _metrics(self, base: list[CaseRecord], head: list[CaseRecord]) -> Iterator[Judged]:
         metrics: dict[str, Metric] = {}
         for entry in (*head, *base):
             metrics |= {name: metric for name, metric in entry.metrics.items() if name not in metrics}
-        chosen = [
-            name for name, metric in metrics.items() if metric.better and any_matches([name], self.metrics or ["*"])
-        ]
+        chosen = [name for name, metric in metrics.items() if metric.better and is_chosen(name, self.metrics)]
         steady = [name for name in chosen if not comes_and_goes(name)]
-        # Both compile times count from the start, so that no share of the error rate changes on the way.
-        count = len(steady) if steady == chosen else len(steady) + 2
+        if steady != chosen and COMPILE_TIME not in metrics and is_chosen(COMPILE_TIME, self.metrics):
+            chosen.insert(len(steady), COMPILE_TIME)
+        # All times of compiling count from the start, so that no share of the error rate changes on the way.
+        count = len(steady) if steady == chosen else len(steady) + len(OF_COMPILING)
         for name, share in zip(chosen, error_shares(self._cases, count or 1), strict=False):
             old, new = _measured(base, head, name), _measured(head, base, name)
             on_base, on_head = (any(name in entry.metrics for entry in side) for side in (base, head))
             if old and new:
                 yield self._metric(self._verdict([*base, *head], name, Outcome.INCONCLUSIVE), name, old, new, share)
+            elif name == COMPILE_TIME:
+                yield self._without_cold_pairs(base, head)
             elif old and on_head:
                 yield Judged(self._verdict(head, name, Outcome.MISSING, f"the head's {_NO_MEASUREMENT}"))
             elif old and not comes_and_goes(name):
@@ -157,6 +204,22 @@ class Judge:
             elif on_base and on_head:
                 verdict = self._verdict(base, name, Outcome.INCONCLUSIVE)
                 yield Judged(verdict.held_back(f"not comparable: the base's {_NO_MEASUREMENT}", Doubt.NOT_COMPARABLE))
+
+    def _without_cold_pairs(self, base: list[CaseRecord], head: list[CaseRecord]) -> Judged:
+        blank, sides = (
+            self._verdict([base[-1], head[-1]], COMPILE_TIME, Outcome.INCONCLUSIVE),
+            {"base": base, "head": head},
+        )
+        compiling = [name for name, side in sides.items() if any(any(map(comes_and_goes, e.metrics)) for e in side)]
+        values = [
+            next((e.metrics[COMPILE_TIME].median for e in side if COMPILE_TIME in e.metrics), None)
+            for side in (base, head)
+        ]
+        blank = replace(blank, unit="s", better="lower", base=values[0], head=values[1])
+        if len(compiling) < 2:
+            return Judged(blank.held_back(f"only the {compiling[0]} compiles", Doubt.NO_BASE))
+        verdict = blank.held_back("the two were not both compiled with empty caches", Doubt.NO_BASE)
+        return Judged(verdict, need=None if any("cold" in entry.details for entry in head) else Need.COLD_PAIR)
 
     def _metric(self, verdict: Verdict, name: str, old: list[CaseRecord], new: list[CaseRecord], rate: float) -> Judged:
         """`rate` is this metric's share of the error rate."""
@@ -170,9 +233,15 @@ class Judge:
         said = [f"{key} is {before[key]} against {after[key]}" for key in unlike]
         if not (converts := units.factor(old_unit, about.unit)):
             said.append(f"the unit is {old_unit or 'unknown'} against {about.unit or 'unknown'}, which do not convert")
-        if self._must_agree.intersection(unlike) or not converts:
+        if is_other_basis := about.basis != old[-1].metrics[name].basis:
+            said.append(f"{name} is measured in another way on each side")
+        if self._must_agree.intersection(unlike) or not converts or is_other_basis:
             return Judged(verdict.held_back(f"not comparable: {'; '.join(said)}", Doubt.NOT_COMPARABLE))
-        if pairs := Pairs.of(processes, better, rate, min_change) if self._together else None:
+        if (
+            pairs := Pairs.of(processes, better, rate, min_change, Noise.of(name, about.unit))
+            if self._together
+            else None
+        ):
             finding = pairs.finding()
             verdict = replace(verdict, base=pairs.levels[0], head=pairs.levels[1]).found(finding, min(base, head) > 0)
         else:
@@ -190,6 +259,12 @@ class Judge:
         verdict = replace(verdict, reason="; ".join([verdict.reason, *said]), benchmark_differs=differing)
         if (lacking := verdict.flags.get("first-call")) and verdict.verdict is not Outcome.REGRESSED:
             return Judged(verdict.held_back(lacking, Doubt.NO_WORK))
+        if pairs and name == COMPILE_TIME and "cold" in new[-1].details and not self.is_named(verdict):
+            is_open = verdict.verdict is Outcome.INCONCLUSIVE and len(pairs.differences) < _MOST_COLD_PAIRS
+            verdict = replace(verdict, reason=f"{verdict.reason}, with empty caches")
+            return Judged(
+                verdict, (pairs, finding), Need.COLD_PAIR if is_open and pairs.may_have_changed(finding) else None
+            )
         return Judged(verdict, (pairs, finding) if pairs else None)
 
     def _doubted(self, verdict: Verdict, old: list[CaseRecord], new: list[CaseRecord]) -> Verdict:
@@ -214,6 +289,30 @@ def _on_first_calls(*sides: list[CaseRecord]) -> str | None:
     return None
 
 
+def _is_same_build(*runs: Run) -> bool:
+    """Whether nothing that is known tells their code, packages and variables apart."""
+    base, head = (
+        (
+            run.source.sha,
+            run.source.untracked,
+            run.environment.packages,
+            run.request.variables,
+            run.request.python,
+            run.request.definitions,
+        )
+        for run in runs
+    )
+    return base == head and all(run.source.sha and not run.source.dirty for run in runs)
+
+
+def entries_for(name: str, side: Sequence[CaseRecord]) -> list[CaseRecord]:
+    """A cold pair serves only the compile time. In any other, what the caches held decides that."""
+    cold, warm = ([entry for entry in side if ("cold" in entry.details) is wanted] for wanted in (True, False))
+    if name != COMPILE_TIME:
+        return warm or cold
+    return cold or [e for e in warm if e.pair is None or not e.details.get("compile_phases", {}).get("inductor")]
+
+
 def _differing_benchmark(base: CaseRecord, head: CaseRecord) -> list[str]:
     if not (base.code and head.code):
         return []
@@ -231,7 +330,9 @@ def _measured(side: list[CaseRecord], other: list[CaseRecord], name: str) -> lis
         is_code = value < 0 and (units.is_size(metric.unit) or (value % 1 == 0 and min(theirs, default=0) > 0))
         return value > 0 or not (is_code or units.measures_time(name, metric.unit) or units.is_rate(metric.unit))
 
-    return [e for e in side if (metric := e.metrics.get(name)) and metric.samples and is_measured(metric)]
+    return [
+        e for e in entries_for(name, side) if (metric := e.metrics.get(name)) and metric.samples and is_measured(metric)
+    ]
 
 
 def _circumstances(run: Run, case: CaseRecord) -> dict[Circumstance, object]:

@@ -10,13 +10,15 @@ from nightbench.base.errors import BadInput, suggest
 from nightbench.base.words import listed
 from nightbench.judge.baseline import FUTURE, OnBranch, assign_lines
 from nightbench.judge.cases import Checked, judge_case, mends
+from nightbench.judge.outputs.nights import ReadOutput
 from nightbench.judge.pools import find_pools
 from nightbench.judge.shifts import Line
 from nightbench.judge.silence import Successors, describe_age, usual_silence
 from nightbench.judge.where import Where
 from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.incident import Acceptance, Change, Incident, Kind
-from nightbench.model.run import Status, comes_and_goes
+from nightbench.model.metrics import comes_and_goes
+from nightbench.model.run import Status
 from nightbench.model.series import CaseHistory, Histories, Point, RunInfo
 from nightbench.model.verdict import Outcome, Verdict
 
@@ -34,6 +36,7 @@ class Rules:
     mute: Sequence[str] = ()
     max_age: float | None = None
     on_branch: OnBranch = lambda sha, branch: False
+    read_output: ReadOutput = lambda run, digest: None
 
 
 @dataclass(eq=False)
@@ -63,7 +66,7 @@ class Judged:
 
     def mended_elsewhere(self, change: Change) -> Point | None:
         """A failure ends on any model with another build, unless it has already come back on this one."""
-        if not self.elsewhere or change.kind in (Kind.WORSE, Kind.OVERDUE):
+        if not self.elsewhere or change.kind.is_a_level or change.kind is Kind.OVERDUE:
             return None
         since = (point for point in self.pooled_points if point.run.time > change.first_bad.time)
         working = [point for point in since if mends(point, change.kind, change.series.metric)]
@@ -158,7 +161,7 @@ class Night:
     def levels_accepted(self, history: CaseHistory, metric: str | None) -> list[Acceptance]:
         """On the default branch."""
         found = self._accepted.get(history, ())
-        return [each for each in found if (each.kind, each.series.metric, each.branch) == (Kind.WORSE, metric, None)]
+        return [each for each in found if each.kind.is_a_level and (each.series.metric, each.branch) == (metric, None)]
 
     @property
     def blind(self) -> list[Checked]:
@@ -238,8 +241,10 @@ class Night:
             if is_current:
                 self._judge_line(judged, points)
             if branch == FUTURE and mainline:  # a wrong date must not hide a regression, but all else is unsure
-                judged.checks = [checked for checked in judged.checks if checked.own.verdict is Outcome.REGRESSED]
-                judged.changes = [change for change in judged.changes if change.kind is Kind.WORSE]
+                judged.checks = [
+                    checked for checked in judged.checks if checked.own.verdict in (Outcome.REGRESSED, Outcome.CHANGED)
+                ]
+                judged.changes = [change for change in judged.changes if change.kind.is_a_level]
             yield judged
 
     def _judge_line(self, judged: Judged, points: list[Point]) -> None:
@@ -247,7 +252,7 @@ class Night:
         if later and not any(line.history.key.title in run.titles for run in later):
             line.points = [*line.points, *(Point(run, None, {}, {}) for run in later)]
         judged.later, judged.has_ended = later, bool(later)
-        judged.checks, judged.changes = judge_case(line, self.rules.last, self.rules.min_change)
+        judged.checks, judged.changes = judge_case(line, self.rules.last, self.rules.min_change, self.rules.read_output)
         if later:  # the environment builds again, even if the cases that were planned then have other parameters now
             judged.changes = [change for change in judged.changes if change.kind is not Kind.NOT_BUILT]
         if over := [change for change in judged.changes if judged.mended_elsewhere(change)]:
@@ -289,6 +294,6 @@ class Night:
         own = {key: value for key, value in history.params.items() if any(o.params.get(key) != value for o in others)}
         if own or self.rules.mute:
             verdict = dataclasses.replace(verdict, differs_in=own, muted=verdict.matches(self.rules.mute))
-        if judged.has_ended and verdict.verdict in (Outcome.REGRESSED, Outcome.FAILED):
+        if judged.has_ended and verdict.verdict in (Outcome.CHANGED, Outcome.REGRESSED, Outcome.FAILED):
             return verdict.noting(f"its series has ended, with the run of {judged.newest.started[:10]}")
         return verdict

@@ -4,18 +4,42 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
 from nightbench.base.words import duration
 from nightbench.model import units
+from nightbench.model.metrics import OF_COMPILING
 from nightbench.model.run import CaseRecord
-from nightbench.model.verdict import Finding
+from nightbench.model.verdict import Finding, Outcome
 from nightbench.stats import comparison
 from nightbench.stats.comparison import FAR_WORSE, MUCH_WORSE, standard_error, worsening
 
 _ADVICE_HOLDS = 0.85  # of the time
+
+
+class Need(Enum):
+    """What would settle a verdict that the usual pairs do not."""
+
+    PAIR = auto()  # one more, whatever the budget
+    PROBE = auto()
+    COLD_PAIR = auto()
+
+
+class Noise(Enum):
+    """How a metric varies from pair to pair."""
+
+    OF_TIME = auto()
+    OF_COMPILING = auto()
+    HARDLY = auto()  # perhaps
+
+    @classmethod
+    def of(cls, name: str, unit: str) -> "Noise":
+        if name in OF_COMPILING:
+            return cls.OF_COMPILING
+        return cls.OF_TIME if units.measures_time(name, unit) or units.is_rate(unit) or unit == "x" else cls.HARDLY
 
 
 class Process(NamedTuple):
@@ -53,13 +77,22 @@ class Pairs:
     error_rate: float
     min_change: float
     least_scatter: float = 0.0  # of the differences, as the samples within a pair show it
+    noise: Noise = Noise.OF_TIME
+    is_cold: bool = False  # its processes had empty compile caches
 
     @classmethod
-    def of(cls, sides: Sequence[Sequence[Process]], better: str, error_rate: float, min_change: float) -> Self | None:
+    def of(
+        cls,
+        sides: Sequence[Sequence[Process]],
+        better: str,
+        error_rate: float,
+        min_change: float,
+        noise: Noise = Noise.OF_TIME,
+    ) -> Self | None:
         base, head = ({each.entry.pair: each for each in side if each.entry.pair is not None} for side in sides)
         if not (both := [(base[number], head[number]) for number in sorted(base.keys() & head.keys())]):
             return None
-        if last_search_found_stalls([[each.entry for each in side] for side in sides]):
+        if noise is Noise.OF_TIME and last_search_found_stalls([[each.entry for each in side] for side in sides]):
             both = [pair for pair in both if not any("brief" in each.entry.details for each in pair)] or both[-1:]
         seconds = statistics.median(_seconds(*pair) for pair in both)
         matches = [_matched_samples(*pair) for pair in both]
@@ -67,17 +100,33 @@ class Pairs:
         changes = [[worsening(*values, better) for values in own] for own in matches]
         differences = list(map(statistics.median, changes))
         values = [[statistics.median(match[side] for match in own) for own in matches] for side in (0, 1)]
-        return cls(differences, values, seconds, error_rate, min_change, standard_error(changes[-1]))
+        return cls(
+            differences,
+            values,
+            seconds,
+            error_rate,
+            min_change,
+            standard_error(changes[-1]),
+            noise,
+            "cold" in both[0][1].entry.details,
+        )
 
     @property
     def levels(self) -> list[float]:
         return list(map(statistics.median, self.values))
 
     def finding(self) -> Finding:
-        return comparison.judge_pairs(self.differences, self.error_rate, self.min_change)
+        finding = comparison.judge_pairs(self.differences, self.error_rate, self.min_change)
+        if finding.verdict is not Outcome.INCONCLUSIVE or self.noise is Noise.OF_TIME:
+            return finding
+        if self.noise is Noise.OF_COMPILING:
+            return comparison.judge_dear(self.differences, self.min_change) or finding
+        return comparison.judge_steady(self.differences, self.error_rate, self.min_change) or finding
 
     def may_have_changed(self, finding: Finding) -> bool:
         """Whether it looks worse. While the pairs are too few for an interval, any one that differs is enough."""
+        if self.noise is Noise.OF_COMPILING:  # it is too rough for less, and must not hold up the verdict on time
+            return self.suspicion >= MUCH_WORSE
         change = max(map(abs, self.differences)) if math.isinf(finding.low) else finding.change or 0.0
         return change >= math.log1p(self.min_change)
 

@@ -9,7 +9,8 @@ from nightbench.judge.incidents import ONE_DRIFT, add_paired
 from nightbench.judge.night import Judged, Night
 from nightbench.model.dates import DAY
 from nightbench.model.incident import Change, End, Ending, Incident, Kind, Retest, State
-from nightbench.model.run import Status, comes_and_goes
+from nightbench.model.metrics import comes_and_goes
+from nightbench.model.run import Status
 from nightbench.model.series import RunInfo, RunRef
 from nightbench.model.verdict import Outcome, Verdict, differing_packages
 from nightbench.model.watch import Watched

@@ -1,6 +1,6 @@
 """Runs the cases of one run, each in a process of its own, and stores each as it ends."""
 
-import fnmatch
+import json
 import math
 import os
 import shutil
@@ -20,7 +20,9 @@ from nightbench.history import evidence
 from nightbench.history.store import OpenRun, timestamp
 from nightbench.measure.own_code.loaded import Witness
 from nightbench.measure.sides import Side
-from nightbench.model.run import CaseRecord, Reading, Status
+from nightbench.model.metrics import CACHED_COMPILE_TIME, COMPILE_TIME, OUTPUT
+from nightbench.model.run import CaseRecord, Metric, Reading, Status
+from nightbench.model.verdict import any_matches
 from nightbench.report.table import headline
 from nightbench.specs.documents import as_text
 from nightbench.workloads.base import Case, CaseContext, Measurement, Paused, RunJob, Suite
@@ -73,6 +75,7 @@ class CaseRunner:
         case: Case,
         pair: int | None = None,
         with_evidence: bool = True,
+        is_cold: bool = False,
         run_in_turns: RunJob | None = None,
     ) -> list[CaseRecord]:
         """Returns the case's entry, then those of its parts."""
@@ -88,7 +91,8 @@ class CaseRunner:
         record.log = str(folder / "log.txt")
         if not pair:  # a repeat that is cut short leaves nothing to resume
             self.run.store_case(index, record)
-        with self._variables_for(self.run.folder / folder, device, pair, with_evidence) as variables:
+        caches = self._fresh_caches(device, is_cold) if pair is not None else []
+        with self._variables_for(self.run.folder / folder, caches, with_evidence) as variables:
             for _ in range(_MOST_ATTEMPTS):
                 context = self._context(case, self.run.folder / folder, device, variables)
                 context = self.witness.watching(case, replace(context, is_repeat=bool(pair)))
@@ -106,8 +110,12 @@ class CaseRunner:
                 run_in_turns = None
         if threads := measurement.details.pop("threads", None):
             record.threads = threads
-        if pair and "compile time" in measurement.metrics and self._fresh_caches(device) == [_INDUCTOR]:
-            measurement.metrics["compile time (cached)"] = measurement.metrics.pop("compile time")
+        if pair and COMPILE_TIME in measurement.metrics and caches == [_INDUCTOR]:
+            measurement.metrics[CACHED_COMPILE_TIME] = measurement.metrics.pop(COMPILE_TIME)
+        if _TRITON in caches:
+            measurement.details["cold"] = True
+        if measurement.output:
+            record.output = measurement.output
         record.status, record.error, record.details = measurement.status, measurement.error, measurement.details
         telemetry = context.watch.finish(record)
         record.flags |= measurement.flags
@@ -123,12 +131,9 @@ class CaseRunner:
         return [record, *parts]
 
     @contextmanager
-    def _variables_for(
-        self, folder: Path, device: str, pair: int | None, with_evidence: bool
-    ) -> Iterator[dict[str, str]]:
+    def _variables_for(self, folder: Path, caches: list[str], with_evidence: bool) -> Iterator[dict[str, str]]:
         runtime = self.side.plan.runtime
         variables = evidence.variables(folder) if with_evidence and runtime.settings.evidence else {}
-        caches = self._fresh_caches(device) if pair is not None else []
         folders = {name: runtime.guard.scratch_folder("cache") for name in caches}
         try:
             yield variables | {name: str(path) for name, path in folders.items()}
@@ -137,17 +142,28 @@ class CaseRunner:
         for path in folders.values():
             files.remove(path)
 
-    def _fresh_caches(self, device: str) -> list[str]:
-        """The variables of the compile caches that each process of a comparison finds empty."""
-        if any(
-            glob.startswith("compile") and fnmatch.fnmatchcase("compile time", glob)
-            for glob in self.side.plan.runtime.settings.judged_metrics
-        ):
+    def probe(self, case: Case, **task: int) -> Measurement:
+        """Makes only the first calls, in a process that leaves no entry. worker/probing.py has the tasks."""
+        folder, device = self.side.plan.runtime.guard.scratch_folder("probe"), self.side.placement.device_for(case)
+        context = replace(self._context(case, folder, device, {}, probe=task), is_repeat=True, minds_stops=False)
+        try:
+            return _measure(case, self.witness.watching(case, context))
+        except Paused:
+            return self.probe(case, **task)
+        finally:
+            files.remove(folder)
+
+    def _fresh_caches(self, device: str, is_cold: bool) -> list[str]:
+        """The variables of the compile caches that a process of a comparison finds empty."""
+        named = [glob for glob in self.side.plan.runtime.settings.judged_metrics if glob.startswith("compile")]
+        if is_cold or any_matches([COMPILE_TIME], named):
             return [_INDUCTOR, _TRITON]
         # Inductor's keeps the winner of an autotuning, whose luck would repeat in every pair.
         return [_INDUCTOR] if device == "cuda" else []
 
-    def _context(self, case: Case, folder: Path, device: str, variables: dict[str, str]) -> CaseContext:
+    def _context(self, case: Case, folder: Path, device: str, variables: dict[str, str], **more: object) -> CaseContext:
+        if options := case.suite.file.options_for(OUTPUT) | more:
+            variables = variables | {"NIGHTBENCH_OUTPUT": json.dumps(options)}
         # An interrupted attempt's log stays; its output must not pass for this attempt's.
         files.remove(folder / "out")
         (folder / "out").mkdir(parents=True)
@@ -193,11 +209,12 @@ def _part_record(whole: CaseRecord, index: int, reading: Reading) -> CaseRecord:
 
 
 def _apply_metric_options(record: CaseRecord, suite: Suite) -> None:
-    for pattern, options in suite.file.metrics.items():
-        for name, metric in record.metrics.items():
-            if name == pattern or fnmatch.fnmatchcase(name, pattern):
-                for key, value in options.model_dump(exclude_none=True).items():
-                    setattr(metric, key, None if (key, value) == ("better", "none") else value)
+    for name, metric in record.metrics.items():
+        for key, value in suite.file.options_for(name).items():
+            if key in Metric.model_fields:
+                setattr(metric, key, None if (key, value) == ("better", "none") else value)
+    if record.output:
+        record.output.rtol = suite.file.options_for(OUTPUT).get("rtol", record.output.rtol)
 
 
 def _tidy(out: Path) -> None:

@@ -4,13 +4,15 @@ import random
 from collections.abc import Sequence
 from functools import partial
 
-from nightbench.judge.pairs import Pairs, last_search_found_stalls
+from nightbench.history import evidence
+from nightbench.judge.outputs.gaps import draws_differ
+from nightbench.judge.pairs import Need, Pairs, last_search_found_stalls
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.turns import SECONDS_FOR_STALLS, Turns
 from nightbench.model.run import CaseRecord, Status
 from nightbench.model.verdict import Verdict
 from nightbench.stats.comparison import FAR_WORSE, MOST_PAIRS, MUCH_WORSE
-from nightbench.workloads.base import Case
+from nightbench.workloads.base import Case, Measurement
 
 
 class SharedCase:
@@ -29,8 +31,9 @@ class SharedCase:
         if any(runner.side.environment.interpreter.container for runner in runners):
             self.why_apart = "a process in a container cannot be paused from outside"
         self.open: list[Pairs] = []  # of the metrics that are still to be decided
+        self.needs: set[Need] = set()
         self.first_pass: list[Verdict] = []  # of a swap, until it has a pair
-        self.has_regressed = self._has_taken_turns = False
+        self.has_regressed = self.has_trails = self._has_taken_turns = False
         self._profiles = max(0, self.pairs - 1)  # the first may have been a glance
         self._orders: list[list[int]] = []
 
@@ -67,10 +70,12 @@ class SharedCase:
     def _unsearched(self) -> set[int]:
         return {side for side, entries in enumerate(self._entries) if all("brief" in each.details for each in entries)}
 
-    def measure_pair(self, import_seconds: float, is_first: bool, is_a_glance: bool) -> None:
+    def measure_pair(self, import_seconds: float, is_first: bool, is_a_glance: bool, is_cold: bool = False) -> None:
         """Short pairs would miss a rare stall. One pair looks for them, and so does the next after each find."""
         runtime, order = self._runners[1].side.plan.runtime, self._next_order()
-        on_both = last_search_found_stalls(self._entries) or (is_first and not runtime.settings.budget)
+        on_both = not is_cold and (
+            last_search_found_stalls(self._entries) or (is_first and not runtime.settings.budget)
+        )
         turns = Turns(runtime.settings.min_change, import_seconds, set() if is_a_glance else self._unsearched, on_both)
         # A second profile tells the cause of a small slowdown from the luck of one process.
         with_evidence = not is_a_glance and self._profiles < (2 if 0 < self.suspicion < FAR_WORSE else 1)
@@ -78,7 +83,8 @@ class SharedCase:
         number = 0 if is_first else 1 + max((entry.pair or 0 for side in self._entries for entry in side), default=0)
         places = self.places if is_first else [len(runner.run.record.cases) for runner in self._runners]
         attempts = [
-            partial(self._runners[side].attempt, places[side], self.case(side), number, with_evidence) for side in order
+            partial(self._runners[side].attempt, places[side], self.case(side), number, with_evidence, is_cold)
+            for side in order
         ]
         clock = runtime.guard.forks.clock
         start, together = clock(), None if self.why_apart else turns.measure(attempts[0], attempts[1], order[0] == 1)
@@ -101,6 +107,36 @@ class SharedCase:
                 entries[0].flags.pop("drifting", None)  # so few samples drift by chance
             self._runners[side].store(places[side], entries)
             self._entries[side].append(entries[0])
+
+    def _first_entry(self, side: int) -> CaseRecord:
+        return self._runners[side].run.record.cases[self.places[side]]
+
+    def probe(self) -> None:
+        """Adds a variant to the base's output. The first is undisturbed, and leaves the base's trail."""
+        base, head = (self._first_entry(side).output for side in (0, 1))
+        assert base and head
+        if number := len(base.variants):
+            task = {"seed": number if draws_differ(base, head) else 0, "rounding": number if head.rtol is None else 0}
+            found = self._runners[0].probe(self.case(0), **task)
+        else:
+            found = self._record_trail(0)
+        if found.output:
+            base.variants = [*base.variants, found.output]
+        else:
+            base.probe_error = (found.error or found.status).partition("\n")[0][:200]
+
+    def record_trails(self) -> None:
+        """For `explain`."""
+        base, self.has_trails = self._first_entry(0).output, True
+        for side in [1] if base and base.variants else [0, 1]:
+            self._record_trail(side)
+
+    def _record_trail(self, side: int) -> Measurement:
+        runner, log = self._runners[side], self._first_entry(side).log
+        found = runner.probe(self.case(side), trail=runner.side.plan.runtime.settings.evidence)
+        if log and found.output and "steps" in found.details:
+            evidence.keep_trail((runner.run.folder / log).parent, found.details | {"output": found.output.as_json()})
+        return found
 
     def _next_order(self) -> list[int]:
         """The second pair reverses the first, so that a few pairs never agree only because one side always led."""

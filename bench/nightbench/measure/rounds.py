@@ -3,13 +3,13 @@
 import math
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nightbench.base.words import duration
 from nightbench.guard.runtime import Runtime
 from nightbench.judge.judging import Judge, Judged, entries_of
-from nightbench.judge.pairs import Pairs
+from nightbench.judge.pairs import Need, Pairs
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.own_code.check import OwnCodeCheck
 from nightbench.measure.pairs import SharedCase
@@ -24,13 +24,13 @@ _MOST_IN_OVERTIME = 20
 _PROGRESS_SECONDS = 10
 
 
-def open_metrics(metrics: list[Judged], all_matter: bool) -> list[Pairs]:
-    """The main metric must be decided. Another holds the case open only while it may have changed."""
+def open_metrics(metrics: list[Judged], is_named: Callable[[Verdict], bool]) -> list[Pairs]:
+    """The main metric must be decided, as must those of --metric. Another counts only while it may have changed."""
     return [
         pairs[0]
-        for place, (verdict, pairs) in enumerate(metrics)
+        for place, (verdict, pairs, _) in enumerate(metrics)
         if pairs and verdict.verdict is Outcome.INCONCLUSIVE
-        if place == 0 or all_matter or (verdict.metric != "compile time" and pairs[0].may_have_changed(pairs[1]))
+        if place == 0 or is_named(verdict) or (not pairs[0].is_cold and pairs[0].may_have_changed(pairs[1]))
     ]
 
 
@@ -103,8 +103,15 @@ class Pairing:
         self._own_code.verify()
         return self._go_on()
 
-    def _pair(self, case: SharedCase, of_so_many: int, is_first: bool = False, is_a_glance: bool = False) -> None:
-        case.measure_pair(self._forks.seconds_per_generation / of_so_many, is_first, is_a_glance)
+    def _pair(
+        self,
+        case: SharedCase,
+        of_so_many: int,
+        is_first: bool = False,
+        is_a_glance: bool = False,
+        is_cold: bool = False,
+    ) -> None:
+        case.measure_pair(self._forks.seconds_per_generation / of_so_many, is_first, is_a_glance, is_cold)
         if case.why_apart and case.statuses() == {Status.OK}:
             text = f"{case.case().suite.name}: the sides run one after the other, not in turns,\n  as {case.why_apart}"
             if text not in self._said_apart:
@@ -126,7 +133,8 @@ class Pairing:
                     self._show_progress(is_overtime)
             self._own_code.verify()
             self._assess(measured, judge)
-        verdicts = judge.verdicts()
+        self._compile_cold(judge)
+        verdicts = judge.verdicts(hides_gains=not self.is_clear)
         if self._waiting:
             self._say_what_is_open(verdicts)
         return verdicts
@@ -135,12 +143,23 @@ class Pairing:
         """The cases of each round, and whether it lies beyond the budget."""
         while chosen := next_round(self._below_the_limit(), self._seconds_left(), self._forks.seconds_per_generation):
             yield chosen, False
-        for number in range(_MOST_IN_OVERTIME if self._is_a_gate else 0):
-            if not (chosen := [case for case in self._waiting if case.may_be_much_worse]):
+        for number in range(_MOST_IN_OVERTIME):
+            slower = [case for case in self._waiting if self._is_a_gate and case.may_be_much_worse]
+            if not (chosen := [case for case in self._waiting if case in slower or Need.PAIR in case.needs]):
                 return
             if not number:
-                self.runtime.console.say("the time is up, but a large slowdown is not ruled out, so measuring goes on")
+                doubt = "a large slowdown" if slower else "a changed output"
+                self.runtime.console.say(f"the time is up, but {doubt} is not ruled out, so measuring goes on")
             yield chosen, True
+
+    def _compile_cold(self, judge: Judge) -> None:
+        """After all else, as these pairs are dear."""
+        while chosen := [case for case in self._cases if Need.COLD_PAIR in case.needs]:
+            self._forks.renew()
+            for case in chosen:
+                self.runtime.console.say(f"{case.case().title}: compiling both sides with empty caches")
+                self._pair(case, len(chosen), is_a_glance=True, is_cold=True)
+            self._assess(chosen, judge)
 
     def _below_the_limit(self) -> list[SharedCase]:
         return [case for case in self._waiting if case.pairs - case.earlier_pairs < MOST_PAIRS]
@@ -162,16 +181,38 @@ class Pairing:
         for case in cases:
             base, head = (side[self._records[0].cases[case.places[0]].title] for side in entries)
             parts = list(judge.entries(base, head))
-            all_matter = bool(self.runtime.settings.judged_metrics)
-            case.open = [pairs for metrics in parts for pairs in open_metrics(metrics, all_matter)]
-            case.has_regressed = any(each.verdict.verdict is Outcome.REGRESSED for part in parts for each in part)
+            while Need.PROBE in self._needs(case, parts, judge):
+                case.probe()
+                parts = list(judge.entries(base, head))
+            case.needs, verdicts = self._needs(case, parts, judge), [each.verdict for part in parts for each in part]
+            is_changed = any(verdict.verdict is Outcome.CHANGED for verdict in verdicts)
+            if is_changed and self.runtime.settings.evidence and not case.has_trails:
+                case.record_trails()
+            case.open = [pairs for metrics in parts for pairs in open_metrics(metrics, judge.is_named)]
+            case.has_regressed = any(verdict.verdict is Outcome.REGRESSED for verdict in verdicts)
             case.first_pass = [each.verdict for part in parts for each in part[:1] if not case.pairs]
             is_clear = not case.open
             if self.is_clear:
-                paired = (part for part in parts if any(each.pairs for each in part))
-                is_clear = all(self.is_clear([each.verdict for each in part]) for part in paired)
+                paired = (
+                    [e.verdict for e in part if e.pairs and (judge.is_named(e.verdict) or not e.pairs[0].is_cold)]
+                    for part in parts
+                )
+                is_clear = all(self.is_clear(own) for own in paired if own)
+            is_clear = is_clear and Need.PAIR not in case.needs
             is_open[case] = case.statuses() == {Status.OK} and not (case.pairs and is_clear)
         self._waiting = [case for case in self._cases if is_open.get(case)]
+
+    def _needs(self, case: SharedCase, parts: list[list[Judged]], judge: Judge) -> set[Need]:
+        """Of the verdicts that someone has asked for. A gain asks for the output, without which it is none."""
+
+        def is_asked(verdict: Verdict, others: list[Judged]) -> bool:
+            if self.is_clear:
+                return not self.is_clear([verdict])
+            has_gain = any(other.verdict.verdict is Outcome.IMPROVED for other in others)
+            return not (judge.metrics and verdict.is_of_output) or judge.is_named(verdict) or has_gain
+
+        needs = {each.need for part in parts for each in part if each.need and is_asked(each.verdict, part)}
+        return needs if case.statuses() == {Status.OK} else set()
 
     def _seconds_needed(self) -> float:
         """Likely, to decide all that is open or to reach its limit of pairs."""

@@ -25,6 +25,7 @@ class Column(NamedTuple):
     unit: str
     better: Better | None
     min_change: float | None
+    basis: str
 
 
 class Row(NamedTuple):
@@ -39,13 +40,14 @@ class Row(NamedTuple):
 
 
 class Remark(NamedTuple):
-    """Of a case that is not plainly ok."""
+    """Of a case that has more than numbers, or is not plainly ok."""
 
     status: Status = Status.OK
     flags: dict[str, str] = {}
     error: str | None = None
     clock: float | None = None
     was_finished: bool = False
+    output: str = ""  # its digest
 
 
 @dataclass
@@ -120,7 +122,10 @@ def digest(run: Run, folder: str = "") -> Digest:
         if (alike := (case.status, case.device, case.threads, case.pinning)) not in settings:
             settings[alike] = Setting.of(run, case)
         flags = case.flags if case.status is Status.OK else {}
-        if (remark := Remark(case.status, flags, case.error, case.clock_mhz, bool(case.finished_in))) != Remark():
+        output = case.output.digest if case.output else ""
+        if (
+            remark := Remark(case.status, flags, case.error, case.clock_mhz, bool(case.finished_in), output)
+        ) != Remark():
             found.remarks[number] = remark
         medians = _medians(entries) if case.status is Status.OK else {}
         found.values += medians.values()
@@ -144,6 +149,6 @@ def _medians(entries: list[CaseRecord]) -> dict[Column, float]:
         own = (metric for entry in entries if (metric := entry.metrics.get(name)) and metric.samples)
         if medians := [metric.median * scale for metric in own if (scale := units.factor(metric.unit, about.unit))]:
             value = statistics.median(medians)
-            column = Column(name, about.unit, about.better, about.min_change)
+            column = Column(name, about.unit, about.better, about.min_change, about.basis)
             found[column] = value if abs(value) < LARGEST_VALUE else LARGEST_VALUE
     return found

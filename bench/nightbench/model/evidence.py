@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from pydantic import Field
 
-from nightbench.model.run import Record
+from nightbench.model.run import Output, Record
 
 PROFILE = "the profile"  # its key in `Evidence.lacks`
 
@@ -59,7 +59,53 @@ class Compiler(Record):
     inputs: dict[str, str] = {}
 
 
+class Line(Record):
+    """Of the work's own Python. It is empty where none is known."""
+
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    source: str = ""
+    operator: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else ""
+
+
+class Holding(Line):
+    amount: int
+
+
+class Allocations(Record):
+    at_peak: list[Holding] = []  # bytes
+    kept: list[Holding] = []  # bytes that outlive the call
+    keepers: list[Holding] = []  # items that are added to a container which grows with each call
+
+
+class Step(Line):
+    """One result of an operator."""
+
+    is_input: bool = False  # then it is a tensor of the set-up, which the operator is the first to read
+    inputs: list[int] = []  # the numbers of earlier steps
+    module: str = ""
+    arguments: dict[str, str] = {}  # those that are no tensors
+    shape: list[int]
+    rtol: float
+    odd: int  # how many values are not finite
+    numbers: list[float]  # as in a fingerprint
+
+
+class Trail(Record):
+    """What a probe has noted of a case's first two calls."""
+
+    steps: list[Step]
+    results: list[int]  # the steps whose values leave a call
+    output: Output | None
+
+
 class Evidence(Record):
+    memory: Allocations | None = None
     operators: list[Row] | None = None  # none without a profile
     functions: list[Row] = []
     timeline: list[tuple[str, str, float, float, str]] = []  # each span's name, track, start, length and shapes

@@ -18,14 +18,20 @@ class Kind(StrEnum):
 
     NOT_BUILT = "not built"
     FAILED = "failed"
+    CHANGED = "changed"  # its output
     WORSE = "worse"
     MISSING = "missing"
     OVERDUE = "overdue"
 
     @property
+    def is_a_level(self) -> bool:
+        """Whether the case runs, and gives something else than before."""
+        return self in (Kind.WORSE, Kind.CHANGED)
+
+    @property
     def outcome(self) -> Outcome:
-        if self is Kind.WORSE:
-            return Outcome.REGRESSED
+        if self.is_a_level:
+            return Outcome.REGRESSED if self is Kind.WORSE else Outcome.CHANGED
         return Outcome.FAILED if self in (Kind.NOT_BUILT, Kind.FAILED) else Outcome.MISSING
 
 

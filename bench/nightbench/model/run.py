@@ -1,5 +1,6 @@
 """A run as it is stored, in format 1. docs/results.md describes each field."""
 
+import hashlib
 import json
 import os
 import re
@@ -13,12 +14,14 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from nightbench.model.conditions import setting_apart
+from nightbench.model.metrics import comes_and_goes
 from nightbench.model.units import Better
 from nightbench.model.verdict import Verdict
 
 FORMAT = 1
 RECORD = "run.json"
 INGESTED = "ingest"  # the environment and the workload of another tool's output
+NO_OUTPUT = "nothing"  # the digest of calls that return no values
 _LONG_FIRST_CALL, _LEAST_MILLISECONDS = 100, 10
 # Parameters that leave the measured work as it is.
 _NOT_MEASURED = ("profile", "max_seconds", "num_samples", "machine", "install")
@@ -79,6 +82,7 @@ class Metric(Record):
     better: Better | None
     samples: list[float]
     min_change: float | None = None
+    basis: str = ""  # how it was measured, where there is more than one way. Values of two ways are never compared
 
     @property
     def median(self) -> float:
@@ -103,6 +107,46 @@ class Reading:
     unread: dict[str, str] = field(default_factory=dict)  # by metric, what stood in the place of a number
     status: Status = Status.OK
     error: str | None = None
+
+
+class OutputPart(Record):
+    """One value of an output, or several of one dtype."""
+
+    name: str  # its path in the output
+    kind: str  # as in `float32[4, 16]`
+    count: int
+    rtol: float  # of its dtype. Zero for values that must be equal
+    exact: str  # a checksum of those, or of the places of NaN and infinity
+    scale: float  # of the sums
+    sums: str  # `f` or `d` for their type, and then base64
+
+    @property
+    def shape(self) -> list[int]:
+        """Empty unless it is one tensor."""
+        return list(map(int, re.findall(r"\d+", self.kind.partition("[")[2])))
+
+
+class Output(Record):
+    """The fingerprint of what a process's calls returned."""
+
+    calls: dict[str, list[OutputPart]]  # the first; the second and a timed one, where they differ from that
+    draws: str = ""  # a checksum of the random generators after the first call, if that has used them
+    unread: list[str] = []  # the values that cannot be compared
+    rtol: float | None = None  # the user's
+    variants: list["Output"] = []  # from probes: the same calls run eagerly, and then disturbed
+    probe_error: str | None = None
+
+    def of(self, call: str) -> list[OutputPart]:
+        return self.calls.get(call, self.calls.get("first", []))
+
+    @property
+    def digest(self) -> str:
+        if not any(self.calls.values()):
+            return NO_OUTPUT
+        calls = [
+            (call, [(p.name, p.kind, p.exact, p.scale, p.sums) for p in parts]) for call, parts in self.calls.items()
+        ]
+        return hashlib.blake2b(ascii([calls, self.rtol]).encode(), digest_size=8).hexdigest()
 
 
 class CodeRecord(Record):
@@ -133,6 +177,7 @@ class CaseRecord(Record):
     details: dict[str, Any] = {}  # whatever the worker says of itself
     flags: dict[str, str] = {}
     code: CodeRecord | None = None
+    output: Output | None = None
     telemetry: dict[str, Any] = {}
     part_of: int | None = None  # the index of the entry whose process reported this one
     pair: int | None = None  # in a comparison, equal in the two entries that were measured side by side
@@ -371,8 +416,3 @@ class Run(Record):
 def without_repeats(cases: list[CaseRecord]) -> list[CaseRecord]:
     """What a comparison measured again serves its verdicts, and is neither shown nor published."""
     return [case for case in cases if not case.pair]
-
-
-def comes_and_goes(metric: str) -> bool:
-    """A case has one of the two compile times, as its cache decides."""
-    return metric in ("compile time", "compile time (cached)")

@@ -170,6 +170,7 @@ class Point(NamedTuple):
     error: str | None = None
     clock: float | None = None  # of the GPU, in MHz
     was_finished: bool = False  # so that --skip-finished skipped it
+    output: str = ""  # its digest
 
 
 @dataclass(eq=False)

@@ -17,6 +17,7 @@ _LARGEST_LOG = 700  # of a float
 class Outcome(StrEnum):
     """The worst news first."""
 
+    CHANGED = "changed"  # of an output
     REGRESSED = "regressed"
     FAILED = "failed"
     MISSING = "missing"
@@ -30,7 +31,7 @@ class Outcome(StrEnum):
 
     @property
     def is_bad(self) -> bool:
-        return self in (Outcome.REGRESSED, Outcome.FAILED, Outcome.MISSING)
+        return self in (Outcome.CHANGED, Outcome.REGRESSED, Outcome.FAILED, Outcome.MISSING)
 
     @property
     def is_news(self) -> bool:
@@ -46,6 +47,7 @@ class Doubt(StrEnum):
     NOT_COMPARABLE = "not comparable"
     NO_BASE = "no base"  # the case does not run on the base
     NO_WORK = "no work"  # the calls that were timed lack the case's work
+    OTHER_OUTPUT = "other output"  # so a gain is none
     CLEARED = "cleared"  # measured again, the suspected change is not there
 
 
@@ -69,6 +71,9 @@ class CauseKind(StrEnum):
     SETTING = "setting"
     PACKAGE = "package"
     MACHINE = "machine"
+    OUTPUT = "output"
+    MEMORY = "memory"
+    COMPILE = "compile"
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Cause:
     kind: CauseKind
     name: str
     text: str
-    share: float | None = None  # of the difference in time
+    share: float | None = None  # of the difference
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,12 @@ class Verdict:
     # Of `check`: the smallest slowdown that the history would report, as a share. None while it has too few runs.
     visible: float | None = None
     blind: bool = False  # that is more than the smallest change that matters
+    difference: float | None = None  # of an output: the error of its worst part, as a share of that part's size
+
+    @property
+    def is_of_output(self) -> bool:
+        """Another tool's number may have that name too, but is judged only with a direction."""
+        return self.metric == "output" and self.better is None
 
     @property
     def has_compared(self) -> bool:

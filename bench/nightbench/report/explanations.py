@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from nightbench.model.bisection import Bisection, CommitRange, ExplainedCase
+from nightbench.model.metrics import OF_COMPILING, OF_MEMORY
 from nightbench.model.run import Run
 from nightbench.model.verdict import Outcome, differing_packages
 from nightbench.report.markdown import escape, table
@@ -16,7 +17,7 @@ _STATES = {Outcome.REGRESSED: "is slower", Outcome.IMPROVED: "is faster"}
 
 def _figures(case: ExplainedCase) -> str:
     if case.base is None or case.head is None:
-        return case.verdict
+        return f"{case.verdict}, {case.metric}" if case.metric else case.verdict
     text = f"{case.verdict}, {case.metric} {amount(case.base, case.unit)} -> {amount(case.head, case.unit)}"
     if case.ratio:
         text += f", ratio {case.ratio:.3f}"
@@ -42,10 +43,15 @@ def describe_cases(cases: Sequence[ExplainedCase]) -> Iterator[str]:
 def findings_page(base: Run, head: Run, cases: Sequence[ExplainedCase], commits: CommitRange | None) -> Iterator[str]:
     """The first blocks of the page: the figures, the causes and the versions."""
     worst, shown, old, new = cases[0], cases[:_MOST_CASES], _facts(base), _facts(head)
-    state = (_STATES | {Outcome.SAME: "has not changed", Outcome.FAILED: "fails"}).get(
-        worst.verdict, "may have changed"
-    )
-    if worst.verdict in _STATES and old["torch"] != new["torch"]:
+    states = _STATES | {
+        Outcome.SAME: "has not changed",
+        Outcome.FAILED: "fails",
+        Outcome.CHANGED: "gives another output",
+    }
+    if worst.metric in OF_MEMORY or worst.metric in OF_COMPILING:
+        states |= {Outcome.REGRESSED: f"has more {worst.metric}", Outcome.IMPROVED: f"has less {worst.metric}"}
+    state = states.get(worst.verdict, "may have changed")
+    if worst.verdict in (*_STATES, Outcome.CHANGED) and old["torch"] != new["torch"]:
         state += f" with torch {new['torch']} than with {old['torch']}"
     yield f"# {escape(f'{worst.title} {state}')}"
     rows = [[case.title, _figures(case).replace(" -> ", " to ")] for case in shown]

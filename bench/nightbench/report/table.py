@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nightbench.base.console import Console
 from nightbench.base.words import figure
+from nightbench.model.metrics import MEMORY_GROWTH, PEAK_MEMORY
 from nightbench.model.run import CaseRecord, Run, RunStatus, Status, without_repeats
 from nightbench.specs.documents import as_text
 
@@ -41,11 +42,22 @@ def table_of(runs: list[Run], without_suites: Collection[str] = ()) -> tuple[lis
     for key in dict.fromkeys(key for side in sides for key in side):
         cases = [side.get(key) for side in sides]
         names = list(dict.fromkeys(name for case in cases if case for name in case.metrics)) or ["-"]
-        # Only our own workloads have a main metric.
-        shows_all = any(case and case.workload in ("command", "ingest") for case in cases)
-        for name in names[: _MOST_METRICS if shows_all and len(sides[0]) <= _MOST_METRICS else 1]:
+        for name in _shown(names, list(filter(None, cases)), len(sides[0]) <= _MOST_METRICS):
             rows.append([key[0], name, *(cell for case in cases for cell in _cells(case, name))])
     return header, rows
+
+
+def _shown(names: list[str], cases: list[CaseRecord], has_room: bool) -> list[str]:
+    """The main metric, memory, and what the user's own code has measured. Only our workloads have a main one."""
+    if cases[0].workload in ("command", "ingest"):
+        return names[: _MOST_METRICS if has_room else 1]
+    leaks = any(MEMORY_GROWTH in case.metrics and case.metrics[MEMORY_GROWTH].median for case in cases)
+    wanted = {
+        PEAK_MEMORY,
+        leaks and MEMORY_GROWTH,
+        *(name for case in cases for name in case.details.get("own_metrics", ())),
+    }
+    return [names[0], *(name for name in names[1:] if name in wanted)][:_MOST_METRICS]
 
 
 def _by_title(run: Run, without_suites: Collection[str]) -> dict[tuple[str, int], CaseRecord]:
@@ -89,7 +101,7 @@ def run_label(run: Run, also: Iterable[str] = ()) -> str:
 
 def show_runs(runs: list[Run], folders: list[Path], console: Console) -> None:
     sweeps = dict(_sweep_tables(runs[0])) if len(runs) == 1 else {}
-    for header, rows in (table_of(runs, sweeps), *sweeps.values()):
+    for header, rows in (table_of(runs, sweeps), *(table for tables in sweeps.values() for table in tables)):
         if rows:
             console.line()
             console.table(header, rows)
@@ -114,8 +126,8 @@ def _sweep_cell(case: CaseRecord | None) -> str:
     return f"{figure(time.median)} {time.unit}" + (f" ({', '.join(notes)})" if notes else "")
 
 
-def _sweep_tables(run: Run) -> Iterator[tuple[str, tuple[list[str], list[list[str]]]]]:
-    """For each suite with a `baseline`: a row for each size, and a column for each implementation."""
+def _sweep_tables(run: Run) -> Iterator[tuple[str, list[tuple[list[str], list[list[str]]]]]]:
+    """For each suite with a `baseline`: a row for each size, and a column for each implementation. Time comes first."""
     cases = without_repeats(run.cases)
     baselines = {case.suite: found for case in cases if (found := case.details.get("baseline"))}
     for suite, baseline in baselines.items():
@@ -132,4 +144,21 @@ def _sweep_tables(run: Run) -> Iterator[tuple[str, tuple[list[str], list[list[st
             [suite, *row, *(_sweep_cell(grid.get((row, column))) for column in columns)]
             for row in dict.fromkeys(row for row, _ in grid)
         ]
-        yield suite, (["suite", *swept, *(f"{name} (baseline)" if name == first else name for name in columns)], rows)
+        tables = [(["suite", *swept, *(f"{name} (baseline)" if name == first else name for name in columns)], rows)]
+        for metric in _shown(
+            list(dict.fromkeys(["time", *(name for case in own for name in case.metrics)])), own, True
+        )[1:]:
+            cells = [
+                [
+                    _median(case, metric) if (case := grid.get((tuple(row[1 : len(swept) + 1]), c))) else "-"
+                    for c in columns
+                ]
+                for row in rows
+            ]
+            tables.append(
+                (
+                    [metric, *tables[0][0][1:]],
+                    [["", *row[1 : len(swept) + 1], *own] for row, own in zip(rows, cells, strict=True)],
+                )
+            )
+        yield suite, tables

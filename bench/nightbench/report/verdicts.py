@@ -7,13 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
 from nightbench.base.words import figure, listed
-from nightbench.model.verdict import Doubt, Outcome, Verdict, worsening_of
+from nightbench.model.metrics import OUTPUT
+from nightbench.model.verdict import CauseKind, Doubt, Outcome, Verdict, worsening_of
 from nightbench.report import markdown
 from nightbench.specs.documents import as_text
 
 WIDTH = 100
 _MOST_QUIET_ROWS, _MOST_PACKAGES, _MOST_CAUSES = 20, 8, 10
 _MOST_NAMED = 5
+_OWN_LINES = (CauseKind.OUTPUT, CauseKind.MEMORY, CauseKind.COMPILE)
 
 
 def describe_packages(packages: Mapping[str, list[str | None]]) -> str:
@@ -135,18 +137,21 @@ def verdicts_table(verdicts: Sequence[Verdict], with_series: bool, room: int) ->
 
 def causes(verdicts: Sequence[Verdict]) -> list[str]:
     """One line for each of the worst cases whose cause is known."""
-    lines: dict[str, str] = {}
+    lines: dict[object, str] = {}
     for verdict in verdicts:
         text = "the generated code is unchanged" if verdict.same_code else ""
         if verdict.cause:
             text = f"{verdict.cause.text} ({text})" if text else verdict.cause.text
-        if text:
-            lines.setdefault(title(verdict), f"{title(verdict)}: {text}")
+        if text and not (verdict.cause and verdict.cause.name == OUTPUT):  # that one only repeats the reason
+            kind = verdict.cause.kind if verdict.cause and verdict.cause.kind in _OWN_LINES else None
+            lines.setdefault((title(verdict), kind), f"{title(verdict)}: {text}")
     return list(lines.values())[:_MOST_CAUSES]
 
 
 def describe_change(verdict: Verdict) -> str:
     """As in `slower: time from 10 ms to 12 ms (+20.0%)`."""
+    if verdict.head is None:
+        return f"{verdict.verdict}: {verdict.reason}"
     word = worsening_of(verdict) if verdict.verdict is Outcome.REGRESSED else verdict.verdict
     text = f"{word}: {verdict.metric} from {amount(verdict.base, verdict.unit)} to {amount(verdict.head, verdict.unit)}"
     return f"{text} ({percent(verdict.ratio)})" if verdict.ratio else text
@@ -155,7 +160,7 @@ def describe_change(verdict: Verdict) -> str:
 def _notes(verdicts: Sequence[Verdict]) -> Iterator[str]:
     """What stands above the table of a comparison."""
     ordered = in_order(verdicts)
-    if ordered and (worst := ordered[0]).verdict is Outcome.REGRESSED and not worst.muted:
+    if ordered and (worst := ordered[0]).verdict in (Outcome.CHANGED, Outcome.REGRESSED) and not worst.muted:
         yield f"The worst is {title(worst)}, {describe_change(worst)}"
     yield from causes(ordered)
     if differing := sorted({name for verdict in verdicts for name in verdict.benchmark_differs}):

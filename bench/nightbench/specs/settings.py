@@ -39,7 +39,7 @@ Seconds = Annotated[
 ]
 Bytes = Annotated[float, Field(ge=0), _scaled({"": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}, "50GB")]
 Words = Annotated[list[str], BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)]
-_FailOn = Literal["regressed", "improved", "inconclusive", "failed", "missing", "none"]
+_FailOn = Literal["changed", "regressed", "improved", "inconclusive", "failed", "missing", "none"]
 _Verdicts = Annotated[list[_FailOn], BeforeValidator(comma_list)]
 _Share = Annotated[float, Field(gt=0, lt=1), _scaled({"": 1, "%": 0.01}, "2% or 0.02")]
 
@@ -82,7 +82,7 @@ class _Keys(Conditions, Model):
     budget: Seconds = Field(default=1800, description="How long to go on measuring pairs, in seconds or as `30m`.")
     min_change: _Share = Field(default=0.02, description="The smallest change that matters, as a share or as `2%`.")
     fail_on: _Verdicts = Field(
-        default=["regressed", "failed", "missing"], description="The verdicts that exit 9, or `none`."
+        default=["changed", "regressed", "failed", "missing"], description="The verdicts that exit 9, or `none`."
     )
     default_branch: str | None = Field(
         default=None, description="The branch whose runs are the baseline, if git does not say."

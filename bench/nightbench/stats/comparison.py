@@ -34,6 +34,7 @@ _LARGE = {3: FAR_WORSE, 5: MUCH_WORSE}
 _LOOKS = {3: 0.4, 4: 0.2, **dict.fromkeys(range(5, 11), 0.4 / 6)}  # by the number of pairs, its share of the error
 _MOST_SLACK = 0.2  # of the smallest change that matters
 _EXTRA_ERROR = 0.25  # what the rule for large slowdowns may add, as a share of the error rate
+_STEADY = 0.2  # of the smallest change that matters, or its square of a larger change
 _FUTURES, _USUAL_SCATTER = 100, 0.01
 
 
@@ -191,6 +192,27 @@ def judge_pairs(differences: Sequence[float], error_rate: float, min_change: flo
         low, high = min(bounds[0], change), max(bounds[1], change)
         return Finding(Outcome.REGRESSED, f"much worse {evidence}", change, low, high)
     return finding
+
+
+def judge_steady(differences: Sequence[float], error_rate: float, min_change: float) -> Finding | None:
+    """For a metric that is no time, such as memory. If its pairs hardly differ, Student's test on a few settles it."""
+    count, least = len(differences), min(_LARGE)
+    if count < least or (scatter := statistics.stdev(differences)) > max(
+        _STEADY * min_change, _STEADY**2 * abs(differences[0])
+    ):
+        return None
+    reach, mean = t_quantile(error_rate, count - 1) * scatter / math.sqrt(count), statistics.fmean(differences)
+    finding = from_interval(mean, mean - reach, mean + reach, min_change, f"in {count} pairs that hardly differ")
+    return None if finding.verdict is Outcome.INCONCLUSIVE else finding
+
+
+def judge_dear(differences: Sequence[float], min_change: float) -> Finding | None:
+    """For compiling, whose pairs are few and rough. The interval is the range of the pairs."""
+    least = min((size for count, size in _LARGE.items() if len(differences) >= count), default=math.inf)
+    low, high = min(differences), max(differences)
+    if max(low, -high) < max(least, math.log1p(min_change)):
+        return None
+    return from_interval(estimate(differences), low, high, min_change, f"in each of {len(differences)} pairs")
 
 
 def pairs_to_settle(

@@ -13,12 +13,14 @@ from nightbench.history.access import fetch_named
 from nightbench.investigate import comparing, sides
 from nightbench.investigate.bisection import candidates, search, trials
 from nightbench.investigate.comparing import Comparison
+from nightbench.investigate.confirming import with_trails
 from nightbench.investigate.explaining import explain_runs, with_cause
 from nightbench.investigate.filing import write_report
 from nightbench.measure.preview import preview_chain
 from nightbench.measure.request import Request, Stored
 from nightbench.measure.workbench import Workbench
 from nightbench.model.bisection import Progress
+from nightbench.model.metrics import OUTPUT
 from nightbench.model.run import Run
 from nightbench.model.verdict import Verdict, any_matches, with_mutes
 from nightbench.notify import github, message, open_target
@@ -127,6 +129,8 @@ def explain(options: Explain, call: Call) -> object:
     if comparison.verdicts and not verdicts:
         names = [verdict.case for verdict in comparison.verdicts[:50]]
         raise BadInput(f"--only '{options.only[0]}' matches no case. {suggest(options.only[0], names)}")
+    if OUTPUT in options.metric and comparison.base.group != comparison.head.group and not options.plan:
+        comparison, verdicts = with_trails(comparison, verdicts, runtime)
     base, head = map(Stored, comparison.folders, (comparison.base, comparison.head))
     found = explain_runs(base, head, verdicts, runtime)
     with carrying(found.as_json()) as document:

@@ -21,8 +21,10 @@ def raise_for_failed_cases(runs: list[Run]) -> None:
 
 
 def raise_if_nothing_compared(verdicts: list[Verdict]) -> None:
-    if not any(verdict.has_compared and verdict.verdict is not Outcome.MISSING for verdict in verdicts):
-        reasons = listed({v.reason: f"{v.title}: {v.reason}" for v in verdicts}.values(), 3, "; ")
+    """Equal outputs make up for no timing that was asked for."""
+    asked = [verdict for verdict in verdicts if not verdict.is_of_output] or verdicts
+    if not any(verdict.has_compared and verdict.verdict is not Outcome.MISSING for verdict in asked):
+        reasons = listed({v.reason: f"{v.title}: {v.reason}" for v in asked}.values(), 3, "; ")
         hint = ""
         if any(verdict.error and verdict.verdict is Outcome.INCONCLUSIVE for verdict in verdicts):
             hint = "\nA commit's checkout lacks what git ignores. "

@@ -80,7 +80,7 @@ class Metrics(Options):
 
 
 class FailOn(Options):
-    fail_on: Commas = Commas("The verdicts that exit 9, or `none` (default: regressed,failed,missing).")
+    fail_on: Commas = Commas("The verdicts that exit 9, or `none` (default: changed,regressed,failed,missing).")
 
 
 class Format(Options):
@@ -173,12 +173,14 @@ class History(MinChange, Results):
 
     def judge(self, call: Call, whole: bool = False) -> CheckResult:
         from nightbench.investigate.checking import Question, check_history
+        from nightbench.model.metrics import with_relatives
 
         table = Path(self.csv).expanduser() if self.csv else None
-        return check_history(Question(self.last or 1, self.where, table, call.chain.measured, whole), call.runtime)
+        where = [*self.where, *(f"metric={glob}" for glob in with_relatives(call.runtime.settings.judged_metrics))]
+        return check_history(Question(self.last or 1, where, table, call.chain.measured, whole), call.runtime)
 
 
-class Check(History, Budget, FailOn, Format):
+class Check(History, Metrics, Budget, FailOn, Format):
     """Judge the newest runs against their history.
 
     Example: check --last 3
@@ -296,7 +298,7 @@ class Exclude(Results):
 
 
 class Explain(TwoSides):
-    """Say why one side is slower than another.
+    """Say why one side is slower than another, holds more memory, or computes something else.
 
     Example: explain --base date:2026-12-01 --head date:yesterday --env nightly-cpu --suite micro
     """

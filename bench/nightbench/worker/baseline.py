@@ -52,7 +52,7 @@ class Baseline(Watched):
         return answer
 
     def output(self) -> list[Any]:
-        """Sets it up, and calls it once."""
+        """Calls it once, and sets it up before the first call."""
         return list(self._ask("output"))
 
     def __call__(self, calls: int) -> float:
@@ -102,6 +102,8 @@ class _Server:
     def __init__(self, set_up: SetUp, connection: Connection, case: int) -> None:
         self._set_up, self._connection, self._case, self._stack = set_up, connection, case, ExitStack()
         self._read: Callable[[int], Reading] | None = None
+        self._benchmark: Benchmark | None = None
+        self._timer: Watched
 
     def serve(self) -> None:
         self._connection.send(os.getpid())
@@ -118,9 +120,9 @@ class _Server:
                 self._connection.send_bytes(reply)
 
     def output(self) -> list[Any]:
-        benchmark = self._set_up(self._stack)
-        leaves = copied_leaves(benchmark.call(keeps_output=True)[0])
-        self._timer = Watched(benchmark.timer())
+        self._benchmark = benchmark = self._benchmark or self._set_up(self._stack)
+        leaves = copied_leaves(benchmark.call(keeps_all=True)[0])
+        self._timer = self._timer if self._read else Watched(benchmark.timer())
         return leaves
 
     def time(self, calls: int) -> float:

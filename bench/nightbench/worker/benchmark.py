@@ -18,6 +18,7 @@ from .timers import Timer, kernel_timer
 from .timing import Work
 
 _MOST_VALUES = 200  # of an output, that are searched for work still to be done
+_KEPT_BYTES = 64e6
 _KEYS = ("run", "reference", "rtol", "reset", "flops", "bytes", "skip", "metrics", "teardown")
 
 
@@ -25,6 +26,7 @@ class Benchmark:
     """The function's answer for one set of parameters, checked. Closing `stack` tears it down."""
 
     def __init__(self, entry: dict[str, str], params: Any, seed: int, device: str, stack: ExitStack) -> None:
+        timing.seed_everything(seed)  # its file may draw too
         function, name = _load(**entry), entry["name"]
         timing.seed_everything(seed)  # so that every implementation gets the same inputs
         start, returned = time.perf_counter(), function(params, device)
@@ -48,6 +50,7 @@ class Benchmark:
             if key in ("flops", "bytes", "rtol") and not (isinstance(value, (int, float)) and 0 <= value < math.inf):
                 raise Problem(f"{name}() gave {value!r} for '{key}', which must be a number")
         self._device, self._is_lazy, self.reference = device, False, given.get("reference")
+        self.latest: list[Any] = []  # the output of the last timed call
 
     def _call(self, key: str) -> Any:
         return lazy.finished(self.given[key]())
@@ -64,17 +67,24 @@ class Benchmark:
     def work(self) -> Work:
         """For the timers, once `call` has shown whether it returns before its work is done."""
         run: Work = self.given["run"]
-        return (lambda: lazy.finished(run(), keep=0)) if self._is_lazy else run
+        return (lambda: lazy.finished(run(), None)) if self._is_lazy else run
 
     def timer(self) -> Timer:
-        return kernel_timer(self.work, self._device, self.reset)
+        return kernel_timer(self.work, self._device, self.reset, self.latest)
 
-    def call(self, keeps_output: bool) -> tuple[Any, float]:
-        """The output and the seconds of one call."""
+    def call(self, keeps_all: bool) -> tuple[Any, float]:
+        """The output and the seconds of one call. Of an iterator's items, only the first need be kept."""
+        room = math.inf if keeps_all else _KEPT_BYTES
+
+        def fits(item: object) -> bool:
+            nonlocal room
+            if has_room := room > 0:
+                room -= sum(max(getattr(value, "nbytes", 0), sys.getsizeof(value)) for value in _values(item))
+            return has_room
 
         def run() -> Any:
             self._is_lazy = lazy.is_lazy(output := self.given["run"]())
-            return lazy.finished(output, None if keeps_output else 0)
+            return lazy.finished(output, fits)
 
         if reset := self.reset:
             reset()
@@ -105,11 +115,11 @@ class Benchmark:
         return numbers
 
 
-def _values(output: object) -> Iterator[object]:
+def _values(output: object, depth: int = 8) -> Iterator[object]:
     yield output
-    if isinstance(output, (dict, list, tuple)):
+    if depth and isinstance(output, (dict, list, tuple)):
         for inner in output.values() if isinstance(output, dict) else output:
-            yield from _values(inner)
+            yield from _values(inner, depth - 1)
 
 
 def _load(source: str, name: str, folder: str, project: str) -> Any:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from .fingerprints import RTOL
+from .leaves import dtype_of, flat_slice
+from .outputs import options
 from .protocol import Problem
+from .timing import as_ours
 
 LEAST_AGREEMENT_DB = 10.0  # rounding in 16 bits leaves about 30 dB or more, and a wrong kernel about none
 _IDENTICAL_DB = 200.0
 _NOISY_ERROR = 10 ** (-LEAST_AGREEMENT_DB / 20)
 _MOST_TIMES_EAGERS_ERROR = 3
-_CHUNK = 1 << 24
-_RTOL = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_CHUNK = 1 << 22
 
 
 def relative_error(reference: Tensor, actual: Tensor) -> float:
@@ -77,11 +80,14 @@ def check_outputs(
 
 def copied_leaves(output: Any) -> list[Any]:
     """The values in a nested output. They are copied, since a later call may write into the same tensors."""
-    return [x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else x for x in tree_flatten(output)[0]]
+    return [as_ours(x.detach().to("cpu", copy=True)) if isinstance(x, Tensor) else x for x in tree_flatten(output)[0]]
 
 
-def check_leaves(leaves: list[Any], expected: list[Any], rtol: float | None, other: str) -> None:
-    """Compares what the user's `run` returned with what `other`, its reference or its baseline, did."""
+def check_leaves(leaves: list[Any], expected: list[Any], rtol: float | None, other: str, share: float = 1) -> None:
+    """Compares what the user's `run` returned with what `other`, its reference or its baseline, did.
+
+    `share` narrows the tolerance.
+    """
     if len(leaves) != len(expected):
         raise Problem(f"`run` returned {len(leaves)} values, and {other} {len(expected)}")
     for actual, wanted in zip(leaves, expected):
@@ -89,12 +95,26 @@ def check_leaves(leaves: list[Any], expected: list[Any], rtol: float | None, oth
             if actual is None or wanted is None or actual != wanted:
                 raise Problem(f"`run` returned {actual!r:.80}, and {other} {wanted!r:.80}")
             continue
-        actual, wanted = torch.as_tensor(actual).cpu(), torch.as_tensor(wanted).cpu()
-        usual = max(_RTOL.get(tensor.dtype, 1e-3 if tensor.is_complex() else 0.0) for tensor in (actual, wanted))
-        tolerance = usual if rtol is None else rtol
+        actual, wanted = torch.as_tensor(actual).detach(), torch.as_tensor(wanted)
+        usual = max(RTOL.get(dtype_of(tensor), 1e-3 if tensor.is_complex() else 0.0) for tensor in (actual, wanted))
+        tolerance = share * (usual if rtol is None else rtol)
         # Sums that cancel to nearly zero are judged on the scale of the whole output.
-        scale = float(wanted.abs().double().nan_to_num(0, 0, 0).mean()) if tolerance and wanted.numel() else 0.0
-        try:
-            torch.testing.assert_close(actual, wanted, rtol=tolerance, atol=tolerance * scale, check_dtype=False)
-        except AssertionError as error:
-            raise Problem(f"the output differs from {other}: {' '.join(str(error).split())}") from None
+        total = sum(float(piece.abs().double().nan_to_num(0, 0, 0).sum()) for piece in _pieces(wanted) if tolerance)
+        limits: Any = {"rtol": tolerance, "atol": tolerance * total / (wanted.numel() or 1)}
+        both = zip(_pieces(actual), _pieces(wanted)) if actual.shape == wanted.shape else [(actual, wanted)]
+        for number, (found, right) in enumerate(both):
+            try:
+                may_hold_nan = options().get("finite") is False
+                torch.testing.assert_close(
+                    found.cpu(), right.cpu(), check_dtype=False, equal_nan=may_hold_nan, **limits
+                )
+            except AssertionError as error:
+                place = f", counting from its value {number * _CHUNK}" if found is not actual else ""
+                raise Problem(f"the output differs from {other}{place}: {' '.join(str(error).split())}") from None
+
+
+def _pieces(tensor: Tensor) -> Iterable[Tensor]:
+    """So that a large output is never copied whole."""
+    if tensor.numel() <= _CHUNK or tensor.layout != torch.strided:
+        return [tensor]
+    return (flat_slice(tensor, start, start + _CHUNK) for start in range(0, tensor.numel(), _CHUNK))

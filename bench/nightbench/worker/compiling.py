@@ -73,10 +73,41 @@ def no_recompiles() -> Iterator[None]:
         raise Problem("torch.compile compiled again after the warm-up, so the timings include compile time")
 
 
-def compile_time_metric(seconds: float) -> dict[str, Any]:
-    """A start from the cache is a metric of its own, so that it never reads as a faster compiler."""
-    cached = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] > 0
-    return {"compile time (cached)" if cached else "compile time": metric("s", "lower", [seconds])}
+def _timer(*endings: str) -> float:
+    """The seconds on those of torch's own timers whose names end so. What stands before that changes with releases."""
+    timers = getattr(sys.modules.get("torch._dynamo.utils"), "compilation_time_metrics", {})
+    return sum(sum(seconds) for name, seconds in timers.items() if name.endswith(endings))
+
+
+def seconds() -> float:
+    """That this process has spent on compiling."""
+    return _timer(".compile_inner", "bw_compiler")
+
+
+def _phases() -> dict[str, float]:
+    """Each phase's timer runs on during the next, and the native compiler's also in several threads at once."""
+    backend, backward = _timer("call_user_compiler"), _timer("bw_compiler")
+    inductor = _timer("compile_fx_inner", "_recursive_joint_graph_passes")
+    loading = _timer("load_by_key_path")
+    native = min(max(_timer("compile_file"), loading), loading + _timer("Scheduler.codegen"), inductor)
+    autograd = max(0.0, _timer("create_aot_dispatcher_function") + backward - inductor)
+    found = {"tracing": _timer(".compile_inner") - backend, "autograd": autograd, "inductor": inductor - native}
+    found |= {"native": native, "backend": backend + backward - autograd - inductor}
+    return {name: round(max(0.0, value), 4) for name, value in found.items()}
+
+
+def metrics(first_seconds: float, details: dict[str, Any], in_set_up: float = 0.0) -> dict[str, Any]:
+    """A start from the cache is a metric of its own, so that it never reads as a faster compiler.
+
+    No cache spares the tracing. `details` gets the phases.
+    """
+    counted = torch._dynamo.utils.counters["inductor"]
+    details.update(compile_phases=(phases := _phases()), graphs=graphs())
+    whole = metric("s", "lower", [first_seconds + in_set_up])
+    if in_set_up:
+        whole["basis"] = "the set-up and the first call"
+    found = {"compile time (cached)" if counted["fxgraph_cache_hit"] else "compile time": whole}
+    return {**found, "tracing time": metric("s", "lower", [phases["tracing"]])} if phases["tracing"] else found
 
 
 def cuda_graph_flags(details: dict[str, Any], were_asked_for: bool) -> dict[str, str]:

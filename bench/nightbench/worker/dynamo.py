@@ -9,7 +9,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from . import checking, compiling, evidence, sampling, timing
+from . import checking, compiling, evidence, outputs, sampling, timing
+from .memory import Memory
 from .timers import wall_timer
 from .timing import metric
 
@@ -60,6 +61,10 @@ class Step:
                 nn.functional.cross_entropy(rows, labels).backward()
             return logits
 
+    def results(self, logits: Tensor) -> dict[str, Any]:
+        """Of the call that has just ended."""
+        return {"logits": logits, "parameters' gradients": [p.grad for p in self.model.parameters()]}
+
     def outputs(self) -> dict[str, Tensor]:
         logits = self().detach().cpu().clone()
         gradients = [p.grad.flatten().cpu() for p in self.model.parameters() if p.grad is not None]
@@ -84,30 +89,38 @@ def _check(eager: Step, compiled: Step, params: dict[str, Any], device: str) -> 
 
 def run(params: dict[str, Any], device: str) -> dict[str, Any]:
     compiling.require_compiler(device)
+    is_probed = outputs.is_probed()
     timing.seed_everything(params["seed"])
     model, x = _build(params, device)
     eager = Step(model, model, x)
+    if is_probed:
+        return outputs.probe(lambda: eager.results(eager()))
     compiled = Step(model, torch.compile(model, mode=params["compile_mode"], dynamic=False), x)
     eager()  # so that starting the device's libraries is no part of the compile time
-    compile_seconds = timing.timed(compiled, device)[1]
-    # Of the second call: a CUDA graph's replay allocates nothing.
-    peak = timing.peak_memory_of(compiled, device) - timing.free_workspaces(device)
+    seen, latest = outputs.Outputs(), list[Tensor]()
+    logits, compile_seconds = timing.timed(compiled, device)
+    seen.add(compiled.results(logits))
+    del logits
+    memory = Memory(compiled, device)
     agreement, details = _check(eager, compiled, params, device)
-    timers = [wall_timer(eager, device), wall_timer(compiled, device)]
+    timers = [wall_timer(eager, device), wall_timer(compiled, device, latest=latest)]
     with compiling.no_recompiles():
-        seconds, sampled = sampling.sample(timers, params["max_seconds"])
+        seconds, sampled = sampling.sample(timers, params["max_seconds"], memory.begin)
+    seen.add(compiled.results(latest[0]))
+    memory.end(timers[1], seconds[1], sampled)
+    latest.clear()
+    memory.trace()
     metrics = {
         "speedup": metric("x", "higher", (before / after for before, after in zip(*seconds))),
         "compiled time": timing.milliseconds(seconds[1]),
         "eager time": timing.milliseconds(seconds[0]),
-        **compiling.compile_time_metric(compile_seconds),
+        **compiling.metrics(compile_seconds, details),
         "graph breaks": metric("", "lower", [sum(torch._dynamo.utils.counters["graph_break"].values())]),
         "accuracy": metric("dB", None, [agreement]),
-        "peak memory": metric("GB", "lower", [peak / 1e9]),
     }
-    details.update(sampled, graphs=compiling.graphs())
+    details.update(sampled)
     flags = compiling.cuda_graph_flags(details, device == "cuda" and params["compile_mode"] in compiling.GRAPH_MODES)
-    evidence.record(compiled, device)
+    evidence.record(compiled, device, memory=memory.lines)
     if params["profile"]:
         evidence.save_trace(compiled, device)
-    return {"metrics": metrics, "details": details, "flags": flags}
+    return {"metrics": metrics | memory.metrics("GB"), "details": details, "flags": flags, "output": seen.as_json()}

@@ -46,12 +46,16 @@ def save_trace(work: Work, device: str, folder: str = ".") -> None:
     profiler.export_chrome_trace(os.path.join(folder, "trace.json"))
 
 
-def record(work: Work, device: str, reset: Work | None = None) -> None:
+def is_wanted() -> bool:
+    return bool(os.environ.get("NIGHTBENCH_EVIDENCE_FILE"))
+
+
+def record(work: Work, device: str, reset: Work | None = None, memory: dict[str, Any] | None = None) -> None:
     """Writes the evidence, if the host asked for it. A part that cannot be had is noted under `lacks`."""
     if not (path := os.environ.get("NIGHTBENCH_EVIDENCE_FILE")):
         return
     start, lacks = time.perf_counter(), {"the profile": "the process ended under the profiler"}
-    evidence: dict[str, Any] = {"format": FORMAT, "device": device, "lacks": lacks}
+    evidence: dict[str, Any] = {"format": FORMAT, "device": device, "lacks": lacks, "memory": memory or {}}
     with _optional("the settings", lacks):
         evidence.update(_settings(device))
     with _optional("the compiler's facts", lacks):

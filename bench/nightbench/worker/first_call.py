@@ -55,7 +55,7 @@ class Trial:
 
         sys.setprofile(note)
         try:
-            seconds = benchmark.call(keeps_output=False)[1]
+            seconds = benchmark.call(keeps_all=False)[1]
         finally:
             sys.setprofile(None)
         self._compiles |= any(str(module).startswith(_COMPILERS) for module in modules)

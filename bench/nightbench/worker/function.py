@@ -8,13 +8,15 @@ import statistics
 from contextlib import ExitStack, closing
 from typing import Any
 
-from . import compiling, evidence, first_call, protocol, sampling, timing
+from . import compiling, evidence, first_call, outputs, protocol, sampling, timing
 from .baseline import Baseline, SetUp
 from .benchmark import Benchmark
-from .checking import check_leaves, copied_leaves
+from .lazy import Dropped
+from .memory import Memory
 from .protocol import Problem
 from .ranks import Ranks
-from .timers import wall_timer
+from .references import Standard, first_call_against_reference
+from .timers import Timer, wall_timer
 from .timing import metric
 
 
@@ -24,68 +26,113 @@ def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, proce
     set_up: SetUp = functools.partial(Benchmark, entry, params, options["seed"], device)
     with ExitStack() as stack:
         ranks = stack.enter_context(Ranks(processes, device, arguments)) if processes else None
+        if outputs.is_probed():
+            return outputs.probe(functools.partial(_untimed_call, set_up(stack)))
         other = None
         if baseline:
             other = Baseline(functools.partial(Benchmark, entry, baseline, options["seed"], device))
             stack.enter_context(closing(other))
         own = set_up(stack)
-        output, details = _first_call(own, keeps_output=bool(other))
-        first_seconds = details["first_call_seconds"]
-        peak = timing.peak_memory_of(own.once, device)
-        compiled = compiling.compile_time_metric(first_seconds) if compiling.graphs() else {}
-        if other and not _agrees(other, output, own, details):
-            other = None
-        del output
+        compiled_in_set_up, checks = compiling.seconds(), _Checks(own, other)
+        details, first_seconds = checks.details, checks.details["first_call_seconds"]
+        compiled = compiling.metrics(first_seconds, details, compiled_in_set_up) if compiling.graphs() else {}
+        memory = Memory(own.work, device, own.reset, checks.look)
+        timer = wall_timer(own.work, device, own.reset, own.latest) if ranks else own.timer()
 
-        if ranks:
-            timer = wall_timer(own.work, device, own.reset)
-            found = ranks.lead(timer, lambda together: sampling.sample([together], options["max_seconds"]))
-        else:
-            found = sampling.sample([other, own.timer()] if other else [own.timer()], options["max_seconds"])
-        seconds, sampled = found or ([[]], {})  # only rank 0 has samples
+        sample = functools.partial(_sample, checks, memory, options["max_seconds"])
+        seconds = (ranks.lead(timer, sample) if ranks else sample(timer)) or [[]]  # only rank 0 has samples
+        details.update(own_metrics=own.own_metrics())
+        checks.conclude(on_all_ranks=bool(ranks))
+        memory.trace()
         if options["profile"]:
             evidence.save_trace(own.once, device, out)
-        details.update(sampled, own_metrics=own.own_metrics())
         if ranks:
-            ranks.lead(timer, lambda together: evidence.record(lambda: together(1), device))
+            ranks.lead(timer, functools.partial(_record_together, device, memory.lines))
         else:
-            evidence.record(own.work, device, own.reset)
+            evidence.record(own.work, device, own.reset, memory.lines)
         metrics, trial, later_seconds = _speed(own, seconds), None, statistics.median(seconds[-1] or [first_seconds])
         can_be_tried = options["tries_first_call"] and not (ranks or compiled)
         if can_be_tried and first_call.is_suspect(first_seconds, later_seconds, own.set_up_seconds):
             trial = first_call.Trial(own, first_seconds)
-    # cuBLAS's workspaces are freed last, since a CUDA graph that the user captured may point into them.
-    memory = metric("GB", "lower", [max(0, peak - timing.free_workspaces(device)) / 1e9])
-    del own
+    result = {"metrics": {**metrics, **memory.metrics("GB"), **compiled}, "details": details, "output": checks.output()}
+    del own, checks, memory, timer, sample
     if trial and (first_call.left_nothing_to_do(first_seconds, later_seconds) or trial.is_long_again(set_up)):
         protocol.flags["first-call"] = (
             f"the first call has work that later ones lack: {first_seconds * 1e3:.3g} ms against "
             f"{later_seconds * 1e3:.3g} ms. Restore its input in `reset`, or warm it up in the set-up"
         )
-    return {"metrics": {**metrics, "peak memory": memory, **compiled}, "details": details}
+    return result
 
 
-def _first_call(own: Benchmark, keeps_output: bool) -> tuple[list[Any], dict[str, Any]]:
-    """Checks it against the reference, if there is one. Returns its output and the case's details."""
-    expected, has_reference = copied_leaves(own.expected()), own.reference is not None
-    output, seconds = own.call(keeps_output or has_reference)
-    leaves = copied_leaves(output) if keeps_output or has_reference else []
-    if has_reference:
-        check_leaves(leaves, expected, own.given.get("rtol"), "the reference")
-    return leaves, {"checked": has_reference, "first_call_seconds": seconds}
+def _sample(checks: _Checks, memory: Memory, max_seconds: float, timer: Timer) -> list[list[float]]:
+    timers: list[Timer] = [checks.baseline, timer] if checks.baseline else [timer]
+    seconds, sampled = sampling.sample(timers, max_seconds, memory.begin, checks.between_samples)
+    checks.look_at_latest()
+    memory.end(timer, seconds[-1], sampled)
+    checks.details.update(sampled)
+    return seconds
 
 
-def _agrees(baseline: Baseline, output: list[Any], own: Benchmark, details: dict[str, Any]) -> bool:
-    """False if the baseline does not run, as at a size that does not fit in memory. That fails only its own case."""
-    try:
-        expected = baseline.output()
-    except Problem as problem:
-        details["no_speedup"] = f"the baseline does not run: {problem}"[:300]
-        return False
-    if any(leaf is not None for leaf in (*output, *expected)):
-        check_leaves(output, expected, own.given.get("rtol"), "the baseline")
-        details["checked"] = True
-    return True
+def _record_together(device: str, lines: dict[str, Any], together: Timer) -> None:
+    evidence.record(lambda: together(1), device, memory=lines)
+
+
+def _untimed_call(own: Benchmark) -> Any:
+    return own.call(keeps_all=False)[0]
+
+
+class _Checks:
+    """Makes the first call, and looks at the outputs of that one and of later ones."""
+
+    def __init__(self, own: Benchmark, baseline: Baseline | None) -> None:
+        self._own, self.baseline, self._outputs = own, baseline, outputs.Outputs()
+        self.details: dict[str, Any] = {}
+        self._reference: Standard | None = None
+        self._of_baseline: Standard | None = None
+        if own.reference is None:
+            output, seconds = own.call(keeps_all=bool(baseline))
+            self._look_at_first(output)
+        else:
+            self._reference, seconds = first_call_against_reference(own, self._look_at_first)
+        self.details.update(checked=bool(self._reference or self._of_baseline), first_call_seconds=seconds)
+
+    def _look_at_first(self, output: object) -> None:
+        """A baseline that does not run, as at a size that does not fit in memory, fails only its own case."""
+        try:
+            expected = self.baseline.output() if self.baseline else []
+        except Problem as problem:
+            self.details["no_speedup"], self.baseline = f"the baseline does not run: {problem}"[:300], None
+        if self.baseline and (output is not None or any(leaf is not None for leaf in expected)):
+            self._of_baseline = Standard("the baseline", self._own, expected, self.baseline.output)
+            self._of_baseline.require(output)
+        self._outputs.add(output, is_proven=self._own.reference is not None)
+
+    def look(self, output: object) -> None:
+        if not isinstance(output, Dropped):
+            self._outputs.add(output)
+            for standard in filter(None, (self._reference, self._of_baseline)):
+                standard.note(output)
+
+    def look_at_latest(self) -> None:
+        for output in self._own.latest:
+            self.look(output)
+
+    def between_samples(self) -> None:
+        if self._own.latest:
+            self._outputs.now_and_then(self.look_at_latest)
+
+    def conclude(self, on_all_ranks: bool) -> None:
+        if on_all_ranks:
+            self.look_at_latest()
+        self._own.latest.clear()
+        if self._reference:
+            self._reference.conclude(is_in_step=True, on_all_ranks=on_all_ranks)
+        if self._of_baseline:
+            self._of_baseline.conclude(is_in_step=False, on_all_ranks=False)
+
+    def output(self) -> dict[str, Any] | None:
+        found = self._outputs.as_json()
+        return found and {**found, "rtol": self._own.given.get("rtol")}
 
 
 def _speed(own: Benchmark, seconds: list[list[float]]) -> dict[str, Any]:

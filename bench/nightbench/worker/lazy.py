@@ -47,23 +47,25 @@ def _method(result: object, which: int) -> Callable[[], Any] | None:
     return None
 
 
-def finished(result: Any, keep: int | None = None) -> Any:
-    """Does the work. An iterator gives the list of its items; `keep` limits them, to spare the memory."""
+class Dropped(list[Any]):
+    """Stands for the items of an iterator, which were not kept."""
+
+
+def finished(result: Any, keeps: Callable[[Any], bool] | None = lambda item: True) -> Any:
+    """Does the work. An iterator gives the list of the items that it `keeps`."""
     if inspect.isawaitable(result):
         loop = result.get_loop() if hasattr(result, "get_loop") else _loop()
-        return finished(loop.run_until_complete(result), keep)
+        return finished(loop.run_until_complete(result), keeps)
     if isinstance(result, AsyncIterator):
-        return finished(_drained(result, keep), keep)
+        return finished(_drained(result, keeps), keeps)
     if _yields(result):
-        return list(collections.deque(result, keep))
-    return finished(wait(), keep) if (wait := _method(result, 0)) else result
+        return list(filter(keeps, result)) if keeps else Dropped(collections.deque(result, 0))
+    return finished(wait(), keeps) if (wait := _method(result, 0)) else result
 
 
-async def _drained(items: AsyncIterator[Any], keep: int | None) -> list[Any]:
-    kept: collections.deque[Any] = collections.deque(maxlen=keep)
-    async for item in items:
-        kept.append(item)
-    return list(kept)
+async def _drained(items: AsyncIterator[Any], keeps: Callable[[Any], bool] | None) -> list[Any]:
+    kept = [item async for item in items if keeps and keeps(item)]
+    return kept if keeps else Dropped()
 
 
 @functools.cache

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import checking, compiling, evidence, quantization, sampling, timing
+from . import checking, compiling, evidence, outputs, quantization, sampling, timing
 from .decoder import Block, Decoder, Dimensions, load_decoder
+from .memory import Memory
 from .protocol import Skip
 from .timing import metric
 
@@ -113,6 +114,13 @@ class Generator:
     def prefill(self, prompt: Tensor) -> Any:
         return self.prefill_step(prompt, torch.arange(prompt.shape[1], device=prompt.device))[0]
 
+    def logits(self, prompt: Tensor) -> dict[str, Tensor]:
+        """Of the prefill, and of a step on a token that is given: a chosen one may differ by rounding alone."""
+        positions = torch.arange(prompt.shape[1] + 1, device=prompt.device)
+        prefill = self.prefill_step(prompt, positions[:-1].clone())[1].clone()
+        token = torch.full((len(prompt), 1), int(prompt[0, 0]), device=prompt.device)
+        return {"prefill logits": prefill, "decode logits": self.decode_step(token, positions[-1:].clone())[1].clone()}
+
     def decode(self, token: Tensor, start: int, count: int) -> Tensor:
         """Returns `token`, which stands at position `start`, and the `count` that follow it."""
         tokens = [token]
@@ -126,6 +134,7 @@ class Generator:
 
 @torch.no_grad()
 def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, Any], prompt: list[int]) -> Any:
+    is_probed = outputs.is_probed()
     if is_compiled := params["compile"] or params["compile_prefill"]:
         compiling.require_compiler(device)
     dtype, recipe = timing.dtype_for(params["dtype"], device), params["quantization"]
@@ -142,25 +151,34 @@ def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, A
     if is_compiled:
         generator.compile(options := CompileOptions.of(params, device), params["compile"], params["compile_prefill"])
 
+    if is_probed:
+        return outputs.probe(lambda: generator.logits(tokens))
+
     def a_few_tokens() -> None:
         generator.decode(generator.prefill(tokens), len(prompt), _WARM_UP_STEPS)
 
     details.update(prompt_tokens=len(prompt), warm_up_seconds=timing.timed(a_few_tokens, device)[1])
     details["agreement_with_eager_db"] = _check_against_eager(generator, tokens)
+    seen, memory = outputs.Outputs(), Memory(a_few_tokens, device)
     with compiling.no_recompiles():
-        metrics, sampled = _measure(generator, tokens, params, device, model_bytes)
+        seen.add(generator.logits(tokens))
+        metrics, sampled = _measure(generator, tokens, params, device, model_bytes, memory)
+        seen.add(generator.logits(tokens))
+    reserved = torch.cuda.max_memory_reserved() if device == "cuda" else None
+    memory.trace()
     if is_compiled:
-        metrics.update(compiling.compile_time_metric(details["warm_up_seconds"]))
-        details.update(compile_options=options._asdict(), graphs=compiling.graphs())
+        metrics.update(compiling.metrics(details["warm_up_seconds"], details))
+        details.update(compile_options=options._asdict())
         flags = compiling.cuda_graph_flags(details, generator.wants_cuda_graphs)
-    evidence.record(a_few_tokens, device)
+    evidence.record(a_few_tokens, device, memory=memory.lines)
     if params["profile"]:
         evidence.save_trace(a_few_tokens, device)
         if generator.wants_cuda_graphs:
             names = [event.get("name", "") for event in json.loads(Path("trace.json").read_bytes())["traceEvents"]]
             launches = sum(name.startswith(("cudaGraphLaunch", "hipGraphLaunch")) for name in names)
             details["graph_launches_per_token"] = launches / _WARM_UP_STEPS
-    return {"metrics": metrics, "details": details | sampled, "flags": flags}
+    metrics |= memory.metrics("GB", reserved)
+    return {"metrics": metrics, "details": details | sampled, "flags": flags, "output": seen.as_json()}
 
 
 def _check_against_eager(generator: Generator, prompt: Tensor) -> float:
@@ -176,11 +194,13 @@ def _check_against_eager(generator: Generator, prompt: Tensor) -> float:
     return worst
 
 
-def _measure(generator: Generator, prompt: Tensor, params: dict[str, Any], device: str, model_bytes: int) -> Any:
+def _measure(
+    generator: Generator, prompt: Tensor, params: dict[str, Any], device: str, model_bytes: int, memory: Memory
+) -> Any:
     """Returns the case's metrics and details."""
     count, prefills, decodes, texts = params["max_new_tokens"], [], [], []
     timing.seed_everything(params["seed"])
-    timing.reset_peak_memory(device)
+    memory.begin()
 
     def generate() -> float:
         first, prefill = timing.timed(lambda: generator.prefill(prompt), device)
@@ -191,6 +211,11 @@ def _measure(generator: Generator, prompt: Tensor, params: dict[str, Any], devic
         return prefill + decode
 
     details = sampling.repeat(generate, lambda _: _reason_to_stop(list(map(sum, zip(prefills, decodes))), params))
+    memory.end(
+        lambda calls: [generator.decode(generator.prefill(prompt), prompt.shape[1], count - 1) for _ in range(calls)],
+        decodes,
+        details,
+    )
     # As torchao has it: the prefill counts, and the batch size does not.
     rates = [count / (prefill + decode) for prefill, decode in zip(prefills, decodes)]
     metrics = {
@@ -198,7 +223,6 @@ def _measure(generator: Generator, prompt: Tensor, params: dict[str, Any], devic
         "mem/s": metric("GB/s", "higher", (rate * model_bytes / 1e9 for rate in rates)),
         "decode tok/s": metric("tok/s", "higher", ((count - 1) / seconds for seconds in decodes)),
         "time to first token": timing.milliseconds(prefills),
-        "peak memory": metric("GB", "lower", [timing.peak_memory_bytes(device) / 1e9]),
         "model size": metric("GB", "lower", [model_bytes / 1e9]),
     }
     if count == 1:

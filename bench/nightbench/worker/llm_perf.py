@@ -13,7 +13,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from . import evidence, protocol, quantization, sampling, timing
+from . import evidence, outputs, protocol, quantization, sampling, timing
+from .memory import Memory
 from .protocol import Problem, Skip
 from .timers import wall_timer
 from .timing import metric
@@ -156,17 +157,18 @@ def _count_quantized(model: Any, skeleton: Any, subset: str) -> dict[str, int]:
 
 class Generation:
     def __init__(self, model: Any, params: dict[str, Any], device: str) -> None:
-        self.model, self.device, self.logits = model, device, torch.empty(0)
+        self.model, self.device = model, device
+        self.logits: list[Tensor] = []  # of the prefill, and of the last token
         vocab = model.get_input_embeddings().num_embeddings
         self.prompt = torch.randint(vocab, (params["batch_size"], params["prompt_length"]), device=device)
 
     def generate(self, count: int) -> list[float]:
         """Returns the seconds that each token took."""
-        watch = timing.Stopwatch(self.device)
+        watch, self.logits = timing.Stopwatch(self.device), []
 
         def mark(_: Tensor, logits: Tensor) -> Tensor:
             watch.mark()
-            self.logits = logits
+            self.logits[1:] = [logits]
             return logits
 
         # With no end token, every call does the same work.
@@ -178,48 +180,70 @@ class Generation:
             raise Problem(f"generate() made {len(laps)} tokens instead of {count}")
         return laps
 
+    def prefill_logits(self) -> Tensor:
+        self.generate(1)
+        return self.logits[0]
+
 
 @torch.no_grad()
 def run(params: dict[str, Any], device: str, folder: str) -> dict[str, Any]:
+    is_probed = outputs.is_probed()
     timing.seed_everything(params["seed"])
     (model, details), load_seconds = timing.timed(lambda: load_model(folder, params, device), device)
     generation, batch, count = Generation(model, params, device), params["batch_size"], params["max_new_tokens"]
+    if is_probed:
+        return outputs.probe(generation.prefill_logits)
+    # Packed GPTQ and AWQ weights that nobody computed mean nothing, and neither does their output.
+    has_meaning, seen = not (params["random_weights"] and params["subset"] in ("gptq", "awq")), outputs.Outputs()
+
+    def a_few_tokens() -> None:
+        generation.generate(min(count, _TOKENS_FOR_EVIDENCE))
+
+    memory = Memory(a_few_tokens, device)
     joules = timing.joules_counter() if device == "cuda" else None
     at_start, shares_the_counter = [], protocol.takes_turns()  # with the other side of a comparison
     calls: list[list[float]] = []
 
     def begin() -> None:
         calls.clear()
-        timing.reset_peak_memory(device)
+        memory.begin()
+        if device == "cuda":
+            timing.reset_gpu_peak()
         at_start.append(joules() if joules else 0.0)
 
     timer = wall_timer(lambda: calls.append(generation.generate(count)), device)
     [seconds], sampled = sampling.sample([timer], params["max_seconds"], begin)
     used = (joules() - at_start[0]) / len(calls) if joules else None
     details["token_times_over_wall_time"] = statistics.fmean(map(sum, calls)) / statistics.fmean(seconds)
-    # Packed GPTQ and AWQ weights that nobody computed mean nothing, and neither does their output.
-    if not (params["random_weights"] and params["subset"] in ("gptq", "awq")) and generation.logits.isnan().any():
-        raise Problem("the logits hold NaN")
+    if has_meaning:  # later tokens are chosen, and so may differ by rounding alone
+        if generation.logits[-1].isnan().any():
+            raise Problem("the logits hold NaN")
+        seen.add(generation.logits[0])
     metrics = {
         "decode throughput": metric("tok/s", "higher", (batch * (count - 1) / sum(laps[1:]) for laps in calls)),
         "decode latency": timing.milliseconds(sum(laps[1:]) for laps in calls),
         "per-token latency": timing.milliseconds(statistics.median(laps[1:]) for laps in calls),
         "prefill latency": timing.milliseconds(laps[0] for laps in calls),
         "prefill throughput": metric("samples/s", "higher", (batch / laps[0] for laps in calls)),
-        "peak memory": metric("MB", "lower", [timing.peak_memory_bytes(device, allocated=True) / 1e6]),
     }
+    peak = None
     if device == "cuda":
-        details["reserved_mb"] = timing.peak_memory_bytes(device) / 1e6
+        peak, details["reserved_mb"] = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved() / 1e6
+    else:
+        details["resident_mb"] = timing.resident_peak_bytes() / 1e6
     if joules and used:
         if shares_the_counter:
             used = _joules_per_call(lambda: generation.generate(count), joules)
         prefill = _joules_per_call(lambda: generation.generate(1), joules)
         metrics["prefill energy"] = metric("J", "lower", [prefill])
         metrics["decode energy"] = metric("J", "lower", [max(used - prefill, 0.0)])
-    evidence.record(lambda: generation.generate(min(count, _TOKENS_FOR_EVIDENCE)), device)
+    memory.end(wall_timer(lambda: generation.generate(count), device), seconds, sampled)
+    memory.trace()
+    evidence.record(a_few_tokens, device, memory=memory.lines)
     if params["profile"]:
         evidence.save_trace(lambda: generation.generate(min(count, _TRACED_TOKENS)), device)
-    return {"metrics": metrics, "details": {**details, **sampled, "load_seconds": load_seconds}}
+    details.update(sampled, load_seconds=load_seconds)
+    return {"metrics": metrics | memory.metrics("MB", peak), "details": details, "output": seen.as_json()}
 
 
 def _joules_per_call(work: timing.Work, joules: Callable[[], float]) -> float:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import checking, compiling, evidence, quantization, sampling, timing
+from . import checking, compiling, evidence, outputs, quantization, sampling, timing
+from .memory import Memory
 from .protocol import Skip
 from .timers import kernel_timer
 from .timing import metric
@@ -56,7 +57,7 @@ def build(model_type: str, shape: str, dtype: torch.dtype, device: str) -> tuple
 
 @torch.no_grad()
 def run(params: dict[str, Any], device: str) -> dict[str, Any]:
-    dtype, mode = timing.dtype_for(params["dtype"], device), params["compile_mode"]
+    dtype, mode, is_probed = timing.dtype_for(params["dtype"], device), params["compile_mode"], outputs.is_probed()
     if mode != "eager":
         compiling.require_compiler(device)
     timing.seed_everything(params["seed"])
@@ -64,35 +65,52 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
     _require_kernels(model, x.numel() // x.shape[-1], params, device)
     baseline = model(x).cpu()
     details = _apply_recipe(model, params, device, dtype)
+    if is_probed:
+        return outputs.probe(lambda: model(x))
     eager = model(x).cpu()
     forward = model if mode == "eager" else _compiled(model, mode, device)
 
     def call() -> Any:
         return forward(x)
 
+    seen, latest = outputs.Outputs(), list[Tensor]()
     output, first_seconds = timing.timed(call, device)
     details["agreement_with_eager_db"] = checking.agreement_db(eager, output)
     error = checking.relative_error(baseline, output)
+    seen.add(output)
     del baseline, eager, output
-    peak = timing.peak_memory_of(call, device) - timing.free_workspaces(device)
+    memory, timer = Memory(call, device), kernel_timer(call, device, latest=latest)
+
+    def look() -> None:
+        seen.add(latest[0])
+
     with compiling.no_recompiles():
-        [seconds], sampled = sampling.sample([kernel_timer(call, device)], params["max_seconds"])
+        [seconds], sampled = sampling.sample(
+            [timer], params["max_seconds"], memory.begin, lambda: seen.now_and_then(look)
+        )
+    look()
+    memory.end(timer, seconds, sampled)
+    memory.trace()
     metrics = {
         "time": timing.milliseconds(seconds),
-        "peak memory": metric("MB", "lower", [peak / 1e6]),
         "model size": metric("MB", "lower", [quantization.size_without_embeddings(model) / 1e6]),
     }
     if "quantized_layers" in details:
         metrics["relative error"] = metric("", "lower", [error])
     flags = {}
     if mode != "eager":
-        metrics.update(compiling.compile_time_metric(first_seconds))
+        metrics.update(compiling.metrics(first_seconds, details))
         details["compile_options"] = compiling.usual_options(device)
         flags = compiling.cuda_graph_flags(details, device == "cuda" and mode in compiling.GRAPH_MODES)
-    evidence.record(call, device)
+    evidence.record(call, device, memory=memory.lines)
     if params["profile"]:
         evidence.save_trace(call, device)
-    return {"metrics": metrics, "details": details | sampled, "flags": flags}
+    return {
+        "metrics": metrics | memory.metrics("MB"),
+        "details": details | sampled,
+        "flags": flags,
+        "output": seen.as_json(),
+    }
 
 
 def _require_kernels(model: torch.nn.Module, rows: int, params: dict[str, Any], device: str) -> None:

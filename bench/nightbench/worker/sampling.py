@@ -33,14 +33,18 @@ def relative_interval(values: Sequence[float]) -> float:
 
 
 def sample(
-    timers: Sequence[Timer], max_seconds: float, after_warm_up: timing.Work = lambda: None
+    timers: Sequence[Timer],
+    max_seconds: float,
+    after_warm_up: timing.Work = lambda: None,
+    between: timing.Work = lambda: None,
 ) -> tuple[list[list[float]], dict[str, Any]]:
     """Returns each timer's seconds per call, and the case's details, which are about the last timer.
 
-    The timers alternate, so that the machine's drift hits all alike.
+    The timers alternate, so that the machine's drift hits all alike. `between` follows each sample, and the last
+    timer's first call.
     """
     start = time.perf_counter()
-    blocks, warm_up_calls, call_seconds = zip(*(_warm_up(timer, max_seconds) for timer in timers))
+    blocks, warm_up_calls, call_seconds = zip(*(_warm_up(timer, max_seconds, between) for timer in timers))
     details: dict[str, Any] = {"calls_per_sample": list(blocks), "warm_up_seconds": time.perf_counter() - start}
     calm_the_collector()
     after_warm_up()
@@ -53,6 +57,7 @@ def sample(
         for place, (read, calls) in enumerate(zip(readers, blocks)):
             reading = read(calls)
             readings[place].append(reading._replace(seconds=reading.seconds + owed.pop(place, 0.0) / calls))
+        between()
         last = readings[-1][-1]
         return last.seconds * ((is_corrected and last.running_share) or 1.0)
 
@@ -87,7 +92,7 @@ def calm_the_collector() -> None:
     gc.freeze()  # torch's own objects would make each later collection a pause of tens of milliseconds
 
 
-def _warm_up(timer: Timer, max_seconds: float) -> tuple[int, int, float]:
+def _warm_up(timer: Timer, max_seconds: float, after_first: timing.Work) -> tuple[int, int, float]:
     """Returns how many calls make a sample long enough for the clock, how many were made, and what one took."""
     least = _WARM_UP_SECONDS_FOR_TURNS if protocol.takes_turns() else _WARM_UP_SECONDS
     block = _BLOCK_SECONDS_FOR_TURNS if protocol.takes_turns() else _BLOCK_SECONDS
@@ -96,6 +101,8 @@ def _warm_up(timer: Timer, max_seconds: float) -> tuple[int, int, float]:
         before = time.perf_counter()
         timer(calls)
         after, done = time.perf_counter(), done + calls
+        if done == 1:
+            after_first()
         quickest = min(quickest, (after - before) / calls)
         is_settled = was_long and done >= _WARM_UP_CALLS  # one pause must not decide the size of all samples
         if not (was_long := after - before >= block):

@@ -22,7 +22,6 @@ import weakref
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from .inherited import note_pages
 from .protocol import answer, import_quickly, note_open_files, open_files
 
 _MESSAGE_BYTES = 1 << 16
@@ -42,7 +41,6 @@ def serve(modules: list[str]) -> NoReturn:
         os.environ.pop("PYTHONHASHSEED", None)
     import_quickly(modules)
     _send(host, pid=os.getpid(), refusal=_why_unsafe())
-    note_pages()
     _imported.update(_startup.top_level_modules())
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False  # torch's would take its operators apart, in every fork

@@ -8,7 +8,8 @@ import os
 import resource
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -26,26 +27,39 @@ _NEARLY_ALL, _OTHER_THREADS = 0.9, 0.02  # shares
 _MOST_THREADS = 64  # reading more would leave a gap between samples in which they fall asleep
 
 
-def wall_timer(work: Work, device: str, reset: Work | None = None) -> Timer:
+def wall_timer(work: Work, device: str, reset: Work | None = None, latest: list[Any] | None = None) -> Timer:
+    """The last call's output stays in `latest` until the next call, which also pays for freeing it."""
+    kept = _slot(latest)
+
     def back_to_back(calls: int) -> None:
-        for _ in range(calls):
+        kept.clear()
+        for _ in range(calls - 1):
             work()
+        kept.append(work())
 
     def timer(calls: int) -> float:
         if not reset:
             return timing.timed(functools.partial(back_to_back, calls), device)[1] / calls
         total = 0.0
         for _ in range(calls):
+            kept.clear()
             reset()
-            total += timing.timed(work, device)[1]
+            output, seconds = timing.timed(work, device)
+            kept.append(output)
+            total += seconds
+            del output
         return total / calls
 
     return timer
 
 
-def kernel_timer(work: Work, device: str, reset: Work | None = None) -> Timer:
+def _slot(latest: list[Any] | None) -> MutableSequence[Any]:
+    return deque(maxlen=0) if latest is None else latest
+
+
+def kernel_timer(work: Work, device: str, reset: Work | None = None, latest: list[Any] | None = None) -> Timer:
     """On a GPU a short kernel is over before the host notices, and would find its inputs in the L2 cache."""
-    return _EventTimer(work, reset) if device == "cuda" else wall_timer(work, device, reset)
+    return _EventTimer(work, reset, _slot(latest)) if device == "cuda" else wall_timer(work, device, reset, latest)
 
 
 @functools.cache
@@ -57,8 +71,9 @@ def flush_buffer() -> Any:
 class _EventTimer:
     """Queues each call behind a sleeping kernel, so that the events around it enclose no wait for the host."""
 
-    def __init__(self, work: Work, reset: Work | None) -> None:
-        self._work, self._reset, self._flush = work, reset, flush_buffer()
+    def __init__(self, work: Work, reset: Work | None, latest: MutableSequence[Any]) -> None:
+        self._work, self._reset, self._flush = lambda: latest.append(work()), reset, flush_buffer()
+        self._latest = latest
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._host_seconds: list[float] = []  # of the first calls
         self._lateness = 0  # the calls that were not yet queued when the GPU reached them, less those that were
@@ -79,6 +94,7 @@ class _EventTimer:
 
     def _once(self) -> tuple[float, bool]:
         """Also says whether the call was timed as planned, which a hiccup of the host can prevent."""
+        self._latest.clear()
         if self._reset:
             self._reset()
         self._flush.zero_()

@@ -13,7 +13,6 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeVar
 
-from .inherited import unmapped_bytes
 from .protocol import Skip
 
 
@@ -40,6 +39,18 @@ def dtype_for(name: str, device: str) -> Any:
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     torch.manual_seed(seed)
+    if "numpy" in sys.modules:
+        import_module("numpy.random").seed(seed % (1 << 32))
+
+
+def as_ours(tensor: T) -> T:
+    """Keeps a tensor of nightbench's own out of the case's memory."""
+    vars(tensor)["of_nightbench"] = True
+    return tensor
+
+
+def is_ours(tensor: object) -> bool:
+    return "of_nightbench" in vars(tensor)
 
 
 def metric(unit: str, better: str | None, samples: Iterable[float]) -> dict[str, Any]:
@@ -119,32 +130,14 @@ class Stopwatch:
         return [end - start for start, end in pairs]
 
 
-def reset_peak_memory(device: str) -> None:
-    if device == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    else:
-        with suppress(OSError), open("/proc/self/clear_refs", "w") as file:
-            file.write("5")
+def reset_gpu_peak() -> None:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
 
 
-def peak_memory_bytes(device: str, allocated: bool = False) -> int:
-    """Reserved or allocated memory on a GPU, resident memory on a CPU."""
-    if device == "cuda":
-        return int(torch.cuda.max_memory_allocated() if allocated else torch.cuda.max_memory_reserved())
-    return _resident_peak_bytes() + unmapped_bytes()
-
-
-def _resident_peak_bytes() -> int:
+def resident_peak_bytes() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return _proc_bytes("/proc/self/status", "VmHWM:") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def peak_memory_of(work: Work, device: str) -> int:
-    """Makes one more call for it, so that neither the compiler nor the timer's buffer counts."""
-    reset_peak_memory(device)
-    timed(work, device)
-    return peak_memory_bytes(device, allocated=True)
 
 
 def free_workspaces(device: str) -> int:
@@ -171,10 +164,10 @@ def _free_host_bytes(own: int) -> float:
 def has_room_for_another() -> bool:
     """Whether a second process like this one would fit, in the host's memory and in the GPU's."""
     if "cuda" in accelerators():
-        needed = _ROOM_TO_SPARE * peak_memory_bytes("cuda") + _CUDA_CONTEXT_BYTES
+        needed = _ROOM_TO_SPARE * torch.cuda.max_memory_reserved() + _CUDA_CONTEXT_BYTES
         if free_memory_bytes("cuda") < needed:
             return False
-    own = _resident_peak_bytes()
+    own = resident_peak_bytes()
     return _free_host_bytes(own) >= _ROOM_TO_SPARE * own
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, field_validator
 
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
@@ -21,7 +21,9 @@ from nightbench.guard.command import Command, Finished, Pinning
 from nightbench.guard.runtime import Runtime
 from nightbench.machine.cores import parse_cpus, pinning_for, spell_cpus
 from nightbench.machine.watch import MachineWatch
-from nightbench.model.run import CaseRecord, Metric, Reading, Status, TorchRecord
+from nightbench.model.metrics import OUTPUT, is_chosen
+from nightbench.model.run import CaseRecord, Metric, Output, Reading, Status, TorchRecord
+from nightbench.model.verdict import any_matches
 from nightbench.specs.documents import Model, VariableName, Variables, as_text, validate
 from nightbench.specs.envspec import Checkout
 from nightbench.specs.requirements import parse_requirement
@@ -45,6 +47,8 @@ class MetricOptions(Model):
     unit: str | None = None
     better: Literal["higher", "lower", "none"] | None = None
     min_change: Annotated[float, Field(gt=0, lt=1)] | None = None
+    rtol: NonNegativeFloat | None = None  # of the output, as is the next
+    finite: bool | None = None
 
 
 class SuiteFile(Model):
@@ -64,6 +68,24 @@ class SuiteFile(Model):
     @classmethod
     def _are_cores(cls, cpus: object) -> str:
         return spell_cpus(parse_cpus(",".join(map(str, cpus)) if isinstance(cpus, list) else str(cpus)))
+
+    @field_validator("metrics")
+    @classmethod
+    def _fit_their_metrics(cls, metrics: dict[str, MetricOptions]) -> dict[str, MetricOptions]:
+        for glob, options in metrics.items():
+            if (wrong := options.model_fields_set & {"rtol", "finite"}) and not any_matches([OUTPUT], [glob]):
+                raise ValueError(f"'{min(wrong)}' belongs in [metrics.output], and not under '{glob}'")
+        return metrics
+
+    def options_for(self, metric: str) -> dict[str, Any]:
+        """A relative of a metric that is named keeps its own unit."""
+        found: dict[str, Any] = {}
+        for glob, options in self.metrics.items():
+            if is_chosen(metric, [glob]):
+                found |= options.model_dump(
+                    exclude_none=True, exclude=None if any_matches([metric], [glob]) else {"unit"}
+                )
+        return found
 
     @field_validator("packages")
     @classmethod
@@ -151,6 +173,7 @@ class Measurement:
     details: dict[str, Any] = field(default_factory=dict)  # whatever the worker says of itself
     parts: list[Reading] = field(default_factory=list)  # named results of the same process. Each becomes a case entry
     flags: dict[str, str] = field(default_factory=dict)  # why its numbers are in doubt, by a short name
+    output: Output | None = None
 
 
 class Workload(ABC):
@@ -306,7 +329,8 @@ class CaseContext:
             return self.failure(finished)
         result = reply.get("result", {})
         metrics = {name: Metric(**metric) for name, metric in result.pop("metrics", {}).items()}
-        measurement = Measurement(Status(reply["status"]), reply["error"], metrics, **result)
+        output = (found := result.pop("output", None)) and Output(**found)
+        measurement = Measurement(Status(reply["status"]), reply["error"], metrics, output=output, **result)
         measurement.details.update(reply.get("as_started", {}))
         measurement.flags.update(reply["flags"])
         return measurement

@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import PositiveInt, field_validator, model_validator
 
 from nightbench.base.errors import BadInput, suggest
+from nightbench.model.metrics import OUTPUT
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import as_text, validate
 from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, TimedParameters
@@ -29,6 +30,13 @@ class FunctionFile(UsersFile):
                 raise ValueError(f"'baseline' names '{key}', which is no axis of [matrix]. {suggest(key, self.matrix)}")
             if as_text(value) not in (known := list(map(as_text, self.matrix[key]))):
                 raise ValueError(f"'baseline': {key} is never {value!r}. {suggest(as_text(value), known)}")
+        return self
+
+    @model_validator(mode="after")
+    def _output_has_no_size(self) -> Self:
+        options = self.metrics.get(OUTPUT)
+        if options and (options.unit or options.min_change or options.better not in (None, "none")):
+            raise ValueError('[metrics.output] takes rtol, finite, or better = "none"')
         return self
 
     @field_validator("entry")
@@ -93,10 +101,12 @@ class FunctionWorkload(UsersWorkload):
         )
         if file.baseline:
             measurement.details["baseline"] = file.baseline
-        for name, value in measurement.details.pop("own_metrics", {}).items():
+        if own := measurement.details.pop("own_metrics", {}):
+            measurement.details["own_metrics"] = list(own)
+        for name, value in own.items():
             from nightbench.formats.readers.report import add
 
-            if name in measurement.metrics:
+            if name in measurement.metrics or name == OUTPUT:
                 return Measurement(Status.FAILED, f"'metrics' gave '{name}', a metric of nightbench's own. Rename it")
             add(reading := Reading(), name, [value])  # its name says its unit, as in a result file
             measurement.metrics.update(reading.metrics)

@@ -86,7 +86,7 @@ class MicroWorkload(Workload):
 
     def measure(self, case: Case, context: CaseContext) -> Measurement:
         measurement = context.run_worker("micro", params=case.params, device=context.device)
-        if measurement.status is not Status.OK or not (wanted := self.baseline_of(case)):
+        if "time" not in measurement.metrics or not (wanted := self.baseline_of(case)):
             return measurement
         earlier = (entry for entry in reversed(context.entries) if entry.suite == case.suite.name)
         same = (entry for entry in earlier if entry.params | {"profile": wanted["profile"]} == wanted)

@@ -91,7 +91,12 @@ def _quantization(weights: str) -> dict[str, object]:
 def _report(case: CaseRecord, job: Job) -> dict[str, object]:
     samples = good_samples(case)
     params, peak = case.params, samples["peak memory"][0]
-    memory = {"unit": "MB", "max_ram": peak, "max_reserved": None, "max_allocated": None}
+    memory = {
+        "unit": "MB",
+        "max_ram": case.details.get("resident_mb", peak),
+        "max_reserved": None,
+        "max_allocated": None,
+    }
     if job.device_of(case) == "cuda":
         memory |= {"max_ram": None, "max_reserved": case.details.get("reserved_mb"), "max_allocated": peak}
     batch = params["batch_size"]

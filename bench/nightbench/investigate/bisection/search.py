@@ -69,7 +69,7 @@ class Search:
                 below = CulpritSearch(self._tracer, *map(self._side, (self._names[0], good.side, bad.side)))
                 guilty = below.packages(good.commit == bad.commit)
                 workaround = below.workaround() if "torch" in bad.packages else {}
-            if self._tracer.target.verdict is Outcome.REGRESSED:
+            if self._tracer.target.verdict in (Outcome.REGRESSED, Outcome.CHANGED):
                 explanation = self._explain(good, bad)
             finished = True
         except OutOfTime:

@@ -17,11 +17,13 @@ from nightbench.base.errors import EnvironmentFailure, IndexUnreachable, RunFail
 from nightbench.envs.installer import InstallerError
 from nightbench.guard.runtime import Runtime
 from nightbench.investigate.comparing import Comparison, compare_sides
+from nightbench.judge.causes.cases import is_of_speed
 from nightbench.judge.judging import entries_of
 from nightbench.measure.sides import Side
 from nightbench.model.bisection import Mark, Progress, Step
-from nightbench.model.run import CaseRecord, Run, Status, comes_and_goes
-from nightbench.model.verdict import Outcome, Verdict
+from nightbench.model.metrics import COMPILE_TIME, comes_and_goes
+from nightbench.model.run import CaseRecord, Run, Status
+from nightbench.model.verdict import Doubt, Outcome, Verdict
 from nightbench.specs.settings import Settings
 
 _FAULTS = {
@@ -90,6 +92,10 @@ class Tracer:
 
     def _is_clear(self, verdicts: list[Verdict]) -> bool:
         own = self._own(verdicts)
+        if own and self.target.verdict is Outcome.CHANGED:
+            return own.verdict is not Outcome.INCONCLUSIVE
+        if own and own.metric == COMPILE_TIME and own.doubt is Doubt.NO_BASE:  # it has had no cold pair yet
+            return self.target.metric != COMPILE_TIME
         if self.target.verdict is not Outcome.REGRESSED or own is None or own.head is None:
             return True
         return _nearer_end(own, self.target)[1]
@@ -123,6 +129,9 @@ class Tracer:
                     self.give_up_if_hurried()
                     reason += "; a guess, as the budget was spent"
                 return mark, reason
+        elif target.verdict is Outcome.CHANGED:
+            if own and works:
+                return {Outcome.CHANGED: Mark.BAD, Outcome.SAME: Mark.GOOD}.get(own.verdict, Mark.SKIPPED), own.reason
         elif own and ((own.verdict, own.metric) == (target.verdict, target.metric) or not processes):
             if must_fail_alike and _without_particulars(own.error) != _without_particulars(target.error):
                 return Mark.SKIPPED, f"it fails in another way: {own.reason}"
@@ -138,15 +147,15 @@ def step_of(reason: str, run: Run, against: str | None = None) -> Step:
 
 
 def choose_target(ends: Comparison, series: Verdict | None) -> Verdict | None:
-    """What to trace: a new failure, else the clearest slowdown."""
+    """What to trace: a new failure, else the clearest slowdown, a changed output, or what else has regressed."""
 
-    def clarity(verdict: Verdict) -> tuple[bool, float]:
-        is_steady = not comes_and_goes(verdict.metric or "")
-        return is_steady, min(abs(math.log(end)) for end in verdict.interval) if verdict.interval else math.inf
+    def clarity(verdict: Verdict) -> tuple[bool, bool, bool, float]:
+        size = min(abs(math.log(end)) for end in verdict.interval) if verdict.interval else math.inf
+        return is_of_speed(verdict), verdict.is_of_output, not comes_and_goes(verdict.metric or ""), size
 
     verdicts = [v for v in ends.verdicts if _works(ends.base, v) and (not series or _is_about(v, series))]
     broken = [v for v in verdicts if v.verdict in (Outcome.FAILED, Outcome.MISSING)]
-    slower = [v for v in verdicts if v.verdict is Outcome.REGRESSED and _works(ends.head, v)]
+    slower = [v for v in verdicts if v.verdict in (Outcome.REGRESSED, Outcome.CHANGED) and _works(ends.head, v)]
     return broken[0] if broken else max(slower, key=clarity, default=None)
 
 

@@ -6,12 +6,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nightbench.base.words import counted, listed
-from nightbench.judge.causes import compiler, operators
+from nightbench.judge.causes import compile_time, compiler, operators
+from nightbench.judge.causes.memory import memory_causes
+from nightbench.judge.causes.outputs import output_causes
 from nightbench.judge.causes.parts import Lead, Ledger, differing, same_code
+from nightbench.judge.judging import entries_for
 from nightbench.model import units
 from nightbench.model.bisection import ExplainedCase
-from nightbench.model.evidence import PROFILE, Evidence
-from nightbench.model.run import Run, comes_and_goes
+from nightbench.model.evidence import PROFILE, Evidence, Trail
+from nightbench.model.metrics import HELD_MEMORY, MEMORY_GROWTH, OF_MEMORY, TRACING_TIME, comes_and_goes
+from nightbench.model.run import CaseRecord, Run
 from nightbench.model.verdict import Cause, CauseKind, Doubt, Outcome, Verdict
 
 CHANGED = (Outcome.REGRESSED, Outcome.IMPROVED)
@@ -40,6 +44,8 @@ class Witness(NamedTuple):
 
     run: Run
     evidence: Sequence[Evidence]  # of each process that gave some
+    entries: Sequence[CaseRecord] = ()
+    trail: Trail | None = None
 
 
 def is_of_speed(verdict: Verdict) -> bool:
@@ -49,10 +55,25 @@ def is_of_speed(verdict: Verdict) -> bool:
     return verdict.metric == _SPEEDUP or units.is_time(verdict.unit) or units.is_rate(verdict.unit)
 
 
+def has_causes(verdict: Verdict) -> bool:
+    return (
+        is_of_speed(verdict)
+        or verdict.is_of_output
+        or verdict.metric in OF_MEMORY
+        or comes_and_goes(verdict.metric or "")
+    )
+
+
 def main_verdict(verdicts: Sequence[Verdict]) -> Verdict:
-    """Of one case's verdicts, the one to explain."""
-    candidates = sorted(filter(is_of_speed, verdicts), key=lambda verdict: verdict.metric == _SPEEDUP) or verdicts
-    return next((verdict for verdict in candidates if verdict.verdict is Outcome.REGRESSED), candidates[0])
+    """Of one case's verdicts, the one to explain. Other values make all else moot, but other shapes are more work."""
+
+    def urgency(verdict: Verdict) -> tuple[bool, ...]:
+        is_bad, is_timed = verdict.verdict.is_bad and has_causes(verdict), is_of_speed(verdict)
+        looks_slower = verdict.verdict is Outcome.INCONCLUSIVE and verdict.worsening >= math.log(_LEAST_BY_PROFILE)
+        is_root = verdict.difference is not None or verdict.metric == MEMORY_GROWTH
+        return is_bad and is_root, is_timed and (is_bad or looks_slower), is_bad, is_timed, verdict.metric != _SPEEDUP
+
+    return max(verdicts, key=urgency)
 
 
 def ratio_of(verdict: Verdict) -> float | None:
@@ -69,6 +90,10 @@ def explain_case(verdict: Verdict, base: Witness, head: Witness) -> ExplainedCas
     causes: list[Cause] = []
     if verdict.verdict is Outcome.SAME:
         note = "It did not change."
+    elif verdict.verdict is Outcome.CHANGED:
+        causes, note = _of_output(verdict, base, head)
+    elif has_causes(verdict) and not is_of_speed(verdict) and None not in (verdict.base, verdict.head):
+        causes, note = _of_memory_or_compiling(verdict, base, head)
     elif (ratio := ratio_of(verdict)) and verdict.verdict in (*CHANGED, Outcome.INCONCLUSIVE):
         causes, note = _causes_and_note(verdict, as_slowdown(ratio, verdict), base, head)
     else:
@@ -77,6 +102,41 @@ def explain_case(verdict: Verdict, base: Witness, head: Witness) -> ExplainedCas
     figures = {name: value for name, value in vars(verdict).items() if name in ExplainedCase.model_fields}
     found = {"ratio": ratio_of(verdict), "causes": causes, "same_code": is_same, "note": note}
     return ExplainedCase.model_validate(figures | found)
+
+
+def _of_output(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], str]:
+    causes, note = [], "To find the first operator that differs, measure both sides again: give --suite."
+    if base.trail and head.trail:
+        is_compiled = any(entry.details.get("graphs") for entry in (*base.entries, *head.entries))
+        causes = list(output_causes(base.trail, head.trail, is_compiled))
+        note = "" if causes else "No operator of the first two calls gives another result."
+    causes.append(Cause(CauseKind.OUTPUT, "output", verdict.reason))
+    return [*causes, *([_packages(verdict, base, head)] if verdict.packages else [])], note
+
+
+def _of_memory_or_compiling(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], str]:
+    metric, old, new = verdict.metric or "", verdict.base or 0, verdict.head or 0
+    if verdict.verdict not in CHANGED and abs(new - old) <= (_LEAST_BY_PROFILE - 1) * min(old, new):
+        return [], "The figures show no change."
+    first, other = (side.evidence[0] if side.evidence else Evidence() for side in (base, head))
+    if metric == HELD_MEMORY:
+        text = f"the set-up and the first call leave {new / old:.0%} of the base's tensors behind, by their size"
+        causes = [Cause(CauseKind.MEMORY, "set-up", text)]
+    elif metric in OF_MEMORY:
+        causes = list(memory_causes(verdict, first.memory, other.memory)) if first.memory and other.memory else []
+    else:
+        sides = [
+            [entry for entry in entries_for(metric, side.entries) if metric in entry.metrics] for side in (base, head)
+        ]
+        causes = list(compile_time.more_graphs(first.compiler, other.compiler)) if base.evidence and new > old else []
+        causes += compile_time.phases(sides[0], sides[1], new > old, "tracing" if metric == TRACING_TIME else "")
+    note = "" if causes else f"The evidence does not show where the {metric} has changed."
+    if causes and verdict.verdict not in CHANGED:
+        note = f"This differs, but a change is not proved: {verdict.reason}."
+    return [
+        *causes,
+        *([_packages(verdict, base, head)] if verdict.packages and verdict.verdict in CHANGED else []),
+    ], note
 
 
 def _causes_and_note(verdict: Verdict, slowdown: float, base: Witness, head: Witness) -> tuple[list[Cause], str]:

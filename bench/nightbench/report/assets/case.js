@@ -12,7 +12,7 @@ import { dayOf, fromTo, metricTitle, percent, sizeOfShift, verdictBadge } from "
 function verdictRows(traces, metric, state) {
   return traces.flatMap((one) =>
     one.line.verdicts
-      .filter((verdict) => verdict.metric === null || verdict.metric === metric)
+      .filter((verdict) => [null, "output", metric].includes(verdict.metric))
       .map((verdict) => {
         const since = verdict.since !== null && `since ${dayOf(report.runs[verdict.since])}`;
         const where = [legendEntry(one.name, one.colour), verdict.branch && ` on ${verdict.branch}`];
@@ -62,7 +62,7 @@ export function caseView(one, state) {
     el("p.eyebrow", {}, "Case", sweep && [" in ", sweep]),
     heading(one.title),
     state.metric &&
-      metric !== state.metric &&
+      ![metric, "output"].includes(state.metric) &&
       el("p.notice", {}, `This case has no metric ${state.metric} in this report.`),
     metrics.length > 1 &&
       choices(

@@ -3,7 +3,7 @@
 export const report = JSON.parse(document.getElementById("data").textContent);
 export const isDated = report.runs.every((run) => run.time !== null);
 export const caseById = new Map(report.cases.map((one) => [one.id, one]));
-const VERDICT_ORDER = ["regressed", "failed", "missing", "improved", "inconclusive", "same"];
+const VERDICT_ORDER = ["changed", "regressed", "failed", "missing", "improved", "inconclusive", "same"];
 
 export function unpacked(text) {
   return [...new Float32Array(Uint8Array.from(atob(text), (character) => character.charCodeAt(0)).buffer)];

@@ -52,7 +52,7 @@ export function arrows(text) {
 }
 
 export function toneOf({ verdict, muted }) {
-  return (!muted && { regressed: "bad", failed: "bad", missing: "warn", improved: "good" }[verdict]) || "plain";
+  return (!muted && { changed: "bad", regressed: "bad", failed: "bad", missing: "warn", improved: "good" }[verdict]) || "plain";
 }
 
 export function badge(text, tone = "plain") {

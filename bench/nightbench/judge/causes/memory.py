@@ -1,0 +1,57 @@
+"""The causes of more memory: the lines whose allocations hold the difference."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+
+from nightbench.base.words import figure
+from nightbench.model import units
+from nightbench.model.evidence import Allocations, Holding
+from nightbench.model.metrics import MEMORY_GROWTH, PEAK_MEMORY
+from nightbench.model.verdict import Cause, CauseKind, Verdict
+
+_LEAST_SHARE, _MOST_LINES = 0.05, 5
+
+
+def _megabytes(size: float) -> str:
+    return f"{figure(size / 1e6)} MB"
+
+
+def _grown(less: Sequence[Holding], more: Sequence[Holding]) -> list[tuple[Holding, int]]:
+    """Each line with what it held before, the largest gain first. An edit moves lines, so they go by their text."""
+    waiting, earlier = list(less), dict[int, int]()
+    for least_likeness in (1.0, 0.6):
+        for number, row in enumerate(more):
+            alike = {
+                old.source: old for old in reversed(waiting) if (old.file, old.function) == (row.file, row.function)
+            }
+            if number not in earlier and (near := difflib.get_close_matches(row.source, alike, 1, least_likeness)):
+                waiting.remove(old := alike[near[0]])
+                earlier[number] = old.amount
+    found = [(row, earlier.get(number, 0)) for number, row in enumerate(more)]
+    return sorted((pair for pair in found if pair[0].amount > pair[1]), key=lambda pair: pair[1] - pair[0].amount)
+
+
+def _named(row: Holding) -> str:
+    line = f"{row.place} (`{row.source}`)" if row.file else ""
+    return " at ".join(filter(None, (row.operator, line))) or "code outside any line of Python"
+
+
+def memory_causes(verdict: Verdict, base: Allocations, head: Allocations) -> Iterator[Cause]:
+    change = ((verdict.head or 0) - (verdict.base or 0)) * (units.factor(verdict.unit, "B") or 0)
+    less, more = (base, head) if change > 0 else (head, base)
+    is_growth, side = verdict.metric == MEMORY_GROWTH, "" if change > 0 else "on the base, "
+    if not change or verdict.metric not in (PEAK_MEMORY, MEMORY_GROWTH):
+        return
+    for row, _ in _grown(less.keepers, more.keepers)[:1] if is_growth else ():
+        text = (
+            f"{side}{_named(row)} keeps something of every call, and memory grows by {_megabytes(abs(change))} a call"
+        )
+        yield Cause(CauseKind.MEMORY, row.place, text)
+    grown = _grown(less.kept, more.kept) if is_growth else _grown(less.at_peak, more.at_peak)
+    total = max(abs(change), sum(row.amount - before for row, before in grown))
+    for number, (row, before) in enumerate(grown[:_MOST_LINES]):
+        if (share := round((row.amount - before) / total, 2)) >= _LEAST_SHARE or (not number and share):
+            size = _megabytes(row.amount) + (f" instead of {_megabytes(before)}" if before else "")
+            holds = f"allocates {size} that outlive the call" if is_growth else f"holds {size} at the peak"
+            text = f"{side}{_named(row)} {holds}: {share:.0%} of the difference"
+            yield Cause(CauseKind.MEMORY, row.place or row.operator, text, share)

@@ -1,0 +1,1 @@
+"""Verdicts on what a case computes, from the fingerprints of its outputs."""

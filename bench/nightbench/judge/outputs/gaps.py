@@ -1,0 +1,183 @@
+"""How far one output is from others, and whether their own scatter accounts for that."""
+
+import array
+import base64
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from nightbench.base.words import counted
+from nightbench.model.run import Output, OutputPart
+
+ENOUGH_SAMPLES, MOST_SAMPLES = 5, 8
+# By their number: how many times the largest gap between some samples a further one must be away. Chance alone takes
+# a single number that far about once in a thousand times.
+_FACTORS = {2: 3000, 3: 20, 4: 7, ENOUGH_SAMPLES: 4}
+_CALLS = {"first": "", "second": " of the second call", "timed": " of a timed call"}
+_BLOCK = 5  # numbers: its norm, and four sums
+_IN_A_BLOCK = 3  # times the tolerance. Four sums give a block's error only roughly
+_STANDS_OUT, _ROW, _LAST_BIT = 5, 256, 1 / 6  # times the other blocks' error; values; of the tolerance
+_FINEST = {"f": 1e-6, "d": 1e-13}  # the sums' own rounding
+_STILL, _BLIND = 0.01, 0.5  # of the tolerance; of the output's size
+_INEXACT = 1e-30  # the error of exact values that differ by too little for the sums
+
+
+class Fit(IntEnum):
+    SAME = 0  # within the tolerance
+    SCATTERED = 1  # beyond it, as the samples are among themselves
+    UNSURE = 2  # the samples are too few to tell
+    BEYOND = 3
+
+
+class Gap(NamedTuple):
+    """Between two versions of one part. An infinite error is no matter of degree, as with another shape."""
+
+    errors: tuple[float, ...]  # as shares of its size: in all, of the size itself, of the worst block, of a lone block
+    limits: tuple[float, ...]
+    text: str
+    values: int = 1  # how many it has
+
+    @classmethod
+    def in_kind(cls, text: str) -> "Gap":
+        return cls((math.inf,) * 4, (0.0,) * 4, text)
+
+    @property
+    def excess(self) -> float:
+        return max(error / (limit or _INEXACT / 2) for error, limit in zip(self.errors, self.limits, strict=True))
+
+
+class Weighed(NamedTuple):
+    fit: Fit
+    text: str = ""  # what differs most
+    error: float | None = None  # of that part, as a share of its size
+    is_blind: bool = False  # the scatter would hide a wholly other output
+
+
+def share(error: float) -> str:
+    return f"{float(f'{100 * error:.2g}'):g}%" if 1e-4 <= error < 100 else f"{error:.1g} of its size"
+
+
+@functools.lru_cache(maxsize=1024)
+def _blocks(sums: str, scale: float) -> list[list[float]]:
+    """Empty where the text is damaged."""
+    try:
+        numbers = [number * scale for number in array.array(sums[0], base64.b64decode(sums[1:], validate=True))]
+    except (ValueError, IndexError, TypeError):
+        return []
+    return [numbers[start : start + _BLOCK] for start in range(0, len(numbers), _BLOCK)]
+
+
+def _gap(old: OutputPart, new: OutputPart, name: str, rtol: float | None) -> Gap:
+    if old.kind != new.kind:
+        return Gap.in_kind(f"{name} is {new.kind} instead of {old.kind}")
+    before, after = _blocks(old.sums, old.scale), _blocks(new.sums, new.scale)
+    is_exact, differs = not old.rtol, old.exact != new.exact
+    if differs and not (is_exact and before):
+        return Gap.in_kind(f"{name} has NaN or infinity in other places" if before else f"{name} is another text")
+    if not before or len(before) != len(after) or (is_exact and not differs):
+        return Gap((0.0,) * 4, (1.0,) * 4, "", old.count)
+    sizes = [math.hypot(*(block[0] for block in side)) for side in (before, after)]
+    size, apart = sizes[0] or sizes[1] or 1.0, [math.dist(a[1:], b[1:]) for a, b in zip(before, after, strict=True)]
+    # A block of small values is judged on the scale of the whole, as sums that cancel are.
+    errors = [gap / max(block[0], size / math.sqrt(len(before))) for gap, block in zip(apart, before, strict=True)]
+    whole, worst = max(math.hypot(*apart) / size, _INEXACT if differs else 0.0), max(errors)
+    is_lone = len(errors) > 8 and worst > _STANDS_OUT * sorted(errors)[len(errors) * 3 // 4]
+    limit = 0.0 if is_exact else max(old.rtol if rtol is None else rtol, _FINEST[old.sums[0]])
+    # One wrong row is lost in a large block's tolerance, but not beside blocks that agree far better.
+    of_a_row = _IN_A_BLOCK * math.sqrt(min(1, _ROW * len(before) / (old.count or 1)))
+    limits = (limit, limit, _IN_A_BLOCK * limit, limit * max(of_a_row, _LAST_BIT))
+    text = f"{name} differs by {share(whole)}" if whole > _INEXACT else f"{name} has other values"
+    if old.count == 1:
+        text = f"{name} is {after[0][1]:.7g} instead of {before[0][1]:.7g}, off by {share(whole)}"
+    elif is_lone:
+        text += f", most of all{_place(old, errors.index(worst), len(errors))} by {share(worst)}"
+    elif abs(sizes[1] - sizes[0]) < 1e-6 * size < 1e-3 * whole * size:
+        text += ", and has the same size, as values in another order would"
+    return Gap((whole, abs(sizes[1] - sizes[0]) / size, worst, worst if is_lone else 0.0), limits, text, old.count)
+
+
+def _place(part: OutputPart, block: int, blocks: int) -> str:
+    if not (shape := part.shape):
+        return f" in its part {block + 1} of {blocks},"
+    length, row = -(-part.count // (4 * blocks)) * 4, part.count // shape[0]
+    first, last = block * length // row, (min((block + 1) * length, part.count) - 1) // row
+    return f" at [{first}]," if first == last else f" within [{first}:{last + 1}],"
+
+
+def _gaps(base: Output, head: Output, calls: Sequence[str], rtol: float | None) -> Iterator[tuple[object, Gap]]:
+    for call in calls:
+        before, after = base.of(call), head.of(call)
+        if (old := [part.name for part in before]) != (new := [part.name for part in after]):
+            gone, added = ([f"output{n}" for n in one if n not in other] for one, other in ((old, new), (new, old)))
+            text = f"has {added[0]} in place of {gone[0]}" if gone and added else "is ordered in another way"
+            text = text if bool(gone) == bool(added) else f"lacks {gone[0]}" if gone else f"has gained {added[0]}"
+            yield call, Gap.in_kind(f"the output{_CALLS[call]} {text if new else 'is nothing'}")
+            continue
+        for one, other in zip(before, after, strict=True):
+            yield (call, one.name), _gap(one, other, f"the output{one.name}{_CALLS[call]}", rtol)
+
+
+def _is_still(output: Output) -> bool:
+    """Whether all its calls gave the same. Only then can a timed call of another process be held to it."""
+    later = (Output(calls={"first": parts}) for name, parts in output.calls.items() if name != "first")
+    return all(gap.excess <= _STILL for call in later for _, gap in _gaps(output, call, ["first"], None))
+
+
+def distinct(outputs: Sequence[Output]) -> list[Output]:
+    """The last few that differ in any way."""
+    return list({output.digest: output for output in outputs}.values())[-MOST_SAMPLES:]
+
+
+def weigh(bases: Sequence[Output], head: Output, samples: Sequence[Output]) -> Weighed:
+    """The head against the nearest of the bases. The `samples` show how far the base moves by itself."""
+    bases = distinct(bases)
+    if any(base.digest == head.digest for base in bases):
+        return Weighed(Fit.SAME, error=0.0)
+    calls = list(_CALLS) if all(map(_is_still, bases)) else list(_CALLS)[:2]
+    each = [dict(_gaps(base, head, calls, head.rtol)) for base in bases]
+    nearest = min(each, key=lambda gaps: max((gap.excess for gap in gaps.values()), default=0))
+    if not (over := {key: gap for key, gap in nearest.items() if gap.excess > 1}):
+        return Weighed(Fit.SAME, error=max((gap.errors[0] for gap in nearest.values()), default=0.0))
+    scatter: dict[object, Sequence[float]] = {}
+    for one, other in itertools.combinations(distinct(samples), 2):
+        for key, gap in _gaps(one, other, calls, head.rtol):
+            scatter[key] = list(map(max, scatter.get(key, gap.errors), gap.errors))
+
+    def spread(key: object) -> Sequence[float]:
+        """A call whose layout varies has no parts to compare."""
+        return scatter.get(key[0] if isinstance(key, tuple) and key[0] in scatter else key, (0.0,) * 4)
+
+    def fit(key: object) -> Fit:
+        found = zip(over[key].errors, over[key].limits, spread(key), strict=True)
+        times = [
+            error / usual if usual else math.inf for error, limit, usual in found if error > limit and usual < math.inf
+        ]
+        if max(times, default=0) <= _FACTORS[ENOUGH_SAMPLES]:
+            return Fit.SCATTERED
+        return Fit.BEYOND if max(times) > _FACTORS.get(min(len(samples), ENOUGH_SAMPLES), math.inf) else Fit.UNSURE
+
+    worst = max(over, key=fit)
+    hidden = sum(gap.values for key, gap in nearest.items() if _FACTORS[ENOUGH_SAMPLES] * spread(key)[0] >= _BLIND)
+    is_blind = 2 * hidden >= sum(gap.values for gap in nearest.values())
+    error = over[worst].errors[0]
+    return Weighed(fit(worst), over[worst].text, error if error < math.inf else None, is_blind)
+
+
+def draws_differ(base: Output, head: Output) -> bool:
+    """Whether both draw random numbers, but not the same ones: as eager and compiled dropout do."""
+    return bool(base.draws and head.draws and base.draws != head.draws)
+
+
+def describe_same(found: Weighed, outputs: Sequence[Output], what_varies: str, evidence: str) -> str:
+    if found.fit is Fit.SAME:
+        text = f"within the tolerance, by {share(found.error)}, {evidence}" if found.error else f"equal {evidence}"
+    else:
+        text = f"{found.text}, which is no more than {what_varies}"
+    if unread := list(dict.fromkeys(name for output in outputs for name in output.unread)):
+        text += f"; not compared: {unread[0]}" + (
+            f" and {counted(len(unread) - 1, 'more value')}" if unread[1:] else ""
+        )
+    return text

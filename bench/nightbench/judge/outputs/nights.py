@@ -1,0 +1,138 @@
+"""The outputs of one case from night to night: when they changed, and whether they are back.
+
+A history holds only a digest of each output. Fingerprints are read from the runs, and only where the digests differ.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from nightbench.base.words import counted
+from nightbench.judge.outputs.gaps import MOST_SAMPLES, Fit, Weighed, draws_differ, weigh
+from nightbench.judge.outputs.sides import OTHER_DRAWS, changed, concluded, suspected
+from nightbench.judge.shifts import Line
+from nightbench.model.incident import Change, Kind
+from nightbench.model.metrics import OUTPUT
+from nightbench.model.run import NO_OUTPUT, Output, Status
+from nightbench.model.series import Point, RunInfo
+from nightbench.model.verdict import Verdict
+
+_MOST_READ = 12  # runs of one case. An older change stands as a stored incident
+
+# Gives the fingerprint that has this digest, if the run can be read.
+ReadOutput = Callable[[RunInfo, str], Output | None]
+
+
+class Seen(NamedTuple):
+    point: Point
+    output: Output
+
+
+@dataclass
+class Level:
+    """Runs whose outputs count as the same."""
+
+    members: list[Seen]
+    before: "Level | None" = None  # from which it has changed
+    found: Weighed | None = None  # of its first member against that
+    witnesses: list[Output] = field(default_factory=list)  # of the scatter, until it has two members
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [member.output for member in self.members]
+
+    def weigh(self, output: Output) -> Weighed:
+        """Where the last two agree, the earlier scatter was rather a change that nothing could prove then."""
+        own = self.outputs
+        samples = own[-MOST_SAMPLES:] if own[1:] else self.witnesses
+        return max(weigh(own, output, samples), weigh(own, output, samples[-2:]), key=_is_beyond)
+
+
+def _is_beyond(found: Weighed) -> bool:
+    return found.fit is Fit.BEYOND
+
+
+def _recent(points: Sequence[Point], read: ReadOutput) -> list[Seen]:
+    groups = [list(group) for _, group in itertools.groupby(points, lambda point: point.output)][-_MOST_READ:]
+    newest = {group[0].output: group[-1].run for group in groups}
+    outputs = {digest: read(run, digest) for digest, run in newest.items()}
+    return [Seen(point, output) for group in groups for point in group if (output := outputs[point.output])]
+
+
+def level_of(points: Sequence[Point], read: ReadOutput, accepted_until: float = 0) -> tuple[Level, Weighed] | None:
+    """The level of the last point, which leads to those before it, and how that point fits."""
+    if not (seen := _recent(points, read)):
+        return None
+    level, found = Level(seen[:1]), Weighed(Fit.SAME, error=0.0)
+    for now, following in itertools.zip_longest(seen[1:], seen[2:]):
+        found = level.weigh(now.output)
+        if found.fit is not Fit.SAME and (back := _earlier_level(level, now.output)):
+            level, found = back, back.weigh(now.output)
+        elif following and found.fit is not Fit.SAME:  # that it stays so shows that it does not vary by itself
+            found = max(found, weigh(level.outputs, now.output, [now.output, following.output]), key=_is_beyond)
+        witnesses = level.outputs[-MOST_SAMPLES:] if level.members[1:] else []
+        if found.fit is not Fit.BEYOND:
+            level.members.append(now)
+        elif found.error is not None and draws_differ(level.outputs[-1], now.output):
+            level, found = replace(level, members=[now], witnesses=witnesses), found._replace(fit=Fit.UNSURE)
+        else:
+            level = Level([now], None if now.point.run.time <= accepted_until else level, found, witnesses)
+    return level, found
+
+
+def _earlier_level(level: Level, output: Output) -> Level | None:
+    earlier = level.before
+    while earlier and ((found := earlier.weigh(output)).fit > Fit.SCATTERED or found.is_blind):
+        earlier = earlier.before
+    return earlier
+
+
+def _with_outputs(points: Sequence[Point]) -> list[Point]:
+    return [point for point in points if point.output and point.status is Status.OK]
+
+
+def judge_outputs(line: Line, read: ReadOutput) -> tuple[Verdict, list[Change]] | None:
+    """The verdict, and every change that still lasts, oldest first. None where there is nothing to judge."""
+    points, blank = _with_outputs([*line.baseline, *line.points]), line.verdict(OUTPUT)
+    if not points or points[-1] is not line.measured[-1] or points[-1].run.line != line.branch:
+        return None
+    # Until a case first returns something, there is nothing that could change.
+    if not (points := list(itertools.dropwhile(lambda point: point.output == NO_OUTPUT, points))):
+        return None
+    if len(points) == 1:
+        return replace(blank, reason="no earlier run has a fingerprint of it"), []
+    if len({point.output for point in points}) == 1:
+        return concluded(blank, Weighed(Fit.SAME), (), "", f"in {len(points)} runs"), []
+    accepted = [each.until for branch in (None, line.branch) for each in line.accepted(Kind.CHANGED, OUTPUT, branch)]
+    if (
+        not (judged := level_of(points, read, max(accepted, default=0)))
+        or judged[0].members[-1].point is not points[-1]
+    ):
+        return replace(blank, reason="its fingerprint cannot be read"), []
+    (level, found), changes = judged, list[Change]()
+    newest = level
+    while level.before and level.found and (first := level.members[0].point.run).line == line.branch:
+        good, last = level.before.members[-1].point.run, level.members[-1].point.run
+        changes.insert(0, line.change(Kind.CHANGED, changed(blank, level.found), good, first, last))
+        level = level.before
+    if changes:
+        return changes[-1].verdict, changes
+    if found.fit is Fit.BEYOND:
+        return concluded(blank, Weighed(Fit.SAME), (), "", "to the output that was accepted"), []
+    if found.fit is Fit.UNSURE:
+        why = "too few runs show whether it varies by itself" if newest.members[1:] else OTHER_DRAWS
+        return suspected(blank, found, f"{why}. `compare` would settle it"), []
+    evidence = f"in {counted(len(newest.members), 'run')}"
+    return concluded(blank, found, newest.outputs[-1:], "it varies from run to run", evidence), []
+
+
+def first_back(change: Change, line: Line, read: ReadOutput) -> Point | None:
+    """The run since which the output is again what it was before the change."""
+    points, good = _with_outputs([*line.baseline, *line.points]), change.last_good
+    own = [point for point in points if point.run.line == line.branch and point.run.time >= change.first_bad.time]
+    earlier = [point for point in points if good and point.run.time <= good.time]
+    if not (own and (judged := level_of(earlier[-MOST_SAMPLES:], read))):
+        return None
+    back = itertools.takewhile(lambda seen: judged[0].weigh(seen.output).fit <= Fit.SCATTERED, _recent(own, read)[::-1])
+    return next((seen.point for seen in reversed(list(back))), None)

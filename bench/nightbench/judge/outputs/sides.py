@@ -1,0 +1,87 @@
+"""The verdict on the outputs of two sides, and what must still be measured to settle it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from nightbench.base.words import counted
+from nightbench.judge.outputs.gaps import ENOUGH_SAMPLES, Fit, Weighed, describe_same, distinct, draws_differ, weigh
+from nightbench.judge.pairs import Need
+from nightbench.model.run import Output
+from nightbench.model.verdict import Doubt, Outcome, Verdict
+
+_FEWEST_PROCESSES, _MOST_PAIRS = 3, 10
+OTHER_DRAWS = "it draws other random numbers"
+
+
+class OutputVerdict(NamedTuple):
+    verdict: Verdict
+    need: Need | None = None
+
+
+def concluded(blank: Verdict, found: Weighed, outputs: Sequence[Output], what_varies: str, evidence: str) -> Verdict:
+    """For an output that is not blamed."""
+    verdict = replace(blank, reason=describe_same(found, outputs, what_varies, evidence), difference=found.error)
+    if found.is_blind:
+        return verdict.held_back(f"{verdict.reason}. That would hide nearly any change")
+    return replace(verdict, verdict=Outcome.SAME)
+
+
+def suspected(blank: Verdict, found: Weighed, doubt: str) -> Verdict:
+    verdict = blank.held_back(f"{found.text}, but {doubt}", Doubt.LOOKS_WORSE)
+    return replace(verdict, difference=found.error, advice=f"looks changed: {verdict.reason}")
+
+
+def changed(blank: Verdict, found: Weighed, *remarks: str) -> Verdict:
+    return replace(blank, verdict=Outcome.CHANGED, reason=found.text, difference=found.error).noting(*remarks)
+
+
+def judge_in_pairs(blank: Verdict, bases: Sequence[Output], heads: Sequence[Output]) -> OutputVerdict:
+    """A head is blamed where three of its processes stray, and no scatter of the base or its probes covers it."""
+    weighed = {head.digest: weigh(bases, head, bases) for head in distinct(heads)}
+    head = max(distinct(heads), key=lambda head: (weighed[head.digest].fit, weighed[head.digest].error or 0))
+    found, count = weighed[head.digest], min(len(bases), len(heads))
+    evidence, outputs = f"in {counted(count, 'process')} a side", [bases[0], head]
+    if found.fit <= Fit.SCATTERED:
+        return OutputVerdict(concluded(blank, found, outputs, "the base varies from process to process", evidence))
+    strays = sum(each.digest in weighed and weighed[each.digest].fit is Fit.BEYOND for each in heads)
+    if min(strays, len(bases)) < _FEWEST_PROCESSES:
+        doubt = f"only in {strays} of {len(heads)} processes" if 0 < strays < len(heads) else "the base may vary too"
+        return OutputVerdict(suspected(blank, found, doubt), Need.PAIR if count < _MOST_PAIRS else None)
+    probed = next((base for base in bases if base.variants or base.probe_error), bases[0])
+    is_random = draws_differ(bases[0], head)
+    if not is_random and (head.rtol is not None or found.error is None):
+        return OutputVerdict(changed(blank, found))
+    if probed.probe_error:
+        why = f"{OTHER_DRAWS}, and a probe failed: {probed.probe_error}"
+        return OutputVerdict(suspected(blank, found, why) if is_random else changed(blank, found))
+    found = weigh(bases, head, probed.variants)
+    if found.fit is Fit.BEYOND:
+        return OutputVerdict(changed(blank, found))
+    if found.fit is Fit.UNSURE and len(probed.variants) < ENOUGH_SAMPLES:
+        return OutputVerdict(suspected(blank, found, "rounding may account for that"), Need.PROBE)
+    what_varies = "other random numbers change it" if is_random else "rounding changes it"
+    return OutputVerdict(concluded(blank, found, outputs, what_varies, evidence))
+
+
+def judge_stored(blank: Verdict, bases: Sequence[Output], head: Output, is_same_build: bool) -> Verdict:
+    """`bases` include the base's earlier runs. With only one, nothing shows whether it varies by itself."""
+    found = weigh(bases, head, bases)
+    if found.fit <= Fit.SCATTERED:
+        return concluded(blank, found, [bases[-1], head], "the base varies from run to run", "in the two runs")
+    if found.error is not None and draws_differ(bases[-1], head):
+        return suspected(blank, found, f"{OTHER_DRAWS}. Measuring both in pairs (--suite) would settle it")
+    if found.fit is Fit.BEYOND:
+        return changed(blank, found)
+    if len(bases) > 1 or is_same_build:
+        return suspected(blank, found, "it varies by itself. Measuring both in pairs (--suite) would settle it")
+    return changed(blank, found, "one run of the base cannot show whether it varies by itself")
+
+
+def without_gains(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Of one case. Other work that is done more quickly is no improvement."""
+    output = next((verdict for verdict in verdicts if verdict.is_of_output), None)
+    if not output or not (output.verdict is Outcome.CHANGED or output.doubt is Doubt.LOOKS_WORSE):
+        return list(verdicts)
+    reason = f"it looks better, but the output {'has' if output.verdict is Outcome.CHANGED else 'may have'} changed"
+    return [v.held_back(reason, Doubt.OTHER_OUTPUT) if v.verdict is Outcome.IMPROVED else v for v in verdicts]
