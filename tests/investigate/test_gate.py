@@ -41,8 +41,8 @@ def pair_counts(project):
 @pytest.mark.parametrize(
     ("after", "verdicts", "count"),
     [
-        ("22 100", ["regressed", "inconclusive"], 3),
-        ("22 110", ["regressed"] * 2, 9),
+        ("22 100", ["regressed", "same"], 3),
+        ("22 110", ["regressed"] * 2, 3),
         ("10 300", ["same", "regressed"], 9),
     ],
 )

@@ -26,6 +26,7 @@ class VirtualCuda:
             "_sleep": lambda cycles: self.launch(cycles / hertz),
             "is_initialized": lambda: True,
             "get_device_capability": lambda device=None: capability,
+            "get_rng_state": lambda: torch.zeros(16, dtype=torch.uint8),
             "empty_cache": lambda: None,
             "reset_peak_memory_stats": lambda: setattr(self, "peak", self.allocated),
             "memory_allocated": lambda: self.allocated,

@@ -8,6 +8,7 @@ import pytest
 
 from nightbench.worker import evidence, protocol, sampling, timing
 from nightbench.worker.protocol import Skip
+from nightbench.worker.memory import Memory
 from nightbench.worker.timers import kernel_timer, wall_timer
 from support.virtual_cuda import EPOCH, VirtualCuda
 
@@ -131,8 +132,16 @@ def test_peak_memory_leaves_out_the_workspace_of_cublas(cuda):
         cuda.allocate(-1_000_000)
 
     cuda.allocate(2_000_000)
-    with_workspace = timing.peak_memory_of(work, "cuda")
-    assert (cuda.workspace, with_workspace - timing.free_workspaces("cuda")) == (32 << 20, 3_000_000)
+    memory = Memory(work, "cuda")
+    assert (cuda.workspace, memory.metrics("MB")["peak memory"]["samples"]) == (32 << 20, [3])
+
+
+def test_what_each_call_leaves_on_the_card_is_a_leak(cuda):
+    memory, timer = Memory(lambda: None, "cuda"), wall_timer(lambda: cuda.allocate(50_000_000), "cuda")
+    memory.begin()
+    timer(3)
+    memory.end(timer, [0.01] * 3, {})
+    assert memory.metrics("MB")["memory growth"]["samples"] == [pytest.approx(50, rel=0.02)]
 
 
 @pytest.mark.parametrize(("gigabytes", "has_room"), [(30, True), (38, False)])

@@ -64,7 +64,7 @@ class _Lines:
 
     def begin(self) -> None:
         # Dynamo would compile a function that interrupts compiled code.
-        self._tracer: Any = torch.compiler.disable(self._trace) if compiling.graphs() else self._trace
+        self._tracer: Any = torch.compiler.disable(self._trace) if compiling.seconds() else self._trace
         self._bytes = self._most_bytes = tracemalloc.get_traced_memory()[0]
         sys.settrace(self._tracer)
 

@@ -43,8 +43,7 @@ def _random_state() -> int:
     with suppress(AttributeError):
         states.append(torch.get_rng_state().tolist())
     if "cuda" in timing.accelerators():
-        with suppress(RuntimeError, AssertionError, IndexError):
-            states.append(torch.cuda.get_rng_state().tolist())
+        states.append(torch.cuda.get_rng_state().tolist())
     if "numpy" in sys.modules:
         _, key, *rest = importlib.import_module("numpy.random").get_state()
         states.append([key.tolist(), *rest])
