@@ -1,6 +1,7 @@
 import pytest
 
 from nightbench.stats import comparison
+from support.in_process_worker import probe_in_process  # noqa: F401
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import statistics
 import pytest
 
 from nightbench.worker import evidence, protocol, sampling, timing
-from nightbench.worker.protocol import Skip
 from nightbench.worker.memory import Memory
+from nightbench.worker.protocol import Skip
 from nightbench.worker.timers import kernel_timer, wall_timer
 from support.virtual_cuda import EPOCH, VirtualCuda
 

@@ -29,12 +29,14 @@ ONE_DRIFT = 10 * DAY  # noise blurs where each series of a drift began, by up to
 
 def update_incidents(night: Night, stored: Iterable[Incident], excluded: Collection[str] = ()) -> None:
     incidents = {incident.id: incident for incident in stored}
-    cases = {change: judged for judged in night.judged.values() for change in judged.changes}
-    found = dict.fromkeys(change for change in cases if change.state is State.OPEN and not change.verdict.muted)
     owners = {c: incident for incident in incidents.values() for c in incident.changes if c.state is not State.MENDED}
-    cases |= {old: night.judged_for(old) for old in owners}
+    cases = {old: night.judged_for(old) for old in owners}
     for old, incident in owners.items():
         _conclude(old, incident, cases[old], night, excluded)
+    night.note_mended_outputs(change for incident in incidents.values() for change in incident.changes)
+    tonight = {change: judged for judged in night.judged.values() for change in judged.changes}
+    found = dict.fromkeys(change for change in tonight if change.state is State.OPEN and not change.verdict.muted)
+    cases |= tonight
     for is_same in (_has_same_start, _has_moved):
         for old, incident in [(old, incident) for old, incident in owners.items() if not old.paired]:
             alike = (c for c in cases[old].changes if (c.kind, c.series.metric) == (old.kind, old.series.metric))

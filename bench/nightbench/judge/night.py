@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from nightbench.base.errors import BadInput, suggest
 from nightbench.base.words import listed
 from nightbench.judge.baseline import FUTURE, OnBranch, assign_lines
 from nightbench.judge.cases import Checked, judge_case, mends
-from nightbench.judge.outputs.nights import ReadOutput
+from nightbench.judge.outputs.nights import ReadOutput, judge_outputs
 from nightbench.judge.pools import find_pools
 from nightbench.judge.shifts import Line
 from nightbench.judge.silence import Successors, describe_age, usual_silence
@@ -152,6 +152,18 @@ class Night:
             history = line.history
             self.judged[history, change.branch] = Judged(line, not change.branch or "branch" in self.rules.where.globs)
         return self.judged[history, change.branch]
+
+    def note_mended_outputs(self, stored: Iterable[Change]) -> None:
+        """Where the runs before a change are no longer read, its mend would look like another change."""
+        mends = {c: c.ending.after.time for c in stored if c.kind is Kind.CHANGED and c.ending and c.ending.after}
+        for change in sorted(mends, key=mends.__getitem__):
+            judged = self.judged_for(change)
+            checked = next((checked for checked in judged.checks if checked.own.is_of_output), None)
+            if checked and (found := judge_outputs(judged.line, self.rules.read_output, mends[change])):
+                for new in found[1]:
+                    new.verdict = self.described(new.verdict, judged)
+                judged.changes = [*(other for other in judged.changes if other not in checked.changes), *found[1]]
+                checked.own, checked.changes = self.described(found[0], judged), found[1]
 
     def changes_in_pool(self, judged: Judged, metric: str | None) -> list[tuple[Incident, Change]]:
         """Of the default branch, also those that are over."""

@@ -92,8 +92,11 @@ def _with_outputs(points: Sequence[Point]) -> list[Point]:
     return [point for point in points if point.output and point.status is Status.OK]
 
 
-def judge_outputs(line: Line, read: ReadOutput) -> tuple[Verdict, list[Change]] | None:
-    """The verdict, and every change that still lasts, oldest first. None where there is nothing to judge."""
+def judge_outputs(line: Line, read: ReadOutput, mended: float = 0) -> tuple[Verdict, list[Change]] | None:
+    """The verdict, and every change that still lasts, oldest first. None where there is nothing to judge.
+
+    `mended` is the time of a run whose output is known to be right again.
+    """
     points, blank = _with_outputs([*line.baseline, *line.points]), line.verdict(OUTPUT)
     if not points or points[-1] is not line.measured[-1] or points[-1].run.line != line.branch:
         return None
@@ -106,7 +109,7 @@ def judge_outputs(line: Line, read: ReadOutput) -> tuple[Verdict, list[Change]] 
         return concluded(blank, Weighed(Fit.SAME), (), "", f"in {len(points)} runs"), []
     accepted = [each.until for branch in (None, line.branch) for each in line.accepted(Kind.CHANGED, OUTPUT, branch)]
     if (
-        not (judged := level_of(points, read, max(accepted, default=0)))
+        not (judged := level_of(points, read, max([mended, *accepted])))
         or judged[0].members[-1].point is not points[-1]
     ):
         return replace(blank, reason="its fingerprint cannot be read"), []
@@ -119,7 +122,7 @@ def judge_outputs(line: Line, read: ReadOutput) -> tuple[Verdict, list[Change]] 
     if changes:
         return changes[-1].verdict, changes
     if found.fit is Fit.BEYOND:
-        return concluded(blank, Weighed(Fit.SAME), (), "", "to the output that was accepted"), []
+        return concluded(blank, Weighed(Fit.SAME), (), "", "to the output that now counts as right"), []
     if found.fit is Fit.UNSURE:
         why = "too few runs show whether it varies by itself" if newest.members[1:] else OTHER_DRAWS
         return suspected(blank, found, f"{why}. `compare` would settle it"), []
