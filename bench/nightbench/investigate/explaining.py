@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -82,7 +83,8 @@ def explain_runs(base: Stored, head: Stored, verdicts: Sequence[Verdict], runtim
 
 
 def _worst_first(verdict: Verdict) -> tuple[int, float]:
-    return verdict.verdict.rank, -as_slowdown(ratio_of(verdict) or 1, verdict)
+    from_nothing = math.inf if verdict.verdict is Outcome.REGRESSED else 1
+    return verdict.verdict.rank, -as_slowdown(ratio, verdict) if (ratio := ratio_of(verdict)) else -from_nothing
 
 
 def with_cause(verdict: Verdict, base: Path | None, head: Path | None, runtime: Runtime) -> Verdict:

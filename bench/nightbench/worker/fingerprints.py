@@ -81,7 +81,9 @@ class Part:
                 block[:] = math.hypot(block[0], norm), *map(float.__add__, block[1:], sums)
 
     def _sums(self, piece: Tensor, start: int) -> list[float]:
-        offset = int(self._chance.random() * _OFFSETS)
+        # Where each sum gets one value, it needs no weight, and the difference is then exact.
+        is_small = len(self._leaves) == 1 and self.count <= _SUMS * len(self._blocks)
+        offset = None if is_small else int(self._chance.random() * _OFFSETS)
         if not piece.is_floating_point():
             self._note_bytes(piece)
         found = _weighted(piece.to(torch.float64 if piece.dtype == torch.float64 else torch.float32), offset)
@@ -134,9 +136,9 @@ def _weights(count: int) -> Tensor:
     return as_ours((drawn / 128 + drawn.sign() / 2) / math.sqrt(13 / 12))
 
 
-def _weighted(values: Tensor, offset: int) -> list[float]:
+def _weighted(values: Tensor, offset: int | None) -> list[float]:
     """The norm and the sums. A product of matrices would obey the precision that the user has set for those."""
-    products = values * _weights_for(len(values))[offset : offset + len(values)]
+    products = values if offset is None else values * _weights_for(len(values))[offset : offset + len(values)]
     if rest := -len(values) % _LANES:
         products = torch.nn.functional.pad(products, (0, rest))
     lanes = products.view(-1, _LANES).sum(0).tolist()

@@ -24,6 +24,7 @@ from .outputs import Outputs, options
 from .places import is_of_the_work, place_of
 
 _MOST_STEPS, _BLOCKS = 20_000, 2
+_ULPS_OF_A_SUM = 8  # where it is added up in its own dtype, as float32 is and bfloat16 is not
 _LARGEST_DISTURBED = 1 << 24  # values, as a disturbed input is a copy
 # The operators that add many values up, in an order that is each kernel's own choice.
 _ADDS_UP = re.compile(
@@ -55,7 +56,7 @@ class _Mode(TorchDispatchMode):
 
 
 class _Rounding(_Mode):
-    """A sound kernel gives the exact result for inputs that are off in their last bit. So this changes that bit."""
+    """A sound kernel gives the exact result for inputs that are off in their last bits. So this changes those."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -73,7 +74,8 @@ class _Rounding(_Mode):
         if value.numel() > _LARGEST_DISTURBED:
             return value
         steps = torch.randint(-1, 2, value.shape, generator=self._chance, dtype=torch.int8, device="cpu")
-        changed = value + value * (steps.to(value) * torch.finfo(value.dtype).eps)
+        size = torch.finfo(value.dtype).eps * (_ULPS_OF_A_SUM if value.element_size() > 2 else 1)
+        changed = value + value * (steps.to(value) * size)
         return torch.empty_like(value).copy_(changed.where(changed.isfinite(), value))
 
 

@@ -56,9 +56,9 @@ def judge_in_pairs(blank: Verdict, bases: Sequence[Output], heads: Sequence[Outp
         why = f"{OTHER_DRAWS}, and a probe failed: {probed.probe_error}"
         return OutputVerdict(suspected(blank, found, why) if is_random else changed(blank, found))
     found = weigh(bases, head, probed.variants)
-    if found.fit is Fit.BEYOND:
+    if found.fit is Fit.BEYOND and len(probed.variants) >= _FEWEST_PROCESSES:  # one may round alike by chance
         return OutputVerdict(changed(blank, found))
-    if found.fit is Fit.UNSURE and len(probed.variants) < ENOUGH_SAMPLES:
+    if found.fit >= Fit.UNSURE and len(probed.variants) < ENOUGH_SAMPLES:
         return OutputVerdict(suspected(blank, found, "rounding may account for that"), Need.PROBE)
     what_varies = "other random numbers change it" if is_random else "rounding changes it"
     return OutputVerdict(concluded(blank, found, outputs, what_varies, evidence))
