@@ -143,7 +143,7 @@ def settled(draw_base, draw_head, rtol=1e-3):
     while True:
         bases, heads = [*bases, draw_base()], [*heads, draw_head()]
         heads[-1].rtol = rtol  # so that no probe is asked for
-        verdict, need = judge_in_pairs(BLANK, bases, heads)
+        verdict, _, need = judge_in_pairs(BLANK, bases, heads)
         if not need:
             return verdict.verdict, len(bases)
 

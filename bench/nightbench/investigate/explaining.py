@@ -51,8 +51,8 @@ def good_entries(run: Run, of: Verdict | ExplainedCase) -> list[CaseRecord]:
 def witness(stored: Stored, of: Verdict | ExplainedCase, runtime: Runtime) -> Witness:
     entries = good_entries(stored.run, of)
     places = list(dict.fromkeys(filter(None, map(evidence.place_of, entries))))[:_MOST_PROCESSES]
-    trails = list(filter(None, [evidence.place_of(entry, evidence.TRAIL) for entry in entries[:1]]))
-    trails = trails if of.verdict is Outcome.CHANGED else []
+    trails = list(filter(None, [evidence.place_of(entry, evidence.TRAIL) for entry in entries if entry.output]))
+    trails = trails[:1] if of.verdict is Outcome.CHANGED else []
     complete_run(stored.folder, runtime, [*places, *trails])
     found, trail = [], None
     for place in places:

@@ -4,14 +4,14 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
-from typing import NamedTuple
 
 from nightbench.base.errors import BadInput
 from nightbench.base.words import figure, listed
 from nightbench.judge.baseline import OF_THE_BUILD
+from nightbench.judge.circumstances import OF_OUTPUTS, is_same_build, must_agree, unlike
+from nightbench.judge.cold_pairs import entries_for, with_cold_pairs, without_cold_pairs
 from nightbench.judge.outputs.sides import judge_in_pairs, judge_stored, without_gains
-from nightbench.judge.pairs import Need, Noise, Pairs, Process
+from nightbench.judge.pairs import Judged, Noise, Pairs, Process
 from nightbench.model import units
 from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.metrics import COMPILE_TIME, OF_COMPILING, OUTPUT, comes_and_goes, is_chosen
@@ -24,28 +24,7 @@ from nightbench.stats.comparison import MUCH_WORSE, error_shares, judge_runs
 NoiseOf = Callable[[str, str], tuple[float, int]]
 # A case's key gives the outputs of the base's earlier runs, as far back as they count as the same.
 EarlierOutputs = Callable[[str], list[Output]]
-_MOST_COLD_PAIRS = 6
 _NO_MEASUREMENT = "value is 0 or less, or absurdly large, and so no measurement"
-
-
-class Circumstance(StrEnum):
-    """What may differ between two sides beside their code."""
-
-    DEVICE = "the device"
-    BUILD = "torch's build"
-    HARDWARE = "the hardware"
-    ACCELERATOR = "the accelerator"
-    THREADS = "the number of threads"
-    CPU_CAPABILITY = "the CPU's capability"
-    PYTHON = "Python"
-    CONDITIONS = "the choice of conditions"
-    WORKLOAD = "the workload's version"
-
-
-class Judged(NamedTuple):
-    verdict: Verdict
-    pairs: tuple[Pairs, Finding] | None = None  # where more of them could change the verdict
-    need: Need | None = None
 
 
 def entries_of(run: Run) -> list[CaseRecord]:
@@ -72,20 +51,12 @@ class Judge:
     def __post_init__(self) -> None:
         good = [entry for run in (self.base, self.head) for entry in entries_of(run) if entry.status is Status.OK]
         self._cases = len({entry.key for entry in good}) or 1  # they share the error rate
-        self._names = sorted({name for entry in good for name, m in entry.metrics.items() if m.better})
-        self._names += [OUTPUT] if any(entry.output and entry.output.digest != NO_OUTPUT for entry in good) else []
-        self._names += (
-            [COMPILE_TIME] if any(map(comes_and_goes, self._names)) and COMPILE_TIME not in self._names else []
-        )
+        names = {name for entry in good for name, metric in entry.metrics.items() if metric.better}
+        names |= {COMPILE_TIME for name in names if comes_and_goes(name)}
+        names |= {OUTPUT for entry in good if entry.output and entry.output.digest != NO_OUTPUT}
+        self._names = sorted(names)
         self._together = self.base.group == self.head.group
-        # Whoever measures two sides together has chosen how they differ, so only stored runs must agree in more.
-        self._must_agree = {Circumstance.HARDWARE, Circumstance.WORKLOAD}
-        if not self._together:
-            self._must_agree |= {Circumstance.ACCELERATOR, Circumstance.THREADS, Circumstance.CONDITIONS}
-            self._must_agree.add(Circumstance.CPU_CAPABILITY)
-            old, new = ((run.environment.name, run.interpreter_places()) for run in (self.base, self.head))
-            if old == new:  # between two environments, the Python is often the question
-                self._must_agree.add(Circumstance.PYTHON)
+        self._must_agree = must_agree(self.base, self.head)
 
     def require_metrics(self) -> None:
         for glob in self.metrics:
@@ -164,21 +135,16 @@ class Judge:
         if not new or all(output.digest == NO_OUTPUT for output in (*old, *new)):
             return
         blank = self._verdict([base[-1], head[-1]], OUTPUT, Outcome.INCONCLUSIVE)
-        before, after = _circumstances(self.base, base[-1]), _circumstances(self.head, head[-1])
-        # Each kind of device draws other numbers from one seed, and so do two models of GPU.
-        keys = [Circumstance.DEVICE, Circumstance.ACCELERATOR, Circumstance.WORKLOAD]
+        differing = unlike(self.base, base[-1], self.head, head[-1])
         if all(output.digest == NO_OUTPUT for output in old):
             yield Judged(blank.held_back("the base has no output to compare", Doubt.NO_BASE))
-        elif key := next((key for key in keys if before[key] and after[key] and before[key] != after[key]), None):
-            yield Judged(
-                blank.held_back(f"not comparable: {key} is {before[key]} against {after[key]}", Doubt.NOT_COMPARABLE)
-            )
+        elif text := next(filter(None, map(differing.get, OF_OUTPUTS)), None):
+            yield Judged(blank.held_back(f"not comparable: {text}", Doubt.NOT_COMPARABLE))
         elif self._together:
-            verdict, need = judge_in_pairs(blank, old, new)
-            yield Judged(verdict, need=need)
+            yield judge_in_pairs(blank, old, new)
         else:
             bases = [*self.earlier_outputs(head[-1].key), *old]
-            yield Judged(judge_stored(blank, bases, new[0], _is_same_build(self.base, self.head)))
+            yield Judged(judge_stored(blank, bases, new[0], is_same_build(self.base, self.head)))
 
     def _metrics(self, base: list[CaseRecord], head: list[CaseRecord]) -> Iterator[Judged]:
         metrics: dict[str, Metric] = {}
@@ -196,7 +162,7 @@ class Judge:
             if old and new:
                 yield self._metric(self._verdict([*base, *head], name, Outcome.INCONCLUSIVE), name, old, new, share)
             elif name == COMPILE_TIME:
-                yield self._without_cold_pairs(base, head)
+                yield without_cold_pairs(self._verdict([base[-1], head[-1]], name, Outcome.INCONCLUSIVE), base, head)
             elif old and on_head:
                 yield Judged(self._verdict(head, name, Outcome.MISSING, f"the head's {_NO_MEASUREMENT}"))
             elif old and not comes_and_goes(name):
@@ -205,22 +171,6 @@ class Judge:
                 verdict = self._verdict(base, name, Outcome.INCONCLUSIVE)
                 yield Judged(verdict.held_back(f"not comparable: the base's {_NO_MEASUREMENT}", Doubt.NOT_COMPARABLE))
 
-    def _without_cold_pairs(self, base: list[CaseRecord], head: list[CaseRecord]) -> Judged:
-        blank, sides = (
-            self._verdict([base[-1], head[-1]], COMPILE_TIME, Outcome.INCONCLUSIVE),
-            {"base": base, "head": head},
-        )
-        compiling = [name for name, side in sides.items() if any(any(map(comes_and_goes, e.metrics)) for e in side)]
-        values = [
-            next((e.metrics[COMPILE_TIME].median for e in side if COMPILE_TIME in e.metrics), None)
-            for side in (base, head)
-        ]
-        blank = replace(blank, unit="s", better="lower", base=values[0], head=values[1])
-        if len(compiling) < 2:
-            return Judged(blank.held_back(f"only the {compiling[0]} compiles", Doubt.NO_BASE))
-        verdict = blank.held_back("the two were not both compiled with empty caches", Doubt.NO_BASE)
-        return Judged(verdict, need=None if any("cold" in entry.details for entry in head) else Need.COLD_PAIR)
-
     def _metric(self, verdict: Verdict, name: str, old: list[CaseRecord], new: list[CaseRecord], rate: float) -> Judged:
         """`rate` is this metric's share of the error rate."""
         about, old_unit = new[-1].metrics[name], old[-1].metrics[name].unit
@@ -228,20 +178,16 @@ class Judge:
         processes = [[Process.of(entry, name, about.unit) for entry in side] for side in (old, new)]
         base, head = (statistics.median(statistics.median(each.samples) for each in side) for side in processes)
         verdict = replace(verdict, unit=about.unit, better=better, base=base, head=head)
-        before, after = _circumstances(self.base, old[-1]), _circumstances(self.head, new[-1])
-        unlike = [key for key in before if before[key] and after[key] and before[key] != after[key]]
-        said = [f"{key} is {before[key]} against {after[key]}" for key in unlike]
+        circumstances = unlike(self.base, old[-1], self.head, new[-1])
+        said = list(circumstances.values())
         if not (converts := units.factor(old_unit, about.unit)):
             said.append(f"the unit is {old_unit or 'unknown'} against {about.unit or 'unknown'}, which do not convert")
         if is_other_basis := about.basis != old[-1].metrics[name].basis:
             said.append(f"{name} is measured in another way on each side")
-        if self._must_agree.intersection(unlike) or not converts or is_other_basis:
+        if self._must_agree.intersection(circumstances) or not converts or is_other_basis:
             return Judged(verdict.held_back(f"not comparable: {'; '.join(said)}", Doubt.NOT_COMPARABLE))
-        if (
-            pairs := Pairs.of(processes, better, rate, min_change, Noise.of(name, about.unit))
-            if self._together
-            else None
-        ):
+        pairs = Pairs.of(processes, better, rate, min_change, Noise.of(name, about.unit)) if self._together else None
+        if pairs:
             finding = pairs.finding()
             verdict = replace(verdict, base=pairs.levels[0], head=pairs.levels[1]).found(finding, min(base, head) > 0)
         else:
@@ -259,13 +205,9 @@ class Judge:
         verdict = replace(verdict, reason="; ".join([verdict.reason, *said]), benchmark_differs=differing)
         if (lacking := verdict.flags.get("first-call")) and verdict.verdict is not Outcome.REGRESSED:
             return Judged(verdict.held_back(lacking, Doubt.NO_WORK))
-        if pairs and name == COMPILE_TIME and "cold" in new[-1].details and not self.is_named(verdict):
-            is_open = verdict.verdict is Outcome.INCONCLUSIVE and len(pairs.differences) < _MOST_COLD_PAIRS
-            verdict = replace(verdict, reason=f"{verdict.reason}, with empty caches")
-            return Judged(
-                verdict, (pairs, finding), Need.COLD_PAIR if is_open and pairs.may_have_changed(finding) else None
-            )
-        return Judged(verdict, (pairs, finding) if pairs else None)
+        judged = Judged(verdict, (pairs, finding) if pairs else None)
+        is_dear = name == COMPILE_TIME and new[-1].is_cold and not self.is_named(verdict)
+        return with_cold_pairs(judged, len(new)) if is_dear else judged
 
     def _doubted(self, verdict: Verdict, old: list[CaseRecord], new: list[CaseRecord]) -> Verdict:
         """Without pairs, the noise did not meet both sides alike."""
@@ -289,30 +231,6 @@ def _on_first_calls(*sides: list[CaseRecord]) -> str | None:
     return None
 
 
-def _is_same_build(*runs: Run) -> bool:
-    """Whether nothing that is known tells their code, packages and variables apart."""
-    base, head = (
-        (
-            run.source.sha,
-            run.source.untracked,
-            run.environment.packages,
-            run.request.variables,
-            run.request.python,
-            run.request.definitions,
-        )
-        for run in runs
-    )
-    return base == head and all(run.source.sha and not run.source.dirty for run in runs)
-
-
-def entries_for(name: str, side: Sequence[CaseRecord]) -> list[CaseRecord]:
-    """A cold pair serves only the compile time. In any other, what the caches held decides that."""
-    cold, warm = ([entry for entry in side if ("cold" in entry.details) is wanted] for wanted in (True, False))
-    if name != COMPILE_TIME:
-        return warm or cold
-    return cold or [e for e in warm if e.pair is None or not e.details.get("compile_phases", {}).get("inductor")]
-
-
 def _differing_benchmark(base: CaseRecord, head: CaseRecord) -> list[str]:
     if not (base.code and head.code):
         return []
@@ -333,25 +251,6 @@ def _measured(side: list[CaseRecord], other: list[CaseRecord], name: str) -> lis
     return [
         e for e in entries_for(name, side) if (metric := e.metrics.get(name)) and metric.samples and is_measured(metric)
     ]
-
-
-def _circumstances(run: Run, case: CaseRecord) -> dict[Circumstance, object]:
-    """None where it is unknown, or does not bear on the case."""
-    build = None
-    if torch := run.environment.torch:
-        local = torch.version.partition("+")[2]
-        build = local if local.startswith(("rocm", "xpu")) else "CPU"
-    return {
-        Circumstance.DEVICE: case.device and case.device.upper(),
-        Circumstance.BUILD: f"CUDA {torch.cuda}" if torch and torch.cuda else build,
-        Circumstance.HARDWARE: run.hardware(case) or "unknown",
-        Circumstance.ACCELERATOR: run.accelerator if case.device != "cpu" else None,
-        Circumstance.THREADS: run.threads(case) if case.device == "cpu" else None,
-        Circumstance.CPU_CAPABILITY: run.cpu_capability if case.device == "cpu" else None,
-        Circumstance.PYTHON: run.environment.minor_python,
-        Circumstance.CONDITIONS: run.conditions_label(case) or "the default",
-        Circumstance.WORKLOAD: case.workload_version,
-    }
 
 
 def _with_advice(verdict: Verdict, finding: Finding, min_change: float, remedy: Callable[[], str]) -> Verdict:

@@ -13,7 +13,7 @@ from nightbench.base.words import duration
 from nightbench.model import units
 from nightbench.model.metrics import OF_COMPILING
 from nightbench.model.run import CaseRecord
-from nightbench.model.verdict import Finding, Outcome
+from nightbench.model.verdict import Finding, Outcome, Verdict
 from nightbench.stats import comparison
 from nightbench.stats.comparison import FAR_WORSE, MUCH_WORSE, standard_error, worsening
 
@@ -108,7 +108,7 @@ class Pairs:
             min_change,
             standard_error(changes[-1]),
             noise,
-            "cold" in both[0][1].entry.details,
+            both[0][1].entry.is_cold,
         )
 
     @property
@@ -155,6 +155,12 @@ class Pairs:
         """What would settle an undecided metric. One more pair's time is for a new start."""
         more = self.to_settle(_ADVICE_HOLDS)
         return f"about {duration((more + 1) * self.seconds)} more" if more else "only a quieter machine"
+
+
+class Judged(NamedTuple):
+    verdict: Verdict
+    pairs: tuple[Pairs, Finding] | None = None  # where more of them could change the verdict
+    need: Need | None = None
 
 
 def last_search_found_stalls(sides: Sequence[Sequence[CaseRecord]]) -> bool:

@@ -109,7 +109,9 @@ class SharedCase:
             self._entries[side].append(entries[0])
 
     def _first_entry(self, side: int) -> CaseRecord:
-        return self._runners[side].run.record.cases[self.places[side]]
+        """With an output, which the first pairs of a resumed comparison may lack."""
+        cases = self._runners[side].run.record.cases
+        return next(entry for entry in cases if entry.title == cases[self.places[side]].title and entry.output)
 
     def probe(self) -> None:
         """Adds a variant to the base's output. The first is undisturbed, and leaves the base's trail."""

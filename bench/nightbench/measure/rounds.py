@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from nightbench.base.words import duration
 from nightbench.guard.runtime import Runtime
-from nightbench.judge.judging import Judge, Judged, entries_of
-from nightbench.judge.pairs import Need, Pairs
+from nightbench.judge.judging import Judge, entries_of
+from nightbench.judge.pairs import Judged, Need, Pairs
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.own_code.check import OwnCodeCheck
 from nightbench.measure.pairs import SharedCase

@@ -194,6 +194,11 @@ class CaseRecord(Record):
         is_long = later and milliseconds >= max(_LONG_FIRST_CALL * later.median, _LEAST_MILLISECONDS)
         return milliseconds if is_long and not any(map(comes_and_goes, self.metrics)) else None
 
+    @property
+    def is_cold(self) -> bool:
+        """Whether a comparison gave it empty compile caches."""
+        return "cold" in self.details
+
     def whole_index(self, own_index: int) -> int:
         """Of the entry whose process measured this one."""
         return own_index if self.part_of is None else self.part_of

@@ -27,7 +27,9 @@ def trace_allocations(
     """Returns the peak, and which lines hold it. `growing` are the containers to which each call adds."""
     lines, profiler = _Lines(growing), None
     with ExitStack() as stack:
-        if hasattr(torch, "autograd") and not torch._C._autograd._profiler_enabled():
+        if hasattr(torch, "autograd"):
+            if torch._C._autograd._profiler_enabled():
+                raise RuntimeError("the case runs a profiler of its own")
             profiler = stack.enter_context(torch.autograd.profiler.profile(use_kineto=True, profile_memory=True))
             if not by_line:  # without the operators, which cost far more than the allocations
                 stack.callback(torch._C._autograd._enable_record_function, True)

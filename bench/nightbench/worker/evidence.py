@@ -77,6 +77,16 @@ def disown() -> None:
 
 
 @contextmanager
+def under_the_profiler(what: str) -> Iterator[bool]:
+    """For a use of the profiler before `record`. Says whether to go ahead: not in the attempt that follows a crash."""
+    if path := os.environ.get("NIGHTBENCH_EVIDENCE_FILE"):
+        with suppress(OSError):
+            Path(path).write_text(json.dumps({"lacks": {"the profile": "the process ended under the profiler"}}))
+    with _optional(what, {}):
+        yield path != ""
+
+
+@contextmanager
 def _optional(what: str, lacks: dict[str, str]) -> Iterator[None]:
     try:
         with warnings.catch_warnings():

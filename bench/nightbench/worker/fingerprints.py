@@ -24,7 +24,7 @@ from .timing import as_ours
 
 RTOL = {"float64": 1e-7, "float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
 _RTOL_OF_FEWER_BITS = 0.15
-_RTOL_OF_A_NUMBER = 1e-4  # in float32. A loss averages its rounding errors out, and with them most of a real error
+_RTOL_OF_A_NUMBER = 2e-5  # in float32. A loss averages its rounding errors out, and with them most of a real error
 BLOCKS, _SUMS = 64, 4
 _MOST_PARTS, _KEPT_APART = 10, 4
 _PIECE, _LANES, _OFFSETS = 1 << 18, 64, 4096  # a piece fits the processor's cache

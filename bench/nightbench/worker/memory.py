@@ -34,7 +34,8 @@ class Memory:
 
     def __init__(self, work: Work, device: str, reset: Work | None = None, look: Callable[[Any], object] = id) -> None:
         self._work, self._device, self._reset = work, device, reset or (lambda: None)
-        self._at_start = self._growth = self._peak = self._held = 0.0
+        self._at_start = self._growth = self._held = 0.0
+        self._peak: float | None = None
         self._growing: list[Any] = []
         self.lines: dict[str, Any] = {}  # for the evidence
         if device == "cpu":
@@ -73,24 +74,29 @@ class Memory:
     def trace(self) -> None:
         """Makes one call, after all timing."""
         if self._device == "cpu" or evidence.is_wanted():
-            self._reset()
-            peak, self.lines = trace_allocations(self._work, self._device, evidence.is_wanted(), self._growing)
-            self._peak = peak if self._device == "cpu" else self._peak
+            with evidence.under_the_profiler("the call's allocations") as may_run:
+                if may_run:
+                    self._reset()
+                    peak, self.lines = trace_allocations(self._work, self._device, evidence.is_wanted(), self._growing)
+                    self._peak = peak if self._device == "cpu" else self._peak
 
     def metrics(self, unit: str, gpu_peak: int | None = None) -> dict[str, Any]:
         """Ask last: it frees cuBLAS's workspaces, into which a CUDA graph that the user captured may point.
 
         `gpu_peak` is for a workload that has its own rule, as its dashboard does.
         """
-        if self._device == "cpu":
-            sizes = {"peak memory": self._peak, "held memory": self._held}
-            found = {
-                name: metric(unit, "lower", [max(size, LEAST_BYTES) / _UNITS[unit]]) for name, size in sizes.items()
-            }
-            found["peak memory"]["basis"] = "what a call allocates"
+
+        def size(amount: float) -> dict[str, Any]:
+            return metric(unit, "lower", [amount / _UNITS[unit]])
+
+        if self._device != "cpu":
+            peak = max(0, (self._peak or 0) - timing.free_workspaces(self._device)) if gpu_peak is None else gpu_peak
+            found = {"peak memory": size(peak)}
         else:
-            peak = max(0, self._peak - timing.free_workspaces(self._device)) if gpu_peak is None else gpu_peak
-            found = {"peak memory": metric(unit, "lower", [peak / _UNITS[unit]])}
+            found = {"held memory": size(max(self._held, LEAST_BYTES))}
+            if self._peak is not None:
+                peak_memory = {**size(max(self._peak, LEAST_BYTES)), "basis": "what a call allocates"}
+                found = {"peak memory": peak_memory, **found}
         growth = {**metric("MB/call", "lower", [self._growth / 1e6]), "min_change": _CHANGE_OF_A_LEAK}
         return {**found, "memory growth": growth}
 

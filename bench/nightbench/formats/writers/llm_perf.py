@@ -90,7 +90,7 @@ def _quantization(weights: str) -> dict[str, object]:
 
 def _report(case: CaseRecord, job: Job) -> dict[str, object]:
     samples = good_samples(case)
-    params, peak = case.params, samples["peak memory"][0]
+    params, peak = case.params, samples.get("peak memory", [None])[0]
     memory = {
         "unit": "MB",
         "max_ram": case.details.get("resident_mb", peak),

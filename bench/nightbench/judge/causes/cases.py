@@ -10,7 +10,7 @@ from nightbench.judge.causes import compile_time, compiler, operators
 from nightbench.judge.causes.memory import memory_causes
 from nightbench.judge.causes.outputs import output_causes
 from nightbench.judge.causes.parts import Lead, Ledger, differing, same_code
-from nightbench.judge.judging import entries_for
+from nightbench.judge.cold_pairs import entries_for
 from nightbench.model import units
 from nightbench.model.bisection import ExplainedCase
 from nightbench.model.evidence import PROFILE, Evidence, Trail

@@ -2,21 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from nightbench.base.words import counted
 from nightbench.judge.outputs.gaps import ENOUGH_SAMPLES, Fit, Weighed, describe_same, distinct, draws_differ, weigh
-from nightbench.judge.pairs import Need
+from nightbench.judge.pairs import Judged, Need
 from nightbench.model.run import Output
 from nightbench.model.verdict import Doubt, Outcome, Verdict
 
 _FEWEST_PROCESSES, _MOST_PAIRS = 3, 10
 OTHER_DRAWS = "it draws other random numbers"
-
-
-class OutputVerdict(NamedTuple):
-    verdict: Verdict
-    need: Need | None = None
 
 
 def concluded(blank: Verdict, found: Weighed, outputs: Sequence[Output], what_varies: str, evidence: str) -> Verdict:
@@ -36,32 +30,32 @@ def changed(blank: Verdict, found: Weighed, *remarks: str) -> Verdict:
     return replace(blank, verdict=Outcome.CHANGED, reason=found.text, difference=found.error).noting(*remarks)
 
 
-def judge_in_pairs(blank: Verdict, bases: Sequence[Output], heads: Sequence[Output]) -> OutputVerdict:
+def judge_in_pairs(blank: Verdict, bases: Sequence[Output], heads: Sequence[Output]) -> Judged:
     """A head is blamed where three of its processes stray, and no scatter of the base or its probes covers it."""
     weighed = {head.digest: weigh(bases, head, bases) for head in distinct(heads)}
     head = max(distinct(heads), key=lambda head: (weighed[head.digest].fit, weighed[head.digest].error or 0))
     found, count = weighed[head.digest], min(len(bases), len(heads))
     evidence, outputs = f"in {counted(count, 'process')} a side", [bases[0], head]
     if found.fit <= Fit.SCATTERED:
-        return OutputVerdict(concluded(blank, found, outputs, "the base varies from process to process", evidence))
+        return Judged(concluded(blank, found, outputs, "the base varies from process to process", evidence))
     strays = sum(each.digest in weighed and weighed[each.digest].fit is Fit.BEYOND for each in heads)
     if min(strays, len(bases)) < _FEWEST_PROCESSES:
         doubt = f"only in {strays} of {len(heads)} processes" if 0 < strays < len(heads) else "the base may vary too"
-        return OutputVerdict(suspected(blank, found, doubt), Need.PAIR if count < _MOST_PAIRS else None)
+        return Judged(suspected(blank, found, doubt), need=Need.PAIR if count < _MOST_PAIRS else None)
     probed = next((base for base in bases if base.variants or base.probe_error), bases[0])
     is_random = draws_differ(bases[0], head)
     if not is_random and (head.rtol is not None or found.error is None):
-        return OutputVerdict(changed(blank, found))
+        return Judged(changed(blank, found))
     if probed.probe_error:
         why = f"{OTHER_DRAWS}, and a probe failed: {probed.probe_error}"
-        return OutputVerdict(suspected(blank, found, why) if is_random else changed(blank, found))
+        return Judged(suspected(blank, found, why) if is_random else changed(blank, found))
     found = weigh(bases, head, probed.variants)
     if found.fit is Fit.BEYOND and len(probed.variants) >= _FEWEST_PROCESSES:  # one may round alike by chance
-        return OutputVerdict(changed(blank, found))
+        return Judged(changed(blank, found))
     if found.fit >= Fit.UNSURE and len(probed.variants) < ENOUGH_SAMPLES:
-        return OutputVerdict(suspected(blank, found, "rounding may account for that"), Need.PROBE)
+        return Judged(suspected(blank, found, "rounding may account for that"), need=Need.PROBE)
     what_varies = "other random numbers change it" if is_random else "rounding changes it"
-    return OutputVerdict(concluded(blank, found, outputs, what_varies, evidence))
+    return Judged(concluded(blank, found, outputs, what_varies, evidence))
 
 
 def judge_stored(blank: Verdict, bases: Sequence[Output], head: Output, is_same_build: bool) -> Verdict:
