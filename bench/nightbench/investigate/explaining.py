@@ -78,7 +78,7 @@ def explain_runs(base: Stored, head: Stored, verdicts: Sequence[Verdict], runtim
             causes = explain(other).causes if has_causes(other) else []
             cause = next((f": {cause.text}" for cause in causes if cause.kind is not CauseKind.PACKAGE), "")
             if not (is_of_speed(main) and is_of_speed(other)):
-                case.note = f"{case.note} Its {other.metric} is {other.verdict}{cause}.".strip()
+                case.note = f"{case.note} Its {other.metric or 'case'} has {other.verdict}{cause}.".strip()
     return Explanation(cases=cases, base=base.run.id, head=head.run.id)
 
 

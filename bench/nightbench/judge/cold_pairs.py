@@ -8,8 +8,6 @@ from nightbench.model.metrics import COMPILE_TIME, comes_and_goes
 from nightbench.model.run import CaseRecord
 from nightbench.model.verdict import Doubt, Outcome, Verdict
 
-_MOST_COLD_PAIRS = 6
-
 
 def entries_for(metric: str, side: Sequence[CaseRecord]) -> list[CaseRecord]:
     """A cold pair serves only the compile time. In any other pair, what inductor's caches held decides that."""
@@ -33,9 +31,9 @@ def without_cold_pairs(blank: Verdict, base: Sequence[CaseRecord], head: Sequenc
     return Judged(verdict, need=None if any(entry.is_cold for entry in head) else Need.COLD_PAIR)
 
 
-def with_cold_pairs(judged: Judged, count: int) -> Judged:
-    """After so many of them."""
+def with_cold_pairs(judged: Judged, is_whole: bool) -> Judged:
+    """`is_whole` says that the last one gave both figures."""
     verdict, pairs, _ = judged
     is_open = pairs and verdict.verdict is Outcome.INCONCLUSIVE and pairs[0].may_have_changed(pairs[1])
     verdict = replace(verdict, reason=f"{verdict.reason}, with empty caches")
-    return Judged(verdict, pairs, Need.COLD_PAIR if is_open and count < _MOST_COLD_PAIRS else None)
+    return Judged(verdict, pairs, Need.COLD_PAIR if is_open and is_whole else None)

@@ -83,11 +83,10 @@ class Judge:
         return not verdict.is_of_output and (verdict.verdict.is_bad or verdict.doubt is Doubt.LOOKS_MUCH_WORSE)
 
     def _advised(self, verdict: Verdict, pairs: Pairs, finding: Finding) -> Verdict:
-        if pairs.noise is Noise.OF_COMPILING and not (self.is_named(verdict) or pairs.may_have_changed(finding)):
+        if pairs.noise is Noise.OF_COMPILING and not (self.is_named(verdict) or pairs.suspicion >= MUCH_WORSE):
             return verdict
         verdict = _with_advice(verdict, finding, pairs.min_change, pairs.remedy)
-        is_large = pairs.suspicion >= MUCH_WORSE
-        return replace(verdict, doubt=Doubt.LOOKS_MUCH_WORSE) if verdict.advice and is_large else verdict
+        return replace(verdict, doubt=Doubt.LOOKS_MUCH_WORSE) if verdict.advice and pairs.looks_much_worse else verdict
 
     def entries(self, base: list[CaseRecord], head: list[CaseRecord]) -> Iterator[list[Judged]]:
         """Each case's metrics, the main one first."""
@@ -207,7 +206,7 @@ class Judge:
             return Judged(verdict.held_back(lacking, Doubt.NO_WORK))
         judged = Judged(verdict, (pairs, finding) if pairs else None)
         is_dear = name == COMPILE_TIME and new[-1].is_cold and not self.is_named(verdict)
-        return with_cold_pairs(judged, len(new)) if is_dear else judged
+        return with_cold_pairs(judged, old[-1].pair == new[-1].pair) if is_dear else judged
 
     def _doubted(self, verdict: Verdict, old: list[CaseRecord], new: list[CaseRecord]) -> Verdict:
         """Without pairs, the noise did not meet both sides alike."""

@@ -133,7 +133,8 @@ class _Trail(_Mode):
         modules = [module for module in callers if isinstance(module, torch.nn.Module)]
         if modules and id(modules[0]) not in self._modules:
             for name, module in modules[-1].named_modules():
-                self._modules[id(module)] = f"{name} ({type(module).__name__})" if name else type(module).__name__
+                whole = type(modules[-1]).__name__
+                self._modules[id(module)] = f"{whole}.{name} ({type(module).__name__})" if name else whole
         place = place_of(own.f_code, own.f_lineno) if own else {}
         return {**place, "module": self._modules.get(id(modules[0]), "") if modules else ""}
 

@@ -120,7 +120,7 @@ def _of_memory_or_compiling(verdict: Verdict, base: Witness, head: Witness) -> t
         return [], "The figures show no change."
     first, other = (side.evidence[0] if side.evidence else Evidence() for side in (base, head))
     if metric == HELD_MEMORY:
-        text = f"the set-up and the first call leave {new / old:.0%} of the base's tensors behind, by their size"
+        text = f"the tensors that outlast the set-up and the first call take {new / old - 1:+.0%} of memory"
         causes = [Cause(CauseKind.MEMORY, "set-up", text)]
     elif metric in OF_MEMORY:
         causes = list(memory_causes(verdict, first.memory, other.memory)) if first.memory and other.memory else []
