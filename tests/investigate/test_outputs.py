@@ -50,6 +50,30 @@ def leak():
         losses.append(loss if IS_HEAD else loss.item())
     return step
 
+def total():
+    weight, sums = torch.rand(50, 50, requires_grad=True), [0]
+    def step():
+        loss = sum(weight.cos() * n for n in range(30)).sum()
+        loss.backward()
+        sums[0] += loss if IS_HEAD else loss.item()
+    return step
+
+def trains(clears=True, steps=True):
+    weight = torch.rand(50, requires_grad=True)
+    def step():
+        weight.grad = None if clears else weight.grad
+        (loss := weight.square().sum()).backward()
+        if steps:
+            weight.data.sub_(weight.grad, alpha=0.1)
+        return loss
+    return step
+
+never_clears, never_steps = lambda: trains(clears=not IS_HEAD), lambda: trains(steps=not IS_HEAD)
+
+def reuses():
+    buffer = torch.zeros(4)
+    return lambda: (buffer.fill_(n or IS_HEAD) for n in range(3))
+
 def larger():
     x = torch.rand(1_000_000)
     def run():
@@ -90,6 +114,14 @@ def test_a_dropped_mask_is_changed_and_no_gain_and_rounding_or_chance_is_not_bla
     assert not project.leftovers()
 
 
+def test_what_a_step_leaves_out_and_what_an_iterator_overwrites(project):
+    flags = change(project, ["never_clears", "never_steps", "reuses"])
+    found = project.invoke("compare", *flags, "--metric=output").expect(9).json["verdicts"]
+    assert [verdict["verdict"] for verdict in found] == ["changed"] * 3
+    assert "of the third call" in found[0]["reason"]
+    assert found[1]["cause"]["text"] == f"the head lacks the base's aten::sub_ at {line_of('sub_(')}"
+
+
 def test_a_changed_case_is_never_improved_even_where_only_its_time_is_asked_for(project, few_pairs):
     result = project.invoke("compare", *change(project, ["mask"]), "--metric=time", "--budget=1m").expect(0)
     [verdict] = result.json["verdicts"]
@@ -97,9 +129,10 @@ def test_a_changed_case_is_never_improved_even_where_only_its_time_is_asked_for(
 
 
 def test_a_leak_and_a_larger_tensor_are_settled_in_three_pairs_with_their_lines(project):
-    flags = change(project, ["leak", "larger"])
+    flags = change(project, ["leak", "larger", "total"])
     result = project.invoke("explain", *flags, "--metric=peak memory", "--budget=1m", "--fail-on=regressed").expect(9)
-    leak, larger = result.json["cases"]
+    leak, total, larger = result.json["cases"]
+    assert total["causes"][0]["name"] == line_of("sums[0] +=")
     assert (leak["metric"], leak["head"], larger["ratio"]) == (
         "memory growth",
         pytest.approx(1, rel=0.05),
@@ -108,7 +141,7 @@ def test_a_leak_and_a_larger_tensor_are_settled_in_three_pairs_with_their_lines(
     assert [cause["name"] for cause in leak["causes"][:2]] == [line_of("losses.append"), line_of(".sin()")]
     assert [(cause["kind"], cause["name"]) for cause in larger["causes"]] == [("memory", line_of("x.repeat"))]
     assert "24 MB instead of 16 MB" in larger["causes"][0]["text"]
-    assert [len(run["cases"]) for run in project.runs()] == [6, 6]
+    assert [len(run["cases"]) for run in project.runs()] == [9, 9]
 
 
 def test_a_night_that_changed_an_output_is_seen_bisected_explained_and_told(project, github):

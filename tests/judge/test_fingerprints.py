@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import random
+import types
 
 import pytest
 import torch
@@ -84,6 +85,8 @@ WRAPPERS = {
     "ints": lambda x: x.round().long(),
     "bools": lambda x: x > 0,
     "text": lambda x: str(x.round().tolist()),
+    "mixed list": lambda x: [0.5, *(x.flatten().round().long() + 10**6).tolist()],
+    "private": lambda x: types.SimpleNamespace(_values=x, name="a"),
     "complex": lambda x: torch.complex(x, x).conj(),
     "sparse": lambda x: x.relu().to_sparse(),
     "tiny": lambda x: x * 1e-30,
@@ -168,5 +171,8 @@ def test_a_change_beyond_the_scatter_is_blamed_and_a_scatter_that_hides_all_prov
 
 
 def test_timed_calls_count_only_where_the_bases_calls_are_all_alike():
-    assert settled(lambda: output_of(X, X, X), lambda: output_of(X, X, X * 0, X)) == (Outcome.CHANGED, 3)
-    assert settled(lambda: output_of(X, X * 2, X * 9), lambda: output_of(X, X * 2, X * 30)) == (Outcome.SAME, 1)
+    assert settled(lambda: output_of(X, X, X), lambda: output_of(X, X, X, X * 0, X)) == (Outcome.CHANGED, 3)
+    assert settled(lambda: output_of(X, X * 1.01, X, X * 9), lambda: output_of(X, X * 1.01, X, X * 30)) == (
+        Outcome.SAME,
+        1,
+    )

@@ -14,12 +14,14 @@ class Nights:
     def __init__(self, project):
         self.project, self.runs = project, []
 
-    def add(self, *values, time=10, draws="", **keys):
+    def add(self, *values, time=10, draws="", flags=(), **keys):
         """`...` is a run without a fingerprint."""
         for value in values:
             output = {} if value is ... else {"output": output_of(value, draws=draws).as_json()}
             night = days_ago(2) + len(self.runs) / 50
-            self.runs.append(store_run(self.project.results, night, [case("a", time, **output)], **keys))
+            self.runs.append(
+                store_run(self.project.results, night, [case("a", time, flags=dict(flags), **output)], **keys)
+            )
 
     def check(self, code, *flags):
         found = checked(self.project, code, *flags)
@@ -92,6 +94,12 @@ def test_a_change_ends_when_the_suite_no_longer_judges_the_output(nights):
     nights.check(9)
     nights.add(...)
     nights.check(0)
+
+
+@pytest.mark.parametrize("flag", ["busy", "drifting"])
+def test_no_flag_hides_a_changed_output(nights, flag):
+    nights.add(*[1.0] * 8, 2.0, flags={flag: "always"})
+    nights.check(9)
 
 
 def test_a_branch_is_held_to_the_default_branch(nights):

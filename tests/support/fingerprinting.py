@@ -5,7 +5,7 @@ from nightbench.worker.outputs import Outputs
 
 
 def output_of(*calls, **keys):
-    """Of the first call, the second and any timed ones."""
+    """Of the first three calls, and any timed ones."""
     seen = Outputs(may_hold_nan=True)
     for output in calls:
         seen.add(output)

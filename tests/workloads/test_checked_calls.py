@@ -34,6 +34,8 @@ NOT_FINITE = """
             return {"loss": loss}
         runs = {"nan": lambda: x * torch.nan, "number": lambda: float("inf"), "diverges": diverges}
         runs |= {"mask": lambda: x.tril().log(), "late": lambda: x.log() if next(calls) < 9 else x.tril().log()}
+        runs |= {"items": lambda: iter([x * (torch.nan if next(calls) > 5 else 1)])}
+        runs |= {"all masked": lambda: (x.tril() * (next(calls) < 9)).log()}
         return runs[params["kind"]]
 """
 
@@ -41,7 +43,7 @@ NOT_FINITE = """
 def test_nan_or_infinity_in_any_call_fails_the_case_unless_the_suite_expects_it(project, worker_in_process):
     expected = {"nan": "NaN in 64 of the 64 values of the output of the first call", "number": "infinity in the output"}
     expected |= {"diverges": "infinity in the output.loss of a later call", "mask": None, "late": "-infinity in 28"}
-    errors(project, NOT_FINITE, expected)
+    errors(project, NOT_FINITE, expected | {"items": "of a later call", "all masked": "64 of the 64"})
     assert errors(project, NOT_FINITE, {"nan": None}, metrics={"output": {"finite": False}})["nan"]["output"]
     assert "output" not in errors(project, NOT_FINITE, {"nan": None}, metrics={"output": {"better": "none"}})["nan"]
 
@@ -68,6 +70,9 @@ REFERENCES = """
             "half": (half, fill),
             "half of a copy": (half, lambda: fill().clone()),
             "half of a value": (half, kind == "half of a value" and fill()),
+            "half in numpy": (lambda: half().numpy(), lambda: fill().numpy()),
+            "zero items later": (lambda: iter([x * 2 * (not next(calls))]), [x * 2]),
+            "passes one through": (lambda: (x * 2, out), lambda: (x + x, out)),
             "half of new": (half_of_new, double),
             "whole": (fill, fill),
             "has a state": (lambda: x.add_(1).clone(), lambda: x + 1),
@@ -79,10 +84,16 @@ REFERENCES = """
 
 
 def test_timed_calls_are_held_to_the_reference_and_a_shared_buffer_proves_nothing(project, worker_in_process):
-    expected = dict.fromkeys(["accumulates", "zeros later"], "the first call was right, but in a")
-    expected |= dict.fromkeys(["half", "half of a copy", "half of a value"], "a buffer that the reference shares")
+    expected = dict.fromkeys(["accumulates", "zeros later", "zero items later"], "the first call was right, but in a")
+    expected |= dict.fromkeys(
+        ["half", "half of a copy", "half of a value", "half in numpy"], "a buffer that the reference shares"
+    )
     expected |= {"half of new": "differs from the reference"}
-    errors(project, REFERENCES, expected | dict.fromkeys(["whole", "has a state", "takes turns", "returns its input"]))
+    errors(
+        project,
+        REFERENCES,
+        expected | dict.fromkeys(["whole", "has a state", "takes turns", "returns its input", "passes one through"]),
+    )
 
 
 def test_zeros_after_the_first_call_get_no_speedup_over_a_baseline(project, worker_in_process):

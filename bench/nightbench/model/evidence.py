@@ -97,7 +97,7 @@ class Step(Line):
 
 
 class Trail(Record):
-    """What a probe has noted of a case's first two calls."""
+    """What a probe has noted of a case's first calls."""
 
     steps: list[Step]
     results: list[int]  # the steps whose values leave a call

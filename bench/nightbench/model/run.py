@@ -129,7 +129,7 @@ class OutputPart(Record):
 class Output(Record):
     """The fingerprint of what a process's calls returned."""
 
-    calls: dict[str, list[OutputPart]]  # the first; the second and a timed one, where they differ from that
+    calls: dict[str, list[OutputPart]]  # the first; the second, the third and a timed one, where they differ from that
     draws: str = ""  # a checksum of the random generators after the first call, if that has used them
     unread: list[str] = []  # the values that cannot be compared
     rtol: float | None = None  # the user's

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import gc
 import sys
 import tracemalloc
 from collections import Counter
@@ -18,14 +20,15 @@ from .places import is_of_the_work, place_of
 LEAST_BYTES = 250_000  # a smaller figure is given as this, so that a few more small objects are no regression
 _MARK = "nightbench: line "
 _MOST_MARKS, _MOST_ROWS = 20_000, 40
+_LAST_NODE = 1 << 63  # autograd numbers a parameter's node after all others
 Origin = tuple[int, str]  # the number of a line, and the operator that it called
 
 
 def trace_allocations(
-    work: timing.Work, device: str, by_line: bool, growing: Sequence[Any]
+    work: timing.Work, device: str, by_line: bool, growing: Sequence[Any] | None
 ) -> tuple[int, dict[str, Any]]:
-    """Returns the peak, and which lines hold it. `growing` are the containers to which each call adds."""
-    lines, profiler = _Lines(growing), None
+    """Returns the peak, and which lines hold it. Of a case that leaks, `growing` are the containers that do."""
+    lines, profiler = _Lines(growing or ()), None
     with ExitStack() as stack:
         if hasattr(torch, "autograd"):
             if torch._C._autograd._profiler_enabled():
@@ -44,6 +47,8 @@ def trace_allocations(
             lines.begin()
         timing.timed(work, device)
         of_python = tracemalloc.get_traced_memory()[1] - before
+    if by_line and growing is not None:
+        lines.note_growing_graphs()
     roots = profiler.kineto_results.experimental_event_tree() if profiler else []
     at_peak, kept = _replay(sorted(_events(roots, device), key=lambda event: event[0]))
     peak = sum(at_peak.values())
@@ -60,6 +65,7 @@ class _Lines:
         self._growing = [each for each in growing if not _holds_plain_values(each)]
         self._line, self._marks, self._items = -1, 0, sum(map(len, self._growing))
         self._bytes = self._most_bytes = 0
+        self._nodes: list[tuple[int, int]] = []  # as each line began, the number of autograd's next node, and that line
         self.python: Counter[Origin] = Counter()  # what each line has added to Python's own memory
         self.python_at_peak: Counter[Origin] = Counter()
         self.keepers: Counter[Origin] = Counter()  # how many items each has added to the growing containers
@@ -82,6 +88,7 @@ class _Lines:
             current = sys.settrace(None)  # type: ignore[func-returns-value]
         place = current and (current.f_code, current.f_lineno or 0)
         self._line = self._places.setdefault(place, len(self._places)) if place else -1
+        self._nodes.append((torch._C._autograd._get_sequence_nr(), self._line))
         with torch._C._profiler._RecordFunctionFast(f"{_MARK}{self._line}"):
             return self._tracer
 
@@ -92,6 +99,21 @@ class _Lines:
         self._bytes, self._items = now, items
         if now > self._most_bytes + LEAST_BYTES:
             self._most_bytes, self.python_at_peak = now, +self.python
+
+    def note_growing_graphs(self) -> None:
+        """Finds the lines that tie a tensor which lives on to an earlier call's graph, as `total += loss` does."""
+        starts = [number for number, _ in self._nodes]
+        gc.unfreeze()
+        nodes = [each.grad_fn for each in gc.get_objects() if type(each) is torch.Tensor and each.grad_fn]
+        gc.freeze()
+        seen = set()
+        while starts and nodes:
+            if (node := nodes.pop()) in seen or not starts[0] <= (number := node._sequence_nr()) < _LAST_NODE:
+                continue
+            seen.add(node)
+            nodes += (inputs := [earlier for earlier, _ in node.next_functions if earlier])
+            if any(earlier._sequence_nr() < starts[0] for earlier in inputs):
+                self.keepers[self._nodes[bisect.bisect(starts, number) - 1][1], ""] += 1
 
     def rows(self, amounts: Counter[Origin]) -> list[dict[str, Any]]:
         """One for each line, with the operator that has the most."""

@@ -12,7 +12,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from . import lazy, timing
+from torch import Tensor
+
+from . import compiling, lazy, timing
+from .checking import copied
 from .protocol import Problem, Skip
 from .timers import Timer, kernel_timer
 from .timing import Work
@@ -50,6 +53,8 @@ class Benchmark:
             if key in ("flops", "bytes", "rtol") and not (isinstance(value, (int, float)) and 0 <= value < math.inf):
                 raise Problem(f"{name}() gave {value!r} for '{key}', which must be a number")
         self._device, self._is_lazy, self.reference = device, False, given.get("reference")
+        self.yields_items = False  # which the timers drop
+        self.compiled_in_last_call = 0.0  # seconds
         self.latest: list[Any] = []  # the output of the last timed call
 
     def _call(self, key: str) -> Any:
@@ -74,21 +79,18 @@ class Benchmark:
 
     def call(self, keeps_all: bool) -> tuple[Any, float]:
         """The output and the seconds of one call. Of an iterator's items, only the first need be kept."""
-        room = math.inf if keeps_all else _KEPT_BYTES
-
-        def fits(item: object) -> bool:
-            nonlocal room
-            if has_room := room > 0:
-                room -= sum(max(getattr(value, "nbytes", 0), sys.getsizeof(value)) for value in _values(item))
-            return has_room
+        keep = _Copies(math.inf if keeps_all else _KEPT_BYTES)
 
         def run() -> Any:
             self._is_lazy = lazy.is_lazy(output := self.given["run"]())
-            return lazy.finished(output, fits)
+            return lazy.finished(output, keep)
 
         if reset := self.reset:
             reset()
+        before = compiling.seconds()
         output, seconds = timing.timed(run, self._device)
+        self.compiled_in_last_call = compiling.seconds() - before
+        self.yields_items = keep.was_asked
         if pending := list(filter(lazy.is_unfinished, itertools.islice(_values(output), _MOST_VALUES))):
             kind = type(pending[0]).__name__
             raise Problem(f"`run` returned a {kind} among its values, whose work is not timed. Finish it in `run`")
@@ -102,7 +104,7 @@ class Benchmark:
     def expected(self) -> Any:
         if callable(self.reference) and (reset := self.reset):
             reset()
-        return self._call("reference") if callable(self.reference) else self.reference
+        return lazy.finished(self.reference(), _Copies(math.inf)) if callable(self.reference) else self.reference
 
     def own_metrics(self) -> dict[str, float]:
         found = self._call("metrics") if "metrics" in self.given else {}
@@ -113,6 +115,21 @@ class Benchmark:
         if bad := [name for name, value in numbers.items() if not math.isfinite(value)]:
             raise Problem(f"'metrics' gave {numbers[bad[0]]} for '{bad[0]}'")
         return numbers
+
+
+class _Copies:
+    """Keeps an iterator's items, up to a size. Tensors are copied, as it may yield one buffer again and again."""
+
+    def __init__(self, most_bytes: float) -> None:
+        self._room, self.was_asked = most_bytes, False
+
+    def __call__(self, item: object) -> list[Any]:
+        self.was_asked = True
+        if self._room <= 0:
+            return []
+        self._room -= sum(max(getattr(value, "nbytes", 0), sys.getsizeof(value)) for value in _values(item))
+        has_tensors = any(isinstance(value, Tensor) for value in _values(item))
+        return [copied(item) if has_tensors else item]
 
 
 def _values(output: object, depth: int = 8) -> Iterator[object]:

@@ -78,6 +78,13 @@ def check_outputs(
     return lowest, details
 
 
+def copied(output: Any) -> Any:
+    leaves, layout = tree_flatten(output)
+    return torch.utils._pytree.tree_unflatten(
+        [x.detach().clone() if isinstance(x, Tensor) else x for x in leaves], layout
+    )
+
+
 def copied_leaves(output: Any) -> list[Any]:
     """The values in a nested output. They are copied, since a later call may write into the same tensors."""
     return [as_ours(x.detach().to("cpu", copy=True)) if isinstance(x, Tensor) else x for x in tree_flatten(output)[0]]

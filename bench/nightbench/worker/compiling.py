@@ -96,16 +96,17 @@ def _phases() -> dict[str, float]:
     return {name: round(max(0.0, value), 4) for name, value in found.items()}
 
 
-def metrics(first_seconds: float, details: dict[str, Any], in_set_up: float = 0.0) -> dict[str, Any]:
+def metrics(first_seconds: float, details: dict[str, Any], in_first_call: float | None = None) -> dict[str, Any]:
     """A start from the cache is a metric of its own, so that it never reads as a faster compiler.
 
-    No cache spares the tracing. `details` gets the phases.
+    No cache spares the tracing. `details` gets the phases. Given the compiling within the first call,
+    the rest counts too: that of a set-up, and recompiles.
     """
     counted = torch._dynamo.utils.counters["inductor"]
     details.update(compile_phases=(phases := _phases()), graphs=graphs())
-    whole = metric("s", "lower", [first_seconds + in_set_up])
-    if in_set_up:
-        whole["basis"] = "the set-up and the first call"
+    whole = metric("s", "lower", [first_seconds])
+    if in_first_call is not None:
+        whole = {**metric("s", "lower", [first_seconds + seconds() - in_first_call]), "basis": "all compiling"}
     found = {"compile time (cached)" if counted["fxgraph_cache_hit"] else "compile time": whole}
     return {**found, "tracing time": metric("s", "lower", [phases["tracing"]])} if phases["tracing"] else found
 

@@ -33,14 +33,16 @@ def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, proce
             other = Baseline(functools.partial(Benchmark, entry, baseline, options["seed"], device))
             stack.enter_context(closing(other))
         own = set_up(stack)
-        compiled_in_set_up, checks = compiling.seconds(), _Checks(own, other)
+        checks = _Checks(own, other)
         details, first_seconds = checks.details, checks.details["first_call_seconds"]
-        compiled = compiling.metrics(first_seconds, details, compiled_in_set_up) if compiling.graphs() else {}
         memory = Memory(own.work, device, own.reset, checks.look)
         timer = wall_timer(own.work, device, own.reset, own.latest) if ranks else own.timer()
 
         sample = functools.partial(_sample, checks, memory, options["max_seconds"])
         seconds = (ranks.lead(timer, sample) if ranks else sample(timer)) or [[]]  # only rank 0 has samples
+        compiled = (
+            compiling.metrics(first_seconds, details, checks.compiled_in_first_call) if compiling.graphs() else {}
+        )
         details.update(own_metrics=own.own_metrics())
         checks.conclude(on_all_ranks=bool(ranks))
         memory.trace()
@@ -95,6 +97,13 @@ class _Checks:
         else:
             self._reference, seconds = first_call_against_reference(own, self._look_at_first)
         self.details.update(checked=bool(self._reference or self._of_baseline), first_call_seconds=seconds)
+        for _ in range(outputs.COMPARED_CALLS - 1):
+            self._look_at_items()
+
+    def _look_at_items(self) -> None:
+        """The timers drop an iterator's items, so those take calls of their own."""
+        if self._own.yields_items:
+            self.look(self._own.call(keeps_all=self.details["checked"])[0])
 
     def _look_at_first(self, output: object) -> None:
         """A baseline that does not run, as at a size that does not fit in memory, fails only its own case."""
@@ -105,6 +114,7 @@ class _Checks:
         if self.baseline and (output is not None or any(leaf is not None for leaf in expected)):
             self._of_baseline = Standard("the baseline", self._own, expected, self.baseline.output)
             self._of_baseline.require(output)
+        self.compiled_in_first_call = self._own.compiled_in_last_call
         self._outputs.add(output, is_proven=self._own.reference is not None)
 
     def look(self, output: object) -> None:
@@ -125,6 +135,7 @@ class _Checks:
         if on_all_ranks:
             self.look_at_latest()
         self._own.latest.clear()
+        self._look_at_items()
         if self._reference:
             self._reference.conclude(is_in_step=True, on_all_ranks=on_all_ranks)
         if self._of_baseline:

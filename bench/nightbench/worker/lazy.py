@@ -10,6 +10,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
+Keep = Callable[[Any], list[Any]]
 # By module and class: the method that waits for the work, and the one that says whether it is done.
 _FUTURES = {
     ("concurrent.futures", "Future"): ("result", "done"),
@@ -51,21 +52,25 @@ class Dropped(list[Any]):
     """Stands for the items of an iterator, which were not kept."""
 
 
-def finished(result: Any, keeps: Callable[[Any], bool] | None = lambda item: True) -> Any:
-    """Does the work. An iterator gives the list of the items that it `keeps`."""
+def _as_it_is(item: Any) -> list[Any]:
+    return [item]
+
+
+def finished(result: Any, keep: Keep | None = _as_it_is) -> Any:
+    """Does the work. An iterator gives a list, with what `keep` makes of each of its items."""
     if inspect.isawaitable(result):
         loop = result.get_loop() if hasattr(result, "get_loop") else _loop()
-        return finished(loop.run_until_complete(result), keeps)
+        return finished(loop.run_until_complete(result), keep)
     if isinstance(result, AsyncIterator):
-        return finished(_drained(result, keeps), keeps)
+        return finished(_drained(result, keep), keep)
     if _yields(result):
-        return list(filter(keeps, result)) if keeps else Dropped(collections.deque(result, 0))
-    return finished(wait(), keeps) if (wait := _method(result, 0)) else result
+        return [kept for item in result for kept in keep(item)] if keep else Dropped(collections.deque(result, 0))
+    return finished(wait(), keep) if (wait := _method(result, 0)) else result
 
 
-async def _drained(items: AsyncIterator[Any], keeps: Callable[[Any], bool] | None) -> list[Any]:
-    kept = [item async for item in items if keeps and keeps(item)]
-    return kept if keeps else Dropped()
+async def _drained(items: AsyncIterator[Any], keep: Keep | None) -> list[Any]:
+    found = [kept async for item in items if keep for kept in keep(item)]
+    return found if keep else Dropped()
 
 
 @functools.cache

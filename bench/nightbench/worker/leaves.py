@@ -55,8 +55,8 @@ def _leaves(value: Any, path: str, parents: tuple[int, ...], objects: set[int]) 
         yield Leaf(path, int(value), "int64")
     elif isinstance(value, numbers.Real):  # most often from `.item()`, and so no more exact than that tensor
         yield Leaf(path, float(value), "float32")
-    elif isinstance(value, (list, tuple, deque)) and (whole := _as_one_leaf(value, path)):
-        yield whole
+    elif isinstance(value, (list, tuple, deque)) and (whole := _as_a_whole(value, path)):
+        yield from whole
     elif (inner := _children(value)) is None:
         is_default = " at 0x" in repr(value)
         yield Leaf(path, Unread(type(value).__name__) if is_default else repr(value))
@@ -84,18 +84,28 @@ def _children(value: Any) -> list[tuple[str, object]] | None:
         named = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     else:
         names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
-        if not (named := {name: getattr(value, name, None) for name in names if not name.startswith("_")}):
+        every = {name: getattr(value, name, None) for name in names}
+        named = {name: item for name, item in every.items() if not name.startswith("_") or isinstance(item, Tensor)}
+        if not named:
             return None
     return sorted(((f".{key}", item) for key, item in named.items()), key=lambda pair: pair[0])
 
 
-def _as_one_leaf(values: Any, path: str) -> Leaf | None:
-    kinds = set(map(type, values)) if len(values) > _LONG_LIST else set()
-    if kinds and kinds <= {int, bool} and max(map(abs, values)) < 1 << 63:
-        return Leaf(path, torch.tensor(list(values), dtype=torch.int64, device="cpu"))
-    if float in kinds and kinds <= {int, float}:
-        return Leaf(path, torch.tensor(list(values), dtype=torch.float64, device="cpu"), "float32")
-    return Leaf(path, repr(list(values))) if kinds == {str} else None
+def _as_a_whole(values: Any, path: str) -> list[Leaf]:
+    """A long list of numbers or of texts. Its integers stay apart from its floats, as they must be equal."""
+    kinds, found = set(map(type, values)) if len(values) > _LONG_LIST else set(), []
+    if kinds == {str} or not kinds <= {int, bool, float}:
+        return [Leaf(path, repr(list(values)))] if kinds == {str} else []
+    if float in kinds:
+        floats = [value if type(value) is float else 0 for value in values] if len(kinds) > 1 else list(values)
+        found.append(Leaf(path, torch.tensor(floats, dtype=torch.float64, device="cpu"), "float32"))
+    if kinds - {float}:
+        integers = [0 if type(value) is float else value for value in values]
+        if max(map(abs, integers)) >= 1 << 63:
+            return []
+        name = f"{path}'s integers" if found else path
+        found.append(Leaf(name, torch.tensor(integers, dtype=torch.int64, device="cpu")))
+    return found
 
 
 def _is_of_numpy(value: object) -> bool:
@@ -108,6 +118,7 @@ def _of_array(value: Any, path: str) -> Iterator[Leaf]:
         if value.dtype.kind in "SU":
             yield Leaf(path, repr(value.tolist()))
             return
+        value = value.filled(0) if hasattr(value, "filled") else value
         is_reversed = not value.ndim or min(value.strides) < 0  # torch has no negative strides
         value = torch.from_numpy(sys.modules["numpy"].array(value) if is_reversed else value)
     tensor = (value.to_local() if hasattr(value, "to_local") else value).detach()

@@ -36,7 +36,7 @@ class Memory:
         self._work, self._device, self._reset = work, device, reset or (lambda: None)
         self._at_start = self._growth = self._held = 0.0
         self._peak: float | None = None
-        self._growing: list[Any] = []
+        self._growing: list[Any] | None = None
         self.lines: dict[str, Any] = {}  # for the evidence
         if device == "cpu":
             self._held = _bytes_of_tensors()

@@ -1,4 +1,4 @@
-"""What a case's calls return: each that is looked at must be finite, and three of them leave a fingerprint."""
+"""What a case's calls return: each that is looked at must be finite, and a few leave a fingerprint."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ from . import timing
 from .fingerprints import Part, fingerprint
 from .protocol import Problem
 
+_IN_ORDER = ("first", "second", "third")  # the third is the first to show a gradient that was not cleared
+COMPARED_CALLS = len(_IN_ORDER)
+_MOVES = 0.05  # an output that moves so far from call to call has no use for a timed one
 _LOOKING_SHARE, _LEAST_PAUSE_SECONDS = 0.02, 0.02
 
 
@@ -51,7 +54,7 @@ def _random_state() -> int:
 
 
 class Outputs:
-    """Make it just before the first call, and `add` the first two outputs. Any later ones may follow."""
+    """Make it just before the first call, and `add` the first three outputs. Any later ones may follow."""
 
     def __init__(self, may_hold_nan: bool = False) -> None:
         self.is_wanted = options().get("better") != "none"
@@ -69,16 +72,15 @@ class Outputs:
         if not (self.may_hold_nan or is_proven):
             self._require_finite(parts)
         if not self._calls:
-            self._calls["first"], self._unread = parts, unread
-            self._draws = "" if (state := _random_state()) == self._state else f"{state:08x}"
-        elif "second" not in self._calls:
-            self._calls["second"] = parts
+            self._unread, self._draws = unread, "" if (state := _random_state()) == self._state else f"{state:08x}"
+        if len(self._calls) < COMPARED_CALLS:
+            self._calls[_IN_ORDER[len(self._calls)]] = parts
         elif (distance := _distance(self._calls["first"], parts)) >= self._farthest:
             self._calls["timed"], self._farthest = parts, distance
 
     def now_and_then(self, look: Callable[[], None]) -> None:
         """Between two samples. Looking takes a small share of the time, however large the output is."""
-        if (start := time.perf_counter()) >= self._next_look:
+        if (start := time.perf_counter()) >= self._next_look or 0 < len(self._calls) < COMPARED_CALLS:
             look()
             self._next_look = start + max((time.perf_counter() - start) / _LOOKING_SHARE, _LEAST_PAUSE_SECONDS)
 
@@ -88,8 +90,9 @@ class Outputs:
         for part in parts:
             for name, count in part.odd.items():
                 is_mask = not self._calls and name == "-infinity" and count < part.count
-                if count and not is_mask and not (part.name in first and first[part.name].odd[name]):
-                    call = "a later call, though not in the first" if self._calls else "the first call"
+                before = first[part.name].odd[name] if part.name in first else 0
+                if count and not is_mask and (not before or before < count == part.count):
+                    call = "a later call" if self._calls else "the first call"
                     share = f"{count} of the {part.count} values of " if part.count > 1 else ""
                     raise Problem(
                         f"{name} in {share}the output{part.name} of {call}. "
@@ -102,6 +105,8 @@ class Outputs:
             return None
         calls = {name: [part.as_json() for part in parts] for name, parts in self._calls.items()}
         calls = {name: parts for name, parts in calls.items() if name == "first" or parts != calls["first"]}
+        if "timed" in calls and _distance(self._calls["first"], self._calls["second"]) > _MOVES:
+            del calls["timed"]
         return {"calls": calls, "draws": self._draws, "unread": self._unread}
 
 

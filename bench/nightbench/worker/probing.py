@@ -1,4 +1,4 @@
-"""A probe: a process that makes a case's first two calls eagerly, and times nothing. A changed output brings it about.
+"""A probe: a process that makes a case's first three calls eagerly, and times nothing. A changed output calls for it.
 
 It either notes each operator's result, to find the first that differs between the sides. Or it disturbs the calls as
 another kernel or another seed would, to show how far that alone moves the output.
@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 from . import timing
 from .fingerprints import Part, rtol_of
 from .leaves import Leaf, Unread, dtype_of, leaves_of
-from .outputs import Outputs, options
+from .outputs import COMPARED_CALLS, Outputs, options
 from .places import is_of_the_work, place_of
 
 _MOST_STEPS, _BLOCKS = 20_000, 2
@@ -38,7 +38,7 @@ def run(call: timing.Work) -> dict[str, Any]:
         timing.seed_everything(probe["seed"])
     mode = _Trail() if probe.get("trail") else _Rounding(probe.get("rounding", 0))
     outputs = Outputs(may_hold_nan=True)
-    for _ in range(2):
+    for _ in range(COMPARED_CALLS):
         with mode:
             output = call()
         outputs.add(output)
@@ -129,7 +129,7 @@ class _Trail(_Mode):
     def _where(self) -> dict[str, Any]:
         frames = list(_frames())
         own = next((frame for frame in frames if is_of_the_work(frame.f_code.co_filename)), None)
-        callers = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "forward")
+        callers = (_first_argument(frame) for frame in frames if frame.f_code.co_name == "forward")
         modules = [module for module in callers if isinstance(module, torch.nn.Module)]
         if modules and id(modules[0]) not in self._modules:
             for name, module in modules[-1].named_modules():
@@ -137,6 +137,10 @@ class _Trail(_Mode):
                 self._modules[id(module)] = f"{whole}.{name} ({type(module).__name__})" if name else whole
         place = place_of(own.f_code, own.f_lineno) if own else {}
         return {**place, "module": self._modules.get(id(modules[0]), "") if modules else ""}
+
+
+def _first_argument(frame: FrameType) -> object:
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
 
 
 def _frames() -> Iterator[FrameType]:

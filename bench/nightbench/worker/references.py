@@ -19,7 +19,7 @@ from .protocol import Problem
 _STILL = 0.01  # of the tolerance. What moves by more from call to call has a state, or draws random numbers
 _SHARED = (
     "`run` returns a buffer that the reference shares, which proves nothing. So it was overwritten, and then {}. "
-    "If `run` reads that buffer too, give the reference a copy of its own"
+    "If `run` reads that buffer too, let the reference work on a clone"
 )
 
 
@@ -74,24 +74,25 @@ def first_call_against_reference(own: Benchmark, look: Callable[[object], None])
     output, seconds = own.call(keeps_all=True)
     standard.require(output)
     look(output)
-    addresses = {_address(tensor) for tensor in _tensors(theirs)}
-    shared = [tensor for tensor in _tensors(output) if _address(tensor) in addresses]
-    owners = [weakref.ref(tensor if tensor._base is None else tensor._base) for tensor in _tensors(output)]
-    del output, theirs
+    addresses = {_address(buffer) for buffer in _buffers(theirs)}
+    aliased = [buffer for buffer in _buffers(output) if _address(buffer) in addresses]
+    # Where writes are not counted, or the reference was computed earlier, being the same buffer must tell.
+    shared = [buffer for buffer in aliased if _writes(buffer) is None or (not again and _writes(buffer))]
+    counted = (buffer for buffer in _buffers(output) if _writes(buffer) is not None)
+    owners = [weakref.ref(tensor if tensor._base is None else tensor._base) for tensor in counted]
+    del output, theirs, aliased
     if again and (lasting := [tensor for owner in owners if (tensor := owner()) is not None]):
-        # The reference may have filled one of these, and returned a copy.
-        versions = list(map(_version, lasting))
-        if not shared:
-            lazy.finished(own.given["reference"]())  # without `reset`, which may write to them too
-        shared += [tensor for tensor, version in zip(lasting, versions) if _version(tensor) != version]
+        before = list(map(_writes, lasting))
+        lazy.finished(own.given["reference"]())  # without `reset`, which may write to them too
+        shared += [tensor for tensor, count in zip(lasting, before) if _writes(tensor) != count]
     if shared:
         _require_written_anew(own, shared, Standard("the reference", own, again() if again else expected, None))
     return standard, seconds
 
 
-def _require_written_anew(own: Benchmark, shared: list[Tensor], standard: Standard) -> None:
+def _require_written_anew(own: Benchmark, shared: list[Any], standard: Standard) -> None:
     with torch.inference_mode():
-        for tensor in shared:
+        for tensor in map(torch.as_tensor, shared):
             if tensor.is_floating_point() or tensor.is_complex():
                 tensor.fill_(torch.nan)
             else:
@@ -102,15 +103,21 @@ def _require_written_anew(own: Benchmark, shared: list[Tensor], standard: Standa
         raise Problem(_SHARED.format(problem)) from None
 
 
-def _tensors(output: object) -> list[Tensor]:
-    found = (leaf for leaf in tree_flatten(output)[0] if type(leaf) is Tensor)
-    return [tensor for tensor in found if tensor.layout == torch.strided and not tensor.is_nested and tensor.numel()]
+def _buffers(output: object) -> list[Any]:
+    """Its plain tensors, and the NumPy arrays that can be written."""
+
+    def is_buffer(leaf: Any) -> bool:
+        if type(leaf) is Tensor:
+            return leaf.layout == torch.strided and not leaf.is_nested and leaf.numel() > 0
+        return type(leaf).__name__ == "ndarray" and leaf.flags.writeable and leaf.size > 0
+
+    return list(filter(is_buffer, tree_flatten(output)[0]))
 
 
-def _address(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage().data_ptr())
+def _address(buffer: Any) -> int:
+    return int(torch.as_tensor(buffer).untyped_storage().data_ptr())
 
 
-def _version(tensor: Tensor) -> object:
-    """Changes with each write."""
-    return object() if tensor.is_inference() else tensor._version
+def _writes(buffer: Any) -> int | None:
+    """How often torch has written to it in place, where that is counted."""
+    return None if not isinstance(buffer, Tensor) or buffer.is_inference() else buffer._version

@@ -20,6 +20,7 @@ _FEWEST_SAMPLES, _FEWEST_FOR_TIGHT, _MOST_SAMPLES = 3, 10, 2000
 _SHORTEST_SECONDS, _TURN_SECONDS = 1.0, {"go": 0.005, "long": 0.25}
 _BLOCK_SECONDS, _BLOCK_SECONDS_FOR_TURNS = 0.005, 0.001
 _WARM_UP_SECONDS, _WARM_UP_SECONDS_FOR_TURNS = 0.1, 0.01  # each turn warms up again
+_SINGLE_CALLS = 2  # with which it begins
 _WARM_UP_CALLS = 3  # CUDA graphs replay from the third call
 State = Callable[[float], dict[str, bool]]  # after so many seconds of samples, what the host is told
 
@@ -40,8 +41,8 @@ def sample(
 ) -> tuple[list[list[float]], dict[str, Any]]:
     """Returns each timer's seconds per call, and the case's details, which are about the last timer.
 
-    The timers alternate, so that the machine's drift hits all alike. `between` follows each sample, and the last
-    timer's first call.
+    The timers alternate, so that the machine's drift hits all alike. `between` follows each sample, and each
+    of a timer's first two calls.
     """
     start = time.perf_counter()
     blocks, warm_up_calls, call_seconds = zip(*(_warm_up(timer, max_seconds, between) for timer in timers))
@@ -92,7 +93,7 @@ def calm_the_collector() -> None:
     gc.freeze()  # torch's own objects would make each later collection a pause of tens of milliseconds
 
 
-def _warm_up(timer: Timer, max_seconds: float, after_first: timing.Work) -> tuple[int, int, float]:
+def _warm_up(timer: Timer, max_seconds: float, after_a_call: timing.Work) -> tuple[int, int, float]:
     """Returns how many calls make a sample long enough for the clock, how many were made, and what one took."""
     least = _WARM_UP_SECONDS_FOR_TURNS if protocol.takes_turns() else _WARM_UP_SECONDS
     block = _BLOCK_SECONDS_FOR_TURNS if protocol.takes_turns() else _BLOCK_SECONDS
@@ -101,12 +102,12 @@ def _warm_up(timer: Timer, max_seconds: float, after_first: timing.Work) -> tupl
         before = time.perf_counter()
         timer(calls)
         after, done = time.perf_counter(), done + calls
-        if done == 1:
-            after_first()
+        if done <= _SINGLE_CALLS:
+            after_a_call()
         quickest = min(quickest, (after - before) / calls)
         is_settled = was_long and done >= _WARM_UP_CALLS  # one pause must not decide the size of all samples
         if not (was_long := after - before >= block):
-            calls *= 2
+            calls *= 2 if done >= _SINGLE_CALLS else 1
         elif after - start >= (least if is_settled else max_seconds / 5):
             return calls, done, quickest
 

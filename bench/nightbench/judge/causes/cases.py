@@ -109,7 +109,7 @@ def _of_output(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cau
     if base.trail and head.trail:
         is_compiled = any(entry.details.get("graphs") for entry in (*base.entries, *head.entries))
         causes = list(output_causes(base.trail, head.trail, is_compiled))
-        note = "" if causes else "No operator of the first two calls gives another result."
+        note = "" if causes else "No operator of the first three calls gives another result."
     causes.append(Cause(CauseKind.OUTPUT, "output", verdict.reason))
     return [*causes, *([_packages(verdict, base, head)] if verdict.packages else [])], note
 

@@ -51,24 +51,30 @@ def _named(step: Step) -> str:
     return name + (f" in {step.module}" if step.module else "") + (f" at {step.place}" if step.file else "")
 
 
-def _difference(step: Step, theirs: list[Step]) -> str:
-    """Of the head's first stray, given the base's."""
-    alike = (other for other in theirs if (other.operator, other.is_input) == (step.operator, step.is_input))
-    twin = next((other for other in alike if (other.function, other.module) == (step.function, step.module)), None)
+def _role(step: Step) -> object:
+    return step.operator, step.is_input, step.function, step.module
+
+
+def _twin(step: Step, head: Trail, base: Trail, strays: list[Step]) -> Step | None:
+    """The base's step in the same role: by its turn if the sides have equally many, and else its first stray."""
+    ours, theirs = ([other for other in side.steps if _role(other) == _role(step)] for side in (head, base))
+    if len(ours) == len(theirs):
+        return next(twin for other, twin in zip(ours, theirs, strict=True) if other is step)
+    return next((other for other in strays if _role(other) == _role(step) and other.source == step.source), None)
+
+
+def _difference(step: Step, twin: Step | None, strays: list[Step]) -> str:
     if twin and twin.shape != step.shape:
         return f"has the shape {step.shape} instead of {twin.shape}"
-    other = twin or next((other for other in theirs if other.shape == step.shape), None)
-    error = _error(step, other) if other else math.inf
-    text = f"is the first to differ, by {share(error)}" if error < math.inf else "gives what the base never has"
-    if twin:
-        keys = [
-            key for key in {**twin.arguments, **step.arguments} if twin.arguments.get(key) != step.arguments.get(key)
-        ]
-        said = [f"{key} is {step.arguments.get(key)} instead of {twin.arguments.get(key)}" for key in keys]
-        text += f": {', '.join(said[:_MOST_ARGUMENTS])}" if said else ""
-    if theirs and theirs[0] is not twin:
-        text += f". On the base, the first result that the head lacks is of {_named(theirs[0])}"
-    return text
+    other = twin or next((other for other in strays[:1] if other.shape == step.shape), None)
+    if not other or (error := _error(step, other)) == math.inf:
+        return "gives what the base never has"
+    text = f"is the first to differ, by about {share(error)}"
+    if not twin:
+        return f"{text}, from {_named(other)} on the base"
+    keys = [key for key in {**twin.arguments, **step.arguments} if twin.arguments.get(key) != step.arguments.get(key)]
+    said = [f"{key} is {step.arguments.get(key)} instead of {twin.arguments.get(key)}" for key in keys]
+    return f"{text}: {', '.join(said[:_MOST_ARGUMENTS])}" if said else text
 
 
 def output_causes(base: Trail, head: Trail, is_compiled: bool) -> Iterator[Cause]:
@@ -80,7 +86,11 @@ def output_causes(base: Trail, head: Trail, is_compiled: bool) -> Iterator[Cause
             yield Cause(CauseKind.OUTPUT, "torch.compile", text)
         return
     ours, theirs = _Side(head, base).strays, _Side(base, head).strays
+    twin = _twin(ours[0], head, base, theirs) if ours else None
+    # Where the head's first stray is the base's operator as it was, an earlier one may have been dropped.
+    is_unchanged = not ours or (twin and twin.arguments == ours[0].arguments and not twin.is_input)
+    roles = set(map(_role, head.steps))
+    if is_unchanged and (gone := next((s for s in theirs[:1] if not (ours and _role(s) in roles)), None)):
+        yield Cause(CauseKind.OUTPUT, gone.operator, f"the head lacks the base's {_named(gone)}")
     if ours:
-        yield Cause(CauseKind.OUTPUT, ours[0].operator, f"{_named(ours[0])} {_difference(ours[0], theirs)}")
-    elif theirs:
-        yield Cause(CauseKind.OUTPUT, theirs[0].operator, f"the head lacks the result of {_named(theirs[0])}")
+        yield Cause(CauseKind.OUTPUT, ours[0].operator, f"{_named(ours[0])} {_difference(ours[0], twin, theirs)}")

@@ -16,7 +16,7 @@ ENOUGH_SAMPLES, MOST_SAMPLES = 5, 8
 # By their number: how many times the largest gap between some samples a further one must be away. Chance alone takes
 # a single number that far about once in a thousand times.
 _FACTORS = {2: 3000, 3: 20, 4: 7, ENOUGH_SAMPLES: 4}
-_CALLS = {"first": "", "second": " of the second call", "timed": " of a timed call"}
+_CALLS = {"first": "", "second": " of the second call", "third": " of the third call", "timed": " of a timed call"}
 _BLOCK = 5  # numbers: its norm, and four sums
 _IN_A_BLOCK = 3  # times the tolerance. Four sums give a block's error only roughly
 _STANDS_OUT, _ROW, _LAST_BIT = 5, 256, 1 / 6  # times the other blocks' error; values; of the tolerance
@@ -57,7 +57,7 @@ class Weighed(NamedTuple):
 
 
 def share(error: float) -> str:
-    return f"{float(f'{100 * error:.2g}'):g}%" if 1e-4 <= error < 100 else f"{error:.1g} of its size"
+    return f"{float(f'{100 * error:.2g}'):g}%" if 1e-4 <= error < 100 else f"{error:.2g} times its size"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -89,7 +89,8 @@ def _gap(old: OutputPart, new: OutputPart, name: str, rtol: float | None) -> Gap
     # One wrong row is lost in a large block's tolerance, but not beside blocks that agree far better.
     of_a_row = _IN_A_BLOCK * math.sqrt(min(1, _ROW * len(before) / (old.count or 1)))
     limits = (limit, limit, _IN_A_BLOCK * limit, limit * max(of_a_row, _LAST_BIT))
-    text = f"{name} differs by {share(whole)}" if whole > _INEXACT else f"{name} has other values"
+    about = "about " if old.count > 4 * len(before) else ""
+    text = f"{name} differs by {about}{share(whole)}" if whole > _INEXACT else f"{name} has other values"
     if old.count == 1:
         text = f"{name} is {after[0][1]:.7g} instead of {before[0][1]:.7g}, off by {share(whole)}"
     elif is_lone:
@@ -120,7 +121,7 @@ def _gaps(base: Output, head: Output, calls: Sequence[str], rtol: float | None) 
             yield (call, one.name), _gap(one, other, f"the output{one.name}{_CALLS[call]}", rtol)
 
 
-def _is_still(output: Output) -> bool:
+def is_still(output: Output) -> bool:
     """Whether all its calls gave the same. Only then can a timed call of another process be held to it."""
     later = (Output(calls={"first": parts}) for name, parts in output.calls.items() if name != "first")
     return all(gap.excess <= _STILL for call in later for _, gap in _gaps(output, call, ["first"], None))
@@ -136,7 +137,7 @@ def weigh(bases: Sequence[Output], head: Output, samples: Sequence[Output]) -> W
     bases = distinct(bases)
     if any(base.digest == head.digest for base in bases):
         return Weighed(Fit.SAME, error=0.0)
-    calls = list(_CALLS) if all(map(_is_still, bases)) else list(_CALLS)[:2]
+    calls = list(_CALLS) if all(map(is_still, bases)) else list(_CALLS)[:-1]
     each = [dict(_gaps(base, head, calls, head.rtol)) for base in bases]
     nearest = min(each, key=lambda gaps: max((gap.excess for gap in gaps.values()), default=0))
     if not (over := {key: gap for key, gap in nearest.items() if gap.excess > 1}):
@@ -176,6 +177,8 @@ def describe_same(found: Weighed, outputs: Sequence[Output], what_varies: str, e
         text = f"within the tolerance, by {share(found.error)}, {evidence}" if found.error else f"equal {evidence}"
     else:
         text = f"{found.text}, which is no more than {what_varies}"
+    if not all(map(is_still, outputs)):
+        text += "; its calls differ, so only the first three are compared"
     if unread := list(dict.fromkeys(name for output in outputs for name in output.unread)):
         text += f"; not compared: {unread[0]}" + (
             f" and {counted(len(unread) - 1, 'more value')}" if unread[1:] else ""

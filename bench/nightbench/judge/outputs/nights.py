@@ -98,7 +98,7 @@ def judge_outputs(line: Line, read: ReadOutput, mended: float = 0) -> tuple[Verd
     `mended` is the time of a run whose output is known to be right again.
     """
     points, blank = _with_outputs([*line.baseline, *line.points]), line.verdict(OUTPUT)
-    if not points or points[-1] is not line.measured[-1] or points[-1].run.line != line.branch:
+    if not points or points[-1].run is not line.measured[-1].run or points[-1].run.line != line.branch:
         return None
     # Until a case first returns something, there is nothing that could change.
     if not (points := list(itertools.dropwhile(lambda point: point.output == NO_OUTPUT, points))):
