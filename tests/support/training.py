@@ -23,8 +23,8 @@ class Block(nn.Module):
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=PLANT != "mask")
         x = x + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
         hidden = functional.gelu(self.up(x))
-        if PLANT == "activation":  # the same values, in a wider tensor
-            hidden = functional.pad(hidden, (0, 6 * WIDTH))[..., : 4 * WIDTH]
+        if PLANT == "activation":  # the same values, in a tensor that is 40% wider
+            hidden = functional.pad(hidden, (0, round(0.4 * 4 * WIDTH)))[..., : 4 * WIDTH]
         return x + self.down(hidden)
 
 
