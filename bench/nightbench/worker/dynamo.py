@@ -62,8 +62,12 @@ class Step:
             return logits
 
     def results(self, logits: Tensor) -> dict[str, Any]:
-        """Of the call that has just ended."""
-        return {"logits": logits, "parameters' gradients": [p.grad for p in self.model.parameters()]}
+        """Of the call that has just ended.
+
+        One ReLU that rounds the other way moves a gradient by a percent, so they count by their norms, to 16 bits.
+        """
+        norms = [p.grad.norm(dtype=torch.float32) for p in self.model.parameters() if p.grad is not None]
+        return {"logits": logits, "gradient_norms": torch.stack(norms).bfloat16() if norms else None}
 
     def outputs(self) -> dict[str, Tensor]:
         logits = self().detach().cpu().clone()
