@@ -136,6 +136,12 @@ def test_the_users_tolerance_replaces_the_dtypes_but_never_covers_integers():
     assert not is_same(torch.tensor([1 << 60, 2]), torch.tensor([(1 << 60) + 1, 2]), rtol=0.5)
 
 
+def test_a_damaged_fingerprint_does_not_pass():
+    base, head = output_of(X), output_of(X * 2)
+    head.calls["first"][0].sums += "***"
+    assert "is damaged" in weigh([base], head, [base] * 3).text
+
+
 def test_a_value_that_cannot_be_read_is_named():
     sides = [output_of([X, object()])] * 3
     assert "not compared: output[1] (object)" in judge_in_pairs(BLANK, sides, sides).verdict.reason

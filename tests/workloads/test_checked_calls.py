@@ -1,5 +1,6 @@
 """What one process finds out about its own calls: wrong values, and memory. On real torch."""
 
+import re
 import statistics
 
 import pytest
@@ -123,14 +124,20 @@ MEMORY = """
     import collections, time, numpy, torch
     def setup(params, device):
         kind, weights, kept = params["kind"], torch.ones(10_000_000), []
-        recent = collections.deque(maxlen=12)
+        recent, last = collections.deque(maxlen=12), [None]
         def run():
             time.sleep(0.002)
+            if kind == "many lines":
+                return sum(n % 7 for n in range(30_000))
             if kind == "numpy":
                 return float(numpy.ones(2_500_000).sum())
             x = torch.ones(7_000_000 if kind == "more" else 5_000_000)
             if kind in ("leak", "cache"):
                 (kept if kind == "leak" else recent).append(x[:500_000].clone())
+            if kind == "replaces":  # a small leak, beside a list that each call frees
+                kept.append(bytes(50_000))
+                last[0] = [x]
+                time.sleep(0.3)
             if kind == "objects":
                 kept.append([str(number) for number in range(2000)])
             return x[0] + weights[0]
@@ -139,16 +146,18 @@ MEMORY = """
 
 
 def test_memory_is_the_calls_own_and_growth_is_a_leak_unless_it_ends(project, probe_in_process):
-    found, result = cases(project, MEMORY, ["plain", "more", "numpy", "leak", "cache", "objects"])
+    found, result = cases(
+        project, MEMORY, ["plain", "more", "numpy", "leak", "cache", "objects", "replaces", "many lines"]
+    )
 
     def megabytes(metric, *kinds, scale=1e3):
         return [statistics.median(found[kind]["metrics"][metric]["samples"]) * scale for kind in kinds]
 
     assert megabytes("peak memory", "plain", "more", "numpy") == pytest.approx([20, 28, 20], rel=0.005)
+    assert megabytes("peak memory", "many lines") == [0.25], "what follows the lines takes memory too"
     assert megabytes("held memory", "plain") == pytest.approx([40], rel=0.005)
     assert megabytes("memory growth", "plain", "cache", "leak", scale=1) == [0, 0, pytest.approx(2, rel=0.05)]
+    assert megabytes("memory growth", "replaces", scale=1) == pytest.approx([0.05], rel=0.2)
     assert megabytes("memory growth", "objects", scale=1)[0] > 0.05
-    shown = [
-        line.split("  ")[1].strip() for line in result.stderr.splitlines() if line.startswith("own/kind=objects  ")
-    ]
+    shown = [re.split(r"  +", line)[1] for line in result.stderr.splitlines() if line.startswith("own/kind=objects  ")]
     assert shown == ["time", "peak memory", "memory growth", "wait_ms"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import bisect
 import gc
 import sys
@@ -21,6 +22,7 @@ LEAST_BYTES = 250_000  # a smaller figure is given as this, so that a few more s
 _MARK = "nightbench: line "
 _MOST_MARKS, _MOST_ROWS = 20_000, 40
 _LAST_NODE = 1 << 63  # autograd numbers a parameter's node after all others
+_SMALL_OBJECTS = 2000  # bytes. A line that moves less is not noted
 Origin = tuple[int, str]  # the number of a line, and the operator that it called
 
 
@@ -28,7 +30,7 @@ def trace_allocations(
     work: timing.Work, device: str, by_line: bool, growing: Sequence[Any] | None
 ) -> tuple[int, dict[str, Any]]:
     """Returns the peak, and which lines hold it. Of a case that leaks, `growing` are the containers that do."""
-    lines, profiler = _Lines(growing or ()), None
+    lines, profiler = _Lines(growing or (), by_line), None
     with ExitStack() as stack:
         if hasattr(torch, "autograd"):
             if torch._C._autograd._profiler_enabled():
@@ -58,14 +60,18 @@ def trace_allocations(
 
 
 class _Lines:
-    """Puts a mark into the profile whenever another line of the work begins."""
+    """Puts a mark into the profile whenever another line of the work begins.
 
-    def __init__(self, growing: Sequence[Any]) -> None:
+    What this allocates counts as the call's, so it takes none for a line that it has seen before.
+    """
+
+    def __init__(self, growing: Sequence[Any], is_used: bool) -> None:
         self._places: dict[tuple[CodeType, int], int] = {}
         self._growing = [each for each in growing if not _holds_plain_values(each)]
         self._line, self._marks, self._items = -1, 0, sum(map(len, self._growing))
         self._bytes = self._most_bytes = 0
-        self._nodes: list[tuple[int, int]] = []  # as each line began, the number of autograd's next node, and that line
+        # For each mark, the number of autograd's next node, and the line.
+        self._nodes, self._lines = (array.array("q", bytes(8 * (_MOST_MARKS + 1) if is_used else 0)) for _ in range(2))
         self.python: Counter[Origin] = Counter()  # what each line has added to Python's own memory
         self.python_at_peak: Counter[Origin] = Counter()
         self.keepers: Counter[Origin] = Counter()  # how many items each has added to the growing containers
@@ -83,26 +89,28 @@ class _Lines:
         current: FrameType | None = frame.f_back if event == "return" else frame
         while current and not is_of_the_work(current.f_code.co_filename):
             current = current.f_back
-        self._marks += 1
-        if self._marks > _MOST_MARKS:
+        if self._marks == _MOST_MARKS:
             current = sys.settrace(None)  # type: ignore[func-returns-value]
         place = current and (current.f_code, current.f_lineno or 0)
         self._line = self._places.setdefault(place, len(self._places)) if place else -1
-        self._nodes.append((torch._C._autograd._get_sequence_nr(), self._line))
+        self._nodes[self._marks], self._lines[self._marks] = torch._C._autograd._get_sequence_nr(), self._line
+        self._marks += 1
         with torch._C._profiler._RecordFunctionFast(f"{_MARK}{self._line}"):
             return self._tracer
 
     def _close_the_line(self) -> None:
         now, items = tracemalloc.get_traced_memory()[0], sum(map(len, self._growing))
-        self.python[self._line, ""] += now - self._bytes
-        self.keepers[self._line, ""] += items - self._items
+        if abs(now - self._bytes) > _SMALL_OBJECTS:
+            self.python[self._line, ""] += now - self._bytes
+        if items != self._items:
+            self.keepers[self._line, ""] += items - self._items
         self._bytes, self._items = now, items
         if now > self._most_bytes + LEAST_BYTES:
             self._most_bytes, self.python_at_peak = now, +self.python
 
     def note_growing_graphs(self) -> None:
         """Finds the lines that tie a tensor which lives on to an earlier call's graph, as `total += loss` does."""
-        starts = [number for number, _ in self._nodes]
+        starts = self._nodes[: self._marks]
         gc.unfreeze()
         nodes = [each.grad_fn for each in gc.get_objects() if type(each) is torch.Tensor and each.grad_fn]
         gc.freeze()
@@ -113,7 +121,7 @@ class _Lines:
             seen.add(node)
             nodes += (inputs := [earlier for earlier, _ in node.next_functions if earlier])
             if any(earlier._sequence_nr() < starts[0] for earlier in inputs):
-                self.keepers[self._nodes[bisect.bisect(starts, number) - 1][1], ""] += 1
+                self.keepers[self._lines[bisect.bisect(starts, number) - 1], ""] += 1
 
     def rows(self, amounts: Counter[Origin]) -> list[dict[str, Any]]:
         """One for each line, with the operator that has the most."""

@@ -58,18 +58,19 @@ class Memory:
         if (grown := before - self._at_start) < max(_LEAST_IN_ALL, _LEAST_PER_CALL * calls):
             return
         count = int(min(_FIRST_BATCH_SECONDS / max(seconds_per_call, 1e-9), _LARGEST_FIRST_BATCH)) or 1
-        count, sizes, start = min(count, int(_MOST_BYTES / 4 * calls / grown) or 1), [], before
+        count, start = min(count, int(_MOST_BYTES / 4 * calls / grown) or 1), before
         for batch in range(_BATCHES):
-            if batch == 1:
-                sizes = _sizes_of_containers()
-                before = _bytes_in_use()
             call(count)
             if (grown := (now := _bytes_in_use()) - before) < max(_LEAST_IN_ALL, _LEAST_PER_CALL * count):
                 return
             per_call, before, count = grown / count, now, 2 * count
             if batch and (time.perf_counter() > deadline or now - start > _MOST_BYTES):
                 break
-        self._growth, self._growing = per_call, [container for container, size in sizes if len(container) > size]
+        self._growth, self._growing = per_call, []
+        if evidence.is_wanted():  # only now, as the list keeps containers alive that the next call would free
+            sizes = _sizes_of_containers()
+            call(1)
+            self._growing = [container for container, size in sizes if len(container) > size]
 
     def trace(self) -> None:
         """Makes one call, after all timing."""
@@ -147,8 +148,6 @@ def _bytes_in_use() -> int:
 
 
 def _sizes_of_containers() -> list[tuple[Any, int]]:
-    if not evidence.is_wanted():
-        return []
     gc.unfreeze()
     found = [(each, len(each)) for each in gc.get_objects() if issubclass(type(each), _CONTAINERS)]
     gc.freeze()

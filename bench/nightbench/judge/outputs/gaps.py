@@ -74,10 +74,12 @@ def _gap(old: OutputPart, new: OutputPart, name: str, rtol: float | None) -> Gap
     if old.kind != new.kind:
         return Gap.in_kind(f"{name} is {new.kind} instead of {old.kind}")
     before, after = _blocks(old.sums, old.scale), _blocks(new.sums, new.scale)
+    if old.sums != new.sums and len(before) != len(after):
+        return Gap.in_kind(f"the fingerprint of {name} is damaged")
     is_exact, differs = not old.rtol, old.exact != new.exact
     if differs and not (is_exact and before):
         return Gap.in_kind(f"{name} has NaN or infinity in other places" if before else f"{name} is another text")
-    if not before or len(before) != len(after) or (is_exact and not differs):
+    if not before or (is_exact and not differs):
         return Gap((0.0,) * 4, (1.0,) * 4, "", old.count)
     sizes = [math.hypot(*(block[0] for block in side)) for side in (before, after)]
     size, apart = sizes[0] or sizes[1] or 1.0, [math.dist(a[1:], b[1:]) for a, b in zip(before, after, strict=True)]

@@ -52,7 +52,8 @@ export function arrows(text) {
 }
 
 export function toneOf({ verdict, muted }) {
-  return (!muted && { changed: "bad", regressed: "bad", failed: "bad", missing: "warn", improved: "good" }[verdict]) || "plain";
+  const tones = { changed: "bad", regressed: "bad", failed: "bad", missing: "warn", improved: "good" };
+  return (!muted && tones[verdict]) || "plain";
 }
 
 export function badge(text, tone = "plain") {
