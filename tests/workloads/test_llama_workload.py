@@ -40,7 +40,7 @@ def test_the_record_holds_samples_versions_machine_and_source(project, model, pr
     for rate, bandwidth, decode_rate, first_ms in zip(*columns, strict=True):
         assert rate == pytest.approx(8 / (first_ms / 1e3 + 7 / decode_rate))
         assert bandwidth == pytest.approx(rate * size / 1e9)
-    assert samples["peak memory"][0] > 0.05
+    assert samples["peak memory"][0] < 0.01 and size / 1e9 <= samples["held memory"][0] < 0.01
 
 
 @pytest.mark.slow

@@ -215,10 +215,8 @@ def run(params: dict[str, Any], device: str, folder: str) -> dict[str, Any]:
     [seconds], sampled = sampling.sample([timer], params["max_seconds"], begin)
     used = (joules() - at_start[0]) / len(calls) if joules else None
     details["token_times_over_wall_time"] = statistics.fmean(map(sum, calls)) / statistics.fmean(seconds)
-    if has_meaning:  # later tokens are chosen, and so may differ by rounding alone
-        if generation.logits[-1].isnan().any():
-            raise Problem("the logits hold NaN")
-        seen.add(generation.logits[0])
+    if has_meaning and generation.logits[-1].isnan().any():
+        raise Problem("the logits hold NaN")
     metrics = {
         "decode throughput": metric("tok/s", "higher", (batch * (count - 1) / sum(laps[1:]) for laps in calls)),
         "decode latency": timing.milliseconds(sum(laps[1:]) for laps in calls),
@@ -237,6 +235,8 @@ def run(params: dict[str, Any], device: str, folder: str) -> dict[str, Any]:
         prefill = _joules_per_call(lambda: generation.generate(1), joules)
         metrics["prefill energy"] = metric("J", "lower", [prefill])
         metrics["decode energy"] = metric("J", "lower", [max(used - prefill, 0.0)])
+    if has_meaning:  # only the prefill's: later tokens are chosen, and so may differ by rounding alone
+        seen.add(generation.logits[0])
     memory.end(wall_timer(lambda: generation.generate(count), device), seconds, sampled)
     memory.trace()
     evidence.record(a_few_tokens, device, memory=memory.lines)
