@@ -100,9 +100,7 @@ def with_trails(stored: Comparison, verdicts: list[Verdict], runtime: Runtime) -
     if not (changed := [verdict for verdict in verdicts if verdict.verdict is Outcome.CHANGED]):
         return stored, verdicts
     try:
-        if any(run.source.dirty or not run.source.sha for run in (stored.base, stored.head)) and _is_own_code(
-            stored.head
-        ):
+        if not all(map(_can_be_repeated, (stored.base, stored.head))):
             raise Failure("they are not of commits")
         require_same_accelerator(stored.head, runtime)
         requests = list(map(stored_request, stored.folders))
@@ -119,8 +117,9 @@ def with_trails(stored: Comparison, verdicts: list[Verdict], runtime: Runtime) -
     return stored, verdicts
 
 
-def _is_own_code(run: Run) -> bool:
-    return any(case.code for case in run.cases)
+def _can_be_repeated(run: Run) -> bool:
+    """Only a commit says what the user's own code was."""
+    return bool(run.source.sha and not run.source.dirty) or not any(case.code for case in run.cases)
 
 
 def narrowed(request: Request, bad: Request, verdicts: Iterable[Verdict]) -> Request:

@@ -31,9 +31,9 @@ def without_cold_pairs(blank: Verdict, base: Sequence[CaseRecord], head: Sequenc
     return Judged(verdict, need=None if any(entry.is_cold for entry in head) else Need.COLD_PAIR)
 
 
-def with_cold_pairs(judged: Judged, is_whole: bool) -> Judged:
-    """`is_whole` says that the last one gave both figures."""
+def with_cold_pairs(judged: Judged) -> Judged:
+    """Another is worth its time only while the head looks much worse."""
     verdict, pairs, _ = judged
     is_open = pairs and verdict.verdict is Outcome.INCONCLUSIVE and pairs[0].may_have_changed(pairs[1])
     verdict = replace(verdict, reason=f"{verdict.reason}, with empty caches")
-    return Judged(verdict, pairs, Need.COLD_PAIR if is_open and is_whole else None)
+    return Judged(verdict, pairs, Need.COLD_PAIR if is_open else None)

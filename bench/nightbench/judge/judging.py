@@ -206,7 +206,7 @@ class Judge:
             return Judged(verdict.held_back(lacking, Doubt.NO_WORK))
         judged = Judged(verdict, (pairs, finding) if pairs else None)
         is_dear = name == COMPILE_TIME and new[-1].is_cold and not self.is_named(verdict)
-        return with_cold_pairs(judged, old[-1].pair == new[-1].pair) if is_dear else judged
+        return with_cold_pairs(judged) if is_dear else judged
 
     def _doubted(self, verdict: Verdict, old: list[CaseRecord], new: list[CaseRecord]) -> Verdict:
         """Without pairs, the noise did not meet both sides alike."""

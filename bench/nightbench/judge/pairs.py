@@ -18,7 +18,7 @@ from nightbench.stats import comparison
 from nightbench.stats.comparison import FAR_WORSE, MUCH_WORSE, standard_error, worsening
 
 _ADVICE_HOLDS = 0.85  # of the time
-_MOST_FOR_COMPILING = 6  # pairs that a time of compiling may ask for
+MOST_FOR_COMPILING = 6  # pairs that a time of compiling may ask for
 
 
 class Need(Enum):
@@ -127,7 +127,7 @@ class Pairs:
     def may_have_changed(self, finding: Finding) -> bool:
         """Whether it looks worse. While the pairs are too few for an interval, any one that differs is enough."""
         if self.noise is Noise.OF_COMPILING:  # it is too rough for less, and must not hold up the verdict on time
-            return self.suspicion >= MUCH_WORSE and len(self.differences) < _MOST_FOR_COMPILING
+            return self.suspicion >= MUCH_WORSE and len(self.differences) < MOST_FOR_COMPILING
         change = max(map(abs, self.differences)) if math.isinf(finding.low) else finding.change or 0.0
         return change >= math.log1p(self.min_change)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from nightbench.base.words import duration
 from nightbench.guard.runtime import Runtime
 from nightbench.judge.judging import Judge, entries_of
-from nightbench.judge.pairs import Judged, Need, Pairs
+from nightbench.judge.pairs import MOST_FOR_COMPILING, Judged, Need, Pairs
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.own_code.check import OwnCodeCheck
 from nightbench.measure.pairs import SharedCase
@@ -154,7 +154,9 @@ class Pairing:
 
     def _compile_cold(self, judge: Judge) -> None:
         """After all else, as these pairs are dear."""
-        while chosen := [case for case in self._cases if Need.COLD_PAIR in case.needs]:
+        for _ in range(MOST_FOR_COMPILING):
+            if not (chosen := [case for case in self._cases if Need.COLD_PAIR in case.needs]):
+                return
             self._forks.renew()
             for case in chosen:
                 self.runtime.console.say(f"{case.case().title}: compiling both sides with empty caches")

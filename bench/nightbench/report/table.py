@@ -1,5 +1,6 @@
 """Runs as the table that ends a benchmark. Variants stand side by side."""
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from nightbench.model.run import CaseRecord, Run, RunStatus, Status, without_rep
 from nightbench.specs.documents import as_text
 
 _MOST_METRICS = 20
+Table = tuple[list[str], list[list[str]]]  # its header and its rows
 
 
 def _median(case: CaseRecord, name: str) -> str:
@@ -34,7 +36,7 @@ def headline(case: CaseRecord) -> str:
     return _median(case, next(iter(case.metrics)))
 
 
-def table_of(runs: list[Run], without_suites: Collection[str] = ()) -> tuple[list[str], list[list[str]]]:
+def table_of(runs: list[Run], without_suites: Collection[str] = ()) -> Table:
     header, rows = ["case", "metric"], []
     for run in runs:
         header += [f"median ({run.variant})" if run.variant else "median", "spread", "status"]
@@ -51,12 +53,9 @@ def _shown(names: list[str], cases: list[CaseRecord], has_room: bool) -> list[st
     """The main metric, memory, and what the user's own code has measured. Only our workloads have a main one."""
     if cases[0].workload in ("command", "ingest"):
         return names[: _MOST_METRICS if has_room else 1]
-    leaks = any(MEMORY_GROWTH in case.metrics and case.metrics[MEMORY_GROWTH].median for case in cases)
-    wanted = {
-        PEAK_MEMORY,
-        leaks and MEMORY_GROWTH,
-        *(name for case in cases for name in case.details.get("own_metrics", ())),
-    }
+    wanted = {PEAK_MEMORY, *(name for case in cases for name in case.details.get("own_metrics", ()))}
+    if any(MEMORY_GROWTH in case.metrics and case.metrics[MEMORY_GROWTH].median for case in cases):
+        wanted.add(MEMORY_GROWTH)
     return [names[0], *(name for name in names[1:] if name in wanted)][:_MOST_METRICS]
 
 
@@ -101,7 +100,7 @@ def run_label(run: Run, also: Iterable[str] = ()) -> str:
 
 def show_runs(runs: list[Run], folders: list[Path], console: Console) -> None:
     sweeps = dict(_sweep_tables(runs[0])) if len(runs) == 1 else {}
-    for header, rows in (table_of(runs, sweeps), *(table for tables in sweeps.values() for table in tables)):
+    for header, rows in (table_of(runs, sweeps), *itertools.chain(*sweeps.values())):
         if rows:
             console.line()
             console.table(header, rows)
@@ -126,7 +125,7 @@ def _sweep_cell(case: CaseRecord | None) -> str:
     return f"{figure(time.median)} {time.unit}" + (f" ({', '.join(notes)})" if notes else "")
 
 
-def _sweep_tables(run: Run) -> Iterator[tuple[str, list[tuple[list[str], list[list[str]]]]]]:
+def _sweep_tables(run: Run) -> Iterator[tuple[str, list[Table]]]:
     """For each suite with a `baseline`: a row for each size, and a column for each implementation. Time comes first."""
     cases = without_repeats(run.cases)
     baselines = {case.suite: found for case in cases if (found := case.details.get("baseline"))}
@@ -140,25 +139,13 @@ def _sweep_tables(run: Run) -> Iterator[tuple[str, list[tuple[list[str], list[li
         }
         first = ",".join(map(as_text, baseline.values()))
         columns = sorted(dict.fromkeys(column for _, column in grid), key=lambda column: column != first)
-        rows = [
-            [suite, *row, *(_sweep_cell(grid.get((row, column))) for column in columns)]
-            for row in dict.fromkeys(row for row, _ in grid)
-        ]
-        tables = [(["suite", *swept, *(f"{name} (baseline)" if name == first else name for name in columns)], rows)]
-        for metric in _shown(
-            list(dict.fromkeys(["time", *(name for case in own for name in case.metrics)])), own, True
-        )[1:]:
+        header = [*swept, *(f"{name} (baseline)" if name == first else name for name in columns)]
+        rows = {row: [grid.get((row, column)) for column in columns] for row, _ in grid}
+        tables = [(["suite", *header], [[suite, *row, *map(_sweep_cell, found)] for row, found in rows.items()])]
+        names = list(dict.fromkeys(["time", *(name for case in own for name in case.metrics)]))
+        for name in _shown(names, own, has_room=True)[1:]:
             cells = [
-                [
-                    _median(case, metric) if (case := grid.get((tuple(row[1 : len(swept) + 1]), c))) else "-"
-                    for c in columns
-                ]
-                for row in rows
+                ["", *row, *(_median(case, name) if case else "-" for case in found)] for row, found in rows.items()
             ]
-            tables.append(
-                (
-                    [metric, *tables[0][0][1:]],
-                    [["", *row[1 : len(swept) + 1], *own] for row, own in zip(rows, cells, strict=True)],
-                )
-            )
+            tables.append(([name, *header], cells))
         yield suite, tables

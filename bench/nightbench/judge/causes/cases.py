@@ -119,7 +119,7 @@ def _of_memory_or_compiling(verdict: Verdict, base: Witness, head: Witness) -> t
     if verdict.verdict not in CHANGED and abs(new - old) <= (_LEAST_BY_PROFILE - 1) * min(old, new):
         return [], "The figures show no change."
     first, other = (side.evidence[0] if side.evidence else Evidence() for side in (base, head))
-    if metric == HELD_MEMORY:
+    if metric == HELD_MEMORY and old:
         text = f"the tensors that outlast the set-up and the first call take {new / old - 1:+.0%} of memory"
         causes = [Cause(CauseKind.MEMORY, "set-up", text)]
     elif metric in OF_MEMORY:
@@ -133,10 +133,9 @@ def _of_memory_or_compiling(verdict: Verdict, base: Witness, head: Witness) -> t
     note = "" if causes else f"The evidence does not show where the {metric} has changed."
     if causes and verdict.verdict not in CHANGED:
         note = f"This differs, but a change is not proved: {verdict.reason}."
-    return [
-        *causes,
-        *([_packages(verdict, base, head)] if verdict.packages and verdict.verdict in CHANGED else []),
-    ], note
+    if verdict.packages and verdict.verdict in CHANGED:
+        causes.append(_packages(verdict, base, head))
+    return causes, note
 
 
 def _causes_and_note(verdict: Verdict, slowdown: float, base: Witness, head: Witness) -> tuple[list[Cause], str]:
