@@ -136,6 +136,16 @@ def test_peak_memory_leaves_out_the_workspace_of_cublas(cuda):
     assert (cuda.workspace, memory.metrics("MB")["peak memory"]["samples"]) == (32 << 20, [3])
 
 
+def test_a_cache_that_fills_during_the_last_batch_is_no_leak(cuda):
+    calls = itertools.count()
+    timer = wall_timer(lambda: cuda.allocate(1_000_000 * (next(calls) < 8)), "cuda")
+    memory = Memory(lambda: None, "cuda")
+    memory.begin()
+    timer(3)
+    memory.end(timer, [0.1] * 3, {})
+    assert memory.metrics("MB")["memory growth"]["samples"] == [0]
+
+
 def test_what_each_call_leaves_on_the_card_is_a_leak(cuda):
     memory, timer = Memory(lambda: None, "cuda"), wall_timer(lambda: cuda.allocate(50_000_000), "cuda")
     memory.begin()

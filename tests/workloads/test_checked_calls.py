@@ -124,7 +124,7 @@ MEMORY = """
     import collections, time, numpy, torch
     def setup(params, device):
         kind, weights, kept = params["kind"], torch.ones(10_000_000), []
-        recent, last = collections.deque(maxlen=12), [None]
+        recent, last = collections.deque(maxlen=6), [None]
         def run():
             time.sleep(0.002)
             if kind == "many lines":

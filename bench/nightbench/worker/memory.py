@@ -24,6 +24,7 @@ _UNITS = {"MB": 1e6, "GB": 1e9}
 _LEAST_PER_CALL, _LEAST_IN_ALL = 1000, 16_000  # bytes. The allocator's own lists move by less
 _SMALL_OBJECT = 32  # bytes at the least. Python keeps those out of malloc
 _BATCHES, _FIRST_BATCH_SECONDS, _LARGEST_FIRST_BATCH = 3, 0.03, 200
+_MOST_BATCHES, _STEADY = 5, 0.9
 _MOST_SECONDS, _MOST_BYTES = 1.0, 200e6  # that following a leak may cost
 _CHANGE_OF_A_LEAK = 0.25  # its size is known less exactly than a peak
 _CONTAINERS = (list, dict, set, deque)
@@ -59,12 +60,15 @@ class Memory:
             return
         count = int(min(_FIRST_BATCH_SECONDS / max(seconds_per_call, 1e-9), _LARGEST_FIRST_BATCH)) or 1
         count, start = min(count, int(_MOST_BYTES / 4 * calls / grown) or 1), before
-        for batch in range(_BATCHES):
+        per_call = 0.0
+        for batch in range(1, _MOST_BATCHES + 1):
             call(count)
             if (grown := (now := _bytes_in_use()) - before) < max(_LEAST_IN_ALL, _LEAST_PER_CALL * count):
                 return
+            is_slowing = grown / count < _STEADY * per_call  # a cache may have filled during this batch
             per_call, before, count = grown / count, now, 2 * count
-            if batch and (time.perf_counter() > deadline or now - start > _MOST_BYTES):
+            is_spent = batch > 1 and (time.perf_counter() > deadline or now - start > _MOST_BYTES)
+            if (batch >= _BATCHES or is_spent) and not is_slowing:
                 break
         self._growth, self._growing = per_call, []
         if evidence.is_wanted():  # only now, as the list keeps containers alive that the next call would free
