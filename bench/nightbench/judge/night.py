@@ -155,11 +155,14 @@ class Night:
 
     def note_mended_outputs(self, stored: Iterable[Change]) -> None:
         """Where the runs before a change are no longer read, its mend would look like another change."""
-        mends = {c: c.ending.after.time for c in stored if c.kind is Kind.CHANGED and c.ending and c.ending.after}
-        for change in sorted(mends, key=mends.__getitem__):
-            judged = self.judged_for(change)
+        mends: dict[Judged, float] = {}  # the time of the newest
+        for change in stored:
+            if change.kind is Kind.CHANGED and change.ending and change.ending.after:
+                judged = self.judged_for(change)
+                mends[judged] = max(mends.get(judged, -math.inf), change.ending.after.time)
+        for judged, time in mends.items():
             checked = next((checked for checked in judged.checks if checked.own.is_of_output), None)
-            if checked and (found := judge_outputs(judged.line, self.rules.read_output, mends[change])):
+            if checked and (found := judge_outputs(judged.line, self.rules.read_output, time)):
                 for new in found[1]:
                     new.verdict = self.described(new.verdict, judged)
                 judged.changes = [*(other for other in judged.changes if other not in checked.changes), *found[1]]

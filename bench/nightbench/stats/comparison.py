@@ -162,13 +162,16 @@ def standard_error(differences: Sequence[float]) -> float:
     return float(MAD_TO_SD * np.median(abs(values - np.median(values))) / math.sqrt(len(values)))
 
 
+def _least_large(pairs: int) -> float:
+    return min((size for count, size in _LARGE.items() if pairs >= count), default=math.inf)
+
+
 def large_slowdown(differences: Sequence[float], error_rate: float) -> tuple[float, float] | None:
     """The interval of a slowdown that every pair shows, and that is large beside their scatter too.
 
     Symmetry alone can prove nothing in so few pairs. This is Student's test, which is exact for normal noise.
     """
-    least = min((size for count, size in _LARGE.items() if len(differences) >= count), default=math.inf)
-    if min(differences) < least:
+    if min(differences) < _least_large(len(differences)):
         return None
     first = differences[: max(_LOOKS)]
     one_sided = _EXTRA_ERROR * error_rate * _LOOKS[len(first)]
@@ -208,9 +211,8 @@ def judge_steady(differences: Sequence[float], error_rate: float, min_change: fl
 
 def judge_dear(differences: Sequence[float], min_change: float) -> Finding | None:
     """For compiling, whose pairs are few and rough. The interval is the range of the pairs."""
-    least = min((size for count, size in _LARGE.items() if len(differences) >= count), default=math.inf)
     low, high = min(differences), max(differences)
-    if max(low, -high) < max(least, math.log1p(min_change)):
+    if max(low, -high) < max(_least_large(len(differences)), math.log1p(min_change)):
         return None
     return from_interval(estimate(differences), low, high, min_change, f"in each of {len(differences)} pairs")
 

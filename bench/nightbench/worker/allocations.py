@@ -111,9 +111,7 @@ class _Lines:
     def note_growing_graphs(self) -> None:
         """Finds the lines that tie a tensor which lives on to an earlier call's graph, as `total += loss` does."""
         starts = self._nodes[: self._marks]
-        gc.unfreeze()
-        nodes = [each.grad_fn for each in gc.get_objects() if type(each) is torch.Tensor and each.grad_fn]
-        gc.freeze()
+        nodes = [each.grad_fn for each in all_objects() if type(each) is torch.Tensor and each.grad_fn]
         seen = set()
         while starts and nodes:
             if (node := nodes.pop()) in seen or not starts[0] <= (number := node._sequence_nr()) < _LAST_NODE:
@@ -131,6 +129,14 @@ class _Lines:
                 by_line[line] = {**(place_of(*places[line]) if line >= 0 else {}), "operator": operator, "amount": 0}
             by_line[line]["amount"] += amount
         return sorted(by_line.values(), key=lambda row: -row["amount"])[:_MOST_ROWS]
+
+
+def all_objects() -> list[Any]:
+    """Also those that were frozen before the timing."""
+    gc.unfreeze()
+    found = gc.get_objects()
+    gc.freeze()
+    return found
 
 
 def _holds_plain_values(container: Any) -> bool:

@@ -79,10 +79,7 @@ def check_outputs(
 
 
 def copied(output: Any) -> Any:
-    leaves, layout = tree_flatten(output)
-    return torch.utils._pytree.tree_unflatten(
-        [x.detach().clone() if isinstance(x, Tensor) else x for x in leaves], layout
-    )
+    return torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), output)
 
 
 def copied_leaves(output: Any) -> list[Any]:
@@ -97,6 +94,7 @@ def check_leaves(leaves: list[Any], expected: list[Any], rtol: float | None, oth
     """
     if len(leaves) != len(expected):
         raise Problem(f"`run` returned {len(leaves)} values, and {other} {len(expected)}")
+    may_hold_nan = options().get("finite") is False
     for actual, wanted in zip(leaves, expected):
         if any(leaf is None or isinstance(leaf, (str, bytes)) for leaf in (actual, wanted)):
             if actual is None or wanted is None or actual != wanted:
@@ -111,7 +109,6 @@ def check_leaves(leaves: list[Any], expected: list[Any], rtol: float | None, oth
         both = zip(_pieces(actual), _pieces(wanted)) if actual.shape == wanted.shape else [(actual, wanted)]
         for number, (found, right) in enumerate(both):
             try:
-                may_hold_nan = options().get("finite") is False
                 torch.testing.assert_close(
                     found.cpu(), right.cpu(), check_dtype=False, equal_nan=may_hold_nan, **limits
                 )

@@ -25,6 +25,8 @@ from . import compiling, environment, timing, traces
 from .timing import Work
 
 FORMAT = 1
+_FILE_VARIABLE = "NIGHTBENCH_EVIDENCE_FILE"
+_UNFINISHED = {"the profile": "the process ended under the profiler"}
 _FEWEST_CALLS, _SECONDS = 3, 0.15  # of profiled calls
 _EVENTS, _EVENTS_OF_ONE_CALL, _MOST_EVENTS = 2500, 8000, 200_000  # reading a trace takes far longer than making it
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -47,14 +49,14 @@ def save_trace(work: Work, device: str, folder: str = ".") -> None:
 
 
 def is_wanted() -> bool:
-    return bool(os.environ.get("NIGHTBENCH_EVIDENCE_FILE"))
+    return bool(os.environ.get(_FILE_VARIABLE))
 
 
 def record(work: Work, device: str, reset: Work | None = None, memory: dict[str, Any] | None = None) -> None:
     """Writes the evidence, if the host asked for it. A part that cannot be had is noted under `lacks`."""
-    if not (path := os.environ.get("NIGHTBENCH_EVIDENCE_FILE")):
+    if not (path := os.environ.get(_FILE_VARIABLE)):
         return
-    start, lacks = time.perf_counter(), {"the profile": "the process ended under the profiler"}
+    start, lacks = time.perf_counter(), dict(_UNFINISHED)
     evidence: dict[str, Any] = {"format": FORMAT, "device": device, "lacks": lacks, "memory": memory or {}}
     with _optional("the settings", lacks):
         evidence.update(_settings(device))
@@ -72,16 +74,16 @@ def record(work: Work, device: str, reset: Work | None = None, memory: dict[str,
 
 
 def disown() -> None:
-    if path := os.environ.get("NIGHTBENCH_EVIDENCE_FILE"):
+    if path := os.environ.get(_FILE_VARIABLE):
         Path(path).write_text(json.dumps({"lacks": {"the profile": "its calls may have failed the case"}}))
 
 
 @contextmanager
 def under_the_profiler(what: str) -> Iterator[bool]:
     """For a use of the profiler before `record`. Says whether to go ahead: not in the attempt that follows a crash."""
-    if path := os.environ.get("NIGHTBENCH_EVIDENCE_FILE"):
+    if path := os.environ.get(_FILE_VARIABLE):
         with suppress(OSError):
-            Path(path).write_text(json.dumps({"lacks": {"the profile": "the process ended under the profiler"}}))
+            Path(path).write_text(json.dumps({"lacks": _UNFINISHED}))
     with _optional(what, {}):
         yield path != ""
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from . import evidence, timing
-from .allocations import LEAST_BYTES, trace_allocations
+from .allocations import LEAST_BYTES, all_objects, trace_allocations
 from .timing import Work, metric
 
 _UNITS = {"MB": 1e6, "GB": 1e9}
@@ -72,7 +72,7 @@ class Memory:
                 break
         self._growth, self._growing = per_call, []
         if evidence.is_wanted():  # only now, as the list keeps containers alive that the next call would free
-            sizes = _sizes_of_containers()
+            sizes = [(each, len(each)) for each in all_objects() if issubclass(type(each), _CONTAINERS)]
             call(1)
             self._growing = [container for container, size in sizes if len(container) > size]
 
@@ -149,10 +149,3 @@ def _bytes_in_use() -> int:
         _, resident, shared, *_ = map(int, file.read().split())
         return on_gpu + (resident - shared) * mmap.PAGESIZE
     return on_gpu
-
-
-def _sizes_of_containers() -> list[tuple[Any, int]]:
-    gc.unfreeze()
-    found = [(each, len(each)) for each in gc.get_objects() if issubclass(type(each), _CONTAINERS)]
-    gc.freeze()
-    return found

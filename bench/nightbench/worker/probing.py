@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -127,7 +128,7 @@ class _Trail(_Mode):
         self.results += [step for step in found if step is not None]
 
     def _where(self) -> dict[str, Any]:
-        frames = list(_frames())
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         own = next((frame for frame in frames if is_of_the_work(frame.f_code.co_filename)), None)
         callers = (_first_argument(frame) for frame in frames if frame.f_code.co_name == "forward")
         modules = [module for module in callers if isinstance(module, torch.nn.Module)]
@@ -141,13 +142,6 @@ class _Trail(_Mode):
 
 def _first_argument(frame: FrameType) -> object:
     return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 def _tensors(values: object) -> Iterator[Tensor]:

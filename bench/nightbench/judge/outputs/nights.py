@@ -46,7 +46,9 @@ class Level:
         """Where the last two agree, the earlier scatter was rather a change that nothing could prove then."""
         own = self.outputs
         samples = own[-MOST_SAMPLES:] if own[1:] else self.witnesses
-        return max(weigh(own, output, samples), weigh(own, output, samples[-2:]), key=_is_beyond)
+        if (found := weigh(own, output, samples)).fit in (Fit.SAME, Fit.BEYOND):
+            return found
+        return max(found, weigh(own, output, samples[-2:]), key=_is_beyond)
 
 
 def _is_beyond(found: Weighed) -> bool:
