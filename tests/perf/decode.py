@@ -34,8 +34,8 @@ for _ in range(21):
 """
 
 
-def _median_printed(script, *arguments):
-    printed = subprocess.run([PYTHON, "-c", script, *arguments], check=True, capture_output=True, text=True)
+def median_printed(script, *arguments, python=PYTHON):
+    printed = subprocess.run([python, "-c", script, *arguments], check=True, capture_output=True, text=True)
     return statistics.median(map(float, printed.stdout.split()[1:]))
 
 
@@ -52,10 +52,10 @@ def measure(new_project):
     figures = interleaved(
         ROUNDS,
         eager=lambda: ours("eager", "compile=false"),
-        transformers=lambda: _median_printed(GENERATE, project.cache / "checkpoints" / MODEL),
+        transformers=lambda: median_printed(GENERATE, project.cache / "checkpoints" / MODEL),
         compiled=lambda: ours("compiled", "compile=true"),
         spinning=lambda: ours("spinning", "compile=true", GOMP_SPINCOUNT=OPENMPS_OWN_SPINS),
-        bandwidth=lambda: _median_printed(READ_MEMORY),
+        bandwidth=lambda: median_printed(READ_MEMORY),
     )
     yield (
         ", ".join(f"{name} {summary(v, ' GB/s' if name == 'bandwidth' else ' tok/s')}" for name, v in figures.items()),
