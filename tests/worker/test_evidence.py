@@ -14,7 +14,8 @@ import torch
 from nightbench.base import masking
 from nightbench.history import evidence as stored
 from nightbench.worker import evidence, traces
-from nightbench.worker.traces import Sampler
+from nightbench.worker.calls import Calls
+from nightbench.worker.stacks import Sampler
 from support.needs import shared
 
 
@@ -93,7 +94,7 @@ def test_on_a_gpu_an_operator_has_the_time_of_its_kernels(skew):
     ]
     sampler = Sampler()
     sampler.calls.append((5.0, 5.001))
-    found = traces.summarise(events, sampler)
+    found = traces.summarise(events, sampler, Calls(), [])
     assert [
         (row["name"], row["within"], round(row["seconds"] * 1e6), row["kernels"]) for row in found["operators"]
     ] == [
@@ -115,7 +116,7 @@ def test_the_kernels_of_real_traces_find_their_operators(name, kernels):
     sampler = Sampler()
     sampler.calls.append((start / 1e6, end / 1e6))
     mark = {"ph": "X", "name": traces.CALL, "tid": 0, "ts": start, "dur": end - start}
-    rows = traces.summarise([mark, *events], sampler)["operators"]
+    rows = traces.summarise([mark, *events], sampler, Calls(), [])["operators"]
     names = [event["name"][:200] for event in timed if event.get("cat") == "kernel"]
     assert len(names) == kernels
     assert {kernel for row in rows if row["name"] not in names for kernel in row["kernels"]} >= set(names)

@@ -20,7 +20,7 @@ _VARIABLE = "NIGHTBENCH_EVIDENCE_FILE"
 NONE_WANTED = {_VARIABLE: ""}
 _RAW = f".evidence{files.PARTIAL_SUFFIX}"
 # Lists that are cut short until the file fits: what only a report shows, and then the smallest rows.
-_DISPENSABLE = (("timeline", "code"), ("operators", "functions"))
+_DISPENSABLE = (("timeline", "code", "sources"), ("operators", "functions", "symbols"))
 
 
 def variables(folder: Path) -> dict[str, str]:
@@ -56,6 +56,8 @@ def _packed(value: object) -> bytes:
 
 
 def _fitted(evidence: dict[str, Any]) -> bytes | None:
+    if len(_packed(evidence.get("call_graph"))) > MOST_BYTES // 2:
+        del evidence["call_graph"]  # a part of it would give wrong counts
     packed = _packed(evidence)
     for keys in _DISPENSABLE:
         while len(packed) > MOST_BYTES and (filled := [key for key in keys if evidence.get(key)]):

@@ -10,6 +10,14 @@ from nightbench.model.run import FORMAT, Record
 from nightbench.model.verdict import Cause, Outcome, Verdict
 
 
+class BlamedFunction(Record):
+    """A function of an installed package that a cause names, or that leads to the one that it names."""
+
+    name: str
+    file: str  # relative to site-packages
+    diff: str = ""  # of its source, where that differs between the sides
+
+
 class ExplainedCase(Record):
     suite: str
     case: str
@@ -23,6 +31,7 @@ class ExplainedCase(Record):
     causes: list[Cause]  # the largest first
     same_code: bool | None  # none unless both sides generated code
     note: str  # why causes are lacking or in doubt
+    functions: list[BlamedFunction] = []
 
     @property
     def title(self) -> str:
@@ -66,7 +75,9 @@ class Progress(Record):
     only: str = ""  # the title of the case whose process measures the target
     marks: dict[str, Mark] = {}  # by candidate, as are the steps
     steps: dict[str, Step] = {}
-    trials: dict[str, Trial] = {}  # of packages and defaults
+    trials: dict[str, Trial] = {}  # of packages, defaults and files
+    explained: list[str] = []  # the runs of the last good and the first bad candidate, side by side
+    inside: dict[str, "Progress"] = {}  # of a package's commits, by the way in which they are installed
 
     @model_validator(mode="before")
     @classmethod
@@ -75,12 +86,13 @@ class Progress(Record):
 
     @model_serializer
     def _as_stored(self) -> dict[str, object]:
-        return {"format": FORMAT, "progress": dict(self)}
+        return {"format": FORMAT, "progress": {k: v for k, v in self if v or k not in ("explained", "inside")}}
 
     def resumed(self) -> Self:
         """A copy to go on from. What could not be built is tried again, as the cause may have been the machine's."""
         copy = self.model_copy(deep=True)
         copy.marks = {name: mark for name, mark in self.marks.items() if self.steps[name].run}
+        copy.inside = {way: progress.resumed() for way, progress in self.inside.items()}
         return copy
 
     def bounds(self, names: list[str]) -> tuple[Step, list[str], Step]:
@@ -107,6 +119,13 @@ class CommitRange(Record):
 class Culprit(Record):
     packages: list[str]
     setting: str | None = None  # the names in the workaround, with commas between
+    commit: str | None = None  # of the package, or else of the user's project
+    files: list[str] = []  # the fewest that bring the change, relative to site-packages
+
+
+class Suspect(Record):
+    commit: str
+    subject: str
 
 
 class Bisection(Record):
@@ -123,10 +142,16 @@ class Bisection(Record):
     workaround: dict[str, object]  # values of torch's config that mend the first bad build
     explanation: Explanation | None
     subject: str | None = None  # of the first bad commit
+    suspects: list[Suspect] = []  # the package's commits that are left, the likeliest first
+    note: str = ""  # why the search inside the package did not end at one commit
 
     @property
     def is_spread(self) -> bool:
-        """Whether the step to the first bad build holds at most half of the change between the two ends."""
-        whole = self.traced.ratio if self.traced and len(self.steps) > 2 else None
-        step = self.explanation.cases[0].ratio if self.explanation and self.explanation.cases else None
-        return bool(whole and step and math.log(step, whole) <= 0.5)
+        return is_spread(self.traced, len(self.steps), self.explanation)
+
+
+def is_spread(traced: Verdict | None, steps: int, explanation: Explanation | None) -> bool:
+    """Whether the step to the first bad build holds at most half of the change between the two ends."""
+    whole = traced.ratio if traced and steps > 2 else None
+    step = explanation.cases[0].ratio if explanation and explanation.cases else None
+    return bool(whole and step and math.log(step, whole) <= 0.5)

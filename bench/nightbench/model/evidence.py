@@ -6,12 +6,13 @@ from pydantic import Field
 
 from nightbench.model.run import Output, Record
 
-PROFILE = "the profile"  # its key in `Evidence.lacks`
+PROFILE, SYMBOLS = "the profile", "native symbols"  # their keys in `Evidence.lacks`
 
 
 class PartKind(StrEnum):
     OPERATOR = "operator"
-    PYTHON = "python"
+    PYTHON = "python"  # a function of the user's, with what it calls
+    FUNCTION = "function"  # one of a library's that has changed, or is called more or less often
     GENERATED = "generated"  # inductor's code
     WRAPPER = "wrapper"  # what torch.compile runs around that code
     COMPILING = "compiling"
@@ -32,7 +33,20 @@ class Row(Record):
     file: str = ""
     line: int = 0
     samples: int = 0  # of the stack
-    inside: str = ""  # the library's function that it had called
+    function: str = ""  # the innermost function of those samples, by its key in `Calls`
+    site: int | None = None  # of an operator: the one in `Calls` that it is most often called from
+
+
+class Symbol(Record):
+    """A native function inside one operator, or outside any."""
+
+    within: str
+    library: str
+    name: str  # empty where the library has no symbols
+    size: int  # of its machine code
+    samples: int
+    seconds: float  # of all threads, per call
+    vector_samples: dict[int, int] = {}  # by the bits of the vectors that the sampled instruction works on
 
 
 class CompilerEvent(Record):
@@ -56,6 +70,7 @@ class Compiler(Record):
     kernels: int = 0
     loops: int = 0
     buffers: int = 0
+    helpers: list[str] = []  # the functions that it calls
     inputs: dict[str, str] = {}
 
 
@@ -71,6 +86,33 @@ class Line(Record):
     @property
     def place(self) -> str:
         return f"{self.file}:{self.line}" if self.file else ""
+
+
+class Site(Line):
+    phase: str = ""  # of a training step, as in `in the backward pass`
+
+
+class Origin(StrEnum):
+    OWN = "own"  # the user's
+    PACKAGE = "package"
+    STANDARD = "standard"
+    GENERATED = "generated"
+
+
+class Function(Record):
+    origin: Origin
+    line: int
+    digest: str  # of its source
+    is_wrapper: bool = False  # it takes any arguments, as a decorator's function does
+
+
+class Calls(Record):
+    """Who calls whom in one call. A function's key is FILE:NAME, an operator's its name, and the timer's empty."""
+
+    functions: dict[str, Function]
+    edges: list[tuple[str, str, int, int]]  # the caller, the callee, the number of the site, and how often
+    sites: list[Site]
+    has_qualified_names: bool = True  # as Python has from 3.11 on
 
 
 class Holding(Line):
@@ -108,7 +150,13 @@ class Evidence(Record):
     memory: Allocations | None = None
     operators: list[Row] | None = None  # none without a profile
     functions: list[Row] = []
+    symbols: list[Symbol] = []
+    call_graph: Calls | None = None
+    sources: list[tuple[str, str]] = []  # of the packages' functions, by key
+    packages: list[str] | None = None  # those whose Python the call runs
+    build: dict[str, str] = {}
     timeline: list[tuple[str, str, float, float, str]] = []  # each span's name, track, start, length and shapes
+    device: str = "cpu"
     yardstick: float = 1.0  # the seconds of a fixed piece of Python, which tell a slow machine from slow code
     compiler: Compiler = Field(default_factory=Compiler)
     compiles_in_calls: bool = False

@@ -10,6 +10,7 @@ import re
 import shutil
 import sys
 import sysconfig
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,9 @@ GRAPH_MODES = ("reduce-overhead", "max-autotune")  # those of torch.compile that
 _MOST_LISTED = 30
 _KERNEL = re.compile(r"(?m)^(\w+) = async_compile\.\w+\(")
 _LOOP = re.compile(r"for\(\w+ x0=static_cast<\w+>\(0L*\)")  # on a CPU, one kernel holds all the loops between two calls
+_KERNEL_TEXT = re.compile(r"(?s)'''(.*?)'''|((?:extern_kernels|torch\.ops)\.[\w.]+?)(?:\.default)?\(")
+_HELPER = re.compile(r"([A-Za-z]\w{2,})(?:<[\w:, <>]*>)?\(")
+_NO_HELPER = re.compile(r".*\d$|static_cast|decltype|for$|int64_t|float$|kernel$|[A-Z\d_]+$")
 _BUFFER = re.compile(r"(?m)^\s+buf\d+ = empty")
 _INPUT = re.compile(r"rand_strided\(\((.*?)\), \((.*?)\), device='.*?', dtype=torch\.(\w+)\)")
 # Comments and the paths of headers name the cache's folder, and count what the process compiled before.
@@ -172,6 +176,7 @@ def describe() -> dict[str, Any]:
         "kernels": len(_KERNEL.findall(code)),
         "loops": len(_LOOP.findall(code)),
         "buffers": len(_BUFFER.findall(code)),
+        "helpers": _helpers(code),
         "inputs": _inputs("\n".join(sources)),
         "digest": hashlib.sha256(code.encode()).hexdigest()[:16] if code else None,
         "cuda_graphs": bool(trees and any(c.tree_manager for c in trees.local.tree_manager_containers.values())),
@@ -185,6 +190,12 @@ def _stable(source: str) -> str:
     body = re.split(r"(?m)^def (?:get_args|benchmark_compiled_module)\(", source)[0]
     start = re.search(r"(?m)^(\w+ = async_compile\.|async_compile\.wait)", body)
     return "\n".join(line for line in body[start.start() if start else 0 :].splitlines() if line.strip())
+
+
+def _helpers(code: str) -> list[str]:
+    """The functions that the kernels call, and the kernels of libraries. The most frequent come first."""
+    names = (name for text, outside in _KERNEL_TEXT.findall(code) for name in _HELPER.findall(text) or [outside])
+    return [name for name, _ in Counter(names).most_common() if name and not _NO_HELPER.match(name)]
 
 
 def _inputs(source: str) -> dict[str, str]:

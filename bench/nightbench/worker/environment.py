@@ -35,8 +35,7 @@ def inventory(with_modules: bool = False) -> dict[str, Any]:
         if origin := distribution.read_text("direct_url.json"):
             origins[name] = json.loads(origin)
         if with_modules:
-            tops = re.findall(r"(?m)^(\w+)(?:/[^,\n]*)?\.py(?:,|$)", distribution.read_text("RECORD") or "")
-            modules[name] = sorted(filter(str.isidentifier, set(tops)))
+            modules[name] = _modules_of(distribution)
     return {
         "python": platform.python_version(),
         "prefix": sys.prefix,
@@ -46,6 +45,24 @@ def inventory(with_modules: bool = False) -> dict[str, Any]:
         "modules": modules,
         "search_path": os.environ.get("PYTHONPATH", ""),
     }
+
+
+def _modules_of(distribution: metadata.Distribution) -> list[str]:
+    tops = re.findall(r"(?m)^(\w+)(?:/[^,\n]*)?\.py(?:,|$)", distribution.read_text("RECORD") or "")
+    return sorted(filter(str.isidentifier, set(tops)))
+
+
+def installed(package: str) -> dict[str, Any]:
+    """The file of each of its top-level modules, and whether it has compiled code. An editable one lists no files."""
+    modules, record = [re.sub(r"^pytorch.(triton).*", r"\1", package).replace("-", "_")], ""
+    with suppress(metadata.PackageNotFoundError):
+        distribution = metadata.distribution(package)
+        modules += _modules_of(distribution) or (distribution.read_text("top_level.txt") or "").split()
+        record = distribution.read_text("RECORD") or ""
+    places = {name: path for name, path in locate(modules).items() if not name.startswith("__")}
+    folders = [os.path.dirname(path) for path in places.values() if path.endswith("__init__.py")]
+    names = (name for folder in folders for _, _, names in os.walk(folder) for name in names)
+    return {"places": places, "is_compiled": ".so," in record or any(name.endswith(".so") for name in names)}
 
 
 def locate(modules: list[str]) -> dict[str, str]:

@@ -15,19 +15,22 @@ import time
 import timeit
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import compiling, environment, timing, traces
+from . import builds, compiling, environment, timing, traces
+from .calls import Calls, Tracer
+from .stacks import Sampler
+from .symbols import Perf, Sample
 from .timing import Work
 
 FORMAT = 1
 _FILE_VARIABLE = "NIGHTBENCH_EVIDENCE_FILE"
 _UNFINISHED = {"the profile": "the process ended under the profiler"}
-_FEWEST_CALLS, _SECONDS = 3, 0.15  # of profiled calls
+_FEWEST_CALLS, _SECONDS, _SHORT_SECONDS = 3, 0.15, 0.015  # of profiled calls
 _EVENTS, _EVENTS_OF_ONE_CALL, _MOST_EVENTS = 2500, 8000, 200_000  # reading a trace takes far longer than making it
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _VARIABLE = re.compile(
@@ -35,7 +38,7 @@ _VARIABLE = re.compile(
     r"|LD_PRELOAD|CUDA_LAUNCH_BLOCKING|NVIDIA_TF32_OVERRIDE|THP_MEM_ALLOC_ENABLE|TORCH(DYNAMO|_COMPILE)_DISABLE"
 )
 _FOLDER = re.compile(r"[^:\s]*/")  # each build of an environment lies in another
-_LIBRARY = re.compile(r"(Math Kernel Library|MKL-DNN|CuDNN|CUDA Runtime|OpenMP) (?:Version )?v?([\d.]+)")
+_SYMBOLS = "native symbols"
 # Attributes of torch.backends.
 _CPU_FLAGS = ["mkldnn.enabled", "mkldnn.matmul.fp32_precision"]
 _GPU_FLAGS = ["cuda.matmul.allow_tf32", "cuda.matmul.fp32_precision"]
@@ -62,12 +65,14 @@ def record(work: Work, device: str, reset: Work | None = None, memory: dict[str,
         evidence.update(_settings(device))
     with _optional("the compiler's facts", lacks):
         evidence.update(compiling.describe())
+    with _optional("the build", lacks):
+        evidence.update(build=builds.describe(device), libraries=builds.libraries())
     with _optional("the file", lacks):
         Path(path).write_text(json.dumps(evidence))  # this one stays if the profiler crashes
     del lacks["the profile"]
     with _optional("the profile", lacks):
         graphs, yardstick = compiling.graphs(), _yardstick()
-        evidence.update(_profile(work, device, reset), yardstick=min(yardstick, _yardstick()))
+        evidence.update(_profile(work, device, reset, lacks), yardstick=min(yardstick, _yardstick()))
         evidence["compiles_in_calls"] = compiling.graphs() > graphs
     with _optional("the file", lacks):
         Path(path).write_text(json.dumps(evidence | {"seconds": time.perf_counter() - start}))
@@ -95,7 +100,7 @@ def _optional(what: str, lacks: dict[str, str]) -> Iterator[None]:
             warnings.simplefilter("ignore")  # reading every setting reads the deprecated ones too
             yield
     except (Exception, SystemExit) as error:
-        lacks[what] = f"{type(error).__name__}: {error}"[:300]
+        lacks[what] = (str(error) if type(error) is RuntimeError else f"{type(error).__name__}: {error}")[:300]
         print(f"nightbench: the evidence lacks {what}: {lacks[what]}", file=sys.stderr)
 
 
@@ -124,31 +129,64 @@ def _settings(device: str) -> dict[str, Any]:
         "settings": settings,
         "variables": {key: _FOLDER.sub("", text)[:200] for key, text in os.environ.items() if _VARIABLE.fullmatch(key)},
         "attention": [name for name in attention if getattr(torch.backends.cuda, f"{name}_sdp_enabled", bool)()],
-        "libraries": {"torch": str(torch.__version__), **dict(_LIBRARY.findall(torch.__config__.show()))},
         "config": environment.compiler_config(),
     }
 
 
-def _profile(work: Work, device: str, reset: Work | None) -> dict[str, Any]:
+def _profile(work: Work, device: str, reset: Work | None, lacks: dict[str, str]) -> dict[str, Any]:
     if torch._C._autograd._profiler_enabled():
         raise RuntimeError("the case runs a profiler of its own")
-    # glibc may give a tensor's pages back after every call, as its heap happens to lie, and the profiler moves the
-    # heap. A short kernel would then take ten times as long in one profile as in another.
+    # glibc may give a tensor's pages back after each call, as its heap happens to lie, and the profiler moves the heap.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc would raise it to by itself
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-    profiler, sampler, events = _trace(work, device, reset, calls=1)  # one call shows how many are affordable
-    [(start, end)] = sampler.calls
-    if events < _EVENTS_OF_ONE_CALL and end - start < _SECONDS:
-        profiler, sampler, _ = _trace(work, device, reset, calls=max(_EVENTS // events, _FEWEST_CALLS))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        perf, native = None, list[Sample]()
+        if device == "cpu":
+            with _optional(_SYMBOLS, lacks):
+                perf = Perf(folder, stack)
+        traced, found = _count_calls(work, device, reset, lacks)  # it also shows how many calls are affordable
+        if traced.operators > _MOST_EVENTS:
+            raise RuntimeError(f"a call has {traced.operators} operators, and the limit is {_MOST_EVENTS}")
+        calls = 1 if traced.operators >= _EVENTS_OF_ONE_CALL else max(_EVENTS // (traced.operators + 1), _FEWEST_CALLS)
+        if perf:
+            with _optional(_SYMBOLS, lacks):
+                perf.begin()
+        profiler, sampler = _trace(work, device, reset, calls, settles=device == "cpu" and traced.operators > 0)
+        if perf and _SYMBOLS not in lacks:
+            with _optional(_SYMBOLS, lacks):
+                native = perf.end()
         profiler.export_chrome_trace(path := os.path.join(folder, "trace.json"))
         text = Path(path).read_text("utf-8", "replace")
-    gc.disable()  # a trace is a million small objects, and searching them for cycles would double the time to read it
+    with _without_collections():
+        found.update(traces.summarise(json.loads(text, strict=False)["traceEvents"], sampler, traced, native))
+    return found
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A trace is a million small objects, and searching them for cycles would double the time to read it."""
+    gc.disable()
     try:
-        return traces.summarise(json.loads(text, strict=False)["traceEvents"], sampler)
+        yield
     finally:
         gc.enable()
+
+
+def _count_calls(work: Work, device: str, reset: Work | None, lacks: dict[str, str]) -> tuple[Calls, dict[str, Any]]:
+    if reset:
+        reset()
+    tracer = Tracer()
+    with torch.autograd.profiler.profile(use_kineto=True) as profiler, tracer:
+        work()
+    timing.now(device)
+    with _without_collections():
+        traced = Calls(profiler.kineto_results.experimental_event_tree(), tracer.log)
+    if tracer.problem:
+        lacks["Python calls"], traced.sites_of = tracer.problem, {}
+        return traced, {}
+    found = traced.as_json()
+    return traced, found | {"packages": builds.packages_of(found["call_graph"]["functions"])}
 
 
 def _profiler(device: str) -> Any:
@@ -159,13 +197,15 @@ def _profiler(device: str) -> Any:
     return torch.autograd.profiler.profile(use_kineto=True, record_shapes=True)
 
 
-def _trace(work: Work, device: str, reset: Work | None, calls: int) -> tuple[Any, traces.Sampler, int]:
-    """Makes up to so many calls. Returns the profiler, the samples of the stack, and the number of events."""
-    with _profiler(device) as profiler, traces.Sampler() as sampler:
+def _trace(work: Work, device: str, reset: Work | None, calls: int, settles: bool) -> tuple[Any, Sampler]:
+    """Makes up to so many calls. Returns the profiler and the samples of the stack."""
+    with _profiler(device) as profiler, Sampler() as sampler:
         deadline = time.perf_counter() + _SECONDS
         for done in range(calls):
-            if done >= _FEWEST_CALLS and time.perf_counter() > deadline:
+            if (done == 1 or done >= _FEWEST_CALLS) and time.perf_counter() > deadline:
                 break
+            if settles and done and sampler.calls[-1][1] - sampler.calls[-1][0] < _SHORT_SECONDS:
+                _settle(work, reset)
             if reset:
                 reset()
             timing.now(device)
@@ -173,9 +213,19 @@ def _trace(work: Work, device: str, reset: Work | None, calls: int) -> tuple[Any
                 start = time.perf_counter()
                 work()
                 sampler.calls.append((start, timing.now(device)))
-    if (events := len(getattr(profiler, "profiler", profiler).kineto_results.events())) > _MOST_EVENTS:
-        raise RuntimeError(f"a call has {events} events, and the limit is {_MOST_EVENTS}")
-    return profiler, sampler, events
+    return profiler, sampler
+
+
+def _settle(work: Work, reset: Work | None) -> None:
+    """Two calls that are not recorded. The profiler's own data takes the place of a tensor that was freed, so without
+    them each call may get new pages, and a copy take fifteen times as long.
+    """
+    torch._C._autograd._enable_record_function(False)
+    try:
+        for step in filter(None, (reset, work) * 2):
+            step()
+    finally:
+        torch._C._autograd._enable_record_function(True)
 
 
 def _yardstick() -> float:

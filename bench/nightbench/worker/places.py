@@ -1,4 +1,4 @@
-"""Which lines of Python are the work's own, as against torch's, the standard library's and our timers'."""
+"""Whose a file of Python is: the work's own, a library's, the compiler's or our timers'."""
 
 from __future__ import annotations
 
@@ -10,19 +10,35 @@ import sysconfig
 from types import CodeType
 from typing import Any
 
+import torch
+
 from .compiling import generated_files, name_of
 
-_WORKER = os.path.dirname(__file__)
+OWN, PACKAGE, STANDARD, GENERATED, TIMERS = "own", "package", "standard", "generated", "timers"
+_WORKER, _STANDARD_LIBRARY = os.path.dirname(__file__), sysconfig.get_path("stdlib")
 _OUR_MODELS = ("decoder.py", "llama.py", "micro.py", "dynamo.py", "llm_perf.py")
-_OF_A_LIBRARY = re.compile(r"/torch/|/numpy/|^<")
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.+)")
+
+
+@functools.cache
+def origin_of(path: str) -> tuple[str, str]:
+    """Whose the file is, and a name for it that is the same in every environment."""
+    if path.startswith(_WORKER):
+        return OWN if os.path.basename(path) in _OUR_MODELS else TIMERS, os.path.basename(path)
+    if installed := _INSTALLED.fullmatch(path):
+        return PACKAGE, installed[1]
+    if path.startswith(os.path.join(home := os.path.dirname(torch.__file__), "")):  # as in a build from source
+        return PACKAGE, os.path.relpath(path, os.path.dirname(home))
+    if path.startswith(("<", _STANDARD_LIBRARY)):
+        return STANDARD, re.sub(r"\d+", "", path) if path[0] == "<" else os.path.relpath(path, _STANDARD_LIBRARY)
+    return (GENERATED, "") if path in generated_files() else (OWN, os.path.basename(path))
 
 
 @functools.cache
 def is_of_the_work(path: str) -> bool:
-    if path.startswith(_WORKER):
-        return os.path.basename(path) in _OUR_MODELS
-    is_standard = path.startswith(sysconfig.get_path("stdlib")) and "-packages" not in path
-    return not (is_standard or _OF_A_LIBRARY.search(path) or path in generated_files())
+    """The user's code, or a model's that a package holds."""
+    origin, name = origin_of(path)
+    return origin == OWN or (origin == PACKAGE and not name.startswith(("torch/", "numpy/")))
 
 
 def place_of(code: CodeType, line: int) -> dict[str, Any]:

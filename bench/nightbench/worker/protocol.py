@@ -21,7 +21,7 @@ from typing import IO, Any
 FORMAT = 1
 # A job is the `run` function of the module of its name. These are functions of their own name in a shared module.
 _SHORT_JOBS = dict.fromkeys(("inventory", "probe", "prove_swap", "configs", "system_report", "gpu_load"), "environment")
-_SHORT_JOBS.update(locate="environment", quantized_kernels="quantization")
+_SHORT_JOBS.update(locate="environment", installed="environment", quantized_kernels="quantization")
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "cannot allocate memory")
 _pipes: list[IO[str]] = []  # to the host and from it, while this process takes turns
 flags: dict[str, str] = {}  # why the numbers of this process's case are in doubt, by a short name

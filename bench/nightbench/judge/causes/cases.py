@@ -1,19 +1,21 @@
 """Explains one case. Its verdict says whether it changed, and the evidence and the runs of its two sides say why."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from nightbench.base.words import counted, listed
-from nightbench.judge.causes import compile_time, compiler, operators
+from nightbench.judge.causes import calls, compile_time, compiler, operators, slower
+from nightbench.judge.causes.graph import Graphs, file_of, name_of
 from nightbench.judge.causes.memory import memory_causes
 from nightbench.judge.causes.outputs import output_causes
 from nightbench.judge.causes.parts import Lead, Ledger, differing, same_code
 from nightbench.judge.cold_pairs import entries_for
 from nightbench.model import units
-from nightbench.model.bisection import ExplainedCase
-from nightbench.model.evidence import PROFILE, Evidence, Trail
+from nightbench.model.bisection import BlamedFunction, ExplainedCase
+from nightbench.model.evidence import PROFILE, Evidence, Origin, Trail
 from nightbench.model.metrics import HELD_MEMORY, MEMORY_GROWTH, OF_MEMORY, TRACING_TIME, comes_and_goes
 from nightbench.model.run import CaseRecord, Run
 from nightbench.model.verdict import Cause, CauseKind, Doubt, Outcome, Verdict
@@ -28,13 +30,19 @@ _FINDERS = (
     operators.inputs,
     compiler.process_settings,
     compiler.generated_code,
+    calls.in_libraries,
     operators.replacements,
+    calls.by_line,
     operators.single_operators,
+    slower.interpreter,
     compiler.compiler_config,
 )
 # An undecided verdict is explained too, from this ratio on, since a new operator is no noise whatever the timing is.
 _LEAST_UNDECIDED, _LEAST_BY_PROFILE = 1.05, 1.15
-_LEAST_SHARE, _MOST_CAUSES, _MOST_PACKAGES = 0.1, 6, 4
+_LEAST_SHARE, _MOST_CAUSES, _MOST_PACKAGES, _MOST_FUNCTIONS = 0.1, 6, 4, 5
+# In the names of the operators, kernels and native code that belong to each.
+_SIGNS = {"Math Kernel Library": r"mkl_", "MKL-DNN": r"dnnl|mkldnn|onednn", "CuDNN": "cudnn", "OpenMP": r"^lib[gi]?omp"}
+_SIGNS |= {"numpy": r"^_multiarray|openblas"}
 _LARGE = 0.15  # of the call
 _SPEEDUP = "speedup"  # it also moves with its baseline, of which there is no evidence
 
@@ -87,7 +95,7 @@ def as_slowdown(ratio: float, verdict: Verdict) -> float:
 
 
 def explain_case(verdict: Verdict, base: Witness, head: Witness) -> ExplainedCase:
-    causes: list[Cause] = []
+    causes, functions = list[Cause](), list[BlamedFunction]()
     if verdict.verdict is Outcome.SAME:
         note = "It did not change."
     elif verdict.verdict is Outcome.CHANGED:
@@ -95,13 +103,13 @@ def explain_case(verdict: Verdict, base: Witness, head: Witness) -> ExplainedCas
     elif has_causes(verdict) and not is_of_speed(verdict) and None not in (verdict.base, verdict.head):
         causes, note = _of_memory_or_compiling(verdict, base, head)
     elif (ratio := ratio_of(verdict)) and verdict.verdict in (*CHANGED, Outcome.INCONCLUSIVE):
-        causes, note = _causes_and_note(verdict, as_slowdown(ratio, verdict), base, head)
+        causes, functions, note = _causes_and_note(verdict, as_slowdown(ratio, verdict), base, head)
     else:
         note = f"{verdict.reason}."
     is_same = same_code(base.evidence[0], head.evidence[0]) if base.evidence and head.evidence else None
     figures = {name: value for name, value in vars(verdict).items() if name in ExplainedCase.model_fields}
     found = {"ratio": ratio_of(verdict), "causes": causes, "same_code": is_same, "note": note}
-    return ExplainedCase.model_validate(figures | found)
+    return ExplainedCase.model_validate(figures | found | {"functions": functions})
 
 
 def _of_output(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], str]:
@@ -138,24 +146,27 @@ def _of_memory_or_compiling(verdict: Verdict, base: Witness, head: Witness) -> t
     return causes, note
 
 
-def _causes_and_note(verdict: Verdict, slowdown: float, base: Witness, head: Witness) -> tuple[list[Cause], str]:
+def _causes_and_note(
+    verdict: Verdict, slowdown: float, base: Witness, head: Witness
+) -> tuple[list[Cause], list[BlamedFunction], str]:
     is_shown, is_together = verdict.verdict in CHANGED, base.run.group == head.run.group
     is_traceable = bool(base.evidence and head.evidence) and is_of_speed(verdict)
     if is_traceable and not (is_shown or is_together):
         slowdown = _slowdown_in_profile(verdict, Ledger(base.evidence, head.evidence)) or slowdown
     if not is_shown and abs(math.log(slowdown)) < math.log(_LEAST_UNDECIDED):
-        return [], "The timing shows no change."
-    causes, is_noise = [], False
+        return [], [], "The timing shows no change."
+    causes, functions, is_noise = list[Cause](), list[BlamedFunction](), False
     if is_traceable:
         ledger = Ledger(base.evidence, head.evidence, slowdown > 1)
         is_paired = is_together and verdict.metric != _SPEEDUP  # then the machine met both sides alike
-        causes = _find_causes(ledger, verdict, slowdown, is_paired)
+        causes, leads = _find_causes(ledger, verdict, slowdown, is_paired)
+        functions = _blamed([lead for c in causes for lead in leads if c.text.startswith(lead.text)], ledger.graphs)
         is_noise = not (causes or is_paired) and math.log(ledger.yardstick) / math.log(slowdown) > 0.5
     if is_shown and verdict.packages and not is_noise:
         causes.append(_packages(verdict, base, head))
     machine = list(_machine(base.run, head.run))
     causes = [*machine, *causes] if verdict.doubt is Doubt.NOT_COMPARABLE else [*causes, *machine]
-    return causes, _note(verdict, causes, {"base": base, "head": head}, is_noise)
+    return causes, functions, _note(verdict, causes, {"base": base, "head": head}, is_noise)
 
 
 def _slowdown_in_profile(verdict: Verdict, ledger: Ledger) -> float | None:
@@ -166,7 +177,7 @@ def _slowdown_in_profile(verdict: Verdict, ledger: Ledger) -> float | None:
     return slowdown if is_possible and slowdown > 0 else None
 
 
-def _find_causes(ledger: Ledger, verdict: Verdict, slowdown: float, is_paired: bool) -> list[Cause]:
+def _find_causes(ledger: Ledger, verdict: Verdict, slowdown: float, is_paired: bool) -> tuple[list[Cause], list[Lead]]:
     is_proved = is_paired and verdict.verdict in CHANGED
     # The less the timing proves, the further an operator and a Python function must stand out from the rest.
     if is_proved:
@@ -178,18 +189,29 @@ def _find_causes(ledger: Ledger, verdict: Verdict, slowdown: float, is_paired: b
     unprofiled_seconds = (verdict.base or 0) * (units.factor(verdict.unit, "s") or 0)
     call_seconds = min(ledger.base_seconds, unprofiled_seconds or math.inf)
     changed_work = [lead for finder in _FINDERS for lead in finder(ledger)]
-    leads = [*changed_work, *operators.slower_parts(ledger, *factors, call_seconds)]
+    leads = [*changed_work, *slower.slower_parts(ledger, *factors, call_seconds)]
     measured = call_seconds * abs(slowdown - 1)
     causes = _ranked(leads, measured, ledger)
     if any(cause.share for cause in causes):
-        return causes
+        return causes, leads
     # What adds much to the call is worth a word, even if something unseen added far more.
     leads = [replace(lead, is_fact=True) if (lead.seconds or 0) > _LARGE * call_seconds else lead for lead in leads]
     if not is_proved:
-        return _ranked(leads, measured, ledger)
+        return _ranked(leads, measured, ledger), leads
     # On a crowded machine the profiler's times can say nothing. That other work is done is still a fact.
-    causes = _ranked([*leads, *operators.whole_call(ledger)], measured, ledger)
-    return causes or [Cause(lead.kind, lead.name, lead.text) for lead in changed_work[:1]]
+    causes = _ranked([*leads, *slower.whole_call(ledger)], measured, ledger)
+    return causes or [Cause(lead.kind, lead.name, lead.text) for lead in changed_work[:1]], leads
+
+
+def _blamed(leads: Sequence[Lead], graphs: Graphs) -> list[BlamedFunction]:
+    found: dict[str, BlamedFunction] = {}
+    for lead in leads:
+        keys = [
+            key for key in lead.functions if key in graphs.functions and graphs.functions[key].origin is Origin.PACKAGE
+        ]
+        for key in keys[:_MOST_FUNCTIONS]:
+            found.setdefault(key, BlamedFunction(name=name_of(key), file=file_of(key), diff=graphs.diff(key, keys)))
+    return list(found.values())
 
 
 def _ranked(leads: list[Lead], measured: float, ledger: Ledger) -> list[Cause]:
@@ -200,6 +222,7 @@ def _ranked(leads: list[Lead], measured: float, ledger: Ledger) -> list[Cause]:
     small = [lead for lead in small if 0 < (lead.seconds or 0) < _LEAST_SHARE * total]
     if len(small) > 1:
         text = f"{small[0].name} and {counted(len(small) - 1, 'more operator')} are new or do other work, each a little"
+        text += f"; for one, {small[0].text}" if ledger.graphs.functions else ""
         together = replace(small[0], text=text, seconds=sum(lead.seconds or 0 for lead in small))
         leads = [*(lead for lead in leads if lead not in small), together]
     for lead in leads:
@@ -245,9 +268,27 @@ def _machine(*runs: Run) -> Iterator[Cause]:
 
 
 def _packages(verdict: Verdict, base: Witness, head: Witness) -> Cause:
-    """The first package, then torch's libraries, then the other packages. Those that a side lacks come last."""
-    first, *others = sorted(verdict.packages.items(), key=lambda item: None in item[1])
-    libraries = differing(*(side.evidence[0].libraries if side.evidence else {} for side in (base, head)))
-    changed: dict[str, Sequence[str | None]] = {first[0]: first[1], **libraries, **dict([first, *others])}
-    said = (f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in changed.items())
-    return Cause(CauseKind.PACKAGE, first[0], f"the versions differ: {listed(said, _MOST_PACKAGES)}")
+    """Those that the call runs, where the evidence knows that, with torch's libraries after the first."""
+    sides = [side.evidence[0] for side in (base, head) if side.evidence]
+    changed = dict(sorted(verdict.packages.items(), key=lambda item: None in item[1]))
+    first, unused = next(iter(changed)), 0
+    if len(sides) == 2 and is_of_speed(verdict) and all(side.packages is not None for side in sides):
+        unused = len(changed) - len(changed := {name: both for name, both in changed.items() if _runs(name, sides)})
+    libraries = differing(sides[0].libraries, sides[1].libraries) if len(sides) == 2 else {}
+    named = [*list(changed.items())[:1], *((name, both) for name, both in libraries.items() if _runs(name, sides))]
+    said = [f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in (dict(named) | changed).items()]
+    texts = [f"the versions differ: {listed(said, _MOST_PACKAGES)}"] if said else []
+    if unused:
+        texts.append(f"{counted(unused, 'package')} that the call does not run {'differ' if unused > 1 else 'differs'}")
+    return Cause(CauseKind.PACKAGE, next(iter(changed), first), "; ".join(texts))
+
+
+def _runs(name: str, sides: Sequence[Evidence]) -> bool:
+    """Whether the call runs a package, or a library that torch is built with."""
+    if name == "torch" or any(name in (side.packages or ()) for side in sides):
+        return True
+    if name.endswith("triton") or name.startswith(("nvidia-", "CUDA")):
+        return any(side.device != "cpu" for side in sides)
+    ran = [f"{row.library} {row.name}" for side in sides for row in side.symbols]
+    ran += [" ".join([row.name, *row.kernels]) for side in sides for row in side.operators or ()]
+    return any(map(re.compile(_SIGNS.get(name) or rf"^{re.escape(name)} ").search, ran))

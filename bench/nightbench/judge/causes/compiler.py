@@ -3,20 +3,32 @@
 A change in compiling moves work between generated code and operators, so its cause claims both.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
-from nightbench.base.words import counted
+from nightbench.base.words import counted, listed
 from nightbench.judge.causes.parts import MOST_NAMED, Change, Lead, Ledger, Part, differing
 from nightbench.model.evidence import PartKind
 from nightbench.model.verdict import CauseKind
+
+_NO_BEARING = re.compile(r"timeout|(^|[._])(log|debug|trace|verbose|test|cache|profil|dump|aot_inductor)")
+_OF_ONE_DEVICE = {
+    "cpu": re.compile(r"config\.cpp[._]|mkldnn"),
+    "cuda": re.compile(r"triton|cuda|cutlass|rocm|nvgemm|xpu"),
+}
+_VECTORS = "inductor's vector instructions"
 
 
 def _seconds_of_compiling(ledger: Ledger, function: str | None) -> float:
     """Claims all that follows from compiling the function. Dynamo's checks run in that function's own frame."""
 
     def follows(part: Part) -> bool:
-        return part.kind not in (PartKind.OPERATOR, PartKind.PYTHON) or bool(part.change) or part.name == function
+        return (
+            part.kind not in (PartKind.OPERATOR, PartKind.PYTHON, PartKind.FUNCTION)
+            or bool(part.change)
+            or part.name == function
+        )
 
     return ledger.extra(*ledger.claim(follows))
 
@@ -67,35 +79,61 @@ def generated_code(ledger: Ledger) -> Iterator[Lead]:
     old, new = ledger.base.compiler, ledger.head.compiler
     if old.digest == new.digest or any(p.kind is PartKind.GENERATED and p not in ledger.open for p in ledger.parts):
         return  # an earlier cause has brought the change about
-    claimed = ledger.claim(lambda part: part.kind in (PartKind.GENERATED, PartKind.WRAPPER) or part.change)
+    # Around the same number of graphs, the compiler's own Python has its own reasons to change.
+    around = () if old.graphs == new.graphs and old.digest and new.digest else (PartKind.WRAPPER, PartKind.FUNCTION)
+    claimed = ledger.claim(
+        lambda p: p.kind in (PartKind.GENERATED, *around) or (p.kind is PartKind.OPERATOR and p.change)
+    )
     if old.digest and new.digest:
-        counts = [(noun, getattr(old, f"{noun}s"), getattr(new, f"{noun}s")) for noun in ("kernel", "loop", "buffer")]
-        text = "the generated code changed"
-        if any(now > then for _, then, now in counts):
-            text += " and fuses less"
-        text += "".join(f", {counted(now, noun)} instead of {then}" for noun, then, now in counts if now != then)
+        text = _describe_code(ledger)
     else:
         text = "the code is now compiled into fused kernels" if new.digest else "no fused kernel is generated any more"
     grown = [part.name for part in claimed if part.change in (Change.NEW, Change.COUNT) and ledger.extra(part) > 0]
     if ledger.is_slowdown and (operators := [name for name in grown[:MOST_NAMED] if "::" in name]):
         text += f"; more time goes to {', '.join(operators)}"
-    if 0 < len(config := _changed_config(ledger)) <= MOST_NAMED:
-        text += f" ({', '.join(config.values())})"
+    if config := _changed_config(ledger):
+        text += f" ({listed(config.values(), MOST_NAMED)})"
     yield Lead(CauseKind.KERNEL, "generated code", text, ledger.extra(*claimed), is_fact=True)
 
 
+def _describe_code(ledger: Ledger) -> str:
+    old, new, text = ledger.base.compiler, ledger.head.compiler, "the generated code changed"
+    counts = [(noun, getattr(old, f"{noun}s"), getattr(new, f"{noun}s")) for noun in ("kernel", "loop", "buffer")]
+    if ledger.is_slowdown and any(now > then for _, then, now in counts):
+        text += " and fuses less"
+    if vectors := differing(ledger.base.build, ledger.head.build).get(_VECTORS):
+        text += f", with the vector instructions {vectors[1]} instead of {vectors[0]}"
+    text += "".join(f", {counted(now, noun)} instead of {then}" for noun, then, now in counts if now != then)
+    for words, one, other in (("no longer calls", old, new), ("now calls", new, old)) if old.helpers else ():
+        if names := [name for name in one.helpers if name not in other.helpers]:
+            text += f"; it {words} {listed(names, MOST_NAMED)}"
+    return text
+
+
 def _changed_config(ledger: Ledger) -> dict[str, str]:
-    changed = differing(ledger.base.config, ledger.head.config)
-    return {key: f"{key} is {now!r} instead of {then!r}" for key, (then, now) in changed.items()}
+    """What may bear on this device's code. Of a release's many new settings, only those of its code generator."""
+    old, new, device = ledger.base.config, ledger.head.config, ledger.head.device
+    changed = {key: f"{key} is {now!r} instead of {then!r}" for key, (then, now) in differing(old, new).items()}
+    modules = [{key.partition(".config.")[0] for key in side} for side in (old, new)]
+    alone = {key: f"{key} is new, at {value!r}" for key, value in new.items() if key not in old and value}
+    alone |= {key: f"{key} is gone" for key, value in old.items() if key not in new and value}
+
+    def may_bear(key: str) -> bool:
+        is_elsewhere = any(pattern.search(key) for name, pattern in _OF_ONE_DEVICE.items() if name != device)
+        is_imported = key in changed or all(key.partition(".config.")[0] in side for side in modules)
+        return is_imported and not (is_elsewhere or _NO_BEARING.search(key))
+
+    keys, own = list(filter(may_bear, changed | alone)), _OF_ONE_DEVICE.get(device, _OF_ONE_DEVICE["cuda"])
+    if len(keys) > MOST_NAMED:
+        keys = list(filter(own.search, keys)) or [key for key in keys if key in changed]
+    return {key: (changed | alone)[key] for key in keys}
 
 
 def compiler_config(ledger: Ledger) -> Iterator[Lead]:
-    """Only trying each value shows which of them matters, and that is `bisect`'s work."""
-    if (changed := _changed_config(ledger)) and (ledger.base.compiler.graphs or ledger.head.compiler.graphs):
-        name, text = next(iter(changed.items()))
-        if len(changed) > 1:
-            text = f"{len(changed)} values of inductor's and dynamo's config differ; for one, {text}"
-        yield Lead(CauseKind.SETTING, name, text, 0.0, is_fact=True)
+    """Where no other code is generated. Only trying each value shows which matters, and that is `bisect`'s work."""
+    old, new = ledger.base.compiler, ledger.head.compiler
+    if (changed := _changed_config(ledger)) and (old.graphs or new.graphs) and old.digest == new.digest:
+        yield Lead(CauseKind.SETTING, next(iter(changed)), listed(changed.values(), MOST_NAMED), 0.0, is_fact=True)
 
 
 def process_settings(ledger: Ledger) -> Iterator[Lead]:

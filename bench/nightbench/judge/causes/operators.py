@@ -1,4 +1,4 @@
-"""Causes in what the parts of a call do: which run, how often, on what, with which kernels, and for how long."""
+"""Causes in what the parts of a call do: which run, how often, on what, and with which kernels."""
 
 import json
 import math
@@ -6,16 +6,27 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from nightbench.base.words import counted, listed
-from nightbench.judge.causes.parts import MOST_NAMED, OF_CALLS, OF_INPUTS, Change, Lead, Ledger, Part, Use
-from nightbench.model.evidence import PartKind
+from nightbench.judge.causes.calls import beginnings
+from nightbench.judge.causes.graph import where
+from nightbench.judge.causes.parts import (
+    MOST_NAMED,
+    OF_CALLS,
+    OF_INPUTS,
+    Change,
+    Lead,
+    Ledger,
+    Part,
+    Use,
+    duration,
+    inputs_of,
+)
+from nightbench.model.evidence import PartKind, Site
 from nightbench.model.verdict import CauseKind
 
 _ATTENTION = {"flash": "the flash kernel", "efficient": "the memory-efficient kernel", "cudnn": "the cuDNN kernel"}
 _ATTENTION |= {"math": "math"}
 _SDPA = "scaled_dot_product"
-_TITLES = {PartKind.GENERATED: "the generated code", PartKind.WRAPPER: "torch.compile's own overhead"}
-_LEAST_REPLACED, _LEAST_SLOWER, _LARGE, _NEARLY_ALL = 0.05, 0.08, 0.25, 0.7  # of the call
-_FEWEST_SAMPLES = 4
+_LEAST_REPLACED, _LARGE = 0.05, 0.25  # of the call
 
 
 def attention(ledger: Ledger) -> Iterator[Lead]:
@@ -45,9 +56,11 @@ def attention(ledger: Ledger) -> Iterator[Lead]:
 def inputs(ledger: Ledger) -> Iterator[Lead]:
     """One other input reaches many operators, so they make one cause."""
     # Other graphs have other inputs, and that is not what changed.
-    same_graphs = len({(side.compiler.graphs, side.compiler.kernels) for side in (ledger.base, ledger.head)}) == 1
+    compilers, explained = (ledger.base.compiler, ledger.head.compiler), beginnings(ledger)
+    same_graphs = len({(c.graphs, c.kernels, c.inputs.get("dtypes", "").count(",")) for c in compilers}) == 1
+    kinds = (PartKind.OPERATOR, PartKind.GENERATED) if same_graphs else (PartKind.OPERATOR,)
     for aspect in OF_INPUTS:
-        parts = ledger.claim(lambda p: p.change is aspect and (same_graphs or p.kind is PartKind.OPERATOR))  # noqa: B023
+        parts = ledger.claim(lambda p: p.change is aspect and p.kind in kinds and p not in explained)  # noqa: B023
         if not parts:
             continue
         first = max(parts, key=lambda part: max(part.base.seconds, part.head.seconds))
@@ -62,12 +75,15 @@ def inputs(ledger: Ledger) -> Iterator[Lead]:
             text = f"gets the {aspect} {after} instead of {before}"
         if (caller := first.head.rows[0].within) and all(part.name != caller for part in parts):
             text += f" inside {caller}"
+        text += ledger.where(first)
         if others := [part for part in parts if part is not first and ledger.extra(part) > 0.02 * ledger.base_seconds]:
             text += f", and {counted(len(others), 'more operator')} likewise"
         if aspect is Change.DTYPES and (casts := ledger.claim(_converts)):
             parts, text = [*parts, *casts], f"{text}, with conversions in {casts[0].name}"
+        names = {part.name for part in parts}  # on other inputs an operator may call others
+        parts += ledger.claim(lambda p: p.change in OF_CALLS and names.intersection(ledger.graphs.path_to(p.name)[:1]))  # noqa: B023
         is_large = first.base.seconds > _LARGE * ledger.base_seconds
-        yield _lead(first, f"{_title(first)} {text}", ledger.extra(*parts), is_large)
+        yield first.lead(f"{first.title} {text}", ledger.extra(*parts), is_large)
 
 
 def _converts(part: Part) -> bool:
@@ -93,8 +109,9 @@ def _is_strided(use: Use) -> bool:
 def replacements(ledger: Ledger) -> Iterator[Lead]:
     """Operators that do the work of one that is gone cost only what they take beyond it."""
     least = _LEAST_REPLACED * ledger.base_seconds
-    gone = [part for part in ledger.open if part.change is Change.GONE and part.base.seconds > least]
-    grown = [part for part in ledger.open if part.change in OF_CALLS and part.head.count > part.base.count]
+    operators = [part for part in ledger.open if part.kind is PartKind.OPERATOR]
+    gone = [part for part in operators if part.change is Change.GONE and part.base.seconds > least]
+    grown = [part for part in operators if part.change in OF_CALLS and part.head.count > part.base.count]
     if not (gone and grown):
         return
     grown.sort(key=lambda part: part.base.seconds - part.head.seconds)
@@ -103,13 +120,23 @@ def replacements(ledger: Ledger) -> Iterator[Lead]:
     text = f"{listed(names, MOST_NAMED)} {'run' if names[1:] else 'runs'} in place of {largest.name}"
     if ledger.is_slowdown and len(gone) == 1 and len(names) > 1:
         text += ", which fused that work"
-    yield _lead(grown[0], text, ledger.extra(*ledger.claim(lambda part: part.change in OF_CALLS)))
+    yield grown[0].lead(
+        text + ledger.where(grown[0]), ledger.extra(*ledger.claim(lambda part: part.change in OF_CALLS))
+    )
 
 
 def single_operators(ledger: Ledger) -> Iterator[Lead]:
-    """The longest first, as that one is named where the profile's times are too noisy to rank them."""
-    changed = ledger.claim(lambda part: part.change in (*OF_CALLS, Change.KERNELS))
+    """The longest first, as that one is named where the profile's times are too noisy to rank them.
+
+    It stands for the others that the same line has added or dropped.
+    """
+    changed = ledger.claim(lambda part: part.kind is PartKind.OPERATOR and part.change in (*OF_CALLS, Change.KERNELS))
+    by_line: dict[object, list[Part]] = {}
     for part in sorted(changed, key=lambda part: -max(part.base.seconds, part.head.seconds)):
+        site = _site_of(part, ledger)
+        by_line.setdefault((site.place, site.phase) if site.place else part, []).append(part)
+    for parts in by_line.values():
+        part = max(parts, key=lambda part: abs(ledger.extra(part)))
         base, head = part.base, part.head
         if part.change is Change.KERNELS:
             old = next((name for name in base.kernels if name not in head.kernels), "none")
@@ -117,74 +144,25 @@ def single_operators(ledger: Ledger) -> Iterator[Lead]:
             yield Lead(CauseKind.KERNEL, new, f"{part.name} runs the kernel {new} instead of {old}", ledger.extra(part))
             continue
         if part.change is Change.COUNT:
-            text = f"makes {_calls(head)} instead of {round(base.count, 1):g}, {_times(part)}"
+            text = f"makes {_calls(head)} instead of {round(base.count, 1):g}, {part.times}"
         else:
             use = head if head.count else base
-            text = f"is {part.change}, {_calls(use)}, {_duration(use)}"
+            text = f"is {part.change}, {_calls(use)}, {duration(use.seconds)}"
         known = {"", *(row.within for row in base.rows)}
         details = [f"inside {row.within}" for row in head.rows if row.within not in known][:1]
         if _became_strided(part):
             details.append("on non-contiguous input")
+        if ledger.graphs.functions and (inputs := inputs_of(part.telling_row)):
+            details.append(f"on {inputs}")
         if details:
             text += f" ({', '.join(details)})"
-        yield _lead(part, f"{part.name} {text}", ledger.extra(part))
+        yield part.lead(f"{part.name} {text}{where(_site_of(part, ledger))}", ledger.extra(*parts))
 
 
-def slower_parts(ledger: Ledger, operator_factor: float, python_factor: float, call_seconds: float) -> Iterator[Lead]:
-    """Parts that do the same work and take longer. Noise looks like that too, so they must stand out by a factor."""
-    least, unclaimed = _LEAST_SLOWER * call_seconds, ledger.open
-    for part in ledger.claim(lambda part: ledger.extra(part) >= least):
-        if part.kind in (PartKind.OPERATOR, PartKind.GENERATED):
-            if ledger.factor(part) >= operator_factor:
-                yield _lead(part, f"{_title(part)} takes {_times(part)}, on the same inputs", ledger.extra(part))
-            continue
-        # Python feels a busy core more than the operators do, and the yardstick is Python.
-        factor = ledger.factor(part) / max(1.0, (ledger.yardstick / ledger.pace) ** ledger.sign)
-        # Time that only moved between neighbours, after a renaming or by the luck of the samples, is no cause.
-        neighbours = (part.kind, PartKind.GENERATED) if part.kind is PartKind.WRAPPER else (part.kind,)
-        seconds = min(ledger.extra(part), ledger.extra(*(other for other in unclaimed if other.kind in neighbours)))
-        if factor < python_factor or seconds < least or sum(row.samples for row in part.rows) < _FEWEST_SAMPLES:
-            continue
-        if part.kind is PartKind.COMPILING:
-            text = f"compiling in the timed calls takes {_times(part)}"
-            yield Lead(CauseKind.RECOMPILE, "torch.compile", text, seconds)
-        elif part.kind is PartKind.WRAPPER:
-            yield Lead(CauseKind.PYTHON, "torch.compile", f"{_title(part)} takes {_times(part)}", seconds)
-        else:
-            row, spent = part.rows[0], _times(part) if part.base.seconds else _duration(part.head)
-            inside = f" (most often in {row.inside})" if row.inside else ""
-            text = f"{part.name}() at {row.file}:{row.line} spends {spent} outside any operator{inside}"
-            yield Lead(CauseKind.PYTHON, part.name, text, seconds)
-
-
-def whole_call(ledger: Ledger) -> Iterator[Lead]:
-    """Where pairs have proved a change, a part that is nearly all of the call on both sides must hold it."""
-    least = _NEARLY_ALL * ledger.base_seconds, _NEARLY_ALL * sum(part.head.seconds for part in ledger.parts)
-    for part in ledger.parts:
-        is_all = part.base.seconds > least[0] and part.head.seconds > least[1]
-        if is_all and part.kind in (PartKind.OPERATOR, PartKind.GENERATED) and not part.change:
-            speed = "slower" if ledger.is_slowdown else "faster"
-            yield _lead(part, f"{_title(part)} is nearly all of the call, and is {speed}", None)
-
-
-def _lead(part: Part, text: str, seconds: float | None, is_fact: bool = False) -> Lead:
-    kind = CauseKind.OPERATOR if "::" in part.name else CauseKind.KERNEL
-    return Lead(kind, _title(part).removeprefix("the "), text, seconds, is_fact)
-
-
-def _title(part: Part) -> str:
-    return _TITLES.get(part.kind, part.name)
+def _site_of(part: Part, ledger: Ledger) -> Site:
+    path = ledger.graphs.path_to(part.name) if part.change in OF_CALLS else []
+    return ledger.graphs.site_of(*path[-2:]) if path else Site()
 
 
 def _calls(use: Use) -> str:
     return "1 call" if round(use.count, 1) == 1 else f"{round(use.count, 1):g} calls"
-
-
-def _times(part: Part) -> str:
-    return f"{_duration(part.head)} instead of {_duration(part.base)}"
-
-
-def _duration(use: Use) -> str:
-    if use.seconds >= 1:
-        return f"{use.seconds:.3g} s"
-    return f"{use.seconds * 1e3:.3g} ms" if use.seconds >= 1e-4 else f"{use.seconds * 1e6:.3g} us"

@@ -3,18 +3,20 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from typing import TypeVar
 
+from nightbench.judge.causes.graph import Graph, Graphs, is_of_a_library, where
 from nightbench.model.evidence import Evidence, PartKind, Row
 from nightbench.model.verdict import CauseKind
 
 T = TypeVar("T")
 
 MOST_NAMED = 3
+_TITLES = {PartKind.GENERATED: "the generated code", PartKind.WRAPPER: "torch.compile's own overhead"}
 # An input that is not there in every call differs by chance, with the calls that were profiled.
 _EVERY_CALL = 0.9
 _LEAST_WITNESS = 0.05  # of the call: a smaller part's time is too rough to judge the machine by
@@ -45,6 +47,7 @@ class Lead:
     text: str
     seconds: float | None  # none for one that takes whatever the others leave
     is_fact: bool = False  # worth a mention even where little time is traced to it
+    functions: Sequence[str] = ()  # the keys of those that it blames, the one where the change begins first
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ class Use:
 
     def inputs(self, aspect: Change) -> list[str]:
         texts = [getattr(row, aspect) for row in self.rows if row.count >= _EVERY_CALL]
-        if aspect is Change.DTYPES:
+        # The compiler orders a graph's inputs as it likes.
+        if aspect is Change.DTYPES or any(row.kind is PartKind.GENERATED for row in self.rows):
             texts = ", ".join(texts).split(", ")
         return list(dict.fromkeys(filter(None, texts)))
 
@@ -82,7 +86,7 @@ class Part:
     @cached_property
     def change(self) -> Change | None:
         before, after = self.base.count, self.head.count
-        if self.kind is PartKind.OPERATOR and abs(after - before) >= max(_EVERY_CALL, 0.05 * before):
+        if self.kind in (PartKind.OPERATOR, PartKind.FUNCTION) and _are_other_counts(before, after):
             if before and after:
                 return Change.COUNT
             return Change.NEW if after else Change.GONE
@@ -96,16 +100,48 @@ class Part:
     def rows(self) -> list[Row]:
         return [*self.head.rows, *self.base.rows]
 
+    @property
+    def telling_row(self) -> Row:
+        """The costliest that the base lacks, if there is one."""
+        known = {(row.within, row.dtypes, row.shapes, row.strides, row.count) for row in self.base.rows}
+        new = (
+            row for row in self.head.rows if (row.within, row.dtypes, row.shapes, row.strides, row.count) not in known
+        )
+        return next(new, self.rows[0])
 
-def _fastest(processes: Sequence[Evidence]) -> dict[tuple[PartKind, str, str], Use]:
-    """The first process's parts, each as the process that ran it fastest saw it."""
+    @property
+    def title(self) -> str:
+        return _TITLES.get(self.kind, self.name)
+
+    def lead(self, text: str, seconds: float | None, is_fact: bool = False) -> Lead:
+        kind = CauseKind.OPERATOR if "::" in self.name else CauseKind.KERNEL
+        return Lead(kind, self.title.removeprefix("the "), text, seconds, is_fact)
+
+    @property
+    def times(self) -> str:
+        return f"{duration(self.head.seconds)} instead of {duration(self.base.seconds)}"
+
+
+def _are_other_counts(before: float, after: float) -> bool:
+    return abs(after - before) >= max(_EVERY_CALL, 0.05 * before)
+
+
+def _fastest(
+    processes: Sequence[Evidence], apart: Collection[str], graph: Graph
+) -> dict[tuple[PartKind, str, str], Use]:
+    """The first process's parts, each as the process that ran it fastest saw it. Functions in `apart` are parts."""
     every = []
     for evidence in processes:
         rows = defaultdict(list)
+        for key in filter(graph.counts.get, apart):
+            rows[PartKind.FUNCTION, key, ""].append(Row(name=key, seconds=0, count=graph.counts[key]))
         for row in (*(evidence.operators or ()), *evidence.functions):
             if row.kind is PartKind.GENERATED:
                 row = row.model_copy(update={"count": 1, **evidence.compiler.inputs})
-            rows[row.kind, row.name, row.file].append(row)
+            key_of_row = (
+                (PartKind.FUNCTION, row.function, "") if row.function in apart else (row.kind, row.name, row.file)
+            )
+            rows[key_of_row].append(row)
         every.append(rows)
     return {key: min((Use(rows[key]) for rows in every if key in rows), key=lambda u: u.seconds) for key in every[0]}
 
@@ -114,19 +150,26 @@ class Ledger:
     """The parts of a call, and which of them no cause has claimed yet. Each side has one process or more."""
 
     def __init__(self, bases: Sequence[Evidence], heads: Sequence[Evidence], is_slowdown: bool = True) -> None:
-        self.base, self.head, self.is_slowdown = bases[0], heads[0], is_slowdown
+        profiled = [[one for one in side if one.operators is not None] for side in (bases, heads)]
+        self.base, self.head, self.is_slowdown = (profiled[0] or bases)[0], (profiled[1] or heads)[0], is_slowdown
+        self.graphs = Graphs(self.base, self.head)
         self.sign = 1 if is_slowdown else -1
         self.faster, self.slower = (self.base, self.head)[:: self.sign]
         self.parts: list[Part] = []
         self.yardstick = 1.0  # the head's over the base's
-        profiled = [[one for one in side if one.operators is not None] for side in (bases, heads)]
         if all(profiled):
-            old, new = map(_fastest, profiled)
+            apart = dict.fromkeys(filter(self._is_apart, self.graphs.functions))
+            old, new = _fastest(profiled[0], apart, self.graphs.base), _fastest(profiled[1], apart, self.graphs.head)
             self.parts = [Part(key[0], key[1], old.get(key, Use()), new.get(key, Use())) for key in new | old]
             self.yardstick = min(one.yardstick for one in profiled[1]) / min(one.yardstick for one in profiled[0])
         self.open = list(self.parts)
         self.base_seconds = sum(part.base.seconds for part in self.parts)
         self.pace = self._pace()
+
+    def _is_apart(self, key: str) -> bool:
+        graphs = self.graphs
+        differs = graphs.is_edited(key) or _are_other_counts(graphs.base.counts[key], graphs.head.counts[key])
+        return differs and is_of_a_library(graphs.functions[key])
 
     def _pace(self) -> float:
         """How much slower the head's process ran as a whole, going by the parts that did the same work."""
@@ -149,11 +192,27 @@ class Ledger:
         faster, slower = (part.base.seconds, part.head.seconds / self.pace)[:: self.sign]
         return slower / faster if faster else math.inf
 
+    def where(self, part: Part) -> str:
+        """The user's line that runs the operator's costliest call, of those whose inputs the other side lacks."""
+        row, graph = part.telling_row, self.graphs.head if part.head.rows else self.graphs.base
+        return where(graph.site(row.site))
+
     def claim(self, is_wanted: Callable[[Part], object]) -> list[Part]:
         """Takes the wanted parts from the open ones, and returns them with the largest first."""
         claimed = [part for part in self.open if is_wanted(part)]
-        self.open = [part for part in self.open if part not in claimed]
+        self.open = [part for part in self.open if not is_wanted(part)]
         return sorted(claimed, key=self.extra, reverse=True)
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.3g} us"
+
+
+def inputs_of(row: Row) -> str:
+    """As in `float32 [8,8]`."""
+    return f"{', '.join(dict.fromkeys(row.dtypes.split(', ')))} {row.shapes[:100]}".strip()
 
 
 def same_code(base: Evidence, head: Evidence) -> bool | None:

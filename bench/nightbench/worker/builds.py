@@ -1,0 +1,50 @@
+"""How the interpreter, torch and inductor's code were built, and which packages a call runs."""
+
+from __future__ import annotations
+
+import platform
+import re
+import sys
+import sysconfig
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from .compiling import generated_files
+from .places import PACKAGE
+
+_LIBRARY = re.compile(r"(Math Kernel Library|MKL-DNN|CuDNN|CUDA Runtime|OpenMP) (?:Version )?v?([\d.]+)")
+_OF_SPEED = re.compile(
+    r"--(?:enable|with|disable)-(?:optimizations|lto|shared|pydebug|gil|bolt|\S*jit|tail-call-interp)"
+)
+
+
+def libraries() -> dict[str, str]:
+    return {"torch": str(torch.__version__), **dict(_LIBRARY.findall(torch.__config__.show()))}
+
+
+def describe(device: str) -> dict[str, str]:
+    flags = sorted(set(_OF_SPEED.findall(sysconfig.get_config_var("CONFIG_ARGS") or "")))
+    python = f"{platform.python_version()} from {platform.python_compiler().strip()}"
+    facts = {"interpreter": f"{python} with {' '.join(flags) or 'no optimizations'}"}
+    if compiler := re.search(r"- (GCC|clang|MSVC) ([\d.]+)", torch.__config__.show()):
+        facts["torch's compiler"] = " ".join(compiler.groups())
+    if device == "cpu" and generated_files():  # then inductor has looked both up, and keeps them
+        chooser = sys.modules.get("torch._inductor.cpu_vec_isa") or sys.modules["torch._inductor.codecache"]
+        facts["inductor's vector instructions"] = str(chooser.pick_vec_isa()).lower().replace("invalid_vec_isa", "none")
+        if builder := sys.modules.get("torch._inductor.cpp_builder"):
+            said = builder.get_compiler_version_info(builder.get_cpp_compiler())
+            facts["inductor's compiler"] = " ".join(re.findall(r"(?:gcc|clang) version [\d.]+", said)[:1])
+    return facts
+
+
+def packages_of(functions: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """The distributions that have these functions, by the keys of a call's functions."""
+    modules = {re.split(r"[/.]", key)[0] for key, function in functions.items() if function["origin"] == PACKAGE}
+    plain = {module for module in modules if any(metadata.distributions(name=module))}
+    # Few modules have another name than their distribution, and finding those takes long.
+    owners: dict[str, list[str]] = getattr(metadata, "packages_distributions", dict)() if modules - plain else {}
+    names = {*plain, *(name for module in modules - plain for name in owners.get(module, [module]))}
+    return sorted(re.sub(r"[-_.]+", "-", name).lower() for name in names)
