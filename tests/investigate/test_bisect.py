@@ -17,25 +17,10 @@ from nightbench.investigate.bisection.trials import raise_for_machine
 from nightbench.model.bisection import Bisection, Mark, Progress
 from support.channels import CHANNEL, write_spec
 from support.project import commit_all
-from support.quick_sides import bare_python
+from support.quick_sides import bare_python, cost_suite
 from support.wheels import TINY_TORCH, add_wheel, day, nightly
 
 pytestmark = pytest.mark.usefixtures("few_pairs")
-
-REPORT = """
-    import sys
-    sys.path.insert(0, "..")
-    {before}
-    with open(sys.argv[1] + "/out.json", "w") as out:
-        out.write('{{"benchmarks": [{{"name": "a", "real_time": %s, "time_unit": "ms"}}], "context": {{}}}}' % COST)
-    {after}
-"""
-
-
-def cost_suite(project, before, after=""):
-    project.env["NIGHTBENCH_BUDGET"] = "5m"
-    keys = {"results": "*.json", "metrics": {"wall time": {"better": "none"}}}
-    return project.script_suite("cost", REPORT.format(before=before, after=after), ["{out}"], **keys)
 
 
 def commits_of(project, *sources):
@@ -132,7 +117,12 @@ def test_a_changed_default_is_named_as_the_workaround(project, index, nights):
     ends = [f"--good={day(1)}", f"--bad={day(0)}"]
     result = project.invoke("bisect", "--env=nightly-cpu", *ends, "--results=other runs", "--json")
     found = result.expect(0, "Workaround: torch._inductor.config.cpp.fuse = True").json
-    assert found["culprit"] == {"packages": ["torch"], "setting": "torch._inductor.config.cpp.fuse"}
+    assert found["culprit"] == {
+        "packages": ["torch"],
+        "setting": "torch._inductor.config.cpp.fuse",
+        "commit": None,
+        "files": ["torch/_inductor/config.py"],
+    }
     suggested = result.stderr.partition("For a report to file: ")[2].partition("\n")[0]
     project.invoke(*shlex.split(suggested)).expect(0, "The report is in")
     assert not project.leftovers()
@@ -152,7 +142,12 @@ def test_between_two_stored_runs_the_guilty_package_is_named(project, index, nig
     found = result.expect(0, "It comes with: triton 7.0 -> 8.0").json
     assert (found["last_good"]["side"], found["first_bad"]["side"]) == (f"git:{harmless}", f"date:{day(1)}")
     assert (sorted(found["packages"]), found["finished"]) == (["filelock", "torch", "triton"], True)
-    assert found["culprit"] == {"packages": ["triton"], "setting": None}
+    assert found["culprit"] == {
+        "packages": ["triton"],
+        "setting": None,
+        "commit": None,
+        "files": ["triton/__init__.py"],
+    }
     assert found["explanation"]["cases"][0]["ratio"] == pytest.approx(3)
     assert Bisection.model_validate(found).as_json() == found
 

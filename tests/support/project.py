@@ -62,6 +62,7 @@ class Project:
         self.gpus, self.driver = Gpus(folder / "gpus"), Driver()  # for new processes, and for tasks in this one
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)} | {
             "AWS_EC2_METADATA_DISABLED": "true",
+            "GIT_ALLOW_PROTOCOL": "file:http",  # so that nothing fetches the known history of torch
             "HF_HOME": str(folder / "hf"),
             "LD_LIBRARY_PATH": str(simulator / "current"),
             "NIGHTBENCH_BUDGET": "0",

@@ -26,3 +26,19 @@ def bare_python(project, name="bare"):
 def use_small_torch(project, more_code=""):
     project.write("fake/torch.py", TINY_TORCH.format(version="2.13.0") + _TORCH + more_code)
     project.env["PYTHONPATH"] = str(project.root / "fake")
+
+
+_REPORT = """
+    import sys
+    sys.path.insert(0, "..")
+    {before}
+    with open(sys.argv[1] + "/out.json", "w") as out:
+        out.write('{{"benchmarks": [{{"name": "a", "real_time": %s, "time_unit": "ms"}}], "context": {{}}}}' % COST)
+    {after}
+"""
+
+
+def cost_suite(project, before, after=""):
+    project.env["NIGHTBENCH_BUDGET"] = "5m"
+    keys = {"results": "*.json", "metrics": {"wall time": {"better": "none"}}}
+    return project.script_suite("cost", _REPORT.format(before=before, after=after), ["{out}"], **keys)

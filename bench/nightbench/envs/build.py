@@ -192,7 +192,12 @@ def _probe(
     torch: dict[str, Any] = interpreter.ask(runtime.guard, "probe", {"device": device}, failure, imports=imports)
     is_editable = inventory.origins.get("torch", {}).get("dir_info", {}).get("editable")
     in_place = is_editable or interpreter.container or Path(torch["file"]).is_relative_to(inventory.prefix)
-    if environment.installs_torch and installed and not (in_place and _same_build(torch["version"], installed)):
+    is_laid_over = environment.overlay and Path(torch["file"]).is_relative_to(environment.overlay.folder)
+    if (
+        environment.installs_torch
+        and installed
+        and not (is_laid_over or (in_place and _same_build(torch["version"], installed)))
+    ):
         (environment.folder / MANIFEST).unlink(missing_ok=True)  # so that it is not reused
         raise EnvironmentFailure(
             f"{where} has torch {installed}, but `import torch` gives {torch['version']} from {torch['file']}. "

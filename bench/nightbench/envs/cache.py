@@ -76,7 +76,7 @@ class _Slot:
         """A finished venv does not change, so it is not measured again."""
         manifest = self.manifest()
         others = (path for path in self.folder.glob("*") if path.name != "venv")
-        return manifest.venv_bytes + sum(map(_size_of, others)) if manifest else 0
+        return manifest.venv_bytes + sum(map(size_of, others)) if manifest else 0
 
     def last_used(self) -> float:
         with suppress(OSError):
@@ -155,7 +155,7 @@ def _build(slot: _Slot, populator: Populator, manifest: _Manifest) -> None:
         raise InstallerError("create the environment", finished)
     populator.populate()
     state = {"contents": populator.contents, "installed": _installed(populator.contents)}
-    slot.finish(manifest.model_copy(update=state | {"upgrades": populator.upgrades(), "venv_bytes": _size_of(venv)}))
+    slot.finish(manifest.model_copy(update=state | {"upgrades": populator.upgrades(), "venv_bytes": size_of(venv)}))
 
 
 def _current_manifest(slot: _Slot, populator: Populator) -> _Manifest | None:
@@ -211,17 +211,17 @@ def _prune(runtime: Runtime) -> None:
             slot.discard()
             os.close(lock)
     # Files that uv has linked into an environment are already counted there.
-    if sum(sizes.values()) + _size_of(downloads, unshared_only=True) > limit:
+    if sum(sizes.values()) + size_of(downloads, unshared_only=True) > limit:
         files.remove(downloads / "pip")
         runtime.guard.run(Command([find_uv_bin(), "cache", "clean", f"--cache-dir={downloads / 'uv'}"]), timeout=120)
 
 
-def _size_of(folder: Path, unshared_only: bool = False) -> int:
+def size_of(folder: Path, unshared_only: bool = False) -> int:
     total = 0
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
-                total += _size_of(Path(entry.path), unshared_only)
+                total += size_of(Path(entry.path), unshared_only)
             elif (found := entry.stat(follow_symlinks=False)).st_nlink == 1 or not unshared_only:
                 total += found.st_size
     return total

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -39,9 +39,14 @@ class Repository:
             self._variables |= {"GIT_CONFIG_COUNT": str(index + 1), f"GIT_CONFIG_VALUE_{index}": plain}
             self._variables[f"GIT_CONFIG_KEY_{index}"] = f"url.{secret}.insteadOf"
 
+    def _run(
+        self, folder: Path, *arguments: str, timeout: float | None = None, variables: Mapping[str, str] | None = None
+    ) -> Finished:
+        command = Command(["git", *arguments], {**self._variables, **(variables or {})}, folder)
+        return self._runtime.guard.run(command, log=self._log, capture_stdout=True, timeout=timeout)
+
     def _git(self, folder: Path, *arguments: str, check: bool = True) -> Finished:
-        command = Command(["git", *arguments], self._variables, folder)
-        finished = self._runtime.guard.run(command, log=self._log, capture_stdout=True)
+        finished = self._run(folder, *arguments)
         if check and not finished.ok:
             raise EnvironmentFailure(f"cannot check out {self._url} at {self._checkout.ref}:\n{finished.last_lines(6)}")
         return finished
@@ -94,8 +99,12 @@ def content_digest(folder: Path, runtime: Runtime) -> str:
 
 def build_inputs(folder: Path, interpreter: Interpreter, runtime: Runtime) -> str:
     """Taken before a build, so that an edit made meanwhile is not missed."""
-    variables = {name: value for name, value in interpreter.all_variables().items() if _BUILD_VARIABLE.match(name)}
+    variables = build_variables(interpreter)
     return files.short_digest([content_digest(folder, runtime), variables, *_sources_beside(folder, runtime)])
+
+
+def build_variables(interpreter: Interpreter) -> dict[str, str]:
+    return {name: value for name, value in interpreter.all_variables().items() if _BUILD_VARIABLE.match(name)}
 
 
 def _sources_beside(folder: Path, runtime: Runtime) -> list[tuple[str, str]]:

@@ -16,6 +16,7 @@ from nightbench.envs.jobs import STARTUP, WORKER, Imports, Job
 from nightbench.guard.client import Guard
 from nightbench.guard.command import Command, Finished, Fork, Pinning
 from nightbench.guard.runtime import Runtime
+from nightbench.model.run import PackageAt
 from nightbench.specs.envspec import Checkout, EnvSpec
 
 # These would let code from outside into an environment that we built. With the last one set, every case would spend
@@ -178,6 +179,15 @@ class CheckedOut:
 
 
 @dataclass(frozen=True)
+class Overlay:
+    """A folder that comes first on the path, with another copy of some top-level modules."""
+
+    folder: Path
+    modules: Sequence[str]
+    package: PackageAt | None = None
+
+
+@dataclass(frozen=True)
 class Environment:
     name: str
     interpreter: Interpreter
@@ -188,6 +198,7 @@ class Environment:
     reused: bool = False
     variant: str | None = None
     swapped: dict[str, str] = field(default_factory=dict)  # the versions that the swap installed
+    overlay: Overlay | None = None
 
     @property
     def installs_torch(self) -> bool:

@@ -24,13 +24,15 @@ def lock_text(environment: Environment, swap: Environment | None, root: Path) ->
         content = _pinned_spec(spec, environment, swap, root)
     free_threaded = "t" if spec and (spec.file.python or "").endswith("t") else ""
     content["python"] = ".".join(inventory.python.split(".")[:2]) + free_threaded
-    content["lock"] = {
+    content["lock"] = lock = {
         "format": LOCK_FORMAT,
         "name": environment.name,
         "commits": {checkout.spec.label: checkout.commit for checkout in environment.checkouts},
         "packages": packages,
         **({"archives": digests} if (digests := _archive_digests(spec)) else {}),
     }
+    if environment.overlay and (package := environment.overlay.package):
+        lock["package"] = package.model_dump(mode="json", exclude_defaults=True)
     text = without_url_credentials(tomli_w.dumps(content))
     return "\n".join(line if "${" in line else mask(line) for line in text.split("\n"))
 

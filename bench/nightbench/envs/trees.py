@@ -25,6 +25,11 @@ def is_compiled(path: Path) -> bool:
     return False
 
 
+def is_version_file(path: Path) -> bool:
+    """A build writes it, and it has no bearing on speed."""
+    return path.name in ("_version.py", "version.py", "__version__.py")
+
+
 def is_program(path: Path) -> bool:
     """A file that is run or built, as data is not."""
     is_code = path.suffix.lower() in (*_SCRIPTS, *_COMPILED, *NATIVE_SOURCES)

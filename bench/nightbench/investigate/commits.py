@@ -9,12 +9,11 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from nightbench.base.errors import UploadFailure
+from nightbench.envs.package_history import NIGHTLY_MESSAGE
 from nightbench.guard.runtime import Runtime
 from nightbench.measure.source import git, is_code
 from nightbench.model.bisection import CommitRange
 
-# A nightly is one commit on the `nightly` branch: the tree of a commit on main, which its message names.
-_NIGHTLY_MESSAGE = re.compile(r"nightly release \(([0-9a-f]{40})\)")
 _REMOTE = re.compile(r"(?:(?:https?|ssh)://)?(?:[^@/]+@)?([\w-]+(?:\.[\w-]+)+)(?::\d+(?=/))?[:/](.+?)(?:\.git)?/?")
 _FILE_OR_HUNK = re.compile(r"(?m)^\+\+\+ b/(.+?)\t?$|^@@ \S+ \+(\d+).*\n((?:[-\\].*\n)*)(?:\+(.*))?")
 _NOT_MEASURED = re.compile(r"(^|/)(tests?|docs?|\.github)/")
@@ -77,6 +76,6 @@ def _on_main(commit: str) -> str | None:
 
     api = Api.of_public("pytorch/pytorch")
     with suppress(UploadFailure):
-        found = api.attempt(lambda: _NIGHTLY_MESSAGE.search(api.read(f"git/commits/{commit}")["message"]))
+        found = api.attempt(lambda: NIGHTLY_MESSAGE.search(api.read(f"git/commits/{commit}")["message"]))
         return found[1] if found else None
     return None

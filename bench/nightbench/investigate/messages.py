@@ -16,7 +16,7 @@ from nightbench.model.incident import Change, End, Incident, Kind, State
 from nightbench.model.verdict import CauseKind, Outcome, Verdict
 from nightbench.notify.message import Item
 from nightbench.report import incidents
-from nightbench.report.explanations import describe_culprit
+from nightbench.report.explanations import describe_culprit, guilty_versions
 from nightbench.report.triage import not_done
 from nightbench.report.verdicts import amount, describe_packages, name_of, percent
 
@@ -90,7 +90,7 @@ class Messages:
         found = self.incident.findings.bisection
         if found and not found.is_spread:
             good, bad = found.last_good.commit, found.first_bad.commit
-            packages = {name: found.packages[name] for name in found.culprit.packages} or found.packages
+            packages = guilty_versions(found) or found.packages
         else:
             good, bad = (run.sha for run in self.incident.ends_of(lead)) if lead.last_good else (None, None)
             packages = lead.verdict.packages
@@ -101,6 +101,11 @@ class Messages:
         if packages:
             link = found.commits.url if found and found.commits else ""
             yield Item("Packages", [describe_packages(packages).replace("->", "to")], link)
+        if found and found.culprit.packages and (commit := found.culprit.commit):
+            yield Item(f"Commit of {found.culprit.packages[0]}", [commit[:10], found.subject or ""])
+        yield from (Item("File", [name]) for name in (found.culprit.files[:_MOST_LINES] if found else ()))
+        for suspect in found.suspects[:_MOST_LINES] if found else ():
+            yield Item("Perhaps", [suspect.commit[:10], suspect.subject])
         for name, value in found.workaround.items() if found else ():
             yield Item("Workaround", [f"{name} = {value!r}"])
 

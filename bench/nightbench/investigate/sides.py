@@ -1,24 +1,27 @@
 """What the words after --base, --head, --good, --bad and --resume mean."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from nightbench.base.errors import BadInput, EnvironmentFailure
+from nightbench.envs.package_commits import source_of
+from nightbench.envs.package_history import PackageHistory
 from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import complete_run, fetch_records, open_history
 from nightbench.history.store import find_run, read_run, run_folders
 from nightbench.machine.host import cpu_model
 from nightbench.measure.plan import requested_suites
-from nightbench.measure.request import Request, stored_request
+from nightbench.measure.request import DEFAULT_ENV, Request, stored_request
 from nightbench.measure.sides import Side
 from nightbench.measure.source import commit_to_repeat, git, resolve_ref
-from nightbench.model.run import JudgedBy, Run, RunStatus
+from nightbench.model.run import JudgedBy, PackageAt, Run, RunStatus
 from nightbench.specs.documents import is_path
-from nightbench.specs.envspec import read_spec_file
+from nightbench.specs.envspec import SpecFile, read_spec_file
 
 
 class OtherHardware(BadInput):
@@ -57,7 +60,10 @@ def two_sides(base: str | None, head: str | None, shared: Request, runtime: Runt
         shared = replace(
             shared, suites=one.suites, assignments=one.assignments, only=one.only, shard=one.shard, flags=one.flags
         )
-    return stored[0] or parse_side(base, shared, runtime), stored[1] or parse_side(head, shared, runtime)
+    old, new = stored[0] or parse_side(base, shared, runtime), stored[1] or parse_side(head, shared, runtime)
+    if old.package and new.package and old.package.name == new.package.name and not one:
+        old.package.rival, new.package.rival = new.package.commit, old.package.commit
+    return old, new
 
 
 def _repeating(folder: Path, given: Request, runtime: Runtime) -> Request:
@@ -79,6 +85,8 @@ def parse_side(word: str | None, shared: Request, runtime: Runtime) -> Request:
         return replace(request, date=name)
     if kind == "git":
         return replace(request, commit=resolve_ref(name, runtime))
+    if package := package_named(word, shared, runtime):
+        return replace(request, package=package)
     path = Path(word).expanduser()
     is_program = os.access(path, os.X_OK) and path.is_file() and path.suffix != ".toml" and path.name != "lock"
     if is_program or (path / "bin/python").exists():
@@ -92,6 +100,21 @@ def parse_side(word: str | None, shared: Request, runtime: Runtime) -> Request:
             raise
         return replace(request, env=None, python=word)
     return replace(request, env=word, python=None)
+
+
+def package_named(word: str, shared: Request, runtime: Runtime) -> PackageAt | None:
+    """None unless the word is a PACKAGE:REF."""
+    found = re.fullmatch(r"(?!git:|date:)([A-Za-z][\w.-]*):(.+)", word)
+    if not found or os.path.exists(word):
+        return None
+    if not (package := source_of(found[1], specs_of(shared, runtime), runtime)):
+        raise BadInput(f"{word}: where is the history of {found[1]}? Give --source {found[1]}=REPOSITORY")
+    package.commit = PackageHistory(package, runtime).resolve_ref(found[2])
+    return package
+
+
+def specs_of(request: Request, runtime: Runtime) -> list[SpecFile]:
+    return [] if request.python else [read_spec_file(request.env or DEFAULT_ENV, runtime.settings.root)[1]]
 
 
 def require_one_torch(base: Side, head: Side) -> None:

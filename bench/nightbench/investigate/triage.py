@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from nightbench.base.errors import CleanupIncomplete, Failure, GuardianLost, UploadFailure
 from nightbench.guard.runtime import Runtime
 from nightbench.history.notes import IncidentNotes
-from nightbench.investigate.bisection.search import NothingToFind, trace_between
+from nightbench.investigate.bisection.halving import NothingToFind
+from nightbench.investigate.bisection.search import trace_between
 from nightbench.investigate.confirming import measure_again, require_own_pool
 from nightbench.investigate.other_cases import measure_on_culprit, other_suspects
 from nightbench.judge.incidents import join_by_culprit
@@ -30,7 +31,14 @@ class Triage:
         return [incident for incident in self._night.shown if incident.state in _UNPROVEN and _unmeasured(incident)]
 
     def to_bisect(self) -> list[Incident]:
-        return [i for i in self._night.shown if i.state is State.CONFIRMED and _to_trace(i) and not i.findings.dead_end]
+        """Also those whose package is known, and whose search inside it has not ended. They come last."""
+        shown = self._night.shown
+        begun = [i for i in shown if i.state is State.EXPLAINED and i.findings.progress]
+        return [
+            i
+            for i in (*(i for i in shown if i.state is State.CONFIRMED), *begun)
+            if _to_trace(i) and not i.findings.dead_end
+        ]
 
     def seconds_for_watching(self) -> float:
         """An incident that waits keeps a part of the budget."""
@@ -109,7 +117,7 @@ class Triage:
         good, bad = (results / run.folder for run in incident.ends_of(change))
         is_other_cpu = any(r.cpu not in ("", cpu_model()) for r in findings.retests if r.series == change.series)
         if is_other_cpu and findings.progress:
-            findings.progress.target = None  # the two ends may differ by less on this model
+            findings.progress.target, findings.progress.inside = None, {}  # the ends may differ by less on this model
 
         def save(progress: Progress) -> None:
             findings.progress = progress
@@ -124,12 +132,15 @@ class Triage:
                 ) from None
             findings.dead_end = f"could not bisect it: {failure}"
         else:
-            if not found.finished:
+            if not (found.finished or found.culprit.packages):
                 raise Failure(_OUT_OF_TIME)
             if explanation := found.explanation:  # so that anyone can run `explain --out` on them
                 runs = [results / explanation.base, results / explanation.head]
                 upload_runs(runs, history_destinations(runtime), runtime)
             findings.bisection = found
+            if not found.finished:
+                self._save(incident)
+                raise Failure(_OUT_OF_TIME)
         findings.progress = None
         self._save(incident)
 

@@ -110,7 +110,13 @@ def join_by_culprit(incident: Incident, night: Night) -> Incident | None:
     def culprit(of: Incident) -> object:
         if not (of.open and (found := of.findings.bisection)) or found.is_spread or found.untested:
             return None
-        return found.last_good.commit, found.first_bad.commit, found.packages, _place_of(of.open[0], night)
+        return (
+            found.last_good.commit,
+            found.first_bad.commit,
+            found.packages,
+            found.culprit.files,
+            _place_of(of.open[0], night),
+        )
 
     own = None if incident.deliveries else culprit(incident)
     if same := next(

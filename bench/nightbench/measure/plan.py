@@ -26,6 +26,7 @@ from nightbench.machine.selection import Selection
 from nightbench.measure.placement import choose_gpus
 from nightbench.measure.request import DEFAULT_ENV, Request
 from nightbench.model.driver import Inventory
+from nightbench.model.run import PackageAt
 from nightbench.specs.documents import is_path
 from nightbench.specs.envspec import EnvSpec, load_envspec, read_spec_file
 from nightbench.workloads.base import Case, Suite
@@ -55,6 +56,10 @@ class Plan:
     @property
     def name(self) -> str:
         return self.spec.name if self.spec else str(self.python)
+
+    @property
+    def package(self) -> PackageAt | None:
+        return self.request.package or (self.spec.file.lock.package if self.spec and self.spec.file.lock else None)
 
     @property
     def workloads(self) -> set[str]:

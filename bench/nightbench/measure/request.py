@@ -13,7 +13,7 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history.store import read_run
 from nightbench.model.conditions import Conditions, given_again
 from nightbench.model.driver import APP_CLOCKS, LOCKED_CLOCK, POWER_LIMIT
-from nightbench.model.run import Run
+from nightbench.model.run import PackageAt, Run
 from nightbench.specs.settings import Settings, load_settings
 
 DEFAULT_ENV = "pinned"
@@ -43,6 +43,7 @@ class Request:
     _: KW_ONLY
     label: str = ""  # of one side among several
     commit: str | None = None  # none for the working tree
+    package: PackageAt | None = None  # to lay over the environment
     variant: str | None = None  # of a spec that has a swap; none for both
     cwd: Path | None = None  # where its relative paths start, if not here
     flags: Mapping[str, object] = field(default_factory=dict)  # settings; the task's own flags win over them
@@ -88,6 +89,7 @@ def stored_request(folder: Path) -> Request:
     return Request(
         **{name: getattr(asked, name) for name in _ASKED},
         label=folder.name,
+        package=asked.package,
         variant=SWAPPED if environment.swapped or run.variant == SWAPPED else BASE,
         cwd=Path(asked.cwd) if asked.cwd else None,
         flags=given_again(asked.conditions) | asked.flags | _same_clocks(run) | {_USED_GPUS: used},

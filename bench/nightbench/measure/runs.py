@@ -9,6 +9,7 @@ from pathlib import Path
 from nightbench.base import files, signals
 from nightbench.base.errors import EnvironmentFailure, Failure, GpuFailure, RunFailure, failing_as
 from nightbench.envs.environment import setup_log
+from nightbench.envs.package_commits import without_credentials
 from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.formats.destination import Destination
 from nightbench.guard.runtime import Runtime
@@ -131,6 +132,8 @@ def _new_record(plan: Plan, environment: EnvironmentRecord, selection: Selection
         commit=request.commit,
         repeats=request.repeats.run.id if request.repeats else None,
     )
+    if plan.package:
+        asked.package = without_credentials(plan.package)
     return Run(
         format=FORMAT,
         id=store.new_id(f"{environment.name}-{variant}" if variant else environment.name),

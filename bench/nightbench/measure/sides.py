@@ -15,6 +15,7 @@ from nightbench.checkpoints.source import Source, fetch
 from nightbench.envs.build import Surroundings, build_environment, existing_environment, with_own_caches
 from nightbench.envs.environment import Environment
 from nightbench.envs.lock import lock_text
+from nightbench.envs.package_commits import with_package_at
 from nightbench.envs.swap import BASE, SWAPPED, check_swap_fits, prove_swap, swapped_environment
 from nightbench.guard.command import Command
 from nightbench.guard.runtime import Runtime
@@ -59,6 +60,9 @@ class Side:
     lock: str = ""
     failed_swap: EnvironmentFailure | None = None  # this variant is still worth measuring
     sources_read: set[str] = dataclasses.field(default_factory=set)  # by its cases so far, of those that are compiled
+    imported: set[str] = dataclasses.field(
+        default_factory=set
+    )  # likewise, as in `torch/nn/init.py`, where it is watched
 
     @property
     def label(self) -> str:
@@ -117,14 +121,20 @@ def _with_environment(plan: Plan, built: _Built) -> tuple[Plan, Environment, dic
         runtime.console.step(f"Side {request.label}")
     check_plan_fits(plan)
     sources = locate_models(plan)
-    if alike := next((environment for other, environment in built if _may_share(plan, other)), None):
-        return plan, with_own_caches(alike, runtime), sources
-    built.append((plan, _environment(plan, surroundings(plan, sources))))
-    return *built[-1], sources
+    if not (environment := next((environment for other, environment in built if _may_share(plan, other)), None)):
+        built.append((plan, environment := _environment(plan, surroundings(plan, sources))))
+    elif not plan.package:
+        environment = with_own_caches(environment, runtime)
+    if plan.package and request.variant != SWAPPED:
+        environment = with_package_at(environment, plan.package, runtime)
+    return plan, environment, sources
 
 
 def _may_share(plan: Plan, other: Plan) -> bool:
     """Whether both ask for the same packages, and neither may install anything of its own."""
+    if plan.package or other.package:  # it leaves the environment below it as it is
+        first, second = ((p.python, p.spec, p.needs, p.selection, p.request.commit) for p in (plan, other))
+        return first == second
     if not (plan.spec and other.spec) or dataclasses.replace(plan.spec, path=other.spec.path) != other.spec:
         return False
     spec, builds = plan.spec, any(build_commands(case.suite) for case in (*plan.cases, *other.cases))
@@ -228,6 +238,8 @@ def _swapped(base: Side, around: Surroundings) -> Side:
     swapped = swapped_environment(base.environment, plan.needs, around, runtime)
     with exclusive(placement.selection, runtime) as taken:
         prove_swap(swapped, placement.device if placement.torch else None, taken.variables(runtime.driver), runtime)
+    if plan.package and plan.request.variant == SWAPPED:
+        swapped = with_package_at(swapped, plan.package, runtime)
     if "torch" in swapped.swapped:
         placement = place(swapped, plan.cases, placement.selection, runtime)
     return dataclasses.replace(base, environment=swapped, placement=placement)

@@ -167,7 +167,7 @@ class Findings:
     retests: list[Retest] = field(default_factory=list)
     traced: SeriesKey | None = None  # the series that the rest is about
     progress: Progress | None = None
-    bisection: Bisection | None = None  # once it is finished
+    bisection: Bisection | None = None  # once it is finished, or has found the package
     dead_end: str | None = None  # why it cannot be finished
     on_culprit: list[Verdict] | None = None  # of other cases, between the last good and the first bad build
 
@@ -179,7 +179,10 @@ class Findings:
 
     @property
     def culprit(self) -> str | None:
-        return self.bisection.first_bad.side if self.bisection else None
+        if not (found := self.bisection):
+            return None
+        inside = found.culprit.commit if found.culprit.packages else None
+        return f"{found.first_bad.side} {inside}" if inside else found.first_bad.side
 
 
 @dataclass(frozen=True)

@@ -216,6 +216,31 @@ class JudgedBy(Record):
     metrics: list[str]
 
 
+class Way(StrEnum):
+    """How a package gets to a commit."""
+
+    AS_NEEDED = "as needed"
+    PYTHON = "python"  # its Python files are laid over the installed build, whatever else the commit changes
+    BUILD = "build"
+
+
+class PackageAt(Record):
+    """A package at a commit of its own repository."""
+
+    name: str
+    repo: str
+    commit: str = ""
+    build: list[list[str]] = []
+    submodules: bool = False
+    way: Way = Way.AS_NEEDED
+    rival: str | None = None  # the commit that it is measured against, if not the installed build's
+    files: list[str] = []  # only these are laid over, if any are named
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}:{self.commit}"
+
+
 class RequestRecord(Record):
     """What the run was asked for. Another tool's output has none of it."""
 
@@ -234,6 +259,7 @@ class RequestRecord(Record):
     definitions: dict[str, str] = {}  # by suite, a digest of how its cases run
     variables: str | None = None  # a digest of the shell's
     commit: str | None = None
+    package: PackageAt | None = None  # laid over the environment, whose `packages` has the installed version
     repeats: str | None = None  # the run that this side of a comparison measured again
     judged: JudgedBy | None = None
 

@@ -2,8 +2,10 @@
 
 import re
 import shlex
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
+from nightbench.base.words import counted
 from nightbench.model.bisection import Bisection, CommitRange, ExplainedCase
 from nightbench.model.metrics import OF_COMPILING, OF_MEMORY
 from nightbench.model.run import Run
@@ -11,7 +13,7 @@ from nightbench.model.verdict import Outcome, differing_packages
 from nightbench.report.markdown import escape, table
 from nightbench.report.verdicts import amount, describe_packages
 
-_MOST_CASES, _MOST_PACKAGES = 10, 12  # an issue's body may have 65,536 characters
+_MOST_CASES, _MOST_PACKAGES, _MOST_SUSPECTS = 10, 12, 20  # an issue's body may have 65,536 characters
 _STATES = {Outcome.REGRESSED: "is slower", Outcome.IMPROVED: "is faster"}
 
 
@@ -38,6 +40,7 @@ def describe_cases(cases: Sequence[ExplainedCase]) -> Iterator[str]:
         yield f"\n{case.title}: {_figures(case)}"
         yield from (f"  {rank}. {cause.text}" for rank, cause in enumerate(case.causes, 1))
         yield from (f"  {remark}" for remark in remarks(case))
+        yield from (f"\n{textwrap.indent(function.diff, '    ')}" for function in case.functions if function.diff)
 
 
 def findings_page(base: Run, head: Run, cases: Sequence[ExplainedCase], commits: CommitRange | None) -> Iterator[str]:
@@ -69,6 +72,7 @@ def findings_page(base: Run, head: Run, cases: Sequence[ExplainedCase], commits:
         if texts := [escape(cause.text.replace(" -> ", " to ")) for cause in case.causes]:
             yield "\n".join(f"{rank}. {text}" for rank, text in enumerate(texts, 1))
         yield from map(escape, remarks(case))
+        yield from (_code(function.diff, "diff") for function in case.functions if function.diff and case is worst)
 
     yield "## Versions"
     versions = {name: [old[name], new[name]] for name in old if old[name] or new[name]}
@@ -109,12 +113,19 @@ def _code(text: str, language: str) -> str:
     return f"{fence}{language}\n{text.strip()}\n{fence}"
 
 
+def guilty_versions(found: Bisection) -> dict[str, list[str | None]]:
+    """Two builds of a package may have one version."""
+    return {name: found.packages[name] for name in found.culprit.packages if name in found.packages}
+
+
 def describe_culprit(found: Bisection) -> str:
     """The packages or the commit to blame."""
     if found.is_spread:
         return "several small steps"
     if guilty := found.culprit.packages:
-        return describe_packages({name: found.packages[name] for name in guilty})
+        if found.culprit.commit:
+            return f"the commit {found.culprit.commit[:10]} of {guilty[0]}"
+        return describe_packages(guilty_versions(found)) or ", ".join(guilty)
     commit = found.first_bad.commit
     if commit and commit != found.last_good.commit and not found.packages:
         earlier = f" or {len(found.untested)} before it" if found.untested else ""
@@ -127,15 +138,27 @@ def describe_bisection(found: Bisection, store_flags: Sequence[str]) -> Iterator
     for title, step in (("Last good", found.last_good), ("First bad", found.first_bad)):
         torch = f" (torch {step.packages['torch']})" if "torch" in step.packages else ""
         yield f"{title}: {step.side}{torch}"
-    if found.subject:
+    is_inside = bool(found.culprit.commit and found.culprit.packages)
+    if found.subject and not is_inside:
         yield f"  {found.subject}"
     if found.is_spread:
         yield "That step holds at most half of the change. The rest came with the other candidates."
-    if found.untested:
+    if found.untested and not found.suspects:
         yield f"It may also be one of these, which could not be tested: {', '.join(found.untested)}"
     yield f"Packages that differ: {describe_packages(found.packages) or 'none'}"
-    if found.culprit.packages and not found.is_spread:
-        yield f"It comes with: {describe_culprit(found)}"
+    if found.culprit.packages and found.traced and not found.is_spread:
+        yield f"It comes with: {describe_packages(guilty_versions(found)) or ', '.join(found.culprit.packages)}"
+    if found.culprit.files:
+        yield f"The files that bring it: {', '.join(found.culprit.files)}"
+    if is_inside and not found.is_spread:
+        yield f"The commit of {found.culprit.packages[0]}: {found.culprit.commit}\n  {found.subject}"
+    if not found.traced:
+        yield "No change has been measured between the two."
+    if found.suspects:
+        yield f"{counted(len(found.suspects), 'commit')} left, the likeliest first:"
+        yield from (f"  {each.commit[:10]} {each.subject}" for each in found.suspects[:_MOST_SUSPECTS])
+    if found.note:
+        yield found.note
     for name, value in found.workaround.items():
         yield f"Workaround: {name} = {value!r}"
     if link := found.commits:

@@ -122,6 +122,12 @@ def _keys_at(model: type[Model], location: tuple[int | str, ...]) -> list[str]:
     return [field.alias or name for name, field in model.model_fields.items()]
 
 
+def repository_at(repo: str, folder: Path) -> str:
+    """A URL as it is, and a path from `folder`."""
+    is_url = ":" in repo.split("/")[0] or repo.startswith("${")
+    return repo if is_url else str((folder / Path(repo).expanduser()).resolve())
+
+
 def is_path(name: str) -> bool:
     return "/" in name or name.lower().endswith((".toml", *YAML_SUFFIXES))
 

@@ -1,6 +1,7 @@
 """Env specs: one TOML file per torch environment."""
 
 import re
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -10,7 +11,17 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 from nightbench.base.errors import BadInput
 from nightbench.base.launch import shipped_envspecs
 from nightbench.base.masking import without_url_credentials
-from nightbench.specs.documents import Model, VariableName, Variables, WrittenFloat, find_named, read_toml, validate
+from nightbench.model.run import PackageAt
+from nightbench.specs.documents import (
+    Model,
+    VariableName,
+    Variables,
+    WrittenFloat,
+    find_named,
+    read_toml,
+    repository_at,
+    validate,
+)
 from nightbench.specs.requirements import Requirements, parse_arguments, pins
 
 LOCK_FORMAT = 1
@@ -41,9 +52,34 @@ class Checkout(Model):
         return f"{without_url_credentials(self.repo)} at {self.ref}"
 
     def relative_to(self, folder: Path) -> Self:
-        if ":" in self.repo.split("/")[0] or self.repo.startswith("${"):  # a URL
-            return self
-        return self.model_copy(update={"repo": str((folder / Path(self.repo).expanduser()).resolve())})
+        return self.model_copy(update={"repo": repository_at(self.repo, folder)})
+
+
+def _commands(value: object) -> object:
+    """One command or several, each as a line or as its words."""
+    is_one = isinstance(value, str) or (isinstance(value, list) and value and all(isinstance(w, str) for w in value))
+    commands = [value] if is_one else value
+    return (
+        [shlex.split(each) if isinstance(each, str) else each for each in commands]
+        if isinstance(commands, list)
+        else value
+    )
+
+
+class Source(Model):
+    """A [source.PACKAGE] table: where the package's history is, and how a commit of it is built."""
+
+    repo: Annotated[str, Field(pattern=r"^[^-]")] | None = None
+    build: Annotated[list[Annotated[list[str], Field(min_length=1)]], BeforeValidator(_commands)] = []
+    submodules: bool | None = None
+
+    @field_validator("build")
+    @classmethod
+    def _installs_nothing(cls, commands: list[list[str]]) -> list[list[str]]:
+        for words in commands:
+            if {"install", "develop"}.intersection(words) and not any("{out}" in word for word in words):
+                raise ValueError("this would change the environment. Build a wheel into {out}, or build in place")
+        return commands
 
 
 class Swap(Model):
@@ -66,6 +102,7 @@ class Lock(Model):
     packages: dict[str, str]
     commits: dict[str, str] = {}
     archives: dict[str, str] = {}  # by the name of a local wheel or sdist, its SHA-256
+    package: PackageAt | None = None  # that the run had at a commit
 
     @field_validator("format")
     @classmethod
@@ -88,6 +125,7 @@ class SpecFile(Model):
     env: Variables = {}
     swap: Swap | None = None
     checkout: Checkout | None = None
+    source: dict[str, Source] = {}
     container: ContainerOptions | None = None
     lock: Lock | None = None
 

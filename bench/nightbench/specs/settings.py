@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from nightbench.base.errors import BadInput
 from nightbench.base.files import short_digest
 from nightbench.model.conditions import Clocks, Conditions, comma_list
-from nightbench.specs.documents import Model, read_toml, validate
+from nightbench.specs.documents import Model, read_toml, repository_at, validate
 
 OFFICIAL_TORCH_INDEX = "https://download.pytorch.org/whl"
 _ROOT_MARKERS = ("noxfile.py", "tasks.py", "envspecs", "pyproject.toml", ".git")
@@ -38,10 +38,17 @@ Seconds = Annotated[
     _scaled({"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}, "90s, 30m, 2h, 7d or 1w"),
 ]
 Bytes = Annotated[float, Field(ge=0), _scaled({"": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}, "50GB")]
-Words = Annotated[list[str], BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)]
+_WORDS = BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)
+Words = Annotated[list[str], _WORDS]
 _FailOn = Literal["changed", "regressed", "improved", "inconclusive", "failed", "missing", "none"]
 _Verdicts = Annotated[list[_FailOn], BeforeValidator(comma_list)]
 _Share = Annotated[float, Field(gt=0, lt=1), _scaled({"": 1, "%": 0.01}, "2% or 0.02")]
+
+
+def _source(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+=[^-].*", text):
+        raise ValueError("expected PACKAGE=REPOSITORY, with a folder or a URL")
+    return text
 
 
 class _PerGpu(Clocks, Model):
@@ -73,6 +80,9 @@ class _Keys(Conditions, Model):
         default=[], description="Destinations for each run. In the variable, put spaces between them."
     )
     notify: Words = Field(default=[], description="Whom `triage` tells: `github`, or URLs that Apprise takes.")
+    source: Annotated[list[Annotated[str, AfterValidator(_source)]], _WORDS] = Field(
+        default=[], description="Where the history of a package is, each as `PACKAGE=REPOSITORY`."
+    )
     offline: bool = Field(
         default=False, description="Use the downloaded checkpoint, and the environment last built from the spec."
     )
@@ -189,6 +199,8 @@ def load_settings(flags: Mapping[str, object]) -> Settings:
             value = getattr(layer, name)
             if name == "upload":
                 value = [url if _is_url(url) else os.path.join(base, os.path.expanduser(url)) for url in value]
+            if name == "source":
+                value = [f"{key}={repository_at(repo, base)}" for key, repo in (text.split("=", 1) for text in value)]
             if name == "results" and not _is_url(value):
                 value = Path(value)
             values[name] = base / value.expanduser() if isinstance(value, Path) else value

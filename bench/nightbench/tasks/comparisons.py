@@ -114,7 +114,8 @@ def _preview(base: Request, head: Request, call: Call) -> dict[str, list[str]]:
     for name, plan in (("base", workbench.plan(base)), ("head", workbench.plan(head))):
         preview, commit = preview_chain(plan), plan.request.commit
         checkout = [f"check out {commit}"] if commit else []
-        steps[f"{name} ({plan.request.label})"] = checkout + preview["environment"]
+        laid = [f"lay {plan.package.label} over it"] if plan.package else []
+        steps[f"{name} ({plan.request.label})"] = checkout + preview["environment"] + laid
     pairs = f"in random order, until each case is clear or {call.runtime.settings.budget:g} s are spent"
     return steps | {key: preview[key] for key in ("checkpoints", "machine", "cases")} | {"pairs": [pairs]}
 
@@ -169,7 +170,8 @@ def bisect(options: Bisect, call: Call) -> object:
     if options.plan:
         steps = math.ceil(math.log2(len(between) - 1))
         lines = [f"{name}: {progress.marks[name]}" if name in progress.marks else name for name in names]
-        below = ["swap the packages that differ", "set changed defaults back", "explain the difference"]
+        below = ["explain the difference", "swap the packages that differ", "set changed defaults back"]
+        below += ["try the files that differ", "bisect the package's commits"]
         return call.show_plan({f"build the two ends, then about {steps} of the others": lines, "then": below})
 
     def save(now: Progress) -> None:
@@ -180,7 +182,7 @@ def bisect(options: Bisect, call: Call) -> object:
 
     if progress.target:
         runtime.console.say(f"going on from {path}, with {len(progress.marks)} candidates known")
-    found = search.Search(between, trials.Tracer(progress, save, runtime, math.inf)).run()
+    found = search.Search(between, trials.Tracer(progress, save, runtime, math.inf), asked=request).run()
     runtime.console.line("\n".join(["", *describe_bisection(found, runtime.settings.results_as_flag)]))
     path.unlink()
     return found.as_json()

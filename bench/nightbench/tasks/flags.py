@@ -97,13 +97,19 @@ class Format(Options):
             raise BadInput("give --json or --format markdown, not both: each needs stdout for itself")
 
 
+class Sources(Options):
+    source: Repeated = Repeated("PACKAGE=REPOSITORY: where a package's history is. torch's and Triton's are known.")
+
+
 class Suites(Options):
     suite: Repeated = Repeated("A suite's name or file (default: the spec's).")
     set: Repeated = Repeated("KEY=VALUE: replace a parameter, or a matrix axis: 'size=[1,2]'.")
 
 
 class Measuring(Suites, Device, Installer, Tuning, Budget, Results):
-    env: Value = Value("The env spec for date: and git: sides. Alone, the two sides of its swap are compared.")
+    env: Value = Value(
+        "The env spec for date:, git: and PACKAGE: sides. Alone, the two sides of its swap are compared."
+    )
     python: Value = Value("Use this interpreter as it is, instead of building an environment.")
     only: Repeated = Repeated("Run only the cases that match this glob.")
 
@@ -151,13 +157,13 @@ class Bench(Date, Offline, Measuring, Uploads, FailOn):
             load_request(self.request(), settings.root)
 
 
-class Bisect(Measuring, Metrics, MinChange):
-    """Find the first bad nightly or commit, and the package or default to blame.
+class Bisect(Measuring, Sources, Metrics, MinChange):
+    """Find the first bad nightly or commit, and the package, files and commit inside it to blame.
 
     Example: bisect --env nightly-cpu --good 2026-12-01 --bad yesterday
     """
 
-    good: Value = Value("A day, git:REF, run, env spec or interpreter that was fine.")
+    good: Value = Value("A day, git:REF, PACKAGE:REF, run, env spec or interpreter that was fine.")
     bad: Value = Value("A later one of the same kind that is not.")
 
     def check(self, settings: Settings) -> None:
@@ -202,8 +208,8 @@ class Cleanup(Options):
     """
 
 
-class TwoSides(Measuring, Metrics, MinChange):
-    base: Value = Value("A run, an env spec, an interpreter, date:DAY or git:REF.")
+class TwoSides(Measuring, Sources, Metrics, MinChange):
+    base: Value = Value("A run, an env spec, an interpreter, date:DAY, git:REF or PACKAGE:REF.")
     head: Value = Value("The same for the new side (default: --env or --python, on the working tree).")
 
     def check(self, settings: Settings) -> None:
@@ -497,7 +503,7 @@ class Submit(Date, Cells, Device, Installer, Clocks, Uploads, Results):
             raise BadInput(f"--resume takes its cells from the submission, {advice}")
 
 
-class Triage(History, FailOn, Format):
+class Triage(History, Sources, FailOn, Format):
     """Check the history, measure where it is blind, then confirm, bisect and explain each incident, and tell people.
 
     Example: triage --budget 2h --notify github

@@ -14,10 +14,11 @@ from nightbench.envs.family import check_date_applies
 from nightbench.envs.index import Index, nightly_date
 from nightbench.envs.installer import installer_for, real_url
 from nightbench.envs.nightlies import Channel, parse_day
+from nightbench.envs.package_history import PackageHistory
 from nightbench.envs.swap import BASE
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import complete_run
-from nightbench.investigate.sides import parse_side, run_named
+from nightbench.investigate.sides import package_named, parse_side, run_named
 from nightbench.measure.request import DEFAULT_ENV, Request, stored_request
 from nightbench.measure.source import commit_to_repeat, git, resolve_ref
 from nightbench.model.run import Run
@@ -31,6 +32,15 @@ def list_candidates(good: str, bad: str, request: Request, runtime: Runtime) -> 
         if not (commits := _commits_after(first, last, runtime)):
             raise BadInput(f"{good} is not an ancestor of {bad}")
         return [replace(request, label=f"git:{c}", commit=c, variant=BASE) for c in (first, *commits)]
+    old, new = (package_named(word, request, runtime) for word in (good, bad))
+    if one := old or new:
+        if not (old and new and old.name == new.name):
+            raise BadInput(f"--good and --bad must both be commits of one package, as in {one.name}:REF")
+        history = PackageHistory(old, runtime)
+        if not (commits := [commit.sha for commit in history.log(f"{old.commit}..{new.commit}")]):
+            raise BadInput(f"{bad} has no commit that {good} lacks")
+        packages = (old.model_copy(update={"commit": commit}) for commit in (old.commit, *reversed(commits)))
+        return [replace(request, label=package.label, package=package, variant=BASE) for package in packages]
     start, end = map(_day, (good, bad))
     if start and end:
         if start >= end:

@@ -1,15 +1,17 @@
-"""Finds which of the packages that changed between two builds, and which default of torch's config, is to blame."""
+"""Finds what is to blame among all that differs between two builds: packages, defaults of torch's config, and files."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure
 from nightbench.base.words import listed
-from nightbench.envs import swap
-from nightbench.envs.environment import Environment
+from nightbench.envs import overlays, swap
+from nightbench.envs.environment import Environment, Inventory
 from nightbench.envs.lock import lock_text
 from nightbench.investigate.bisection.trials import Tracer, raise_for_machine
 from nightbench.measure.placement import place
@@ -17,7 +19,13 @@ from nightbench.measure.sides import Side
 from nightbench.model.bisection import Mark, Trial
 from nightbench.model.verdict import differing_packages
 
-_MOST_NAMED = 4
+_CONFIGS = ("torch/_inductor/config.py", "torch/_dynamo/config.py")
+_MOST_NAMED, _MOST_TRIED_SINGLY = 4, 30
+
+
+class Files(NamedTuple):
+    guilty: list[str]
+    are_ruled_out: bool  # all that differ were tried together, and change nothing
 
 
 @dataclass(frozen=True)
@@ -40,21 +48,42 @@ class CulpritSearch:
 
         def mark(chosen: Sequence[str]) -> Mark:
             def build() -> Side:
-                mixed, plan = swap.with_packages_of(good, bad, chosen, runtime), self.last_good.plan
+                mixed = swap.with_packages_of(good, bad, chosen, runtime)
                 afterwards.callback(files.remove, mixed.folder)
-                placement = place(mixed, plan.cases, plan.selection, plan.runtime)
-                lock = lock_text(mixed, None, plan.runtime.settings.root)
-                return replace(self.last_good, environment=mixed, placement=placement, lock=lock)
+                return self._good_side_in(mixed)
 
             with ExitStack() as afterwards:
                 return self._mark("the good build with the bad one's", chosen, build)
 
+        # What the case does not import is ruled in only if the rest does not bring the change.
+        if (used := self._imported_of(names)) and used != names and mark(used) is not Mark.GOOD:
+            names, only_they_differ = used, True
         found = list(smallest_set(names, lambda chosen: mark(chosen) is Mark.BAD))
         return [] if found == names and not only_they_differ and mark(names) is Mark.GOOD else found
 
+    def _imported_of(self, packages: Sequence[str]) -> list[str]:
+        """Also those without modules, such as CUDA's libraries. Empty where the imports are not known."""
+        if not (imported := self.last_good.imported | self.first_bad.imported):
+            return []
+        used, with_modules = self.owners_of(imported), [name for name, own in self._modules.items() if own]
+        return [name for name in packages if name in used or name not in with_modules or name.startswith("nvidia-")]
+
+    @cached_property
+    def _modules(self) -> dict[str, list[str]]:
+        guard, sides = self.tracer.runtime.guard, (self.last_good, self.first_bad)
+        old, new = (Inventory.of(side.environment.interpreter, guard, with_modules=True).modules for side in sides)
+        return old | new
+
+    def owners_of(self, names: Iterable[str]) -> list[str]:
+        """The packages that have these files."""
+        tops = {name.split("/")[0].removesuffix(".py") for name in names}
+        return [package for package, own in self._modules.items() if tops.intersection(own)]
+
     def workaround(self) -> dict[str, object]:
         """The fewest values of the config that mend the first bad build."""
-        runtime = self.tracer.runtime
+        runtime, imported = self.tracer.runtime, self.first_bad.imported
+        if imported and not imported.intersection(_CONFIGS):
+            return {}
         try:
             old, new = (swap.config_defaults(side.environment, runtime) for side in (self.last_good, self.first_bad))
         except EnvironmentFailure as failure:
@@ -80,6 +109,43 @@ class CulpritSearch:
         keys = smallest_set(list(values), lambda keys: mark(keys) is Mark.GOOD)
         return {key: values[key] for key in keys} if mark(keys) is Mark.GOOD else {}
 
+    def _good_side_in(self, mixed: Environment) -> Side:
+        plan = self.last_good.plan
+        placement = place(mixed, plan.cases, plan.selection, plan.runtime)
+        lock = lock_text(mixed, None, plan.runtime.settings.root)
+        return replace(self.last_good, environment=mixed, placement=placement, lock=lock, imported=set())
+
+    def files(self, packages: Sequence[str], blamed: Sequence[str], ran: Sequence[str]) -> Files:
+        """The fewest that bring the change to the last good build. The likeliest sets are tried first.
+
+        They are those that the causes blame, that the call ran, that the case imported, and all that differ. With no
+        `packages`, two builds of one version may still differ in what the case imports.
+        """
+        runtime, (good, bad) = self.tracer.runtime, (self.last_good.environment, self.first_bad.environment)
+        imported = sorted(self.last_good.imported | self.first_bad.imported)
+        if good.interpreter.container or bad.interpreter.container:
+            return Files([], False)
+        installed = (overlays.Installed.of(name, side, runtime) for name in packages for side in (good, bad))
+        tops = {top for each in installed for top in each.places} or {name.split("/")[0] for name in (*ran, *imported)}
+        places = overlays.locate(tops, good, runtime)
+        old, new = overlays.files_in(places), overlays.files_in(overlays.locate(tops, bad, runtime))
+        names = sorted(filter(overlays.can_be_laid_over, old.keys() | new.keys())) if packages else [*ran, *imported]
+        changed = dict.fromkeys(overlays.differing_files(old, new, names))
+
+        def mark(chosen: Sequence[str]) -> Mark:
+            def build() -> Side:
+                touched = {top: places[top] for top in {name.split("/")[0] for name in chosen} if top in places}
+                return self._good_side_in(overlays.overlaid(good, touched, {n: new.get(n) for n in chosen}, runtime))
+
+            return self._mark("the good build with the bad one's", sorted(chosen), build)
+
+        likely: list[str] = []
+        for more in (blamed, ran, imported, changed):
+            likely += [name for name in dict.fromkeys(more) if name in changed and name not in likely]
+            if likely and (found := _bringing_the_change(likely, mark)):
+                return Files(sorted(smallest_set(found, lambda chosen: mark(chosen) is Mark.BAD)), False)
+        return Files([], not likely or mark(likely) is Mark.GOOD)
+
     def _mark(self, kind: str, changes: Sequence[str], build: Callable[[], Side]) -> Mark:
         name, trials = f"{kind} {listed(changes, _MOST_NAMED)}", self.tracer.progress.trials
         if more := changes[_MOST_NAMED:]:
@@ -95,6 +161,19 @@ class CulpritSearch:
             trials[name] = Trial(mark=mark, reason=step.reason)
             self.tracer.note(f"{name} is {mark}: {step.reason}")
         return trials[name].mark
+
+
+def _bringing_the_change(names: Sequence[str], mark: Callable[[Sequence[str]], Mark]) -> Sequence[str]:
+    """All the files, or where those do not run together, as many as do. Empty if they do not bring the change."""
+    if (together := mark(names)) is not Mark.SKIPPED or len(names) > _MOST_TRIED_SINGLY:
+        return names if together is Mark.BAD else []
+    running: list[str] = []
+    for name in [*names, *names]:  # one may need another that comes after it
+        if name not in running and (found := mark([*running, name])) is not Mark.SKIPPED:
+            running.append(name)
+            if found is Mark.BAD:
+                return running
+    return []
 
 
 def _apart_from_packages(environment: Environment) -> object:

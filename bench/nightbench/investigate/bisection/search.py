@@ -1,34 +1,37 @@
-"""The steps of a bisection in order: the two ends, the candidates between, the culprit, and the causes."""
+"""The steps of a bisection in order: the candidates, the causes, the package, its files, and its commits."""
 
-import functools
 import glob
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-from nightbench.base.errors import RunFailure
+from packaging.version import Version
+
+from nightbench.base.errors import BadInput, EnvironmentFailure
+from nightbench.envs.overlays import Installed
+from nightbench.envs.package_commits import source_of
+from nightbench.envs.package_history import PackageHistory
 from nightbench.guard.runtime import Runtime
-from nightbench.history.store import RECORD
 from nightbench.investigate.bisection.candidates import between_runs
-from nightbench.investigate.bisection.culprit import CulpritSearch
-from nightbench.investigate.bisection.trials import OutOfTime, Tracer, choose_target, step_of
+from nightbench.investigate.bisection.culprit import CulpritSearch, Files
+from nightbench.investigate.bisection.halving import Halving, NothingToFind, Sides, measuring_case
+from nightbench.investigate.bisection.package_commits import CommitSearch
+from nightbench.investigate.bisection.trials import OutOfTime, Tracer
 from nightbench.investigate.commits import commit_range
-from nightbench.investigate.explaining import explain_runs, open_run
-from nightbench.investigate.sides import require_one_torch, require_same_accelerator
-from nightbench.measure.request import Request
-from nightbench.measure.sides import Rivals, Side
+from nightbench.investigate.explaining import explain_runs, open_run, witness
+from nightbench.investigate.sides import require_same_accelerator, specs_of
+from nightbench.judge.causes.graph import file_of
+from nightbench.judge.causes.suspects import clues_in, likeliest_first
+from nightbench.measure.own_code.check import ProvesNothing
+from nightbench.measure.request import Request, Stored
 from nightbench.measure.source import git
-from nightbench.measure.workbench import Workbench
-from nightbench.model.bisection import Bisection, Culprit, Explanation, Mark, Progress, Step, Trial
-from nightbench.model.run import Run
+from nightbench.model.bisection import Bisection, Culprit, Explanation, Progress, Suspect, Trial, is_spread
+from nightbench.model.evidence import Evidence, Origin
 from nightbench.model.verdict import Outcome, Verdict, differing_packages
 
 Save = Callable[[Progress], None]
-
-
-class NothingToFind(RunFailure):
-    """Measured again, the bad end is no worse than the good one."""
 
 
 def trace_between(
@@ -41,94 +44,166 @@ def trace_between(
     """
     tracer = Tracer((progress or Progress()).resumed(), save, runtime, time.monotonic() + seconds)
     require_same_accelerator(run := open_run(good, runtime).run, runtime)
-    only = list(map(glob.escape, _measuring_case(run, series)))
+    only = list(map(glob.escape, measuring_case(run, series)))
     candidates = [replace(request, shard=None) for request in between_runs(good, bad, Request(only=only), runtime)]
     return Search(candidates, tracer, series).run()
 
 
-def _measuring_case(run: Run, verdict: Verdict) -> list[str]:
-    """The title of the case whose process measures the verdict's case, if the run has that."""
-    own = [index for index, case in enumerate(run.cases) if (case.suite, case.name) == (verdict.suite, verdict.case)]
-    return [run.cases[run.cases[index].whole_index(index)].title for index in own[:1]]
-
-
 class Search:
-    def __init__(self, candidates: Sequence[Request], tracer: Tracer, series: Verdict | None = None) -> None:
-        self._candidates = {request.label: request for request in candidates}
-        self._names, self._series = list(self._candidates), series
-        self._tracer, self._progress, self._runtime = tracer, tracer.progress, tracer.runtime
-        self._workbench, self._rivals = Workbench(self._runtime, candidates[-1]), Rivals()
-        self._sides: dict[str, Side] = {}
+    """`asked` has the flags that were given for all candidates."""
+
+    def __init__(
+        self, candidates: Sequence[Request], tracer: Tracer, series: Verdict | None = None, asked: Request | None = None
+    ) -> None:
+        self._sides, self._tracer, self._runtime = Sides(candidates[-1], tracer), tracer, tracer.runtime
+        self._halving, self._series, self._asked = Halving(candidates, tracer, self._sides), series, asked
+        self._culprit = Culprit(packages=[], setting=None, commit=None, files=[])
+        self._workaround: dict[str, object] = {}
+        self._explanation: Explanation | None = None
+        self._evidence: list[Evidence] = []
+        self._commits: CommitSearch | None = None
+        self._note = ""
 
     def run(self) -> Bisection:
-        progress, guilty, workaround, explanation, finished = self._progress, [], {}, None, False
+        first, *_, last = self._halving.candidates.values()
         try:
-            self._mark_candidates()
-            good, _, bad = progress.bounds(self._names)
-            if good.packages != bad.packages:
-                below = CulpritSearch(self._tracer, *map(self._side, (self._names[0], good.side, bad.side)))
-                guilty = below.packages(good.commit == bad.commit)
-                workaround = below.workaround() if "torch" in bad.packages else {}
-            if self._tracer.target.verdict in (Outcome.REGRESSED, Outcome.CHANGED):
-                explanation = self._explain(good, bad)
-            finished = True
+            if first.package and last.package and not last.repeats:
+                plain = replace(last, package=None, label="")
+                self._commits = CommitSearch(
+                    last.package, first.package.commit, last.package.commit, plain, self._tracer, self._sides
+                )
+                self._within_commits(self._commits)
+            else:
+                self._between_builds()
         except OutOfTime:
             self._runtime.console.line("The time for bisecting is spent")
-        good, untested, bad = progress.bounds(self._names)
+            return self._result(finished=False)
+        return self._result(finished=True)
+
+    def _within_commits(self, commits: CommitSearch) -> None:
+        commits.run()
+        self._culprit.packages = [self._halving.names[0].partition(":")[0]]
+        if commits.halving:
+            self._halving = commits.halving
+            self._explain()
+            self._find_files(self._culprit.packages)
+        for ends in (halving.ends for halving in commits.tried if halving.ends and not self._evidence):
+            self._read_evidence(ends.verdicts[:1], Stored(ends.folders[1], ends.head))
+
+    def _between_builds(self) -> None:
+        self._halving.mark_ends(self._series)
+        self._halving.halve()
+        self._explain()
+        good, _, bad = self._halving.bounds
+        if good.packages != bad.packages:
+            packages = self._below.packages(good.commit == bad.commit)
+            self._workaround = self._below.workaround() if "torch" in bad.packages else {}
+            self._culprit.packages = packages
+        if (not self._culprit.packages and good.commit != bad.commit) or is_spread(
+            self._tracer.target, len(self._tracer.progress.marks), self._explanation
+        ):
+            return
+        files = self._find_files(self._culprit.packages)
+        if files.guilty:
+            self._culprit.packages = self._below.owners_of(files.guilty) or self._culprit.packages
+        if len(self._culprit.packages) == 1:
+            try:
+                self._find_commit(self._culprit.packages[0], files)
+            except (BadInput, EnvironmentFailure, NothingToFind) as failure:  # what is known by now still holds
+                self._commits, self._note = None, f"Its commits were not bisected: {str(failure).splitlines()[0]}."
+
+    @cached_property
+    def _below(self) -> CulpritSearch:
+        """Once the first bad candidate is known."""
+        halving, (good, _, bad) = self._halving, self._halving.bounds
+        return CulpritSearch(halving.tracer, halving.good_end, halving.side(good.side), halving.side(bad.side))
+
+    def _explain(self) -> None:
+        if (target := self._halving.tracer.target).verdict in (Outcome.REGRESSED, Outcome.CHANGED):
+            base, head = self._halving.last_step()
+            verdicts = [v for v in head.run.verdicts if (v.title, v.metric) == (target.title, target.metric)]
+            self._explanation = explain_runs(base, head, verdicts, self._runtime)
+            self._read_evidence(verdicts, base, head)
+
+    def _read_evidence(self, verdicts: Sequence[Verdict], *runs: Stored) -> None:
+        self._evidence += [one for run in runs for v in verdicts for one in witness(run, v, self._runtime).evidence[:1]]
+
+    def _find_files(self, packages: Sequence[str]) -> Files:
+        cases = self._explanation.cases if self._explanation else []
+        functions = (each for one in self._evidence if one.call_graph for each in one.call_graph.functions.items())
+        ran = [file_of(key) for key, function in functions if function.origin is Origin.PACKAGE]
+        try:
+            files = self._below.files(packages, [each.file for case in cases for each in case.functions], ran)
+        except ProvesNothing as failure:
+            self._runtime.console.warn(f"no single files are tried, as {failure}")
+            return Files([], False)
+        self._culprit.files = files.guilty
+        return files
+
+    def _find_commit(self, name: str, files: Files) -> None:
+        halving, runtime, (good, _, bad) = self._halving, self._runtime, self._halving.bounds
+        sides = [halving.side(step.side) for step in (good, bad)]
+        specs = specs_of(self._asked, runtime) if self._asked and self._asked.env else []
+        if not (package := source_of(name, [*specs, *(s.plan.spec.file for s in sides[::-1] if s.plan.spec)], runtime)):
+            self._note = f"To bisect its commits, give --source {name}=REPOSITORY."
+            return
+        builds = [Installed.of(name, side.environment, runtime) for side in sides]
+        if "://" in package.repo and not all(
+            b.commit or (b.version and not Version(b.version).is_devrelease) for b in builds
+        ):
+            raise BadInput(f"a build of {name} does not name its commit")  # not worth a download of gigabytes
+        history = PackageHistory(package, runtime, self._tracer.seconds_left())
+        old, new = map(history.commits_of, builds)
+        if not (old and new):
+            raise BadInput(f"no commit of {package.repo} is known to be {name} {builds[bool(old)].version}")
+        package.files = files.guilty
+        self._commits = CommitSearch(package, old[-1], new[0], halving.candidates[good.side], self._tracer, self._sides)
+        self._commits.run(files.are_ruled_out)
+
+    def _suspects(self, commits: CommitSearch) -> list[Suspect]:
+        cases = self._explanation.cases if self._explanation else []
+        clues = [self._halving.progress.only, *(cause.name for case in cases for cause in case.causes)]
+        clues += [clue for one in self._evidence for clue in clues_in(one)]
+        left = {commit.sha: (commit.subject, list(commit.before)) for commit in commits.left}
+        on_cpu = bool(self._evidence) and self._evidence[0].device == "cpu"
+        return [Suspect(commit=sha, subject=left[sha][0]) for sha in likeliest_first(left, clues, on_cpu)]
+
+    def _result(self, finished: bool) -> Bisection:
+        progress, culprit, (good, untested, bad) = (
+            self._halving.progress,
+            self._culprit.model_copy(),
+            self._halving.bounds,
+        )
         commit = bad.commit if bad.commit != good.commit else None
+        subject = commit and git(self._runtime, "log", "-1", "--format=%s", commit)
+        commits, suspects = self._commits, []
+        if commits and commits.commit:
+            culprit.commit, subject = commits.commit.sha, commits.commit.subject
+        elif commits:
+            suspects = self._suspects(commits)
+        elif not (untested or culprit.packages):
+            culprit.commit = commit
+        culprit.setting = ", ".join(self._workaround) or None
+        inner = (halving.progress for halving in commits.tried if halving is not self._halving) if commits else ()
+        trials = [trial.model_copy(update={"side": name}) for name, trial in progress.trials.items()]
         return Bisection(
             last_good=good,
             first_bad=bad,
             untested=untested,
-            packages=differing_packages(good.packages, bad.packages),
+            packages=differing_packages(good.packages, bad.packages) if good.packages else {},
             commits=commit_range(good.torch_commit, bad.torch_commit),
             traced=progress.target,
-            steps=[Trial(side=n, mark=mark, reason=progress.steps[n].reason) for n, mark in progress.marks.items()],
-            trials=[trial.model_copy(update={"side": name}) for name, trial in progress.trials.items()],
+            steps=_steps(progress),
+            trials=trials + [step for each in inner for step in _steps(each)],
             finished=finished,
-            culprit=Culprit(packages=guilty, setting=", ".join(workaround) or None),
-            workaround=workaround,
-            explanation=explanation,
-            subject=commit and git(self._runtime, "log", "-1", "--format=%s", commit),
+            culprit=culprit,
+            workaround=self._workaround,
+            explanation=self._explanation,
+            subject=subject,
+            suspects=suspects,
+            note=commits.note if commits else self._note,
         )
 
-    def _side(self, name: str) -> Side:
-        if name not in self._sides:
-            self._tracer.seconds_left()
-            [side] = self._rivals.prepare([self._workbench.plan(self._candidates[name])])
-            if name.startswith("git:") and name != self._names[0]:
-                require_one_torch(self._side(self._names[0]), side)
-            self._sides[name] = side
-        return self._sides[name]
 
-    def _mark_candidates(self) -> None:
-        progress, good_end = self._progress, self._side(self._names[0])
-        if not progress.target:
-            self._mark_ends(self._names[0], self._names[-1])
-        while name := progress.next_candidate(self._names):
-            mark, step = self._tracer.mark(good_end, name, functools.partial(self._side, name), must_fail_alike=False)
-            progress.marks[name], progress.steps[name] = mark, step
-            self._tracer.note(f"{name} is {mark}: {step.reason}")
-
-    def _mark_ends(self, good: str, bad: str) -> None:
-        progress, ends = self._progress, self._tracer.measure(self._side(good), self._side(bad))
-        if not (target := choose_target(ends, self._series)):
-            if any(verdict.verdict is Outcome.INCONCLUSIVE for verdict in ends.verdicts):
-                self._tracer.give_up_if_hurried()
-            said = "; ".join(f"{v.case}: {v.verdict} ({v.reason})" for v in ends.verdicts[:3]) or "no case ran"
-            raise NothingToFind(f"{bad} is not worse than {good}, so there is nothing to find: {said}")
-        progress.target, [progress.only] = target, _measuring_case(ends.base, target)
-        progress.marks |= {good: Mark.GOOD, bad: Mark.BAD}
-        progress.steps[good] = step_of("the good end", ends.base)
-        progress.steps[bad] = step_of(target.reason, ends.head, ends.base.id)
-        self._tracer.note(f"Tracing {target.case}, {target.metric or 'its failure'}: {target.reason}")
-
-    def _explain(self, good: Step, bad: Step) -> Explanation:
-        """The last good and the first bad, side by side, unless a step has already measured them so."""
-        folders = [self._runtime.settings.results / str(name) for name in (bad.against, bad.run)]
-        if good.side != self._names[0] or not all((folder / RECORD).exists() for folder in folders):
-            folders = list(self._tracer.measure(self._side(good.side), self._side(bad.side)).folders)
-        base, head = (open_run(folder, self._runtime) for folder in folders)
-        target = self._tracer.target
-        verdicts = [v for v in head.run.verdicts if (v.title, v.metric) == (target.title, target.metric)]
-        return explain_runs(base, head, verdicts, self._runtime)
+def _steps(progress: Progress) -> list[Trial]:
+    return [Trial(side=name, mark=mark, reason=progress.steps[name].reason) for name, mark in progress.marks.items()]

@@ -7,9 +7,9 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-from nightbench.envs.trees import build_inputs, holds_programs, is_compiled, is_part_of, is_program
+from nightbench.envs.trees import build_inputs, holds_programs, is_compiled, is_part_of, is_program, is_version_file
 from nightbench.measure.own_code.differences import Differences, modules_of, packages_built_by, tracked_files
-from nightbench.measure.own_code.loaded import Witness, is_version_file
+from nightbench.measure.own_code.loaded import Witness
 from nightbench.measure.sides import Side
 from nightbench.measure.source import ignored_paths
 from nightbench.workloads.placeholders import build_commands

@@ -12,13 +12,18 @@ from nightbench.model.verdict import differing_packages
 from nightbench.workloads.placeholders import UsersWorkload, build_commands
 
 
+class ProvesNothing(BadInput):
+    """The two sides did not run the code in which they differ."""
+
+
 def witnesses(sides: Sequence[Side]) -> list[Witness]:
     cases = [case for case in sides[-1].plan.cases if isinstance(case.workload, UsersWorkload)]
     if not any(side.plan.tree.is_copy or build_commands(case.suite) for side in sides for case in cases):
         return list(map(Witness, sides))
     differing = differing_packages(sides[0].environment.inventory.packages, sides[-1].environment.inventory.packages)
     # A package that the side built is its own. One that differs between the sides is what is compared.
-    return [Witness(side, True, modules_of({*packages_built_by(side), *differing}, side)) for side in sides]
+    laid = {name for side in sides if side.environment.overlay for name in side.environment.overlay.modules}
+    return [Witness(side, True, modules_of({*packages_built_by(side), *differing}, side) | laid) for side in sides]
 
 
 class OwnCodeCheck:
@@ -34,13 +39,13 @@ class OwnCodeCheck:
         if not self._is_done and any(witness.loaded for witness in self._differences.both):
             self._is_done = True
             if problem := next(self._problems(), None):
-                raise BadInput(f"the comparison would prove nothing: {problem}")
+                raise ProvesNothing(f"the comparison would prove nothing: {problem}")
 
     def _problems(self) -> Iterator[str]:
         rules = [imports.hidden_packages]
         if self._differences.copies:
             rules = [builds.lacking_products, builds.uses_of_the_working_tree, imports.installed_modules]
             rules += [builds.one_build_for_both, builds.built_elsewhere, imports.installed_projects, builds.unbuilt]
-        for rule in rules:
+        for rule in (*rules, imports.unused_overlays):
             yield from rule(self._differences)
         yield from self._servers.shared()

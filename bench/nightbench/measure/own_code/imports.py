@@ -8,9 +8,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from nightbench.envs.trees import is_compiled, is_part_of
+from nightbench.envs.trees import is_compiled, is_part_of, is_version_file
 from nightbench.measure.own_code.differences import Differences, modules_of
-from nightbench.measure.own_code.loaded import Witness, is_version_file
+from nightbench.measure.own_code.loaded import Witness
 from nightbench.model.verdict import differing_packages
 
 _HOW_TO_IMPORT = 'Put its folder on PYTHONPATH in the suite\'s [env], or use --env with `install = ["."]` in the spec'
@@ -87,3 +87,19 @@ def hidden_packages(differences: Differences) -> Iterator[str]:
             f"the sides differ in the installed {name}, and both import {own[name]} instead. "
             "Compare two commits with git:REF, or move the benchmarks out of the project"
         )
+
+
+def unused_overlays(differences: Differences) -> Iterator[str]:
+    """Files that are laid over a package reach a case only through PYTHONPATH."""
+    for witness in differences.both:
+        if not ((overlay := witness.side.environment.overlay) and witness.loaded):
+            continue
+        label, folder = witness.side.label, overlay.folder.resolve()
+        own = {path: name for path, name in witness.modules.items() if name in overlay.modules}
+        for path in (path for path in own if not (Path(path).is_relative_to(folder) or is_compiled(Path(path)))):
+            yield f"{label} takes {own[path]} from {path}. For the project's own commits, use git:REF"
+        if not all(loaded.was_watched for loaded in witness.loaded.values()):
+            yield f"{label} may take {overlay.modules[0]} from the environment as it is. {_HOW_TO_WATCH}"
+        is_imported = any(set(overlay.modules).intersection(each.modules.values()) for each in differences.both)
+        if overlay.package and not is_imported and len(differences.cases) == len(witness.side.plan.runnable):
+            yield f"no case imports {overlay.package.name}"

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from nightbench.base.launch import PACKAGE
 from nightbench.envs.jobs import STARTUP
-from nightbench.envs.trees import Tree, is_compiled, is_part_of
+from nightbench.envs.trees import Tree, is_compiled, is_part_of, is_version_file
 from nightbench.measure.sides import Side
 from nightbench.measure.source import fingerprint
 from nightbench.model.run import CodeRecord
@@ -17,12 +17,6 @@ from nightbench.workloads.base import Case, CaseContext
 from nightbench.workloads.placeholders import UsersWorkload
 
 _BENCHMARK_FOLDERS = ("bench", "perf", "test", "suite")  # parts of their names
-_VERSION_FILES = ("_version.py", "version.py", "__version__.py")
-
-
-def is_version_file(path: Path) -> bool:
-    """A build writes it, and it has no bearing on speed."""
-    return path.name in _VERSION_FILES
 
 
 @dataclass
@@ -37,6 +31,11 @@ class Loaded:
     programs: set[Path] = field(default_factory=set)  # and libraries, wherever they lie
     data: set[Path] = field(default_factory=set)  # files of the working tree that were read
     replaced: set[str] = field(default_factory=set)  # modules of the project's that won over an installed one
+
+    def files_by_module(self) -> set[str]:
+        """Its Python files, relative to the folder on the path that holds them."""
+        modules = ((path, name.replace(".", "/")) for path, name in self.modules.items() if path.endswith(".py"))
+        return {f"{name}/__init__.py" if path.endswith("/__init__.py") else f"{name}.py" for path, name in modules}
 
     def read(self, report: Path) -> None:
         lines = [[*line.split("\t", 2), "", ""][:3] for line in os.fsdecode(report.read_bytes()).splitlines()]
@@ -107,6 +106,7 @@ class Witness:
             return self._records[case.title]
         self.loaded[case.title] = loaded = Loaded(case.workload.named_paths(case, context))
         loaded.read(self._report())
+        self.side.imported.update(loaded.files_by_module())
         top = self.tree.top.resolve()
         own = {path for path in loaded.files if is_part_of(path, top)}
         benchmark = {self.name_of(path): fingerprint(path) for path in sorted(self._benchmark_files(loaded, own))}

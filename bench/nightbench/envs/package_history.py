@@ -1,0 +1,203 @@
+"""The git history of an installed package: its commits, their files, and which commit a build was made from.
+
+A repository on this machine is only read. Any other is fetched into the cache, without the contents of its files until
+a commit is used.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from nightbench.base import files
+from nightbench.base.errors import BadInput, EnvironmentFailure
+from nightbench.envs.build import temporary_folder
+from nightbench.envs.checkouts import Repository
+from nightbench.envs.overlays import Installed, can_be_laid_over, files_in
+from nightbench.envs.trees import NATIVE_SOURCES, is_version_file
+from nightbench.guard.runtime import Runtime
+from nightbench.model.run import PackageAt
+from nightbench.specs.envspec import Checkout
+
+# A nightly is one commit on the `nightly` branch: the tree of a commit on main, which its message names.
+NIGHTLY_MESSAGE = re.compile(r"nightly release \(([0-9a-f]{40})\)")
+_NO_PART_OF_A_BUILD = re.compile(
+    r"(^|/)(tests?|docs?|benchmarks?|suites|envspecs|examples?|\.[\w-]+)/|\.(md|rst|pyi)$|(^|/)(\.[\w.-]+|[A-Z_-]+)$"
+    r"|^(?!CMakeLists)[^/]*\.(txt|ini|ya?ml|json|cff)$"
+)
+_GENERATORS = ("torchgen/",)  # installed Python that writes the native code
+_MOST_SEARCHED = 5000  # commits, for the one that has a build's files
+_CHANGE = re.compile(r":\d+ \d+ (\w+) \w+ \w+\0([^\0]+)")
+
+
+@dataclass(frozen=True)
+class Commit:
+    sha: str
+    parents: list[str]
+    subject: str
+    before: dict[str, str]  # for each path that it changes, the blob that was there
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where in its repository a package's modules lie."""
+
+    folders: Mapping[str, str]  # by top-level name, as in `torch` or `six.py`
+    is_compiled: bool
+
+    def installed_name(self, path: str) -> str | None:
+        """Relative to site-packages. None unless the file can be laid over a build."""
+        inside = (top + path[len(at) :] for top, at in self.folders.items() if f"{path}/".startswith(f"{at}/"))
+        return next(inside, None) if not self.is_compiled or can_be_laid_over(path) else None
+
+    def needs_a_build(self, path: str) -> bool:
+        is_python = self.installed_name(path) and not path.startswith(_GENERATORS)
+        return self.is_compiled and not (is_python or _NO_PART_OF_A_BUILD.search(path))
+
+
+class PackageHistory(Repository):
+    def __init__(self, package: PackageAt, runtime: Runtime, seconds: float = math.inf) -> None:
+        """A fetch may take `seconds`."""
+        super().__init__(Checkout(repo=package.repo), runtime, with_lfs=False)
+        self._name, self._seconds, self._is_local = package.name, seconds, package.repo.startswith("/")
+        self._folder = (
+            Path(self._url)
+            if self._is_local
+            else runtime.settings.cache_dir / "sources" / files.short_digest(self._url)
+        )
+        self._files: dict[str, dict[str, str]] = {}
+        if self._is_local and not (self._folder.is_dir() and self._run(self._folder, "rev-parse", "--git-dir").ok):
+            raise BadInput(f"the source of {package.name}, {self._folder}, is no git repository")
+
+    def _read(self, *arguments: str, **variables: str) -> str:
+        if not (finished := self._run(self._folder, *arguments, variables=variables)).ok:
+            raise EnvironmentFailure(f"cannot read the history of {self._name}:\n{finished.last_lines(6)}")
+        return finished.stdout
+
+    def find(self, ref: str) -> str | None:
+        """The commit that a ref names today, if the repository has it."""
+        name, steps = re.split(r"(?=[~^])|$", ref, maxsplit=1)
+        # A CI checkout has the other branches only as origin's.
+        names = [name, f"origin/{name}"] if self._is_local else self._fetch(name)
+        asked = (
+            ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{each}{steps}^{{commit}}") for each in names
+        )
+        return next(filter(None, (self._run(self._folder, *words).stdout.strip() for words in asked)), None)
+
+    def resolve_ref(self, ref: str) -> str:
+        if commit := self.find(ref):
+            return commit
+        raise BadInput(f"{self._name}:{ref}: {self._url} has no such branch, tag or commit. Is it a shallow clone?")
+
+    def _fetch(self, name: str) -> list[str]:
+        """Returns what the ref is called in our copy."""
+        own, say = f"refs/fetched/{files.short_digest(name)}", self._runtime.console.say
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with files.locked(self._folder / "nightbench.lock", lambda: say(f"waiting for another fetch of {self._url}")):
+            self._read("init", "--quiet", "--bare")
+            self._read("config", "remote.origin.url", self._url)
+            is_known = re.fullmatch(r"[0-9a-f]{40}", name) and self._run(self._folder, "show-ref", own).ok
+            if is_known or self._runtime.settings.offline:
+                return [own, name]
+            say(f"fetching {name} from {self._url}")
+            fetch = ("fetch", "--quiet", "--filter=blob:none", "--no-tags", "--end-of-options", "origin")
+            timeout = min(self._seconds, 7200)
+            if (finished := self._run(self._folder, *fetch, f"+{name}:{own}", timeout=timeout)).ok:
+                return [own]
+            is_missing = re.search("couldn't find remote ref|not our ref|unadvertised|invalid refspec", finished.output)
+            if is_missing and re.fullmatch(r"[0-9a-f]{6,40}", name):  # a server does not expand an abbreviation
+                self._run(
+                    self._folder, *fetch, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", timeout=timeout
+                )
+                return [name]
+            if not is_missing:
+                raise EnvironmentFailure(f"cannot fetch {self._url}: {finished.last_lines(1) or finished.ending}")
+        return []
+
+    def files_at(self, commit: str) -> dict[str, str]:
+        """The blob of each path."""
+        if commit not in self._files:
+            listing = self._read("ls-tree", "-r", "-z", "--full-tree", commit)
+            self._files[commit] = {path: blob for blob, path in re.findall(r"(\w+)\t([^\0]+)", listing)}
+        return self._files[commit]
+
+    def differing(self, one: str, other: str) -> list[str]:
+        return sorted({path for path, _ in self.files_at(one).items() ^ self.files_at(other).items()})
+
+    def layout(self, commit: str, installed: Installed) -> Layout:
+        """Each module is taken to be the least nested one of its name."""
+        paths, folders = sorted(self.files_at(commit), key=lambda path: path.count("/")), {}
+        guessed = self._name.replace("-", "_")
+        for top in installed.places or (guessed, f"{guessed}.py"):
+            ending = f"/{top}" if top.endswith(".py") else f"/{top}/__init__.py"
+            if path := next((path for path in paths if f"/{path}".endswith(ending)), None):
+                folders[top] = path.removesuffix("/__init__.py")
+        if not folders:
+            raise BadInput(f"{self._url} has no module of the package {self._name} at {commit[:10]}")
+        has_sources = any(path.endswith(NATIVE_SOURCES) and not _NO_PART_OF_A_BUILD.search(path) for path in paths)
+        return Layout(folders, installed.is_compiled if installed.places else has_sources)
+
+    def export(self, commit: str, layout: Layout) -> dict[str, Path]:
+        """Writes the package's files to a temporary folder. Returns them by their installed names."""
+        folder, found = temporary_folder(self._runtime), dict[str, Path]()
+        for top, at in layout.folders.items():
+            tree = at.rpartition("/")[0] if top.endswith(".py") else at
+            (target := folder / top).mkdir()
+            words = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false", f"--work-tree={target}")
+            index = {"GIT_INDEX_FILE": f"{target}.index"}
+            self._read(*words, "read-tree", "-u", "--reset", "--no-recurse-submodules", f"{commit}:{tree}", **index)
+            found |= files_in({top: target / top if top.endswith(".py") else target})
+        return {name: path for name, path in found.items() if not layout.is_compiled or can_be_laid_over(name)}
+
+    def log(self, *what: str) -> Iterator[Commit]:
+        """By first parents, the newest first."""
+        words = ("log", "--first-parent", "-m", "--raw", "--no-abbrev", "--no-renames", "--no-show-signature", "-z")
+        for entry in self._read(*words, "--no-relative", "--format=%x01%H %P%x02%s", *what).split("\1")[1:]:
+            commits, _, rest = entry.partition("\2")
+            subject, _, changes = rest.partition("\0")
+            before = {path: blob for blob, path in _CHANGE.findall(changes)}
+            yield Commit(commits.split()[0], commits.split()[1:], subject, before)
+
+    def commits_of(self, installed: Installed) -> list[str]:
+        """Those that a build may have been made from, the newest first: the one that it names, those that have its
+        Python files, or else the one with its version's tag.
+        """
+        if installed.commit and (named := self.find(installed.commit)):
+            on_main = NIGHTLY_MESSAGE.search(self._read("log", "-1", "--format=%B", named))
+            return [(on_main and self.find(on_main[1])) or named]
+        version = installed.version.partition("+")[0]
+        tags = (self.find(f"refs/tags/{start}{version}") for start in ("v", "") if version)
+        return self._with_the_files_of(installed) or [tag for tag in tags if tag][:1]
+
+    def _with_the_files_of(self, installed: Installed) -> list[str]:
+        if not (installed.places and (head := self.find("HEAD"))):
+            return []
+        layout, found = self.layout(head, installed), list[str]()
+        own = {name: _blob_of(path) for name, path in files_in(installed.places).items() if _tells_a_commit(path)}
+
+        def judged(blobs: Mapping[str, str]) -> dict[str, bool]:
+            names = ((layout.installed_name(path), blob) for path, blob in blobs.items())
+            return {name: own[name] == blob for name, blob in names if name in own and name}
+
+        is_same = judged(self.files_at(head))
+        for commit in self.log(f"--max-count={_MOST_SEARCHED}", head):
+            if is_same and all(is_same.values()):
+                found.append(commit.sha)
+            elif found:
+                break
+            is_same |= judged(commit.before)
+        return found
+
+    def installed_names(self, commits: Collection[str], layout: Layout) -> set[str]:
+        return {name for commit in commits for name in map(layout.installed_name, self.files_at(commit)) if name}
+
+
+def _tells_a_commit(path: Path) -> bool:
+    return path.suffix == ".py" and not is_version_file(path)
+
+
+def _blob_of(path: Path) -> str:
+    content = path.read_bytes()
+    return hashlib.sha1(b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest()

@@ -1,0 +1,181 @@
+"""`bisect` and `compare` on the files and the commits of a small package."""
+
+import pytest
+
+from nightbench.investigate.bisection.culprit import _bringing_the_change
+from nightbench.judge.causes.suspects import likeliest_first
+from nightbench.model.bisection import Bisection, Mark
+from support.quick_sides import cost_suite
+from support.toy import SOURCE, Toy, contents
+
+pytestmark = [pytest.mark.usefixtures("few_pairs"), pytest.mark.in_process]
+SLOW = {"src/toy/a.py": "cost = lambda: 25\n"}
+
+
+@pytest.fixture
+def suite(project):
+    return [*cost_suite(project, "import toy; COST = toy.cost()"), "--json"]
+
+
+def spec_for(project, toy, python):
+    source = {"repo": str(toy.repo), "build": ["{python}", "build.py", str(toy.builds)]}
+    project.write("envspecs/toy.toml", {"from": f"venv:{python.parents[1]}", "source": {"toy": source}})
+    return "--env=toy"
+
+
+@pytest.mark.slow
+def test_two_builds_of_one_version_lead_to_the_files_and_the_commit(project, suite):
+    toy = Toy(project.folder)
+    good = toy.install("good")
+    toy.harmless(2)
+    guilty = toy.commit(
+        "Share the cost", {"src/toy/a.py": "from .c import cost\n", "src/toy/c.py": "cost = lambda: 25"}
+    )
+    toy.commit("Reword a", {"src/toy/a.py": "from .c import cost  # more\n"})
+    bad = toy.install("bad")
+    toy.harmless(1)
+    before = contents(good) | contents(bad)
+    result = project.invoke("bisect", f"--good={good}", f"--bad={bad}", f"--source=toy=file://{toy.repo}", *suite)
+    found = result.expect(0, "The files that bring it: toy/a.py, toy/c.py", f"The commit of toy: {guilty}").json
+    assert found["culprit"] == {
+        "packages": ["toy"],
+        "setting": None,
+        "commit": guilty,
+        "files": ["toy/a.py", "toy/c.py"],
+    }
+    assert "skipped" in {trial["mark"] for trial in found["trials"]}  # a.py alone does not import
+    assert Bisection.model_validate(found).as_json() == found
+    assert (contents(good) | contents(bad) == before, project.leftovers()) == (True, [])
+
+
+@pytest.mark.slow
+def test_a_commit_inside_a_merged_branch_is_found_past_one_that_does_not_import(project, suite):
+    toy = Toy(project.folder)
+    python = toy.install("python")
+    toy.commit("Break it", {"src/toy/unused.py": "import nothing\n"})
+    toy.commit("Mend it", {"src/toy/unused.py": ""})
+    toy.git("switch", "--quiet", "--create", "feature")
+    guilty = toy.commit("Slow it", SLOW)
+    toy.harmless(1, "src/toy/b.py")
+    toy.git("switch", "--quiet", "main")
+    toy.harmless(1)
+    toy.git("merge", "--quiet", "--no-edit", "feature")
+    ends = [f"--good=toy:{toy.first[:8]}", "--bad=toy:main", "--source=toy=../toy"]
+    found = project.invoke("bisect", f"--python={python}", *ends, *suite).expect(0, "Slow it").json
+    assert found["culprit"] == {"packages": ["toy"], "setting": None, "commit": guilty, "files": ["toy/a.py"]}
+    assert (found["first_bad"]["side"], toy.git("status", "--porcelain")) == (f"toy:{guilty}", "")
+
+
+@pytest.mark.slow
+def test_native_commits_are_built_once_or_else_listed(project, suite):
+    toy = Toy(project.folder, is_native=True)
+    python = toy.install("python")
+    toy.harmless(1, "csrc/cost.c")
+    toy.harmless(2)
+    guilty = toy.commit("Raise the cost", {"csrc/cost.c": SOURCE % (25, "cost")})
+    toy.harmless(1, "csrc/other.c")
+    toy.harmless(1, "docs/page.md")
+    ends = [f"--good=toy:{toy.first}", "--bad=toy:HEAD", *suite]
+    listed = project.invoke("bisect", f"--python={python}", f"--source=toy={toy.repo}", *ends)
+    found = listed.expect(0, "The Python files are ruled out", "3 commits left").json
+    assert (found["culprit"]["commit"], guilty in [each["commit"] for each in found["suspects"]]) == (None, True)
+    found = project.invoke("bisect", spec_for(project, toy, python), *ends).expect(0).json
+    assert (found["culprit"]["commit"], found["culprit"]["files"]) == (guilty, [])
+    built = toy.builds.read_text().split()
+    project.invoke("compare", "--env=toy", f"--base=toy:{guilty}~1", f"--head=toy:{guilty}", *suite).expect(9)
+    assert toy.builds.read_text().split() == built == list(dict.fromkeys(built))
+
+
+@pytest.mark.slow
+def test_a_python_commit_of_a_native_package_needs_no_build(project, suite):
+    toy = Toy(project.folder, is_native=True)
+    python = toy.install("python")
+    toy.harmless(1, "csrc/cost.c")
+    guilty = toy.commit("Slow it", SLOW)
+    toy.harmless(1)
+    found = project.invoke(
+        "bisect", spec_for(project, toy, python), f"--good=toy:{toy.first}", "--bad=toy:HEAD", *suite
+    )
+    assert (found.expect(0).json["culprit"]["commit"], toy.builds.exists()) == (guilty, False)
+
+
+@pytest.mark.slow
+def test_python_that_needs_newer_native_code_is_not_blamed_for_failing(project, suite):
+    toy = Toy(project.folder, is_native=True)
+    python = toy.install("python")
+    toy.commit("Rename", {"csrc/cost.c": SOURCE % (5, "price"), "src/toy/b.py": "from ._native import price as cost"})
+    guilty = toy.commit("Slow it", SLOW)
+    found = project.invoke(
+        "bisect", spec_for(project, toy, python), f"--good=toy:{toy.first}", "--bad=toy:HEAD", *suite
+    )
+    assert (found.expect(0).json["culprit"]["commit"], found.json["culprit"]["files"]) == (guilty, ["toy/a.py"])
+
+
+@pytest.mark.slow
+def test_a_commit_is_a_side_and_its_run_and_its_lock_repeat_it(project, suite):
+    toy = Toy(project.folder)
+    python = toy.install("python")
+    toy.commit("Make a package of a", {"src/toy/a.py": None, "src/toy/a/__init__.py": "cost = lambda: 25"})
+    flags = [f"--source=toy={toy.repo}", *suite]
+    found = (
+        project.invoke("compare", f"--python={python}", f"--base={python}", "--head=toy:main", *flags).expect(9).json
+    )
+    again = project.invoke("compare", f"--base={found['base']}", f"--head={found['head']}", *suite).expect(9).json
+    assert [each["verdicts"][0]["ratio"] for each in (found, again)] == pytest.approx([3, 3])
+    assert "[lock.package]" in (project.results / found["head"] / "lock").read_text()
+    newer = toy.install("newer")  # its folder a/ would hide the older a.py
+    found = project.invoke("compare", f"--python={newer}", "--base=toy:main~1", *flags).expect(9).json
+    assert found["verdicts"][0]["ratio"] == pytest.approx(3)
+
+
+@pytest.mark.slow
+def test_what_would_not_measure_the_commit_is_refused(project, suite):
+    toy = Toy(project.folder, is_native=True)
+    given = [f"--python={toy.install('python')}", f"--source=toy={toy.repo}"]
+    toy.commit("Raise the cost", {"csrc/cost.c": SOURCE % (25, "cost")})
+    toy.commit("Slow it", SLOW)
+    project.invoke("compare", *given, "--base=toy:HEAD~2", "--head=toy:HEAD", *suite).expect(
+        2, "csrc/cost.c", "`build`"
+    )
+    project.invoke("compare", *given, "--base=toy:HEAD", *suite).expect(2, "csrc/cost.c")
+    sides = [*given, "--base=toy:HEAD~1", "--head=toy:HEAD"]
+    project.invoke("compare", *sides, *project.script_suite("other", "pass")).expect(2, "no case imports toy")
+    project.write("suites/alone.toml", {"workload": "command", "run": ["{python}", "-I", "-c", "import toy"]})
+    project.invoke("compare", *sides, "--suite=alone").expect(2, "cannot be watched")
+    project.write("toy/__init__.py", "cost = lambda: 1")
+    project.invoke("compare", *sides, *suite).expect(2, "use git:REF")
+
+
+def test_bad_sources_and_refs_are_named(project, suite):
+    toy = Toy(project.folder)
+    source = f"--source=toy={toy.repo}"
+    for flags, words in [
+        (["--good=toy:main", "--bad=toy:main"], "--source toy=REPOSITORY"),
+        (["--good=toy:main", "--bad=toy:main", "--source=toy"], "PACKAGE=REPOSITORY"),
+        (["--good=toy:main", "--bad=toy:main", "--source=toy=nowhere"], "is no git repository"),
+        (["--good=toy:main", "--bad=toy:--all", source], "no such branch"),
+        (["--good=toy:main", "--bad=toy:main", source], "has no commit that"),
+        (["--good=toy:main", "--bad=git:HEAD", source], "commits of one package"),
+    ]:
+        project.invoke("bisect", *flags, *suite).expect(2, words)
+    project.write("envspecs/x.toml", {"torch": "torch", "source": {"toy": {"build": "pip install ."}}})
+    project.invoke("bisect", "--env=x", "--good=toy:a", "--bad=toy:b", *suite).expect(2, "would change the environment")
+
+
+def test_files_that_do_not_run_together_are_tried_as_far_as_they_do():
+    def mark(names):
+        if "broken" in names or ("slow" in names and "helper" not in names):
+            return Mark.SKIPPED
+        return Mark.BAD if "slow" in names else Mark.GOOD
+
+    assert _bringing_the_change(["slow", "broken", "helper"], mark) == ["helper", "slow"]
+    assert _bringing_the_change(["broken", "helper"], mark) == []
+
+
+def test_the_likeliest_commit_shares_a_rare_word_with_what_the_case_runs():
+    commits = {
+        "other": ("Tidy the loops", ["aten/src/ATen/native/Sorting.cpp"]),
+        "gpu": ("Speed up tril", ["aten/src/ATen/native/cuda/TriangularOps.cu"]),
+        "cpu": ("Speed up tril", ["aten/src/ATen/native/TriangularOps.cpp"]),
+    }
+    assert likeliest_first(commits, ["aten::tril", "apply_triu_tril"], on_cpu=True) == ["cpu", "other", "gpu"]
