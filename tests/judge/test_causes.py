@@ -159,3 +159,47 @@ def test_other_work_is_named_where_a_crowded_machine_spoils_the_profile():
     head = evidence(op("mm", 2, dtypes="float64"), op("gelu", 3), FORWARD)
     [cause] = explain(BASE, head, ratio=4.4).causes
     assert (cause.text, cause.share) == ("aten::mm runs in float64 instead of float32", None)
+
+
+def symbol(name, ms, library="libtorch_cpu", size=100, vectors=0):
+    row = {"within": "aten::gelu", "library": library, "name": name, "size": size, "seconds": ms / 1e3}
+    return row | {"samples": 20 * ms, "vector_samples": {256: vectors}}
+
+
+@pytest.mark.parametrize(
+    ("symbols", "words"),
+    [
+        ([symbol("gelu_kernel", 9)], "it runs gelu_kernel in libtorch_cpu as before"),
+        ([symbol("gelu_kernel", 9, size=900)], "other machine code, of 900 bytes instead of 100"),
+        ([symbol("erff", 9, "libm")], "erff in libm runs in place of gelu_kernel in libtorch_cpu"),
+        ([symbol("gelu_kernel", 9, vectors=90)], "50% of its time is in AVX2 instructions instead of 0%"),
+        ([], "is not known, as there are too few samples"),
+    ],
+)
+def test_a_slower_operator_comes_with_what_is_known_of_its_native_code(symbols, words):
+    base = evidence(MM, GELU, symbols=[symbol("gelu_kernel", 3)])
+    assert words in explain(base, evidence(MM, op("gelu", 9), symbols=symbols)).causes[0].text
+
+
+def test_a_library_is_named_only_if_the_call_runs_it():
+    def side(version, ms):
+        libraries = {"Math Kernel Library": version, "MKL-DNN": version}
+        return evidence(op("gelu", ms), symbols=[symbol("dnnl_gelu", ms)], libraries=libraries, packages=[])
+
+    versions = explain(side("1", 3), side("2", 9), packages={"torch": ["1", "2"]}).causes[-1]
+    assert versions.text == "the versions differ: torch 1 -> 2, MKL-DNN 1 -> 2"
+
+
+def test_changed_code_names_its_helpers_and_the_new_setting_of_its_generator():
+    old = {f"torch._inductor.config.{name}": 1 for name in ("worker_timeout", "triton.tiles", "cpp.simdlen")}
+    new = dict.fromkeys(old, 2) | {f"torch._inductor.config.{name}": 1 for name in ("a", "b", "c", "cpp.two_steps")}
+    base, head = compiled(5, config=old, helpers=["welford"]), compiled(8, digest="b", config=new, helpers=["sum"])
+    [cause] = explain(base, head).causes
+    assert all(words in cause.text for words in ("no longer calls welford", "now calls sum", "cpp.two_steps is new"))
+    assert not any(words in cause.text for words in ("timeout", "tiles", "config.a "))
+
+
+def test_another_build_of_python_is_a_cause_only_if_all_python_moved():
+    base = evidence(MM, function("forward", 6), build={"interpreter": "3.11 with --with-lto"})
+    head = evidence(MM, function("forward", 9), build={"interpreter": "3.11 with no optimizations"})
+    assert [explain(base, head | {"yardstick": pace}).causes[0].name for pace in (1.5, 1)] == ["interpreter", "forward"]

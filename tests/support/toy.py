@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.wheels import add_wheel
-
 SOURCE = """
     #include <Python.h>
     static PyObject *cost(PyObject *self, PyObject *none) { return PyLong_FromLong(%d); }
@@ -66,10 +64,6 @@ class Toy:
         (about / "METADATA").write_text(f"Name: toy\nVersion: {version}\n")
         (about / "RECORD").write_text("".join(f"toy/{path.name},,\n" for path in (packages / "toy").iterdir()))
         return venv / "bin/python"
-
-    def add_wheel(self, folder, version):
-        paths = (self.repo / "src").rglob("*.py")
-        add_wheel(folder, "toy", version, files={str(p.relative_to(self.repo / "src")): p.read_text() for p in paths})
 
 
 def contents(python):

@@ -60,6 +60,8 @@ def setup(params, device):
         with torch.autocast(device, torch.bfloat16, enabled=params.get("autocast", False)):
             loss = functional.cross_entropy(forward(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward(retain_graph=PLANT == "graph")
+        if PLANT == "clipping":
+            nn.utils.clip_grad_norm_(model.parameters(), 1e9)
         optimizer.step()
         if PLANT == "graph":
             losses.append(loss)

@@ -5,15 +5,18 @@ import json
 import os
 import random
 import signal
+import sys
 import time
 from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from nightbench.base import masking
 from nightbench.history import evidence as stored
-from nightbench.worker import evidence, traces
+from nightbench.worker import evidence, symbols, traces
 from nightbench.worker.calls import Calls
 from nightbench.worker.stacks import Sampler
 from support.needs import shared
@@ -39,6 +42,7 @@ def test_operators_and_the_users_function_are_recorded_and_the_reset_is_not(reco
     found = record(lambda: (fetch_batch(), x @ x.t(), x @ x.t()), reset=x.zero_)
     rows = {row["name"]: row for row in found["operators"]}
     assert [rows["aten::mm"][key] for key in ("count", "dtypes", "shapes")] == [2, "float64, float64", "[4,8], [8,4]"]
+    found["lacks"].pop("native symbols", None)  # perf may not be allowed here
     assert ("aten::zero_" in rows, found["lacks"], found["settings"]["threads"]) == (False, {}, torch.get_num_threads())
     first = found["functions"][0]
     assert (first["name"], first["file"], first["seconds"] > 0.01) == ("fetch_batch", "test_evidence.py", True)
@@ -73,7 +77,7 @@ def test_graph_breaks_and_recompiles_come_with_their_lines(record):
 
 def test_what_cannot_be_had_is_noted_and_raises_nothing(record):
     found = record(lambda: 1 / 0)
-    assert (list(found["lacks"]), "operators" in found, "settings" in found) == (["the profile"], False, True)
+    assert (list(found["lacks"])[-1:], "operators" in found, "settings" in found) == (["the profile"], False, True)
 
 
 @pytest.mark.parametrize("skew", [0, -500, 2000])  # of the GPU's clock against the host's
@@ -138,3 +142,34 @@ def test_the_file_is_masked_and_cut_to_its_limit_least_needed_first(tmp_path):
     for damaged in (path.read_bytes()[:-20], b"text", gzip.compress(b'{"format": 2}')):
         path.write_bytes(damaged)
         assert stored.read(path) is None
+
+
+@pytest.mark.parametrize(
+    ("symbol", "name"),
+    [
+        ("memset", "memset"),
+        ("_ZN2at16CPUGeneratorImpl6randomEv", "CPUGeneratorImpl::random"),
+        ("_ZN2at6nativeL10erf_kernelERNS_18TensorIteratorBaseE.cold", "erf_kernel"),
+        (
+            "_ZN3c1012function_refIFvllEE11callback_fnIZN2at6native12_GLOBAL__N_18tril_cpuIfEEvS4_EUlllE_EEvlll",
+            "tril_cpu",
+        ),
+    ],
+)
+def test_a_symbol_is_named_after_the_kernel_that_its_templates_run(symbol, name):
+    assert symbols._short_name(symbol) == name
+
+
+@given(st.text("_ZNLSTE0123456789abc."))
+def test_any_symbol_gets_a_name(text):
+    assert symbols._short_name(f"_Z{text}")
+
+
+def test_a_tracer_of_the_cases_own_stays_and_the_profile_is_still_taken(record):
+    sys.settrace(tracer := lambda *_: None)
+    try:
+        found = record(lambda: torch.ones(1))
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(None)
+    assert ("Python calls" in found["lacks"], "call_graph" in found, bool(found["operators"])) == (True, False, True)

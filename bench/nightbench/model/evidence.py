@@ -110,7 +110,8 @@ class Calls(Record):
     """Who calls whom in one call. A function's key is FILE:NAME, an operator's its name, and the timer's empty."""
 
     functions: dict[str, Function]
-    edges: list[tuple[str, str, int, int]]  # the caller, the callee, the number of the site, and how often
+    # The caller, the nearest caller that is no wrapper, the callee, the number of the site, and how often.
+    edges: list[tuple[str, str, str, int, int]]
     sites: list[Site]
     has_qualified_names: bool = True  # as Python has from 3.11 on
 

@@ -24,9 +24,9 @@ from .places import GENERATED, OWN, PACKAGE, TIMERS, origin_of, place_of
 
 OPERATOR = re.compile(r"\w+::[\w.]+")
 _MARK = "nightbench: Python"
-_MOST_MARKS, _LONGEST_SOURCE = 100_000, 12_000
+_MOST_MARKS, _MOST_LINES, _LONGEST_SOURCE = 100_000, 3000, 12_000
 _PARTS_OF_A_FUNCTION = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
-_DOCSTRING = re.compile(r'(?ms)^\s*r?""".*?"""$')
+_DOCSTRING = re.compile(r"""(?ms)(?<=:\n)\s*r?("{3}|'{3}).*?\1$""")
 _ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _BACKWARD, _OPTIMIZER = "in the backward pass", "in the optimizer"
 _PHASES = {"autograd::engine::evaluate_function": _BACKWARD, "Optimizer.step#": _OPTIMIZER}
@@ -47,7 +47,7 @@ class Tracer:
     def __init__(self) -> None:
         self.log: list[tuple[str, CodeType, int]] = []  # for each mark: the event, and where it was
         self.problem = "the case has a tracer of its own" if sys.gettrace() else None
-        self._traces_lines: dict[CodeType, bool | None] = {}
+        self._lines_left: dict[CodeType, int | None] = {}  # none for a function that counts as its caller
         # Dynamo would compile a function that interrupts compiled code.
         self._tracer: Any = torch.compiler.disable(self._trace) if compiling.seconds() else self._trace
 
@@ -60,17 +60,19 @@ class Tracer:
             sys.settrace(None)
 
     def _trace(self, frame: FrameType, event: str, _: object) -> Any:
-        code = frame.f_code
-        if event == "call":
-            if code not in self._traces_lines:
-                self._traces_lines[code] = origin_of(code.co_filename)[0] == OWN if key_of(code) else None
-            if (has_lines := self._traces_lines[code]) is None:
-                return None
-            frame.f_trace_lines = has_lines
+        code, line = frame.f_code, frame.f_lineno or 0
+        if code not in self._lines_left:
+            lines = _MOST_LINES if origin_of(code.co_filename)[0] == OWN else 0
+            self._lines_left[code] = lines if key_of(code) else None
+        if (left := self._lines_left[code]) is None:
+            return None
+        frame.f_trace_lines = left > 0
+        if event == "line":  # what a long loop runs from then on goes to the function's first line
+            self._lines_left[code], line = left - 1, line if left > 0 else code.co_firstlineno
         if len(self.log) == _MOST_MARKS:
             self.problem = f"a call has over {_MOST_MARKS} calls, returns and lines of Python"
             return sys.settrace(None)
-        self.log.append((event, code, frame.f_lineno or 0))
+        self.log.append((event, code, line))
         with torch._C._profiler._RecordFunctionFast(_MARK):
             return self._tracer
 
@@ -88,6 +90,7 @@ class _Frame(NamedTuple):
     key: str
     around: _Event | None
     line: tuple[CodeType, int] | None  # the innermost of the user's own
+    unwrapped: str  # its key, or of a wrapper that of the nearest caller which is none
 
 
 def _events(events: Sequence[Any], around: _Event | None = None, phase: str = "") -> Iterator[_Event]:
@@ -125,7 +128,7 @@ class Calls:
     def __init__(self, roots: Sequence[Any] = (), log: Sequence[tuple[str, CodeType, int]] = ()) -> None:
         self.sites_of: dict[str, list[int]] = defaultdict(list)  # by operator, of each of its calls in order
         self.run_python: set[tuple[str, int]] = set()  # the operators that call a function, each with its turn
-        self._edges: Counter[tuple[str, str, int]] = Counter()
+        self._edges: Counter[tuple[str, str, str, int]] = Counter()
         self._sites: dict[tuple[tuple[CodeType, int] | None, str], int] = {}
         self._codes: dict[str, dict[CodeType, None]] = defaultdict(dict)
         events = sorted(_events(roots), key=lambda event: event.start)
@@ -133,16 +136,17 @@ class Calls:
         self._replay(events, iter(log))
 
     def _replay(self, events: Sequence[_Event], log: Iterator[tuple[str, CodeType, int]]) -> None:
-        stack, keys, turns = [_Frame("", None, None)], dict[CodeType, str](), dict[int, int]()
+        stack, keys, turns = [_Frame("", None, None, "")], dict[CodeType, str](), dict[int, int]()
         for event, phase in zip(events, _phases(events)):
             top = stack[-1]
             operator = event.around if event.around is not top.around else None  # if one is the direct caller
+            caller, unwrapped = (operator.name, operator.name) if operator else (top.key, top.unwrapped)
             if event.name != _MARK:
                 callee, turns[id(event)] = event.name, len(self.sites_of[event.name])
             elif (entry := next(log))[0] == "call":
                 callee = keys.get(code := entry[1]) or keys.setdefault(code, key_of(code) or "")
                 self._codes[callee][code] = None
-                stack.append(_Frame(callee, event.around, top.line))
+                stack.append(_Frame(callee, event.around, top.line, unwrapped if _is_wrapper(code) else callee))
                 if operator:
                     self.run_python.add((operator.name, turns[id(operator)]))
             else:
@@ -150,7 +154,7 @@ class Calls:
                     stack[-1:] = [top._replace(line=entry[1:])] if entry[0] == "line" else []
                 continue
             site = self._sites.setdefault((top.line, phase), len(self._sites))
-            self._edges[operator.name if operator else top.key, callee, site] += 1
+            self._edges[caller, unwrapped, callee, site] += 1
             if event.name != _MARK:
                 self.sites_of[callee].append(site)
 
@@ -164,7 +168,7 @@ class Calls:
                 "origin": origin,
                 "line": first.co_firstlineno,
                 "digest": hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8],
-                "is_wrapper": first.co_flags & _ANY_ARGUMENTS == _ANY_ARGUMENTS and first.co_argcount <= 1,
+                "is_wrapper": _is_wrapper(first),
             }
             if origin == PACKAGE and len(text) <= _LONGEST_SOURCE:  # the user's own code is not stored with a run
                 sources.append([key, text])
@@ -175,6 +179,10 @@ class Calls:
             "has_qualified_names": sys.version_info >= (3, 11),
         }
         return {"call_graph": calls, "sources": sources}
+
+
+def _is_wrapper(code: CodeType) -> bool:
+    return code.co_flags & _ANY_ARGUMENTS == _ANY_ARGUMENTS and code.co_argcount <= 1
 
 
 def _source(code: CodeType) -> str:

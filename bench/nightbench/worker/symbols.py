@@ -30,7 +30,7 @@ _RUNS_ANOTHER = re.compile(
     r"function_ref|callback_fn|^_M_|loop_2d|parallel|(cpu|serial|vectorized|basic)_(kernel|loop)"
 )
 # Of a mangled name: the length of an identifier, or else a code, which may have digits too.
-_TOKEN = re.compile(r"L?(\d+)|[ST][\dA-Z]*_|L[a-z]\d+E|\d*_|.")
+_TOKEN = re.compile(r"L?(\d{1,4})|[ST][\dA-Z]*_|L[a-z]\d+E|\d*_|.")
 
 
 class Perf:
@@ -154,7 +154,7 @@ def _short_name(symbol: str) -> str:
         at = token.end() + int(token[1] or 0)
         if not token[1]:
             names.append([])
-        elif not (word := text[token.end() : at]).startswith("_GLOBAL__"):
+        elif (word := text[token.end() : at]) and not word.startswith("_GLOBAL__"):
             names[-1].append(word)
     names = [name for name in names if name and not _RUNS_ANOTHER.search(name[-1])]
     functions = [name for name in names if re.match(r"_*[a-z]\w\w\w", name[-1]) and name[-1] != "native"]

@@ -46,11 +46,12 @@ class _Group:
                 chain.append(key)
             if graphs.functions[key].origin is Origin.STANDARD:  # what Python does in there is no news
                 break
-        chain = chain[-1:] if seconds else chain[-MOST_NAMED:]
+        one_sided = [key for key in chain[:-1] if not (graphs.base.counts[key] and graphs.head.counts[key])]
+        chain = (one_sided or chain)[:1] if seconds else [*one_sided[-2:], *chain[-1:]]
         steps = [graphs.title(key) + self._how_often(key) for key in chain]
         if operators := [name + self._how_often(name) for name in sorted(seconds, key=lambda name: -seconds[name])]:
             steps.append(listed(operators, MOST_NAMED))
-        return ", which calls ".join(steps)
+        return ", and so ".join(steps)
 
     def _how_often(self, key: str) -> str:
         before, after = self.ledger.graphs.base.counts[key], self.ledger.graphs.head.counts[key]
@@ -83,7 +84,7 @@ def beginnings(ledger: Ledger) -> dict[Part, str]:
         row = part.telling_row
         called = row.within or row.name
         callers = [key for key in graphs.head.callers[called] if row.site in graphs.head.sites_of[key, called]]
-        edited = (key for key in callers if key in roots and graphs.is_edited(key))
+        edited = (key for key in callers if key in roots and key in graphs.edited)
         unchanged = (name for name in (called, row.name) if name in roots and not by_name.get(name, part).change)
         return next(edited, None) or next(unchanged, None)
 
@@ -91,7 +92,7 @@ def beginnings(ledger: Ledger) -> dict[Part, str]:
         part: outermost(part) for part in ledger.parts if part.kind is PartKind.OPERATOR and part.change in OF_INPUTS
     }
     for part, (root, *_) in paths.items():
-        if graphs.is_edited(root):
+        if root in graphs.edited:
             found[part] = root
         elif "::" in root and root in by_name:
             found[part] = outermost(by_name[root])

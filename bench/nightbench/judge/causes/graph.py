@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from nightbench.model.evidence import Calls, Evidence, Function, Origin, Site
 
@@ -10,14 +10,15 @@ _MOST_LINES = 80  # of a diff
 
 
 class Graph:
-    """Of one side."""
+    """Of one side. One wrapper serves many functions, so it counts as their caller only if it is among the `edited`."""
 
-    def __init__(self, calls: Calls | None, sources: Iterable[tuple[str, str]] = ()) -> None:
+    def __init__(self, calls: Calls | None, sources: Iterable[tuple[str, str]], edited: Collection[str]) -> None:
         self.functions, self.sites = (calls.functions, calls.sites) if calls else ({}, [])
         self.sources, self.counts = dict(sources), Counter[str]()
         self.callers: dict[str, Counter[str]] = defaultdict(Counter)
         self.sites_of: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)  # by the caller and the callee
-        for caller, callee, site, count in calls.edges if calls else ():
+        for direct, unwrapped, callee, site, count in calls.edges if calls else ():
+            caller = direct if direct in edited else unwrapped
             self.counts[callee] += count
             self.callers[callee][caller] += count
             self.sites_of[caller, callee][site] += count
@@ -31,17 +32,22 @@ class Graphs:
 
     def __init__(self, base: Evidence, head: Evidence) -> None:
         old, new = base.call_graph, head.call_graph
-        are_alike = old and new and old.has_qualified_names == new.has_qualified_names
-        self.base, self.head = (Graph(side.call_graph if are_alike else None, side.sources) for side in (base, head))
+        if not (old and new and old.has_qualified_names == new.has_qualified_names):
+            old = new = None
+        both = (
+            {key: (one, new.functions[key]) for key, one in old.functions.items() if key in new.functions}
+            if old and new
+            else {}
+        )
+        # The functions of libraries that both sides run, each with other code.
+        self.edited = {
+            key for key, (one, other) in both.items() if one.digest != other.digest and is_of_a_library(other)
+        }
+        self.base, self.head = Graph(old, base.sources, self.edited), Graph(new, head.sources, self.edited)
         self.functions = self.base.functions | self.head.functions
 
     def growth(self, key: str) -> int:
         return self.head.counts[key] - self.base.counts[key]
-
-    def is_edited(self, key: str) -> bool:
-        """Whether both sides run this function of a library, each with other code."""
-        old, new = self.base.functions.get(key), self.head.functions.get(key)
-        return bool(old and new and old.digest != new.digest and is_of_a_library(new))
 
     def path_to(self, key: str) -> list[str]:
         """Follows the added calls of `key`, or those that are gone, back to a caller that is not called more itself.
@@ -49,13 +55,15 @@ class Graphs:
         That is where the change begins, and the path's first. It is empty if the counts do not differ.
         """
         more, fewer = (self.head, self.base) if self.growth(key) > 0 else (self.base, self.head)
-        paths, seen = [[key]] if self.growth(key) else [], {key}
+        paths, seen = [[key]] if self.growth(key) else [], set()
         while paths:
             if more.counts[first := (path := paths.pop())[0]] <= fewer.counts[first]:
                 return path
+            if first in seen:
+                continue
+            seen.add(first)
             callers = [caller for caller, _ in (more.callers[first] - fewer.callers[first]).most_common()]
             paths += [[caller, *path] for caller in reversed(callers) if caller not in seen]
-            seen.update(callers)
         return []
 
     def site_of(self, caller: str, callee: str) -> Site:
@@ -78,7 +86,7 @@ class Graphs:
 
     def diff(self, key: str, followers: Sequence[str]) -> str:
         """Of an edited function, with those `followers` that only one side runs: code may have moved there."""
-        if not (self.is_edited(key) and key in self.base.sources and key in self.head.sources):
+        if not (key in self.edited and key in self.base.sources and key in self.head.sources):
             return ""
         moved = [other for other in followers if other != key and file_of(other) == file_of(key)]
         old, new = (

@@ -168,7 +168,7 @@ class Ledger:
 
     def _is_apart(self, key: str) -> bool:
         graphs = self.graphs
-        differs = graphs.is_edited(key) or _are_other_counts(graphs.base.counts[key], graphs.head.counts[key])
+        differs = key in graphs.edited or _are_other_counts(graphs.base.counts[key], graphs.head.counts[key])
         return differs and is_of_a_library(graphs.functions[key])
 
     def _pace(self) -> float:

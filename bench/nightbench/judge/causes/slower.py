@@ -62,7 +62,7 @@ def _python_lead(part: Part, seconds: float, ledger: Ledger) -> Lead:
     outside = f"spends {spent} outside any operator{f', in {symbol}' if symbol else ''}"
     key, owner = _innermost(part, ledger), f"{row.name}() at {row.file}:{row.line}"
     if (function := graphs.functions.get(key)) and function.origin is Origin.PACKAGE:
-        edited, under = " has changed, and" if graphs.is_edited(key) else "", f"; under {owner}" if row.name else ""
+        edited, under = " has changed, and" if key in graphs.edited else "", f"; under {owner}" if row.name else ""
         text = f"{graphs.title(key, with_line=True)}{edited} {outside}{under}"
         return Lead(CauseKind.PYTHON, name_of(key), text, seconds, functions=[key])
     if not row.name:
