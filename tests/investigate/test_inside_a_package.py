@@ -1,12 +1,19 @@
 """`bisect` and `compare` on the files and the commits of a small package."""
 
+from unittest import mock
+
 import pytest
 
 from nightbench.investigate.bisection.culprit import _bringing_the_change
+from nightbench.investigate.bisection.package_commits import CommitSearch
+from nightbench.investigate.bisection.trials import OutOfTime
 from nightbench.judge.causes.suspects import likeliest_first
 from nightbench.model.bisection import Bisection, Mark
+from support.channels import CHANNEL, write_spec
+from support.project import commit_all
 from support.quick_sides import cost_suite
 from support.toy import SOURCE, Toy, contents
+from support.wheels import add_wheel, day, nightly
 
 pytestmark = [pytest.mark.usefixtures("few_pairs"), pytest.mark.in_process]
 SLOW = {"src/toy/a.py": "cost = lambda: 25\n"}
@@ -144,6 +151,42 @@ def test_what_would_not_measure_the_commit_is_refused(project, suite):
     project.invoke("compare", *sides, "--suite=alone").expect(2, "cannot be watched")
     project.write("toy/__init__.py", "cost = lambda: 1")
     project.invoke("compare", *sides, *suite).expect(2, "use git:REF")
+
+
+@pytest.mark.slow
+def test_triage_tells_of_the_nightly_and_goes_on_to_its_commit_on_main(project, index, github, monkeypatch):
+    monkeypatch.setattr("nightbench.notify.github_api._BETWEEN_WRITES_SECONDS", 0)
+    torch = Toy(project.folder)
+    write_spec(project, torch=f"--pre torch --index-url {CHANNEL}", suites=["cost"], max_age_days=99)
+    cost_suite(project, "from torch.optim import COST")
+    commit_all(project.root)
+
+    def night(days_ago, runs):
+        subject = f"{day(days_ago)} nightly release ({torch.git('rev-parse', 'HEAD')})"
+        built = torch.git("commit-tree", "HEAD^{tree}", "-m", subject)
+        files = {f"torch/{name}": (torch.repo / "torch" / name).read_text() for name in ("optim.py", "other.py")}
+        files["torch/version.py"] = f"git_version = '{built}'"
+        add_wheel(index.folder / "whl/nightly/cpu", "torch", nightly("2.15.0", days_ago), files=files)
+        project.invoke(*["bench", "--env=nightly-cpu"] * runs).expect(0)
+
+    def triage():
+        [incident] = project.invoke("triage", f"--source=torch={torch.repo}", "--notify=github", "--json").json[
+            "incidents"
+        ]
+        return incident["bisect"], github.ours()[0]["title"]
+
+    torch.commit("Add torch", {"torch/__init__.py": "", "torch/optim.py": "COST = 10\n", "torch/other.py": ""})
+    night(1, runs=6)
+    torch.harmless(2, "torch/optim.py")
+    guilty = torch.commit("Slow the optimizer", {"torch/optim.py": "COST = 30\n"})
+    torch.harmless(1, "torch/other.py")
+    night(0, runs=1)
+    with mock.patch.object(CommitSearch, "_finish", side_effect=OutOfTime):
+        found, title = triage()
+    assert (found["finished"], found["culprit"]["files"], "from torch" in title) == (False, ["torch/optim.py"], True)
+    found, title = triage()
+    assert (found["finished"], found["culprit"]["commit"], found["subject"]) == (True, guilty, "Slow the optimizer")
+    assert f"the commit {guilty[:10]} of torch" in title
 
 
 def test_bad_sources_and_refs_are_named(project, suite):

@@ -16,7 +16,7 @@ from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure, failing_as
 from nightbench.envs.build import temporary_folder
 from nightbench.envs.environment import Environment, Overlay, compile_caches
-from nightbench.envs.trees import NATIVE_SOURCES, is_compiled, is_version_file
+from nightbench.envs.trees import NATIVE_SOURCES, is_compiled
 from nightbench.guard.runtime import Runtime
 from nightbench.model.run import PackageAt
 
@@ -52,7 +52,7 @@ def _places(module_files: Iterable[str]) -> Places:
 
 
 def locate(tops: Iterable[str], environment: Environment, runtime: Runtime) -> Places:
-    arguments = {"modules": [top.removesuffix(".py") for top in tops]}
+    arguments = {"modules": [top.removesuffix(".py") for top in tops if not top.startswith("__")]}
     return _places(environment.interpreter.ask(runtime.guard, "locate", arguments, "cannot find its modules").values())
 
 
@@ -73,11 +73,11 @@ def can_be_laid_over(name: str) -> bool:
 
 
 def differing_files(old: Mapping[str, Path], new: Mapping[str, Path], names: Iterable[str]) -> Iterator[str]:
-    """Of these names. What a build makes is left out."""
+    """Of these names. Compiled files are left out."""
     for name in names:
         paths = [side[name] for side in (old, new) if name in side and side[name].is_file()]
         is_built = not name.endswith(".py") and any(map(is_compiled, paths))
-        is_same = len(paths) == 2 and (is_version_file(paths[0]) or filecmp.cmp(paths[0], paths[1], shallow=False))
+        is_same = len(paths) == 2 and filecmp.cmp(paths[0], paths[1], shallow=False)
         if paths and not (is_built or is_same):
             yield name
 

@@ -28,6 +28,7 @@ _NO_PART_OF_A_BUILD = re.compile(
     r"|^(?!CMakeLists)[^/]*\.(txt|ini|ya?ml|json|cff)$"
 )
 _GENERATORS = ("torchgen/",)  # installed Python that writes the native code
+_FETCH_SECONDS = 7200
 _MOST_SEARCHED = 5000  # commits, for the one that has a build's files
 _CHANGE = re.compile(r":\d+ \d+ (\w+) \w+ \w+\0([^\0]+)")
 
@@ -81,10 +82,12 @@ class PackageHistory(Repository):
         name, steps = re.split(r"(?=[~^])|$", ref, maxsplit=1)
         # A CI checkout has the other branches only as origin's.
         names = [name, f"origin/{name}"] if self._is_local else self._fetch(name)
-        asked = (
-            ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{each}{steps}^{{commit}}") for each in names
-        )
-        return next(filter(None, (self._run(self._folder, *words).stdout.strip() for words in asked)), None)
+        return next(filter(None, (self._parse(f"{each}{steps}") for each in names)), None)
+
+    def _parse(self, ref: str) -> str:
+        """Without a protocol, git cannot begin to fetch a commit that a partial clone lacks."""
+        words = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+        return self._run(self._folder, *words, variables={"GIT_ALLOW_PROTOCOL": "none"}).stdout.strip()
 
     def resolve_ref(self, ref: str) -> str:
         if commit := self.find(ref):
@@ -93,28 +96,35 @@ class PackageHistory(Repository):
 
     def _fetch(self, name: str) -> list[str]:
         """Returns what the ref is called in our copy."""
-        own, say = f"refs/fetched/{files.short_digest(name)}", self._runtime.console.say
+        own, runtime = f"refs/fetched/{files.short_digest(name)}", self._runtime
         self._folder.mkdir(parents=True, exist_ok=True)
-        with files.locked(self._folder / "nightbench.lock", lambda: say(f"waiting for another fetch of {self._url}")):
+        with files.locked(self._folder / "nightbench.lock", lambda: runtime.console.say(f"waiting for {self._url}")):
             self._read("init", "--quiet", "--bare")
             self._read("config", "remote.origin.url", self._url)
-            is_known = re.fullmatch(r"[0-9a-f]{40}", name) and self._run(self._folder, "show-ref", own).ok
-            if is_known or self._runtime.settings.offline:
-                return [own, name]
-            say(f"fetching {name} from {self._url}")
-            fetch = ("fetch", "--quiet", "--filter=blob:none", "--no-tags", "--end-of-options", "origin")
-            timeout = min(self._seconds, 7200)
-            if (finished := self._run(self._folder, *fetch, f"+{name}:{own}", timeout=timeout)).ok:
-                return [own]
-            is_missing = re.search("couldn't find remote ref|not our ref|unadvertised|invalid refspec", finished.output)
-            if is_missing and re.fullmatch(r"[0-9a-f]{6,40}", name):  # a server does not expand an abbreviation
-                self._run(
-                    self._folder, *fetch, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", timeout=timeout
-                )
+            is_commit, fresh = (
+                re.fullmatch(r"[0-9a-f]{6,40}", name),
+                runtime.guard.scratch / files.short_digest([self._url, name]),
+            )
+            if is_commit and self._parse(name):
                 return [name]
-            if not is_missing:
-                raise EnvironmentFailure(f"cannot fetch {self._url}: {finished.last_lines(1) or finished.ending}")
-        return []
+            if not (runtime.settings.offline or fresh.exists()):
+                runtime.console.say(f"fetching {name} from {self._url}")
+                if not self._fetch_refs(f"+{name}:{own}"):
+                    self._read("update-ref", "-d", own)
+                    if is_commit:  # a server does not expand an abbreviation
+                        self._fetch_refs("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+                fresh.touch()
+        return [own, name] if is_commit else [own]
+
+    def _fetch_refs(self, *refs: str) -> bool:
+        """False if the server lacks one."""
+        words = ("fetch", "--quiet", "--filter=blob:none", "--no-tags", "--end-of-options", "origin", *refs)
+        finished = self._run(
+            self._folder, *words, timeout=min(self._seconds, _FETCH_SECONDS), variables={"LC_ALL": "C"}
+        )
+        if not (finished.ok or re.search("find remote ref|not our ref|unadvertised|invalid refspec", finished.output)):
+            raise EnvironmentFailure(f"cannot fetch {self._url}: {finished.last_lines(1) or finished.ending}")
+        return finished.ok
 
     def files_at(self, commit: str) -> dict[str, str]:
         """The blob of each path."""

@@ -77,6 +77,7 @@ class Progress(Record):
     steps: dict[str, Step] = {}
     trials: dict[str, Trial] = {}  # of packages, defaults and files
     explained: list[str] = []  # the runs of the last good and the first bad candidate, side by side
+    packages: list[str] = []  # those to blame, once they are known
     inside: dict[str, "Progress"] = {}  # of a package's commits, by the way in which they are installed
 
     @model_validator(mode="before")
@@ -86,7 +87,10 @@ class Progress(Record):
 
     @model_serializer
     def _as_stored(self) -> dict[str, object]:
-        return {"format": FORMAT, "progress": {k: v for k, v in self if v or k not in ("explained", "inside")}}
+        return {
+            "format": FORMAT,
+            "progress": {k: v for k, v in self if v or k not in ("explained", "packages", "inside")},
+        }
 
     def resumed(self) -> Self:
         """A copy to go on from. What could not be built is tried again, as the cause may have been the machine's."""

@@ -90,6 +90,7 @@ def _facts(run: Run) -> dict[str, str | None]:
     return {
         "torch": run.environment.packages.get("torch"),
         "torch's commit": run.environment.torch_commit,
+        "the package under test": run.request.package.label if run.request.package else None,
         "Python": run.environment.python,
         "CPU": run.machine.cpu,
         "GPU": run.machine.gpu_models,

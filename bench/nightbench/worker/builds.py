@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .compiling import generated_files
+from .compiling import generated_files, graphs
 from .places import PACKAGE
 
 _LIBRARY = re.compile(r"(Math Kernel Library|MKL-DNN|CuDNN|CUDA Runtime|OpenMP) (?:Version )?v?([\d.]+)")
@@ -43,8 +43,11 @@ def describe(device: str) -> dict[str, str]:
 def packages_of(functions: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """The distributions that have these functions, by the keys of a call's functions."""
     modules = {re.split(r"[/.]", key)[0] for key, function in functions.items() if function["origin"] == PACKAGE}
+    modules -= {"torchgen", "functorch"}
     plain = {module for module in modules if any(metadata.distributions(name=module))}
     # Few modules have another name than their distribution, and finding those takes long.
     owners: dict[str, list[str]] = getattr(metadata, "packages_distributions", dict)() if modules - plain else {}
     names = {*plain, *(name for module in modules - plain for name in owners.get(module, [module]))}
+    if graphs():  # what was compiled no longer runs as Python
+        names |= {name for name in list(sys.modules) if "." not in name and name[0] != "_"}
     return sorted(re.sub(r"[-_.]+", "-", name).lower() for name in names)

@@ -178,6 +178,11 @@ class Calls:
             "sites": [{**(place_of(*line) if line else {}), "phase": phase} for line, phase in self._sites],
             "has_qualified_names": sys.version_info >= (3, 11),
         }
+        # The file's limit cuts from the end. A function that calls operators, or much else, is likelier to matter.
+        weights: Counter[str] = Counter()
+        for caller, _, callee, _ in self._edges:
+            weights[caller] += 5 if "::" in callee else 1
+        sources.sort(key=lambda source: len(source[1]) / (1 + weights[source[0]]))
         return {"call_graph": calls, "sources": sources}
 
 

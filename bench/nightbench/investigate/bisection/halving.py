@@ -98,6 +98,8 @@ class Halving:
     def _mark(self, name: str, must_fail_alike: bool) -> None:
         mark, step = self.tracer.mark(self.good_end, name, functools.partial(self.side, name), must_fail_alike)
         self.progress.marks[name], self.progress.steps[name] = mark, step
+        if mark is not Mark.SKIPPED:  # they were about another pair
+            self.progress.explained, self.progress.packages = [], []
         self.tracer.note(f"{name} is {mark}: {step.reason}")
 
     def last_step(self) -> tuple[Stored, Stored]:

@@ -81,7 +81,13 @@ class CommitSearch:
     def _try_builds(self) -> None:
         """The commits that need no build of their own come last."""
         halving, commits = self._halving(Way.BUILD, self.left), self.left
-        halving.mark_ends()
+        try:
+            halving.mark_ends()
+        except NothingToFind as failure:
+            if not self._tracer.progress.target and not self.halving:
+                raise
+            self.note = f"Builds of these commits do not show it: {failure}."
+            return
         halving.halve(among=[self._label(commit.sha) for commit in commits if self._is_native(commit)])
         halving.halve(among=[halving.bounds[0].side, *halving.bounds[1][-1:], halving.bounds[2].side])
         self._finish(halving, Way.BUILD)

@@ -94,14 +94,13 @@ class Search:
         self._halving.mark_ends(self._series)
         self._halving.halve()
         self._explain()
-        good, _, bad = self._halving.bounds
+        progress, (good, _, bad) = self._tracer.progress, self._halving.bounds
         if good.packages != bad.packages:
-            packages = self._below.packages(good.commit == bad.commit)
+            progress.packages = progress.packages or self._below.packages(good.commit == bad.commit)
             self._workaround = self._below.workaround() if "torch" in bad.packages else {}
-            self._culprit.packages = packages
-        if (not self._culprit.packages and good.commit != bad.commit) or is_spread(
-            self._tracer.target, len(self._tracer.progress.marks), self._explanation
-        ):
+            self._culprit.packages = progress.packages
+        is_the_projects = not self._culprit.packages and good.commit != bad.commit
+        if is_the_projects or is_spread(progress.target, len(progress.marks), self._explanation):
             return
         files = self._find_files(self._culprit.packages)
         if files.guilty:
