@@ -181,6 +181,13 @@ def test_a_slower_operator_comes_with_what_is_known_of_its_native_code(symbols, 
     assert words in explain(base, evidence(MM, op("gelu", 9), symbols=symbols)).causes[0].text
 
 
+def test_an_extension_that_the_timer_calls_itself_is_named_by_its_samples():
+    def side(ms):
+        return evidence(function("", ms) | {"samples": 0}, symbols=[symbol("cost", ms, "_native") | {"within": ""}])
+
+    assert "9 ms instead of 3 ms outside any operator, in cost in _native" in explain(side(3), side(9)).causes[0].text
+
+
 def test_a_library_is_named_only_if_the_call_runs_it():
     def side(version, ms):
         libraries = {"Math Kernel Library": version, "MKL-DNN": version}

@@ -145,7 +145,7 @@ def by_line(ledger: Ledger) -> Iterator[Lead]:
         named = (key for key in path[1:] if key in graphs.functions and not graphs.functions[key].is_wrapper)
         if called := next((key for key in named if not key.endswith("<lambda>")), None):
             groups[path[0], called].paths[part] = path
-    for (_, called), group in groups.items():
+    for (root, called), group in groups.items():
         part, before, after = group.costliest, graphs.base.counts[called], graphs.head.counts[called]
         path, parts = group.paths[part], list(group.paths)
         if graphs.functions[called].origin is Origin.OWN and not (before and after):
@@ -159,5 +159,7 @@ def by_line(ledger: Ledger) -> Iterator[Lead]:
         text += duration(abs(sum(each.head.seconds - each.base.seconds for each in parts)))
         if work := group.work(list(group.paths), path.index(called) + 1):
             text += f" in {work}"
+        if root in graphs.functions and graphs.functions[root].origin is Origin.PACKAGE:
+            text += f"; its caller is {graphs.title(root)}, whose own code is the same"
         kind = CauseKind.OPERATOR if max(parts, key=_size).kind is PartKind.OPERATOR else CauseKind.PYTHON
-        yield Lead(kind, name_of(called), text, ledger.extra(*ledger.claim(set(parts).__contains__)))
+        yield Lead(kind, name_of(called), text, ledger.extra(*ledger.claim(set(parts).__contains__)), functions=path)

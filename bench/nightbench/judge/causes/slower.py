@@ -36,8 +36,10 @@ def slower_parts(ledger: Ledger, operator_factor: float, python_factor: float, c
         # Time that only moved between neighbours, after a renaming or by the luck of the samples, is no cause.
         kinds = (part.kind,) if part.kind is PartKind.COMPILING else (*_OF_PYTHON, PartKind.GENERATED)
         seconds = min(ledger.extra(part), ledger.extra(*(other for other in unclaimed if other.kind in kinds)))
-        if factor >= python_factor and seconds >= least and sum(row.samples for row in part.rows) >= _FEWEST_SAMPLES:
-            yield _python_lead(part, seconds, ledger)
+        symbol = native.between_operators(ledger, seconds)
+        is_seen = symbol or sum(row.samples for row in part.rows) >= _FEWEST_SAMPLES
+        if factor >= python_factor and seconds >= least and is_seen:
+            yield _python_lead(part, seconds, symbol, ledger)
 
 
 def _details(part: Part, ledger: Ledger) -> str:
@@ -53,18 +55,19 @@ def _details(part: Part, ledger: Ledger) -> str:
     return f"{text}{inside}{ledger.where(part)}; {native.of_operator(ledger, part.name)}"
 
 
-def _python_lead(part: Part, seconds: float, ledger: Ledger) -> Lead:
+def _python_lead(part: Part, seconds: float, symbol: str | None, ledger: Ledger) -> Lead:
     if part.kind is PartKind.COMPILING:
         return Lead(CauseKind.RECOMPILE, "torch.compile", f"compiling in the timed calls takes {part.times}", seconds)
     graphs, row = ledger.graphs, max(part.rows, key=lambda row: row.seconds)
     spent = part.times if part.base.seconds else duration(part.head.seconds)
-    symbol = native.between_operators(ledger, seconds)
     outside = f"spends {spent} outside any operator{f', in {symbol}' if symbol else ''}"
     key, owner = _innermost(part, ledger), f"{row.name}() at {row.file}:{row.line}"
     if (function := graphs.functions.get(key)) and function.origin is Origin.PACKAGE:
         edited, under = " has changed, and" if key in graphs.edited else "", f"; under {owner}" if row.name else ""
         text = f"{graphs.title(key, with_line=True)}{edited} {outside}{under}"
         return Lead(CauseKind.PYTHON, name_of(key), text, seconds, functions=[key])
+    if part.kind is PartKind.PYTHON and not row.name:  # the timer calls native code itself
+        return Lead(CauseKind.KERNEL, str(symbol), f"the call {outside}", seconds)
     if not row.name:
         return Lead(CauseKind.PYTHON, "torch.compile", f"torch.compile's own overhead takes {part.times}", seconds)
     inside = f" (most of it in {graphs.title(key)})" if function and function.origin is Origin.STANDARD else ""
