@@ -149,4 +149,4 @@ def recompiles(torch, planted):
     def scaled(x, tag):
         return ((x * 2 + len(tag)).abs() * 3 + 1).abs() - x
 
-    return lambda: scaled(x, str(time.monotonic()) if planted else "always the same")
+    return lambda: scaled(x, f"{time.monotonic():15.6f}" if planted else "always the same")

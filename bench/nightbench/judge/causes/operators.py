@@ -153,7 +153,7 @@ def single_operators(ledger: Ledger) -> Iterator[Lead]:
         if _became_strided(part):
             details.append("on non-contiguous input")
         if ledger.graphs.functions and (inputs := inputs_of(part.telling_row)):
-            details.append(f"on {inputs}")
+            details.append(inputs)
         if details:
             text += f" ({', '.join(details)})"
         yield part.lead(f"{part.name} {text}{where(_site_of(part, ledger))}", ledger.extra(*parts))
