@@ -22,7 +22,7 @@ def measure(new_project):
 
     def bench(*flags):
         run = project.invoke("bench", "--python", sys.executable, *flags, "--json").expect(0).json
-        return run["cases"][0], project.results / run["id"] / evidence.place_of(run["cases"][0])
+        return run["cases"][0], (project.results / run["id"] / run["cases"][0]["log"]).with_name(evidence.FILE)
 
     for name, flags in SUITES.items():
         case, path = bench(f"--suite={name}", *flags)

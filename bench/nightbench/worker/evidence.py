@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import gc
 import json
@@ -23,6 +22,7 @@ import torch
 
 from . import builds, compiling, environment, timing, traces
 from .calls import Calls, Tracer
+from .heap import Heap
 from .stacks import Sampler
 from .symbols import Perf, Sample
 from .timing import Work
@@ -32,7 +32,6 @@ _FILE_VARIABLE = "NIGHTBENCH_EVIDENCE_FILE"
 _UNFINISHED = {"the profile": "the process ended under the profiler"}
 _FEWEST_CALLS, _SECONDS, _SHORT_SECONDS = 3, 0.15, 0.015  # of profiled calls
 _EVENTS, _EVENTS_OF_ONE_CALL, _MOST_EVENTS = 2500, 8000, 200_000  # reading a trace takes far longer than making it
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _VARIABLE = re.compile(
     r"(G?OMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|MALLOC|ATEN|CUBLAS|CUDNN|NCCL)_\w+|PYTORCH_\w*ALLOC_CONF"
     r"|LD_PRELOAD|CUDA_LAUNCH_BLOCKING|NVIDIA_TF32_OVERRIDE|THP_MEM_ALLOC_ENABLE|TORCH(DYNAMO|_COMPILE)_DISABLE"
@@ -136,10 +135,7 @@ def _settings(device: str) -> dict[str, Any]:
 def _profile(work: Work, device: str, reset: Work | None, lacks: dict[str, str]) -> dict[str, Any]:
     if torch._C._autograd._profiler_enabled():
         raise RuntimeError("the case runs a profiler of its own")
-    # glibc may give a tensor's pages back after each call, as its heap happens to lie, and the profiler moves the heap.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc would raise it to by itself
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    heap = Heap()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         perf, native = None, list[Sample]()
         if device == "cpu":
@@ -152,7 +148,7 @@ def _profile(work: Work, device: str, reset: Work | None, lacks: dict[str, str])
         if perf:
             with _optional(_SYMBOLS, lacks):
                 perf.begin()
-        profiler, sampler = _trace(work, device, reset, calls, settles=device == "cpu" and traced.operators > 0)
+        profiler, sampler = _trace(work, device, reset, calls, heap if device == "cpu" and traced.operators else None)
         if perf and _SYMBOLS not in lacks:
             with _optional(_SYMBOLS, lacks):
                 native = perf.end()
@@ -177,7 +173,7 @@ def _count_calls(work: Work, device: str, reset: Work | None, lacks: dict[str, s
     if reset:
         reset()
     tracer = Tracer()
-    with torch.autograd.profiler.profile(use_kineto=True) as profiler, tracer:
+    with torch.autograd.profiler.profile(use_kineto=True) as profiler, _unnoticed(), tracer:
         work()
     timing.now(device)
     with _without_collections():
@@ -189,6 +185,16 @@ def _count_calls(work: Work, device: str, reset: Work | None, lacks: dict[str, s
     return traced, found | {"packages": builds.packages_of(found["call_graph"]["functions"])}
 
 
+@contextmanager
+def _unnoticed() -> Iterator[None]:
+    """torch's Python does more where it sees a profiler, which the timed calls did not do."""
+    before, torch.autograd.profiler._is_profiler_enabled = torch.autograd.profiler._is_profiler_enabled, False
+    try:
+        yield
+    finally:
+        torch.autograd.profiler._is_profiler_enabled = before
+
+
 def _profiler(device: str) -> Any:
     if device == "cuda":
         kinds = torch.profiler.ProfilerActivity
@@ -197,15 +203,17 @@ def _profiler(device: str) -> Any:
     return torch.autograd.profiler.profile(use_kineto=True, record_shapes=True)
 
 
-def _trace(work: Work, device: str, reset: Work | None, calls: int, settles: bool) -> tuple[Any, Sampler]:
+def _trace(work: Work, device: str, reset: Work | None, calls: int, heap: Heap | None) -> tuple[Any, Sampler]:
     """Makes up to so many calls. Returns the profiler and the samples of the stack."""
-    with _profiler(device) as profiler, Sampler() as sampler:
+    with _profiler(device) as profiler, _unnoticed(), Sampler() as sampler:
         deadline = time.perf_counter() + _SECONDS
         for done in range(calls):
             if (done == 1 or done >= _FEWEST_CALLS) and time.perf_counter() > deadline:
                 break
-            if settles and done and sampler.calls[-1][1] - sampler.calls[-1][0] < _SHORT_SECONDS:
-                _settle(work, reset)
+            if heap and done:
+                if sampler.calls[-1][1] - sampler.calls[-1][0] < _SHORT_SECONDS:
+                    _settle(work, reset)
+                heap.stay_ahead()
             if reset:
                 reset()
             timing.now(device)
@@ -217,9 +225,7 @@ def _trace(work: Work, device: str, reset: Work | None, calls: int, settles: boo
 
 
 def _settle(work: Work, reset: Work | None) -> None:
-    """Two calls that are not recorded. The profiler's own data takes the place of a tensor that was freed, so without
-    them each call may get new pages, and a copy take fifteen times as long.
-    """
+    """Two calls that are not recorded, after which the heap and the caches are as they were in the timing."""
     torch._C._autograd._enable_record_function(False)
     try:
         for step in filter(None, (reset, work) * 2):
