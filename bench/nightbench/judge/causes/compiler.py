@@ -93,7 +93,9 @@ def generated_code(ledger: Ledger) -> Iterator[Lead]:
         text += f"; more time goes to {', '.join(operators)}"
     if config := _changed_config(ledger):
         text += f" ({listed(config.values(), MOST_NAMED)})"
-    yield Lead(CauseKind.KERNEL, "generated code", text, ledger.extra(*claimed), is_fact=True)
+    # Each release of torch words its code a little differently.
+    is_news = ledger.base.libraries == ledger.head.libraries or (old.kernels, old.loops) != (new.kernels, new.loops)
+    yield Lead(CauseKind.KERNEL, "generated code", text, ledger.extra(*claimed), is_fact=is_news)
 
 
 def _describe_code(ledger: Ledger) -> str:
@@ -132,7 +134,8 @@ def _changed_config(ledger: Ledger) -> dict[str, str]:
 def compiler_config(ledger: Ledger) -> Iterator[Lead]:
     """Where no other code is generated. Only trying each value shows which matters, and that is `bisect`'s work."""
     old, new = ledger.base.compiler, ledger.head.compiler
-    if (changed := _changed_config(ledger)) and (old.graphs or new.graphs) and old.digest == new.digest:
+    changed = {key: text for key, text in _changed_config(ledger).items() if not (old.digest and "config.cpp." in key)}
+    if changed and (old.graphs or new.graphs) and old.digest == new.digest:
         yield Lead(CauseKind.SETTING, next(iter(changed)), listed(changed.values(), MOST_NAMED), 0.0, is_fact=True)
 
 
