@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
+from nightbench.investigate.bisection.commit_search import CommitSearch
 from nightbench.investigate.bisection.culprit import _bringing_the_change
-from nightbench.investigate.bisection.package_commits import CommitSearch
 from nightbench.investigate.bisection.trials import OutOfTime
 from nightbench.judge.causes.suspects import likeliest_first
 from nightbench.model.bisection import Bisection, Mark

@@ -137,7 +137,8 @@ class Triage:
             if explanation := found.explanation:  # so that anyone can run `explain --out` on them
                 runs = [results / explanation.base, results / explanation.head]
                 upload_runs(runs, history_destinations(runtime), runtime)
-            findings.bisection = found
+            if found.finished or found.culprit.files or not findings.bisection:  # else an earlier triage got as far
+                findings.bisection = found
             if not found.finished:
                 self._save(incident)
                 raise Failure(_OUT_OF_TIME)

@@ -176,13 +176,16 @@ def _count_calls(work: Work, device: str, reset: Work | None, lacks: dict[str, s
     with torch.autograd.profiler.profile(use_kineto=True) as profiler, _unnoticed(), tracer:
         work()
     timing.now(device)
-    with _without_collections():
-        traced = Calls(profiler.kineto_results.experimental_event_tree(), tracer.log)
-    if tracer.problem:
-        lacks["Python calls"], traced.sites_of = tracer.problem, {}
-        return traced, {}
-    found = traced.as_json()
-    return traced, found | {"packages": builds.packages_of(found["call_graph"]["functions"])}
+    traced, found = Calls(), {}
+    with _without_collections(), _optional("Python calls", lacks):
+        roots = profiler.kineto_results.experimental_event_tree()
+        traced = Calls(roots, tracer.log)
+        if tracer.problem:
+            traced.sites_of.clear()
+            raise RuntimeError(tracer.problem)
+        found = traced.as_json()
+        found["packages"] = builds.packages_of(found["call_graph"]["functions"])
+    return traced, found
 
 
 @contextmanager

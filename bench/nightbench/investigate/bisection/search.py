@@ -7,17 +7,15 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from packaging.version import Version
-
 from nightbench.base.errors import BadInput, EnvironmentFailure
 from nightbench.envs.overlays import Installed
 from nightbench.envs.package_commits import source_of
 from nightbench.envs.package_history import PackageHistory
 from nightbench.guard.runtime import Runtime
 from nightbench.investigate.bisection.candidates import between_runs
+from nightbench.investigate.bisection.commit_search import CommitSearch
 from nightbench.investigate.bisection.culprit import CulpritSearch, Files
 from nightbench.investigate.bisection.halving import Halving, NothingToFind, Sides, measuring_case
-from nightbench.investigate.bisection.package_commits import CommitSearch
 from nightbench.investigate.bisection.trials import OutOfTime, Tracer
 from nightbench.investigate.commits import commit_range
 from nightbench.investigate.explaining import explain_runs, open_run, witness
@@ -147,8 +145,8 @@ class Search:
             self._note = f"To bisect its commits, give --source {name}=REPOSITORY."
             return
         builds = [Installed.of(name, side.environment, runtime) for side in sides]
-        if "://" in package.repo and not all(
-            b.commit or (b.version and not Version(b.version).is_devrelease) for b in builds
+        if package.repo.startswith("https://github.com/") and any(
+            ".dev" in build.version and not build.commit for build in builds
         ):
             raise BadInput(f"a build of {name} does not name its commit")  # not worth a download of gigabytes
         history = PackageHistory(package, runtime, self._tracer.seconds_left())
@@ -168,11 +166,8 @@ class Search:
         return [Suspect(commit=sha, subject=left[sha][0]) for sha in likeliest_first(left, clues, on_cpu)]
 
     def _result(self, finished: bool) -> Bisection:
-        progress, culprit, (good, untested, bad) = (
-            self._halving.progress,
-            self._culprit.model_copy(),
-            self._halving.bounds,
-        )
+        progress, culprit = self._halving.progress, self._culprit.model_copy()
+        good, untested, bad = self._halving.bounds
         commit = bad.commit if bad.commit != good.commit else None
         subject = commit and git(self._runtime, "log", "-1", "--format=%s", commit)
         commits, suspects = self._commits, []
@@ -182,6 +177,8 @@ class Search:
             suspects = self._suspects(commits)
         elif not (untested or culprit.packages):
             culprit.commit = commit
+        if is_spread(progress.target, len(progress.marks), self._explanation):
+            culprit.commit = None
         culprit.setting = ", ".join(self._workaround) or None
         inner = (halving.progress for halving in commits.tried if halving is not self._halving) if commits else ()
         trials = [trial.model_copy(update={"side": name}) for name, trial in progress.trials.items()]

@@ -29,7 +29,9 @@ class CommitSearch:
 
     def _between(self, good: str, bad: str) -> list[Commit]:
         commits = reversed(list(self._history.log(f"{good}..{bad}")))
-        return [commit for commit in commits if self._is_native(commit) or self._is_python(commit)]
+        return [
+            each for each in commits if self._is_python(each) or (self._is_native(each) and not self._package.files)
+        ]
 
     def _is_native(self, commit: Commit) -> bool:
         return any(map(self._layout.needs_a_build, commit.before))
@@ -44,8 +46,9 @@ class CommitSearch:
 
     def run(self, is_python_ruled_out: bool = False) -> None:
         name, has_native = self._package.name, any(map(self._is_native, self.left))
-        if not self.left:
-            raise NothingToFind(f"no commit after {self._good[:10]} up to {self._bad[:10]} changes the package {name}")
+        if not (has_native if is_python_ruled_out else self.left):
+            what = f"the native code of {name}" if is_python_ruled_out else ", ".join(self._package.files) or name
+            raise NothingToFind(f"no commit after {self._good[:10]} up to {self._bad[:10]} changes {what}")
         if any(map(self._is_python, self.left)) and not is_python_ruled_out:
             is_python_ruled_out = self._try_python(may_need_a_build=has_native and not self._package.files)
         if self.commit or not any(map(self._is_native, self.left)):
@@ -111,10 +114,8 @@ class CommitSearch:
         return f"{self._package.name}:{commit}"
 
     def _candidate(self, commit: str, way: Way) -> Request:
-        rival, files = (
-            self._bad if commit == self._good else self._good,
-            self._package.files if way is Way.PYTHON else [],
-        )
+        rival = self._bad if commit == self._good else self._good
+        files = self._package.files if way is Way.PYTHON else []
         package = self._package.model_copy(update={"commit": commit, "way": way, "rival": rival, "files": files})
         return replace(self._request, label=self._label(commit), package=package)
 
