@@ -8,7 +8,7 @@ from nightbench.investigate.bisection.commit_search import CommitSearch
 from nightbench.investigate.bisection.culprit import _bringing_the_change
 from nightbench.investigate.bisection.trials import OutOfTime
 from nightbench.judge.causes.suspects import likeliest_first
-from nightbench.model.bisection import Bisection, Mark
+from nightbench.model.bisection import Bisection, Mark, Trial
 from support.channels import CHANNEL, write_spec
 from support.project import commit_all
 from support.quick_sides import cost_suite
@@ -205,14 +205,16 @@ def test_bad_sources_and_refs_are_named(project, suite):
     project.invoke("bisect", "--env=x", "--good=toy:a", "--bad=toy:b", *suite).expect(2, "would change the environment")
 
 
-def test_files_that_do_not_run_together_are_tried_as_far_as_they_do():
-    def mark(names):
-        if "broken" in names or ("slow" in names and "helper" not in names):
-            return Mark.SKIPPED
-        return Mark.BAD if "slow" in names else Mark.GOOD
+@pytest.mark.parametrize(("error", "likely"), [("", ["helper.py"]), ("cannot import name 'x' from 'helper'", [])])
+def test_files_that_do_not_run_together_are_tried_as_far_as_they_do(error, likely):
+    def trial(names):
+        if "broken.py" in names or ("slow.py" in names and "helper.py" not in names):
+            return Trial(mark=Mark.SKIPPED, reason=error)
+        return Trial(mark=Mark.BAD if "slow.py" in names else Mark.GOOD, reason="")
 
-    assert _bringing_the_change(["slow", "broken", "helper"], mark) == ["helper", "slow"]
-    assert _bringing_the_change(["broken", "helper"], mark) == []
+    changed = ["slow.py", "broken.py", "helper.py"]
+    assert sorted(_bringing_the_change(["slow.py", "broken.py", *likely], changed, trial)) == ["helper.py", "slow.py"]
+    assert _bringing_the_change(["broken.py", "helper.py"], changed, trial) == []
 
 
 def test_the_likeliest_commit_shares_a_rare_word_with_what_the_case_runs():

@@ -67,7 +67,7 @@ def explain(base, head, word="regressed", packages=None):
 
 def test_new_operators_are_one_cause_under_the_function_that_changed(using):
     base, head = using(PLAIN), using(PLAIN.replace("x * 2", "(x.sort()[0].exp() + x.cumsum(0)).contiguous() * 2"))
-    found = explain(base, head, packages={"toy": ["1", "2"], "numpy": ["1", "2"]})
+    found = explain(base, head, packages={"toy": ["1", "2"], "unused": ["1", "2"]})
     first, versions = found.causes
     assert (first.name, first.share > 0.9) == ("scale", True)
     assert "scale() at toy.py:2 has changed: it now also calls aten::sort" in first.text

@@ -165,6 +165,23 @@ def test_any_symbol_gets_a_name(text):
     assert symbols._short_name(f"_Z{text}")
 
 
+def test_native_code_that_holds_samples_back_gets_its_whole_time():
+    def stack(function):
+        return [(function.__code__, 1)]
+
+    sampler = Sampler()
+    sampler.calls.append((5.0, 5.01))
+    sampler.samples = [(5.0 + n * 2e-4, (5.0 + n * 2e-4, stack(fetch_batch))) for n in range(1, 11)]
+    sampler.samples.append((5.0022, (5.01, stack(call_native_code))))
+    mark = {"ph": "X", "name": traces.CALL, "tid": 0, "ts": 0, "dur": 10_000}
+    rows = traces.summarise([mark], sampler, Calls(), [])["functions"]
+    assert {row["name"]: round(row["seconds"], 4) for row in rows} == {"call_native_code": 0.008, "fetch_batch": 0.002}
+
+
+def call_native_code():
+    pass
+
+
 def test_a_tracer_of_the_cases_own_stays_and_the_profile_is_still_taken(record):
     sys.settrace(tracer := lambda *_: None)
     try:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .compiling import generated_files, graphs
+from .compiling import graphs
 from .places import PACKAGE
 
 _LIBRARY = re.compile(r"(Math Kernel Library|MKL-DNN|CuDNN|CUDA Runtime|OpenMP) (?:Version )?v?([\d.]+)")
@@ -31,8 +31,9 @@ def describe(device: str) -> dict[str, str]:
     facts = {"interpreter": f"{python} with {' '.join(flags) or 'no optimizations'}"}
     if compiler := re.search(r"- (GCC|clang|MSVC) ([\d.]+)", torch.__config__.show()):
         facts["torch's compiler"] = " ".join(compiler.groups())
-    if device == "cpu" and generated_files():  # then inductor has looked both up, and keeps them
-        chooser = sys.modules.get("torch._inductor.cpu_vec_isa") or sys.modules["torch._inductor.codecache"]
+    chooser = sys.modules.get("torch._inductor.cpu_vec_isa") or sys.modules.get("torch._inductor.codecache")
+    # Unless inductor has chosen already, asking would run the compiler.
+    if device == "cpu" and chooser and chooser.valid_vec_isa_list.cache_info().currsize:
         facts["inductor's vector instructions"] = str(chooser.pick_vec_isa()).lower().replace("invalid_vec_isa", "none")
         if builder := sys.modules.get("torch._inductor.cpp_builder"):
             said = builder.get_compiler_version_info(builder.get_cpp_compiler())

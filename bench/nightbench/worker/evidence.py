@@ -65,7 +65,8 @@ def record(work: Work, device: str, reset: Work | None = None, memory: dict[str,
     with _optional("the compiler's facts", lacks):
         evidence.update(compiling.describe())
     with _optional("the build", lacks):
-        evidence.update(build=builds.describe(device), libraries=builds.libraries())
+        evidence.update(libraries=builds.libraries())
+        evidence.update(build=builds.describe(device))
     with _optional("the file", lacks):
         Path(path).write_text(json.dumps(evidence))  # this one stays if the profiler crashes
     del lacks["the profile"]

@@ -5,13 +5,14 @@ A tracer sees every call, so its cost has no bound, and swells the very time tha
 
 from __future__ import annotations
 
+import itertools
 import os
+import random
 import re
 import signal
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -20,8 +21,8 @@ from .calls import key_of
 from .compiling import name_of
 from .places import GENERATED, OWN, TIMERS, origin_of
 
-_PERIOD = 0.0002
-_AROUND_CALLS = [(TIMERS, "evidence.py"), (TIMERS, "timing.py")]
+PERIOD = 0.0002  # on average
+_AROUND_CALLS = [(TIMERS, "evidence.py"), (TIMERS, "timing.py"), (TIMERS, "stacks.py")]
 _COMPILER = re.compile(r"torch/_(dynamo|inductor|functorch)/")
 
 Stack = list[tuple[CodeType, int]]  # the code and the line of each frame, innermost first
@@ -42,7 +43,10 @@ class Sampler:
 
     def __init__(self) -> None:
         self.calls: list[tuple[float, float]] = []  # the start and end of each, on the clock of the samples
-        self.samples: list[tuple[float, Stack]] = []
+        self.samples: list[tuple[float, tuple[float, Stack]]] = []  # when each was due, and when it was taken
+        # Each wait begins when native code has returned, so an even one would always end in the same part of a call.
+        chance = random.Random(0)
+        self._waits = itertools.cycle([1e-6 + chance.expovariate(1 / PERIOD) for _ in range(997)])
         self._due = 0.0
         is_main = threading.current_thread() is threading.main_thread()
         self._is_on = is_main and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL
@@ -65,14 +69,14 @@ class Sampler:
 
     def _sample(self, _: int, frame: FrameType | None) -> None:
         """Python runs this only once an operator has returned, so a sample is dated by when it was due."""
-        stack = []
+        stack, taken = [], time.perf_counter()
         while frame is not None:
             stack.append((frame.f_code, frame.f_lineno or 0))
             frame = frame.f_back
-        self.samples.append((self._due, stack))
+        self.samples.append((self._due, (taken, stack)))
         if self._is_on:
-            self._due = time.perf_counter() + _PERIOD
-            signal.setitimer(signal.ITIMER_REAL, _PERIOD)
+            self._due = time.perf_counter() + (wait := next(self._waits))
+            signal.setitimer(signal.ITIMER_REAL, wait)
 
 
 def _owner_of(stack: Stack) -> Owner | None:
@@ -100,14 +104,17 @@ def _owner_of(stack: Stack) -> Owner | None:
     return Owner("python", name, os.path.basename(code.co_filename), innermost, line)
 
 
-def function_rows(stacks: Iterable[Stack], seconds: float) -> list[dict[str, Any]]:
-    """Shares `seconds` out among the functions. Each row names the line that was seen most often."""
-    owners = Counter(filter(None, map(_owner_of, stacks)))
+def function_rows(stacks: Iterable[tuple[Stack, float]], seconds: float) -> list[dict[str, Any]]:
+    """Shares `seconds` out among the functions, by each sample's weight. A row names the line that weighs most."""
+    weights: dict[Owner, list[float]] = {}
+    for stack, weight in stacks:
+        if owner := _owner_of(stack):
+            weights.setdefault(owner, []).append(weight)
     rows: dict[tuple[Any, ...], dict[str, Any]] = {}
-    total = sum(owners.values())
-    for owner, count in owners.most_common():
-        row = rows.setdefault(owner[:-1], {**owner._asdict(), "samples": 0})
-        row["samples"] += count
-        row["seconds"] = round(seconds * row["samples"] / total, 9)
+    total = sum(map(sum, weights.values()))
+    for owner, own in sorted(weights.items(), key=lambda item: -sum(item[1])):
+        row = rows.setdefault(owner[:-1], {**owner._asdict(), "samples": 0, "seconds": 0})
+        row["samples"] += len(own)
+        row["seconds"] = round(row["seconds"] + seconds * sum(own) / total, 9)
     unsampled = {**Owner("python")._asdict(), "samples": 0, "seconds": seconds}
     return sorted(rows.values(), key=lambda row: -row["seconds"]) or [unsampled]

@@ -128,8 +128,13 @@ def _functions_at(places: list[int], elf: mmap.mmap) -> dict[int, tuple[str, int
     _, _, start, length, names = by_kind.get(_SYMBOL_TABLE) or by_kind[_DYNAMIC_SYMBOLS]
     [shift, *_] = (address - at for _, address, at, size, _ in sections if address and at <= places[0] < at + size)
     wanted, found = [*(place + shift for place in places), 1 << 64], {}
+    near = {(address >> 20) - back for address in wanted for back in (0, 1)}  # no function has a megabyte
     for name, kind, value, size in struct.iter_unpack("<IB3xQQ", elf[start : start + length]):
-        if kind & 15 == _FUNCTION and wanted[first := bisect.bisect_left(wanted, value)] < value + size:
+        if (
+            value >> 20 in near
+            and kind & 15 == _FUNCTION
+            and wanted[first := bisect.bisect_left(wanted, value)] < value + size
+        ):
             at = sections[names][2] + name
             function = os.fsdecode(elf[at : elf.find(b"\0", at)]), size
             found.update(dict.fromkeys(places[first : bisect.bisect_left(wanted, value + size)], function))

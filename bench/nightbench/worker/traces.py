@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from .calls import OPERATOR, Calls
-from .stacks import Sampler, function_rows
+from .stacks import PERIOD, Sampler, function_rows
 from .symbols import Sample, symbol_rows
 
 T = TypeVar("T")
@@ -55,9 +55,14 @@ def summarise(
     lengths = [(end - start) * 1e6 for start, end in sampler.calls]
     between = [max(length - sum(span.own for span in call), 0) for length, call in zip(lengths, operators)]
     moments = _Moments(marks, operators, sampler.calls)
-    stacks = (stack for stack, span in moments.within_calls(sampler.samples) if span is None or span.runs_python)
+    # Native code holds a sample back, which then stands for all that were missed.
+    stacks = (
+        (stack, PERIOD + max(0.0, moments.before_an_operator(due, taken) - due))
+        for due, (taken, stack), span in moments.within_calls(sampler.samples)
+        if span is None or span.runs_python
+    )
     named = [
-        (sample, span.name if span and not span.runs_python else "") for sample, span in moments.within_calls(native)
+        (sample, span.name if span and not span.runs_python else "") for _, sample, span in moments.within_calls(native)
     ]
     return {
         "operators": _operator_rows(operators),
@@ -159,14 +164,19 @@ class _Moments:
         self._spans = [span for call in operators for span in call if span.category == "cpu_op"]
         self._begins = [span.start for span in self._spans]
 
-    def within_calls(self, samples: Sequence[tuple[float, T]]) -> Iterator[tuple[T, Span | None]]:
+    def within_calls(self, samples: Sequence[tuple[float, T]]) -> Iterator[tuple[float, T, Span | None]]:
         for seconds, sample in samples:
             call, moment = bisect.bisect(self._starts, seconds) - 1, seconds * 1e6 + self._offset
             if call >= 0 and seconds < self._calls[call][1]:
                 span = self._spans[last - 1] if (last := bisect.bisect(self._begins, moment)) else None
                 while span and span.end < moment:
                     span = span.parent
-                yield sample, span
+                yield seconds, sample, span
+
+    def before_an_operator(self, start: float, end: float) -> float:
+        """`end`, or the start of the first operator after `start` if that is earlier."""
+        following = bisect.bisect(self._begins, start * 1e6 + self._offset)
+        return min([end, *((begin - self._offset) / 1e6 for begin in self._begins[following : following + 1])])
 
 
 def _timeline(call: list[Span]) -> Iterator[list[Any]]:

@@ -1,7 +1,8 @@
 """Finds what is to blame among all that differs between two builds: packages, defaults of torch's config, and files."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +21,8 @@ from nightbench.model.bisection import Mark, Trial
 from nightbench.model.verdict import differing_packages
 
 _CONFIGS = ("torch/_inductor/config.py", "torch/_dynamo/config.py")
-_MOST_NAMED, _MOST_TRIED_SINGLY = 4, 30
+_MOST_NAMED, _MOST_TRIED_SINGLY, _MOST_ADDED = 4, 30, 5
+_NAMED_MODULE = re.compile(r"(?:from|named|module) '([\w.]+)'")
 
 
 class Files(NamedTuple):
@@ -53,7 +55,7 @@ class CulpritSearch:
                 return self._good_side_in(mixed)
 
             with ExitStack() as afterwards:
-                return self._mark("the good build with the bad one's", chosen, build)
+                return self._try("the good build with the bad one's", chosen, build).mark
 
         # What the case does not import is ruled in only if the rest does not bring the change.
         if (used := self._imported_of(names)) and used != names and mark(used) is not Mark.GOOD:
@@ -62,11 +64,10 @@ class CulpritSearch:
         return [] if found == names and not only_they_differ and mark(names) is Mark.GOOD else found
 
     def _imported_of(self, packages: Sequence[str]) -> list[str]:
-        """Also those without modules, such as CUDA's libraries. Empty where the imports are not known."""
-        if not (imported := self.last_good.imported | self.first_bad.imported):
-            return []
-        used, with_modules = self.owners_of(imported), [name for name, own in self._modules.items() if own]
-        return [name for name in packages if name in used or name not in with_modules or name.startswith("nvidia-")]
+        """With CUDA's libraries, which torch loads without an import. Empty where the imports are not known."""
+        imported = self.last_good.imported | self.first_bad.imported
+        used = self.owners_of(imported) if imported else []
+        return [name for name in packages if used and (name in used or name.startswith("nvidia-"))]
 
     @cached_property
     def _modules(self) -> dict[str, list[str]]:
@@ -102,7 +103,7 @@ class CulpritSearch:
                 preset = swap.with_defaults(self.first_bad.environment, chosen, self.tracer.runtime)
                 return replace(self.first_bad, environment=preset)
 
-            return self._mark("the bad build with", [f"{key} = {values[key]!r}" for key in keys], build)
+            return self._try("the bad build with", [f"{key} = {values[key]!r}" for key in keys], build).mark
 
         if not values or mark(list(values)) is Mark.BAD:
             return {}
@@ -132,21 +133,21 @@ class CulpritSearch:
         names = sorted(filter(overlays.can_be_laid_over, old.keys() | new.keys())) if packages else [*ran, *imported]
         changed = dict.fromkeys(overlays.differing_files(old, new, names))
 
-        def mark(chosen: Sequence[str]) -> Mark:
+        def trial(chosen: Sequence[str]) -> Trial:
             def build() -> Side:
                 touched = {top: places[top] for top in {name.split("/")[0] for name in chosen} if top in places}
                 return self._good_side_in(overlays.overlaid(good, touched, {n: new.get(n) for n in chosen}, runtime))
 
-            return self._mark("the good build with the bad one's", sorted(chosen), build)
+            return self._try("the good build with the bad one's", sorted(chosen), build)
 
         likely: list[str] = []
         for more in (blamed, ran, imported, changed):
             likely += [name for name in dict.fromkeys(more) if name in changed and name not in likely]
-            if likely and (found := _bringing_the_change(likely, mark)):
-                return Files(sorted(smallest_set(found, lambda chosen: mark(chosen) is Mark.BAD)), False)
-        return Files([], not likely or mark(likely) is Mark.GOOD)
+            if likely and (found := _bringing_the_change(likely, changed, trial)):
+                return Files(sorted(smallest_set(found, lambda chosen: trial(chosen).mark is Mark.BAD)), False)
+        return Files([], not likely or trial(likely).mark is Mark.GOOD)
 
-    def _mark(self, kind: str, changes: Sequence[str], build: Callable[[], Side]) -> Mark:
+    def _try(self, kind: str, changes: Sequence[str], build: Callable[[], Side]) -> Trial:
         name, trials = f"{kind} {listed(changes, _MOST_NAMED)}", self.tracer.progress.trials
         if more := changes[_MOST_NAMED:]:
             name += f" ({files.short_digest(more)[:6]})"
@@ -160,18 +161,37 @@ class CulpritSearch:
             mark, step = self.tracer.mark(self.good_end, name, build_named, must_fail_alike=True)
             trials[name] = Trial(mark=mark, reason=step.reason)
             self.tracer.note(f"{name} is {mark}: {step.reason}")
-        return trials[name].mark
+        return trials[name]
 
 
-def _bringing_the_change(names: Sequence[str], mark: Callable[[Sequence[str]], Mark]) -> Sequence[str]:
+def _bringing_the_change(
+    names: Sequence[str], changed: Collection[str], trial: Callable[[Sequence[str]], Trial]
+) -> Sequence[str]:
     """All the files, or where those do not run together, as many as do. Empty if they do not bring the change."""
-    if (together := mark(names)) is not Mark.SKIPPED or len(names) > _MOST_TRIED_SINGLY:
-        return names if together is Mark.BAD else []
+
+    def completed(chosen: list[str]) -> tuple[list[str], Mark]:
+        """A mix that fails gets the changed modules that its error names."""
+        for _ in range(_MOST_ADDED):
+            if (found := trial(chosen)).mark is not Mark.SKIPPED:
+                return chosen, found.mark
+            modules = [module.replace(".", "/") for module in _NAMED_MODULE.findall(found.reason)]
+            named = {name for module in modules for name in (f"{module}.py", f"{module}/__init__.py")}
+            others = [name for name in changed if name not in chosen]
+            # If the mix has that package already, one of its own modules still expects the older one.
+            inside = [name for name in others if "/" in (folder := name.rpartition("/")[0]) and folder in modules]
+            if not (more := [name for name in others if name in named] or inside):
+                break
+            chosen = [*chosen, *more]
+        return chosen, Mark.SKIPPED
+
+    together, mark = completed(list(names))
+    if mark is not Mark.SKIPPED or len(names) > _MOST_TRIED_SINGLY:
+        return together if mark is Mark.BAD else []
     running: list[str] = []
     for name in [*names, *names]:  # one may need another that comes after it
-        if name not in running and (found := mark([*running, name])) is not Mark.SKIPPED:
-            running.append(name)
-            if found is Mark.BAD:
+        if name not in running and (tried := completed([*running, name]))[1] is not Mark.SKIPPED:
+            running, mark = tried
+            if mark is Mark.BAD:
                 return running
     return []
 

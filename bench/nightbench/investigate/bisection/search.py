@@ -60,7 +60,7 @@ class Search:
         self._explanation: Explanation | None = None
         self._evidence: list[Evidence] = []
         self._commits: CommitSearch | None = None
-        self._note = ""
+        self._note = self._of_files = ""
 
     def run(self) -> Bisection:
         first, *_, last = self._halving.candidates.values()
@@ -135,6 +135,12 @@ class Search:
             self._runtime.console.warn(f"no single files are tried, as {failure}")
             return Files([], False)
         self._culprit.files = files.guilty
+        if packages and not files.guilty:
+            self._of_files = (
+                "The Python files are ruled out."
+                if files.are_ruled_out
+                else "No mix of Python files that runs brings it."
+            )
         return files
 
     def _find_commit(self, name: str, files: Files) -> None:
@@ -197,7 +203,7 @@ class Search:
             explanation=self._explanation,
             subject=subject,
             suspects=suspects,
-            note=commits.note if commits else self._note,
+            note=commits.note if commits else f"{self._of_files} {self._note}".strip(),
         )
 
 

@@ -138,7 +138,8 @@ class Tracer:
             return Mark.BAD, own.reason
         elif works:
             return Mark.GOOD, "it works"
-        return Mark.SKIPPED, "the case does not run there"
+        error = next((f": {case.error.splitlines()[0]}" for case in processes if case.error), "")
+        return Mark.SKIPPED, f"the case does not run there{error}"
 
 
 def step_of(reason: str, run: Run, against: str | None = None) -> Step:
