@@ -15,6 +15,7 @@ from nightbench.checkpoints.source import Source, fetch
 from nightbench.envs.build import Surroundings, build_environment, existing_environment, with_own_caches
 from nightbench.envs.environment import Environment
 from nightbench.envs.lock import lock_text
+from nightbench.envs.overlays import Installed, overlaid
 from nightbench.envs.package_commits import with_package_at
 from nightbench.envs.swap import BASE, SWAPPED, check_swap_fits, prove_swap, swapped_environment
 from nightbench.guard.command import Command
@@ -86,6 +87,8 @@ class Rivals:
 
     def prepare(self, plans: Sequence[Plan]) -> list[Side]:
         begun, runtime = [_with_environment(plan, self._built) for plan in plans], plans[-1].runtime
+        for package in (plan.package for plan in plans if plan.package):
+            begun = [(plan, _laid_out_alike(built, plan, package.name), sources) for plan, built, sources in begun]
         if self._is_busy is None:
             self._is_busy = not any(plan.selection.gpus for plan in plans) and self._load.has_seen_others()
             if self._is_busy:
@@ -97,6 +100,13 @@ class Rivals:
         if len(plans) > 1:
             _start_imports(begun, runtime)
         return [_in_environment(*each)[0] for each in begun]
+
+
+def _laid_out_alike(environment: Environment, plan: Plan, package: str) -> Environment:
+    """Code that looks at its own files is a little slower through an overlay's links, so both sides get one."""
+    if plan.package or environment.interpreter.container or plan.request.variant == SWAPPED:
+        return environment
+    return overlaid(environment, Installed.of(package, environment, plan.runtime).places, {}, plan.runtime)
 
 
 def _start_imports(begun: Sequence[tuple[Plan, Environment, object]], runtime: Runtime) -> None:

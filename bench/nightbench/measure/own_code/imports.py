@@ -92,7 +92,7 @@ def hidden_packages(differences: Differences) -> Iterator[str]:
 def unused_overlays(differences: Differences) -> Iterator[str]:
     """Files that are laid over a package reach a case only through PYTHONPATH."""
     for witness in differences.both:
-        if not ((overlay := witness.side.environment.overlay) and witness.loaded):
+        if not ((overlay := witness.side.environment.overlay) and overlay.modules and witness.loaded):
             continue
         label, folder = witness.side.label, overlay.folder.resolve()
         own = {path: name for path, name in witness.modules.items() if name in overlay.modules}
