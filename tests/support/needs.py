@@ -21,7 +21,7 @@ def shared(name):
 def program(name):
     """.ci/run puts the servers and linters from conda-forge into .nox/tools."""
     tools = Path(__file__).parents[2] / ".nox/tools/bin"
-    return shutil.which(name) or shutil.which(name, path=tools) or missing(name)
+    return shutil.which(name, path=tools) or shutil.which(name) or missing(name)
 
 
 def on_small_disk(folder, size):

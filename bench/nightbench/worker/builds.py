@@ -50,5 +50,6 @@ def packages_of(functions: Mapping[str, Mapping[str, Any]]) -> list[str]:
     owners: dict[str, list[str]] = getattr(metadata, "packages_distributions", dict)() if modules - plain else {}
     names = {*plain, *(name for module in modules - plain for name in owners.get(module, [module]))}
     if graphs():  # what was compiled no longer runs as Python
-        names |= {name for name in list(sys.modules) if "." not in name} - set(getattr(sys, "stdlib_module_names", ()))
+        names |= {name for name in list(sys.modules) if re.fullmatch(r"[A-Za-z]\w*", name)}
+        names -= set(getattr(sys, "stdlib_module_names", ()))
     return sorted(re.sub(r"[-_.]+", "-", name).lower() for name in names)

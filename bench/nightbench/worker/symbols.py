@@ -130,11 +130,10 @@ def _functions_at(places: list[int], elf: mmap.mmap) -> dict[int, tuple[str, int
     wanted, found = [*(place + shift for place in places), 1 << 64], {}
     near = {(address >> 20) - back for address in wanted for back in (0, 1)}  # no function has a megabyte
     for name, kind, value, size in struct.iter_unpack("<IB3xQQ", elf[start : start + length]):
-        if (
-            value >> 20 in near
-            and kind & 15 == _FUNCTION
-            and wanted[first := bisect.bisect_left(wanted, value)] < value + size
-        ):
+        if value >> 20 not in near or kind & 15 != _FUNCTION:
+            continue
+        first = bisect.bisect_left(wanted, value)
+        if wanted[first] < value + size:
             at = sections[names][2] + name
             function = os.fsdecode(elf[at : elf.find(b"\0", at)]), size
             found.update(dict.fromkeys(places[first : bisect.bisect_left(wanted, value + size)], function))
