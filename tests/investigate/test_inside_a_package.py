@@ -119,6 +119,34 @@ def test_python_that_needs_newer_native_code_is_not_blamed_for_failing(project, 
 
 
 @pytest.mark.slow
+def test_python_that_is_slow_only_on_older_native_code_is_not_blamed(project, suite):
+    toy = Toy(project.folder, is_native=True)
+    good, fallback = toy.install("good"), "try:\n    from ._native import price as cost\nexcept ImportError:\n"
+    toy.commit("Rename", {"csrc/cost.c": SOURCE % (5, "price"), "src/toy/b.py": f"{fallback}    cost = lambda: 25"})
+    guilty = toy.commit("Raise the cost", {"csrc/cost.c": SOURCE % (25, "price")})
+    ends = [f"--good={good}", f"--bad={toy.install('bad')}"]
+    found = project.invoke("bisect", spec_for(project, toy, good), *ends, *suite).expect(0).json["culprit"]
+    assert (found["commit"], found["files"]) == (guilty, [])
+    ends = [f"--good=toy:{toy.first}", "--bad=toy:HEAD", f"--source=toy={toy.repo}", f"--python={good}"]
+    project.invoke("bisect", *ends, *suite).expect(0, "It changes native code too")
+
+
+@pytest.mark.slow
+def test_generated_python_is_built_or_refused_and_a_link_is_followed(project, suite):
+    toy = Toy(project.folder)
+    python, generator = toy.install("python"), "open('src/toy/a.py', 'w').write('cost = lambda: %d')"
+    toy.commit("Generate a", {"build.py": generator % 5, "src/toy/a.py": None, "shared/b.py": "cost = lambda: 5"})
+    (toy.repo / "src/toy/b.py").unlink()
+    (toy.repo / "src/toy/b.py").symlink_to("../../shared/b.py")
+    toy.commit("Share b", {})
+    toy.commit("Slow it", {"build.py": generator % 25})
+    sides = ["--base=toy:HEAD~1", "--head=toy:HEAD", *suite]
+    project.invoke("compare", f"--python={python}", f"--source=toy={toy.repo}", *sides).expect(2, "build.py")
+    found = project.invoke("compare", spec_for(project, toy, python), *sides).expect(9).json
+    assert found["verdicts"][0]["ratio"] == pytest.approx(3)
+
+
+@pytest.mark.slow
 def test_a_commit_is_a_side_and_its_run_and_its_lock_repeat_it(project, suite):
     toy = Toy(project.folder)
     python = toy.install("python")

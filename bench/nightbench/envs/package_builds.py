@@ -67,7 +67,9 @@ def _build(package: PackageAt, layout: Layout, out: Path, environment: Environme
         argv = [word.replace("{python}", interpreter.python).replace("{out}", str(out)) for word in words]
         runtime.console.say(f"building {package.name} at {package.commit[:10]} with {shlex.join(words)}")
         if not (finished := interpreter.run(runtime.guard, argv, {}, checkout, log=log, timeout=_BUILD_SECONDS)).ok:
-            raise EnvironmentFailure(f"the build of {package.label} {finished.ending}:\n{finished.last_lines(25)}")
+            raise EnvironmentFailure(
+                f"the build of {package.label} {finished.ending}; see {log}\n{finished.last_lines(25)}"
+            )
     for wheel in list(out.glob("*.whl")):
         argv = [
             find_uv_bin(),
@@ -86,7 +88,7 @@ def _build(package: PackageAt, layout: Layout, out: Path, environment: Environme
         for at in (checkout / at for at in layout.folders.values()):
             for path in (at, *at.parent.glob("*.so")):
                 shutil.move(path, out / path.name)
-    if not any(out.rglob("*.so")):
+    if layout.is_compiled and not any(out.rglob("*.so")):
         raise EnvironmentFailure(f"the build of {package.label} left no compiled code in {{out}} or in its package")
     # The environment's own record of the package stays in force, as its lock must install it again.
     for extra in (*out.glob("*.dist-info"), *out.glob(".*"), out / "bin", checkout):

@@ -42,9 +42,13 @@ def without_credentials(package: PackageAt) -> PackageAt:
 def with_package_at(environment: Environment, package: PackageAt, runtime: Runtime) -> Environment:
     history, installed = PackageHistory(package, runtime), Installed.of(package.name, environment, runtime)
     commit = history.resolve_ref(package.commit)
-    layout, places, below = history.layout(commit, installed), installed.places, f"the installed {installed.version}"
+    layout, places, below = (
+        history.layout(commit, installed),
+        installed.places,
+        f"the installed {installed.version}" if installed.places else "nothing",
+    )
     rivals = [history.resolve_ref(package.rival)] if package.rival else history.commits_of(installed)
-    if layout.is_compiled and _must_be_built(package, rivals, layout, history):
+    if _must_be_built(package, rivals, layout, history):
         built, origin = cached_build(package, layout, history, environment, runtime)
         places, rivals, below = {path.name: path for path in built.iterdir()}, [origin], f"the build of {origin[:10]}"
     with failing_as(EnvironmentFailure, f"lay {package.label} over {below}"):
@@ -61,12 +65,17 @@ def _must_be_built(package: PackageAt, rivals: list[str], layout: Layout, histor
     """The installed build serves as long as the two sides do not differ in what it was built from."""
     if package.way is not Way.AS_NEEDED:
         return package.way is Way.BUILD
-    paths = (path for rival in {*rivals[:1], *rivals[-1:]} for path in history.differing(rival, package.commit))
-    native = sorted(set(filter(layout.needs_a_build, paths)))
-    if (native or not rivals) and not package.build:
+    paths = {path for rival in {*rivals[:1], *rivals[-1:]} for path in history.differing(rival, package.commit)}
+    # Where no installed file differs, the sides would be the same without a build.
+    is_built = layout.is_built or not any(map(layout.installed_name, paths))
+    native, is_unknown = (
+        sorted(filter(layout.is_read_by_a_build, paths)) if is_built else [],
+        layout.is_built and not rivals,
+    )
+    if (native or is_unknown) and not package.build:
         why = f"differs from the other side in {listed(native, 3)}" if rivals else "may differ from the installed build"
         raise BadInput(
             f"{package.name} at {package.commit[:10]} {why}, which only a build can show. "
             f"Give an env spec with `build` in [source.{package.name}]"
         )
-    return bool(native or not rivals)
+    return bool(native or is_unknown)

@@ -47,15 +47,19 @@ class Layout:
 
     folders: Mapping[str, str]  # by top-level name, as in `torch` or `six.py`
     is_compiled: bool
+    is_built: bool  # it is compiled, or has a build command, which may generate Python
 
     def installed_name(self, path: str) -> str | None:
         """Relative to site-packages. None unless the file can be laid over a build."""
         inside = (top + path[len(at) :] for top, at in self.folders.items() if f"{path}/".startswith(f"{at}/"))
         return next(inside, None) if not self.is_compiled or can_be_laid_over(path) else None
 
-    def needs_a_build(self, path: str) -> bool:
+    def is_read_by_a_build(self, path: str) -> bool:
         is_python = self.installed_name(path) and not path.startswith(_GENERATORS)
-        return self.is_compiled and not (is_python or _NO_PART_OF_A_BUILD.search(path))
+        return not (is_python or _NO_PART_OF_A_BUILD.search(path))
+
+    def needs_a_build(self, path: str) -> bool:
+        return self.is_built and self.is_read_by_a_build(path)
 
 
 class PackageHistory(Repository):
@@ -68,6 +72,7 @@ class PackageHistory(Repository):
             if self._is_local
             else runtime.settings.cache_dir / "sources" / files.short_digest(self._url)
         )
+        self._has_a_build = bool(package.build)
         self._files: dict[str, dict[str, str]] = {}
         if self._is_local and not (self._folder.is_dir() and self._run(self._folder, "rev-parse", "--git-dir").ok):
             raise BadInput(f"the source of {package.name}, {self._folder}, is no git repository")
@@ -92,7 +97,9 @@ class PackageHistory(Repository):
     def resolve_ref(self, ref: str) -> str:
         if commit := self.find(ref):
             return commit
-        raise BadInput(f"{self._name}:{ref}: {self._url} has no such branch, tag or commit. Is it a shallow clone?")
+        is_shallow = self._run(self._folder, "rev-parse", "--is-shallow-repository").stdout.strip() == "true"
+        why = ". It is a shallow clone: run `git fetch --unshallow` there" if is_shallow else ""
+        raise BadInput(f"{self._name}:{ref}: {self._url} has no such branch, tag or commit{why}")
 
     def _fetch(self, name: str) -> list[str]:
         """Returns what the ref is called in our copy."""
@@ -145,21 +152,29 @@ class PackageHistory(Repository):
             if path := next((path for path in paths if f"/{path}".endswith(ending)), None):
                 folders[top] = path.removesuffix("/__init__.py")
         if not folders:
-            raise BadInput(f"{self._url} has no module of the package {self._name} at {commit[:10]}")
+            raise BadInput(
+                f"{self._url} has no module of the package {self._name} at {commit[:10]}. One that is not installed "
+                "goes by the name that it is imported under, and a namespace package cannot be replaced"
+            )
         has_sources = any(path.endswith(NATIVE_SOURCES) and not _NO_PART_OF_A_BUILD.search(path) for path in paths)
-        return Layout(folders, installed.is_compiled if installed.places else has_sources)
+        is_compiled = installed.is_compiled if installed.places else has_sources
+        return Layout(folders, is_compiled, is_compiled or self._has_a_build)
 
     def export(self, commit: str, layout: Layout) -> dict[str, Path]:
         """Writes the package's files to a temporary folder. Returns them by their installed names."""
-        folder, found = temporary_folder(self._runtime), dict[str, Path]()
+        found: dict[str, Path] = {}
         for top, at in layout.folders.items():
-            tree = at.rpartition("/")[0] if top.endswith(".py") else at
-            (target := folder / top).mkdir()
-            words = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false", f"--work-tree={target}")
-            index = {"GIT_INDEX_FILE": f"{target}.index"}
-            self._read(*words, "read-tree", "-u", "--reset", "--no-recurse-submodules", f"{commit}:{tree}", **index)
-            found |= files_in({top: target / top if top.endswith(".py") else target})
+            inside = {} if top.endswith(".py") else files_in({top: self._export_tree(f"{commit}:{at}")})
+            if not (inside and all(map(Path.exists, inside.values()))):  # a link may lead out of the package
+                inside = files_in({top: self._export_tree(commit) / at})
+            found |= inside
         return {name: path for name, path in found.items() if not layout.is_compiled or can_be_laid_over(name)}
+
+    def _export_tree(self, tree: str) -> Path:
+        (target := temporary_folder(self._runtime) / "tree").mkdir()
+        words = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false", f"--work-tree={target}", "read-tree")
+        self._read(*words, "-u", "--reset", "--no-recurse-submodules", tree, GIT_INDEX_FILE=f"{target}.index")
+        return target
 
     def log(self, *what: str) -> Iterator[Commit]:
         """By first parents, the newest first."""

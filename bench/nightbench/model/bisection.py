@@ -56,6 +56,7 @@ class Trial(Record):
     side: str = ""
     mark: Mark
     reason: str
+    is_guess: bool = False  # its budget was spent before one end was ruled out
 
 
 class Step(Record):
@@ -68,6 +69,10 @@ class Step(Record):
     packages: dict[str, str] = {}
     torch_commit: str | None = None
     commit: str | None = None  # of the user's project
+    is_guess: bool = False
+
+    def as_trial(self, mark: Mark) -> Trial:
+        return Trial(mark=mark, reason=self.reason, is_guess=self.is_guess)
 
 
 class Progress(Record):

@@ -136,7 +136,7 @@ def describe_culprit(found: Bisection) -> str:
 
 def describe_bisection(found: Bisection, store_flags: Sequence[str]) -> Iterator[str]:
     """`store_flags` are those with which a command finds the runs."""
-    for title, step in (("Last good", found.last_good), ("First bad", found.first_bad)):
+    for title, step in (("Last good", found.last_good), ("First bad", found.first_bad)) if found.traced else ():
         torch = f" (torch {step.packages['torch']})" if "torch" in step.packages else ""
         yield f"{title}: {step.side}{torch}"
     is_inside = bool(found.culprit.commit and found.culprit.packages)
@@ -146,7 +146,8 @@ def describe_bisection(found: Bisection, store_flags: Sequence[str]) -> Iterator
         yield "That step holds at most half of the change. The rest came with the other candidates."
     if found.untested and not found.suspects:
         yield f"It may also be one of these, which could not be tested: {', '.join(found.untested)}"
-    yield f"Packages that differ: {describe_packages(found.packages) or 'none'}"
+    if found.packages or not found.culprit.packages:
+        yield f"Packages that differ: {describe_packages(found.packages) or 'none'}"
     if found.culprit.packages and found.traced and not found.is_spread:
         yield f"It comes with: {describe_packages(guilty_versions(found)) or ', '.join(found.culprit.packages)}"
     if found.culprit.files:
@@ -154,12 +155,14 @@ def describe_bisection(found: Bisection, store_flags: Sequence[str]) -> Iterator
     if is_inside and not found.is_spread:
         yield f"The commit of {found.culprit.packages[0]}: {found.culprit.commit}\n  {found.subject}"
     if not found.traced:
-        yield "No change has been measured between the two."
+        yield "No change has been measured between the two ends."
     if found.suspects:
         yield f"{counted(len(found.suspects), 'commit')} left, the likeliest first:"
         yield from (f"  {each.commit[:10]} {each.subject}" for each in found.suspects[:_MOST_SUSPECTS])
     if found.note:
         yield found.note
+    if guesses := sum(trial.is_guess for trial in (*found.steps, *found.trials)):
+        yield f"This rests on {counted(guesses, 'guess')}, as the budget was spent. A larger --budget may settle it."
     for name, value in found.workaround.items():
         yield f"Workaround: {name} = {value!r}"
     if link := found.commits:

@@ -170,7 +170,8 @@ def _replay(events: list[tuple[int, str, int, int]]) -> tuple[Counter[Origin], C
             if total > peak:
                 peak, peak_step = total, step
         elif address in born:
-            freed[birth := born.pop(address)] = step
+            birth = born.pop(address)
+            freed[birth] = step
             total -= blocks[birth][1]
 
     def alive(moment: int) -> Counter[Origin]:

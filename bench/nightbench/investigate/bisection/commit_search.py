@@ -26,37 +26,46 @@ class CommitSearch:
         self.halving: Halving | None = None  # the last that has shown the change
         self.tried: list[Halving] = []
         self.note = ""
+        self._likely: list[str] = []  # the commits to build first
 
     def _between(self, good: str, bad: str) -> list[Commit]:
         commits = reversed(list(self._history.log(f"{good}..{bad}")))
-        return [
-            each for each in commits if self._is_python(each) or (self._is_native(each) and not self._package.files)
-        ]
+        return [each for each in commits if self._is_python(each) or (self.is_native(each) and not self._package.files)]
 
-    def _is_native(self, commit: Commit) -> bool:
+    def is_native(self, commit: Commit) -> bool:
         return any(map(self._layout.needs_a_build, commit.before))
 
+    def installed_names(self, commit: Commit) -> set[str]:
+        return set(filter(None, map(self._layout.installed_name, commit.before)))
+
     def _is_python(self, commit: Commit) -> bool:
-        names = set(map(self._layout.installed_name, commit.before)) - {None}
+        names = self.installed_names(commit)
         return bool(names.intersection(self._package.files) if self._package.files else names)
 
     @property
     def commit(self) -> Commit | None:
         return self.left[0] if self.halving and len(self.left) == 1 else None
 
-    def run(self, is_python_ruled_out: bool = False) -> None:
-        name, has_native = self._package.name, any(map(self._is_native, self.left))
+    def run(self, is_python_ruled_out: bool = False, are_files_proven: bool = False) -> None:
+        name, good, has_native = self._package.name, self._good, any(map(self.is_native, self.left))
         if not (has_native if is_python_ruled_out else self.left):
             what = f"the native code of {name}" if is_python_ruled_out else ", ".join(self._package.files) or name
             raise NothingToFind(f"no commit after {self._good[:10]} up to {self._bad[:10]} changes {what}")
         if any(map(self._is_python, self.left)) and not is_python_ruled_out:
             is_python_ruled_out = self._try_python(may_need_a_build=has_native and not self._package.files)
-        if self.commit or not any(map(self._is_native, self.left)):
-            self.note = "" if self.commit else "These commits could not be measured."
+        if (found := self.commit) and self.is_native(found) and not are_files_proven:
+            # Its Python may be slow only for want of its native code, as where that is a fallback.
+            if not self._package.build:
+                self.note = "Only its Python was measured, over the installed build. It changes native code too."
+                return
+            self._package, self._good, self.halving = self._package.model_copy(update={"files": []}), good, None
+            self._likely, self.left = [*found.parents[:1], found.sha], self._between(good, self._bad)
+        if self.commit or not any(map(self.is_native, self.left)):
+            self.note = "" if self.commit else "The commits between could not be measured."
         elif self._package.build:
             self._try_builds()
         else:
-            self.left = list(filter(self._is_native, self.left)) if is_python_ruled_out else self.left
+            self.left = list(filter(self.is_native, self.left)) if is_python_ruled_out else self.left
             known = "The Python files are ruled out." if is_python_ruled_out else self.note
             self.note = f"{known} To try native code, give the spec a `build` command in [source.{name}].".strip()
 
@@ -70,7 +79,7 @@ class CommitSearch:
                 raise_for_machine(failure, self._package.name, self._tracer.runtime.settings)
             if not may_need_a_build:
                 raise
-            self._tracer.note(f"With their Python alone: {str(failure).splitlines()[0]}")
+            self._tracer.note("The Python of these commits alone does not show a change")
             verdicts = halving.ends.verdicts if halving.ends else []
             is_same = verdicts and all(each.verdict in (Outcome.SAME, Outcome.IMPROVED) for each in verdicts)
             self.note = "Their Python alone did not show a change."
@@ -91,10 +100,11 @@ class CommitSearch:
                 raise
             self.note = f"Builds of these commits do not show it: {failure}."
             return
-        halving.halve(among=[self._label(commit.sha) for commit in commits if self._is_native(commit)])
-        halving.halve(among=[halving.bounds[0].side, *halving.bounds[1][-1:], halving.bounds[2].side])
+        halving.halve(among=list(map(self._label, self._likely)))
+        halving.halve(among=[self._label(commit.sha) for commit in commits if self.is_native(commit)])
+        halving.halve(among=halving.bounds[1][-1:])
         self._finish(halving, Way.BUILD)
-        self.note = "" if self.commit else "These commits could not be built or measured."
+        self.note = "" if self.commit else "The commits between could not be built or measured."
 
     def _finish(self, halving: Halving, way: Way) -> None:
         """A merge is followed into the branch that it merges."""

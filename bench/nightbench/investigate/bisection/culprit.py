@@ -1,6 +1,8 @@
 """Finds what is to blame among all that differs between two builds: packages, defaults of torch's config, and files."""
 
+import filecmp
 import itertools
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -28,6 +30,7 @@ _NAMED_MODULE = re.compile(r"(?:from|named|module) '([\w.]+)'")
 class Files(NamedTuple):
     guilty: list[str]
     are_ruled_out: bool  # all that differ were tried together, and change nothing
+    are_proven: bool = False  # they do not owe their effect to a mix with other native code
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class CulpritSearch:
             def build() -> Side:
                 mixed = swap.with_packages_of(good, bad, chosen, runtime)
                 afterwards.callback(files.remove, mixed.folder)
-                return self._good_side_in(mixed)
+                return _placed_in(self.last_good, mixed)
 
             with ExitStack() as afterwards:
                 return self._try("the good build with the bad one's", chosen, build).mark
@@ -110,12 +113,6 @@ class CulpritSearch:
         keys = smallest_set(list(values), lambda keys: mark(keys) is Mark.GOOD)
         return {key: values[key] for key in keys} if mark(keys) is Mark.GOOD else {}
 
-    def _good_side_in(self, mixed: Environment) -> Side:
-        plan = self.last_good.plan
-        placement = place(mixed, plan.cases, plan.selection, plan.runtime)
-        lock = lock_text(mixed, None, plan.runtime.settings.root)
-        return replace(self.last_good, environment=mixed, placement=placement, lock=lock, imported=set())
-
     def files(self, packages: Sequence[str], blamed: Sequence[str], ran: Sequence[str]) -> Files:
         """The fewest that bring the change to the last good build. The likeliest sets are tried first.
 
@@ -126,25 +123,36 @@ class CulpritSearch:
         imported = sorted(self.last_good.imported | self.first_bad.imported)
         if good.interpreter.container or bad.interpreter.container:
             return Files([], False)
-        installed = (overlays.Installed.of(name, side, runtime) for name in packages for side in (good, bad))
+        installed = [overlays.Installed.of(name, side, runtime) for name in packages for side in (good, bad)]
         tops = {top for each in installed for top in each.places} or {name.split("/")[0] for name in (*ran, *imported)}
-        places = overlays.locate(tops, good, runtime)
-        old, new = overlays.files_in(places), overlays.files_in(overlays.locate(tops, bad, runtime))
+        places = [overlays.locate(tops, side, runtime) for side in (good, bad)]
+        old, new = map(overlays.files_in, places)
         names = sorted(filter(overlays.can_be_laid_over, old.keys() | new.keys())) if packages else [*ran, *imported]
         changed = dict.fromkeys(overlays.differing_files(old, new, names))
 
-        def trial(chosen: Sequence[str]) -> Trial:
-            def build() -> Side:
-                touched = {top: places[top] for top in {name.split("/")[0] for name in chosen} if top in places}
-                return self._good_side_in(overlays.overlaid(good, touched, {n: new.get(n) for n in chosen}, runtime))
+        def trial(chosen: Sequence[str], backwards: bool = False) -> Trial:
+            side, own, other = (self.first_bad, places[1], old) if backwards else (self.last_good, places[0], new)
 
-            return self._try("the good build with the bad one's", sorted(chosen), build)
+            def build() -> Side:
+                touched = {top: own[top] for top in {name.split("/")[0] for name in chosen} if top in own}
+                changes = {name: other.get(name) for name in chosen}
+                return _placed_in(side, overlays.overlaid(side.environment, touched, changes, runtime))
+
+            kind = "the bad build with the good one's" if backwards else "the good build with the bad one's"
+            return self._try(kind, sorted(chosen), build)
 
         likely: list[str] = []
         for more in (blamed, ran, imported, changed):
             likely += [name for name in dict.fromkeys(more) if name in changed and name not in likely]
             if likely and (found := _bringing_the_change(likely, changed, trial)):
-                return Files(sorted(smallest_set(found, lambda chosen: trial(chosen).mark is Mark.BAD)), False)
+                guilty = sorted(smallest_set(found, lambda chosen: trial(chosen).mark is Mark.BAD))
+                # New Python may be slow only on the older native code. Then the old Python does not mend the bad build.
+                compiled = [(old[name], new[name]) for name in old.keys() & new.keys() if name.endswith(".so")]
+                is_doubtful = not all(
+                    filecmp.cmp(*pair, shallow=False) for pair in compiled if all(map(os.path.isfile, pair))
+                )
+                mark = trial(guilty, backwards=True).mark if is_doubtful else Mark.GOOD
+                return Files([] if mark is Mark.BAD else guilty, False, mark is Mark.GOOD)
         return Files([], not likely or trial(likely).mark is Mark.GOOD)
 
     def _try(self, kind: str, changes: Sequence[str], build: Callable[[], Side]) -> Trial:
@@ -159,9 +167,16 @@ class CulpritSearch:
         if name not in trials:
             # Packages that do not fit each other fail too, and are not to blame for that.
             mark, step = self.tracer.mark(self.good_end, name, build_named, must_fail_alike=True)
-            trials[name] = Trial(mark=mark, reason=step.reason)
+            trials[name] = step.as_trial(mark)
             self.tracer.note(f"{name} is {mark}: {step.reason}")
         return trials[name]
+
+
+def _placed_in(side: Side, mixed: Environment) -> Side:
+    plan = side.plan
+    placement = place(mixed, plan.cases, plan.selection, plan.runtime)
+    lock = lock_text(mixed, None, plan.runtime.settings.root)
+    return replace(side, environment=mixed, placement=placement, lock=lock, imported=set())
 
 
 def _bringing_the_change(

@@ -86,8 +86,11 @@ class Halving:
 
     def halve(self, among: Sequence[str] | None = None) -> None:
         """With `among`, it tries only those candidates."""
-        names = [name for name in self.names if among is None or name in (self.names[0], *among, self.names[-1])]
-        while name := self.progress.next_candidate(names):
+        while True:
+            good, between, bad = self.bounds
+            names = [good.side, *(name for name in between if among is None or name in among), bad.side]
+            if not (name := self.progress.next_candidate(names)):
+                return
             self._mark(name, must_fail_alike=False)
 
     def insert(self, candidates: Sequence[Request], before: str) -> None:

@@ -135,6 +135,10 @@ class Search:
             self._runtime.console.warn(f"no single files are tried, as {failure}")
             return Files([], False)
         self._culprit.files = files.guilty
+        for case in cases if files.guilty else ():
+            if innocent := [each for each in case.functions if each.diff and each.file not in files.guilty]:
+                case.functions = [each for each in case.functions if each not in innocent]
+                case.note = f"{case.note} The change comes without the edit of {innocent[0].name}().".strip()
         if packages and not files.guilty:
             self._of_files = (
                 "The Python files are ruled out."
@@ -161,7 +165,9 @@ class Search:
             raise BadInput(f"no commit of {package.repo} is known to be {name} {builds[bool(old)].version}")
         package.files = files.guilty
         self._commits = CommitSearch(package, old[-1], new[0], halving.candidates[good.side], self._tracer, self._sides)
-        self._commits.run(files.are_ruled_out)
+        self._commits.run(files.are_ruled_out, files.are_proven)
+        if (found := self._commits.commit) and not self._commits.installed_names(found).intersection(files.guilty):
+            self._culprit.files = []  # builds have shown that it was not them
 
     def _suspects(self, commits: CommitSearch) -> list[Suspect]:
         cases = self._explanation.cases if self._explanation else []
@@ -169,7 +175,10 @@ class Search:
         clues += [clue for one in self._evidence for clue in clues_in(one)]
         left = {commit.sha: (commit.subject, list(commit.before)) for commit in commits.left}
         on_cpu = bool(self._evidence) and self._evidence[0].device == "cpu"
-        return [Suspect(commit=sha, subject=left[sha][0]) for sha in likeliest_first(left, clues, on_cpu)]
+        # Unless their Python has shown the change, it is likelier to be native.
+        native = {commit.sha for commit in commits.left if commits.is_native(commit) and not commits.halving}
+        ranked = sorted(likeliest_first(left, clues, on_cpu), key=lambda sha: sha not in native)
+        return [Suspect(commit=sha, subject=left[sha][0]) for sha in ranked]
 
     def _result(self, finished: bool) -> Bisection:
         progress, culprit = self._halving.progress, self._culprit.model_copy()
@@ -208,4 +217,6 @@ class Search:
 
 
 def _steps(progress: Progress) -> list[Trial]:
-    return [Trial(side=name, mark=mark, reason=progress.steps[name].reason) for name, mark in progress.marks.items()]
+    return [
+        progress.steps[name].as_trial(mark).model_copy(update={"side": name}) for name, mark in progress.marks.items()
+    ]

@@ -112,8 +112,17 @@ class Tracer:
         if failed := next((case for case in self._processes(measured.base) if case.status.has_failed), None):
             where = f"fails in {measured.base.id}: {failed.error}"
             raise RunFailure(f"bisect stops, as the good end worked before and {where}. {_GO_ON}")
-        mark, reason = self._judge(self._own(measured.verdicts), measured.head, must_fail_alike)
-        return mark, step_of(reason, measured.head, measured.base.id)
+        mark, reason = self._judge(own := self._own(measured.verdicts), measured.head, must_fail_alike)
+        step = step_of(reason, measured.head, measured.base.id)
+        if (
+            own
+            and mark is not Mark.SKIPPED
+            and self.target.verdict is Outcome.REGRESSED
+            and not _nearer_end(own, self.target)[1]
+        ):
+            self.give_up_if_hurried()
+            step.is_guess, step.reason = True, f"{reason}; a guess, as the budget was spent"
+        return mark, step
 
     def _processes(self, run: Run) -> list[CaseRecord]:
         return [case for case in run.cases if case.title == self.progress.only and case.part_of is None]
@@ -123,12 +132,7 @@ class Tracer:
         works = _works(run, target) and all(case.status is Status.OK for case in processes)
         if target.verdict is Outcome.REGRESSED:
             if own and own.head is not None and works:
-                mark, is_sure = _nearer_end(own, target)
-                reason = f"{own.head:.4g} against {own.base:.4g} {own.unit}"
-                if not is_sure:
-                    self.give_up_if_hurried()
-                    reason += "; a guess, as the budget was spent"
-                return mark, reason
+                return _nearer_end(own, target)[0], f"{own.head:.4g} against {own.base:.4g} {own.unit}"
         elif target.verdict is Outcome.CHANGED:
             if own and works:
                 return {Outcome.CHANGED: Mark.BAD, Outcome.SAME: Mark.GOOD}.get(own.verdict, Mark.SKIPPED), own.reason

@@ -15,6 +15,7 @@ from nightbench.model.verdict import differing_packages
 
 _HOW_TO_IMPORT = 'Put its folder on PYTHONPATH in the suite\'s [env], or use --env with `install = ["."]` in the spec'
 _HOW_TO_WATCH = "Its Python cannot be watched: drop -I and -E, and add to its PYTHONPATH instead of replacing that"
+_HOW_TO_LAY_OVER = "For the project's own commits, use git:REF. Else install the package without -e"
 _DECLARED_NAME = re.compile(r"""\bname\s*=\s*["']?([\w.-]+)""")
 
 
@@ -94,10 +95,12 @@ def unused_overlays(differences: Differences) -> Iterator[str]:
     for witness in differences.both:
         if not ((overlay := witness.side.environment.overlay) and overlay.modules and witness.loaded):
             continue
-        label, folder = witness.side.label, overlay.folder.resolve()
-        own = {path: name for path, name in witness.modules.items() if name in overlay.modules}
-        for path in (path for path in own if not (Path(path).is_relative_to(folder) or is_compiled(Path(path)))):
-            yield f"{label} takes {own[path]} from {path}. For the project's own commits, use git:REF"
+        label = witness.side.label
+        for path, name in witness.modules.items():
+            is_at_home = path.removesuffix(".py").removesuffix("/__init__").endswith(f"/{name.replace('.', '/')}")
+            is_laid = any(Path(path).is_relative_to(folder) for folder in (overlay.folder, overlay.folder.resolve()))
+            if is_at_home and name.partition(".")[0] in overlay.modules and not is_laid:
+                yield f"{label} takes {name} from {path}. {_HOW_TO_LAY_OVER}"
         if not all(loaded.was_watched for loaded in witness.loaded.values()):
             yield f"{label} may take {overlay.modules[0]} from the environment as it is. {_HOW_TO_WATCH}"
         is_imported = any(set(overlay.modules).intersection(each.modules.values()) for each in differences.both)
