@@ -32,6 +32,11 @@ def measure(new_project):
         is_met = added <= 0.15 and path.stat().st_size <= 50_000 and not found["lacks"]
         yield f"{text}, in {path.stat().st_size / 1e3:.1f} kB; target at most 15% and 50 kB", is_met
 
+    run = project.invoke("bench", "--python", sys.executable, "--suite=llama", "--json").expect(0).json
+    spent = sum(evidence.read(path)["seconds"] for path in (project.results / run["id"]).rglob(evidence.FILE))
+    added = spent / (sum(case["seconds"] for case in run["cases"]) - spent)
+    yield f"all {len(run['cases'])} cases of llama: {spent:.1f} s, which adds {added:.1%}; target 15%", added <= 0.15
+
     suite = plants.write_suite(project, ["wider_dtype"], max_seconds=1)
 
     def timing(setting):
