@@ -1,11 +1,12 @@
 """`bisect` and `compare` on the files and the commits of a small package."""
 
+import shutil
 from unittest import mock
 
 import pytest
 
 from nightbench.investigate.bisection.commit_search import CommitSearch
-from nightbench.investigate.bisection.culprit import _bringing_the_change
+from nightbench.investigate.bisection.file_search import _bringing_the_change
 from nightbench.investigate.bisection.trials import OutOfTime
 from nightbench.judge.causes.suspects import likeliest_first
 from nightbench.model.bisection import Bisection, Mark, Trial
@@ -144,6 +145,17 @@ def test_generated_python_is_built_or_refused_and_a_link_is_followed(project, su
     project.invoke("compare", f"--python={python}", f"--source=toy={toy.repo}", *sides).expect(2, "build.py")
     found = project.invoke("compare", spec_for(project, toy, python), *sides).expect(9).json
     assert found["verdicts"][0]["ratio"] == pytest.approx(3)
+
+
+@pytest.mark.slow
+def test_a_package_that_is_not_installed_is_built_once_for_two_python_commits(project, suite):
+    toy = Toy(project.folder, is_native=True)
+    python = toy.install("python")
+    for installed in python.parents[1].glob("lib/*/site-packages/toy*"):
+        shutil.rmtree(installed)
+    toy.commit("Slow it", SLOW)
+    project.invoke("compare", spec_for(project, toy, python), "--base=toy:HEAD~1", "--head=toy:HEAD", *suite).expect(9)
+    assert toy.builds.read_text().split() == [toy.first]
 
 
 @pytest.mark.slow

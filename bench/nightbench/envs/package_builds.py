@@ -19,6 +19,7 @@ from nightbench.model.run import PackageAt
 from nightbench.specs.envspec import Checkout
 
 _BUILD_SECONDS, _IN_USE_SECONDS = 12 * 3600, 86400
+_UNPACK = ("pip", "install", "--no-deps", "--no-index", "--no-cache", "--no-config")
 
 
 def cached_build(
@@ -29,15 +30,11 @@ def cached_build(
     inventory, variables = environment.inventory, build_variables(environment.interpreter)
     torch = None if package.name == "torch" else inventory.packages.get("torch")
     key = files.short_digest([sources, package.build, inventory.python, torch, variables])
-    folder, failure = (
-        runtime.settings.cache_dir / "builds" / f"{package.name}-{key}",
-        runtime.guard.scratch / f"failed-{key}",
-    )
+    folder = runtime.settings.cache_dir / "builds" / f"{package.name}-{key}"
+    failure = runtime.guard.scratch / f"failed-{key}"  # so that this task does not try it again
     with failing_as(EnvironmentFailure, f"build {package.label}"):
         folder.mkdir(parents=True, exist_ok=True)
-        with files.locked(
-            folder / "lock", lambda: runtime.console.say(f"waiting for another build of {package.label}")
-        ):
+        with files.locked(folder / "lock", lambda: runtime.console.say(f"waiting for a build of {package.name}")):
             if failure.exists():
                 raise EnvironmentFailure(failure.read_text("utf-8"))
             if not (folder / "commit").exists():
@@ -54,11 +51,8 @@ def cached_build(
 
 def _build(package: PackageAt, layout: Layout, out: Path, environment: Environment, runtime: Runtime) -> None:
     """In a new checkout, since what another commit's build has left may pass for this one's."""
-    checkout, interpreter, log = (
-        temporary_folder(runtime) / package.name,
-        environment.interpreter,
-        setup_log(out.parent),
-    )
+    checkout = temporary_folder(runtime) / package.name
+    interpreter, log = environment.interpreter, setup_log(out.parent)
     files.remove(out)
     out.mkdir()
     wanted = Checkout(repo=package.repo, ref=package.commit, submodules=package.submodules)
@@ -71,16 +65,7 @@ def _build(package: PackageAt, layout: Layout, out: Path, environment: Environme
                 f"the build of {package.label} {finished.ending}; see {log}\n{finished.last_lines(25)}"
             )
     for wheel in list(out.glob("*.whl")):
-        argv = [
-            find_uv_bin(),
-            "pip",
-            "install",
-            "--no-deps",
-            "--no-index",
-            "--no-cache",
-            "--no-config",
-            f"--target={out}",
-        ]
+        argv = [find_uv_bin(), *_UNPACK, f"--target={out}"]
         if not (finished := interpreter.run(runtime.guard, [*argv, f"--python={interpreter.python}", str(wheel)])).ok:
             raise EnvironmentFailure(f"cannot unpack {wheel.name}:\n{finished.last_lines()}")
         wheel.unlink()

@@ -42,13 +42,10 @@ def without_credentials(package: PackageAt) -> PackageAt:
 def with_package_at(environment: Environment, package: PackageAt, runtime: Runtime) -> Environment:
     history, installed = PackageHistory(package, runtime), Installed.of(package.name, environment, runtime)
     commit = history.resolve_ref(package.commit)
-    layout, places, below = (
-        history.layout(commit, installed),
-        installed.places,
-        f"the installed {installed.version}" if installed.places else "nothing",
-    )
+    layout, places = history.layout(commit, installed), installed.places
+    below = f"the installed {installed.version}".strip() if places else "nothing"
     rivals = [history.resolve_ref(package.rival)] if package.rival else history.commits_of(installed)
-    if _must_be_built(package, rivals, layout, history):
+    if (package.build and not places) or _must_be_built(package, rivals, layout, history):
         built, origin = cached_build(package, layout, history, environment, runtime)
         places, rivals, below = {path.name: path for path in built.iterdir()}, [origin], f"the build of {origin[:10]}"
     with failing_as(EnvironmentFailure, f"lay {package.label} over {below}"):
@@ -57,7 +54,7 @@ def with_package_at(environment: Environment, package: PackageAt, runtime: Runti
         tracked = history.installed_names([*rivals[:1], *filter(None, [history.find("HEAD")])], layout)
         names = package.files or sorted(new.keys() | (tracked & old.keys()))
         changes = {name: new.get(name) for name in differing_files(old, new, names)}
-    runtime.console.say(f"{package.name} at {commit[:10]}: {counted(len(changes), 'file')} laid over {below.strip()}")
+    runtime.console.say(f"{package.name} at {commit[:10]}: {counted(len(changes), 'file')} laid over {below}")
     return overlaid(environment, places, changes, runtime, without_credentials(package))
 
 
@@ -68,10 +65,8 @@ def _must_be_built(package: PackageAt, rivals: list[str], layout: Layout, histor
     paths = {path for rival in {*rivals[:1], *rivals[-1:]} for path in history.differing(rival, package.commit)}
     # Where no installed file differs, the sides would be the same without a build.
     is_built = layout.is_built or not any(map(layout.installed_name, paths))
-    native, is_unknown = (
-        sorted(filter(layout.is_read_by_a_build, paths)) if is_built else [],
-        layout.is_built and not rivals,
-    )
+    native = sorted(filter(layout.is_read_by_a_build, paths)) if is_built else []
+    is_unknown = layout.is_built and not rivals
     if (native or is_unknown) and not package.build:
         why = f"differs from the other side in {listed(native, 3)}" if rivals else "may differ from the installed build"
         raise BadInput(

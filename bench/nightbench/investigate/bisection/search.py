@@ -14,7 +14,8 @@ from nightbench.envs.package_history import PackageHistory
 from nightbench.guard.runtime import Runtime
 from nightbench.investigate.bisection.candidates import between_runs
 from nightbench.investigate.bisection.commit_search import CommitSearch
-from nightbench.investigate.bisection.culprit import CulpritSearch, Files
+from nightbench.investigate.bisection.culprit import CulpritSearch
+from nightbench.investigate.bisection.file_search import Files, guilty_files
 from nightbench.investigate.bisection.halving import Halving, NothingToFind, Sides, measuring_case
 from nightbench.investigate.bisection.trials import OutOfTime, Tracer
 from nightbench.investigate.commits import commit_range
@@ -130,7 +131,7 @@ class Search:
         functions = (each for one in self._evidence if one.call_graph for each in one.call_graph.functions.items())
         ran = [file_of(key) for key, function in functions if function.origin is Origin.PACKAGE]
         try:
-            files = self._below.files(packages, [each.file for case in cases for each in case.functions], ran)
+            files = guilty_files(self._below, packages, [each.file for case in cases for each in case.functions], ran)
         except ProvesNothing as failure:
             self._runtime.console.warn(f"no single files are tried, as {failure}")
             return Files([], False)

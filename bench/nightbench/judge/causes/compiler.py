@@ -106,7 +106,9 @@ def _describe_code(ledger: Ledger) -> str:
     if vectors := differing(ledger.base.build, ledger.head.build).get(_VECTORS):
         text += f", with the vector instructions {vectors[1]} instead of {vectors[0]}"
     text += "".join(f", {counted(now, noun)} instead of {then}" for noun, then, now in counts if now != then)
-    for words, one, other in (("no longer calls", old, new), ("now calls", new, old)) if old.helpers and new.helpers else ():
+    for words, one, other in (
+        (("no longer calls", old, new), ("now calls", new, old)) if old.helpers and new.helpers else ()
+    ):
         if names := [name for name in one.helpers if name not in other.helpers]:
             text += f"; it {words} {listed(names, MOST_NAMED)}"
     return text
