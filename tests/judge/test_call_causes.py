@@ -1,9 +1,10 @@
 """Causes from real evidence, recorded in this process, of two versions of a small installed package."""
 
 import importlib.util
-import json
 import os
+import platform
 import shutil
+import subprocess
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from nightbench.model.verdict import Outcome, Verdict
 from nightbench.worker import evidence
 from support import training
 from support.histories import as_run
+from support.needs import program
 
 X = torch.randn(256, 256)
 PLAIN = """
@@ -147,15 +149,20 @@ def test_a_new_line_of_a_training_step_is_named_with_its_phase(record, monkeypat
     }
 
 
-def test_perf_names_the_native_function_of_an_operator_or_its_lack_is_told(record):
-    found = record(lambda: X.sort())
-    if "native symbols" not in found.lacks:
-        hottest = found.symbols[0]
-        assert (hottest.within, hottest.library, hottest.size > 0) == ("aten::sort", "libtorch_cpu", True)
+def test_perf_names_the_native_function_of_an_operator(record, tmp_path):
+    if subprocess.run(
+        [program("perf"), "record", "-e", "cpu-clock", "-N", "-o", tmp_path / "data", "true"], check=False
+    ).returncode:
+        pytest.skip("this kernel lets no one sample")
+    hottest = record(lambda: X.sort()).symbols[0]
+    assert (hottest.within, hottest.library, hottest.size > 0) == ("aten::sort", "libtorch_cpu", True)
+
+
+def test_without_perf_the_cause_says_what_is_not_known(record):
     with mock.patch.object(shutil, "which", return_value=None):
         base = record(lambda: X.sort())
     head = base.model_copy(
         update={"operators": [r.model_copy(update={"seconds": 3 * r.seconds}) for r in base.operators]}
     )
     assert "is not known, as perf is not installed" in explain(base, head).causes[0].text
-    assert "interpreter" in json.dumps(found.build)
+    assert base.build["interpreter"].startswith(platform.python_version())
