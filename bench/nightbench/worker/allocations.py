@@ -77,8 +77,7 @@ class _Lines:
         self.keepers: Counter[Origin] = Counter()  # how many items each has added to the growing containers
 
     def begin(self) -> None:
-        # Dynamo would compile a function that interrupts compiled code.
-        self._tracer: Any = torch.compiler.disable(self._trace) if compiling.seconds() else self._trace
+        self._tracer: Any = compiling.uncompiled(self._trace)
         self._bytes = self._most_bytes = tracemalloc.get_traced_memory()[0]
         sys.settrace(self._tracer)
 

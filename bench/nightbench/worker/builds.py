@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .compiling import graphs
+from .environment import canonical_name
 from .places import PACKAGE
 
 _LIBRARY = re.compile(r"(Math Kernel Library|MKL-DNN|CuDNN|CUDA Runtime|OpenMP) (?:Version )?v?([\d.]+)")
@@ -52,4 +53,4 @@ def packages_of(functions: Mapping[str, Mapping[str, Any]]) -> list[str]:
     if graphs():  # what was compiled no longer runs as Python
         names |= {name for name in list(sys.modules) if re.fullmatch(r"[A-Za-z]\w*", name)}
         names -= set(getattr(sys, "stdlib_module_names", ()))
-    return sorted(re.sub(r"[-_.]+", "-", name).lower() for name in names)
+    return sorted(map(canonical_name, names))

@@ -48,8 +48,7 @@ class Tracer:
         self.log: list[tuple[str, CodeType, int]] = []  # for each mark: the event, and where it was
         self.problem = "the case has a tracer of its own" if sys.gettrace() else None
         self._lines_left: dict[CodeType, int | None] = {}  # none for a function that counts as its caller
-        # Dynamo would compile a function that interrupts compiled code.
-        self._tracer: Any = torch.compiler.disable(self._trace) if compiling.seconds() else self._trace
+        self._tracer: Any = compiling.uncompiled(self._trace)
 
     def __enter__(self) -> None:
         if not self.problem:

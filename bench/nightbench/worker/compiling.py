@@ -88,6 +88,11 @@ def seconds() -> float:
     return _timer(".compile_inner", "bw_compiler")
 
 
+def uncompiled(tracer: Any) -> Any:
+    """Dynamo would compile a function that interrupts compiled code."""
+    return torch.compiler.disable(tracer) if seconds() else tracer
+
+
 def _phases() -> dict[str, float]:
     """Each phase's timer runs on during the next, and the native compiler's also in several threads at once."""
     backend, backward = _timer("call_user_compiler"), _timer("bw_compiler")

@@ -28,7 +28,7 @@ def inventory(with_modules: bool = False) -> dict[str, Any]:
     packages, origins, modules = {}, {}, {}
     for distribution in metadata.distributions():
         fields = distribution.metadata
-        name = re.sub(r"[-_.]+", "-", fields["Name"] if fields and "Name" in fields else "").lower()
+        name = canonical_name(fields["Name"] if fields and "Name" in fields else "")
         if not name or name in packages:
             continue
         packages[name] = fields["Version"]
@@ -45,6 +45,10 @@ def inventory(with_modules: bool = False) -> dict[str, Any]:
         "modules": modules,
         "search_path": os.environ.get("PYTHONPATH", ""),
     }
+
+
+def canonical_name(package: str) -> str:
+    return re.sub(r"[-_.]+", "-", package).lower()
 
 
 def _modules_of(distribution: metadata.Distribution) -> list[str]:

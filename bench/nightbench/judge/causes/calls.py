@@ -129,11 +129,8 @@ def in_libraries(ledger: Ledger) -> Iterator[Lead]:
 
 def _with_other_inputs(text: str, part: Part, costliest: Part) -> str:
     assert part.change
-    old, new = part.base.inputs(part.change), part.head.inputs(part.change)
-    before, after = (
-        next((each for each in one if each not in other), one[0]) for one, other in ((old, new), (new, old))
-    )
-    inputs = f"gives {part.name} the {part.change} {after[:100]} instead of {before[:100]}"
+    before, after = part.other_inputs(part.change)
+    inputs = f"gives {part.name} the {part.change} {after} instead of {before}"
     return f"{inputs}, and {text}" if _size(part) > _size(costliest) else text
 
 

@@ -103,7 +103,7 @@ def _describe_code(ledger: Ledger) -> str:
     counts = [(noun, getattr(old, f"{noun}s"), getattr(new, f"{noun}s")) for noun in ("kernel", "loop", "buffer")]
     if ledger.is_slowdown and any(now > then for _, then, now in counts):
         text += " and fuses less"
-    if vectors := differing(ledger.base.build, ledger.head.build).get(_VECTORS):
+    if vectors := ledger.other_builds.get(_VECTORS):
         text += f", with the vector instructions {vectors[1]} instead of {vectors[0]}"
     text += "".join(f", {counted(now, noun)} instead of {then}" for noun, then, now in counts if now != then)
     for words, one, other in (
@@ -127,10 +127,11 @@ def _changed_config(ledger: Ledger) -> dict[str, str]:
         is_imported = key in changed or all(key.partition(".config.")[0] in side for side in modules)
         return is_imported and not (is_elsewhere or _NO_BEARING.search(key))
 
-    keys, own = list(filter(may_bear, changed | alone)), _OF_ONE_DEVICE.get(device, _OF_ONE_DEVICE["cuda"])
+    texts = changed | alone
+    keys, own = list(filter(may_bear, texts)), _OF_ONE_DEVICE.get(device, _OF_ONE_DEVICE["cuda"])
     if len(keys) > MOST_NAMED:
         keys = list(filter(own.search, keys)) or [key for key in keys if key in changed]
-    return {key: (changed | alone)[key] for key in keys}
+    return {key: texts[key] for key in keys}
 
 
 def compiler_config(ledger: Ledger) -> Iterator[Lead]:

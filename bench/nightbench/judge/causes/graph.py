@@ -34,17 +34,13 @@ class Graphs:
         old, new = base.call_graph, head.call_graph
         if not (old and new and old.has_qualified_names == new.has_qualified_names):
             old = new = None
-        both = (
-            {key: (one, new.functions[key]) for key, one in old.functions.items() if key in new.functions}
-            if old and new
-            else {}
-        )
+        before, after = (calls.functions if calls else {} for calls in (old, new))
         # The functions of libraries that both sides run, each with other code.
         self.edited = {
-            key for key, (one, other) in both.items() if one.digest != other.digest and is_of_a_library(other)
+            key for key, now in after.items() if before.get(key, now).digest != now.digest and is_of_a_library(now)
         }
         self.base, self.head = Graph(old, base.sources, self.edited), Graph(new, head.sources, self.edited)
-        self.functions = self.base.functions | self.head.functions
+        self.functions = before | after
 
     def growth(self, key: str) -> int:
         return self.head.counts[key] - self.base.counts[key]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from nightbench.base.words import listed
-from nightbench.judge.causes.parts import MOST_NAMED, Ledger, differing
+from nightbench.judge.causes.parts import MOST_NAMED, Ledger
 from nightbench.model.evidence import SYMBOLS, Symbol
 
 _FEWEST_SAMPLES, _NOTABLE, _LEFT, _OTHER_VECTORS = 12, 0.1, 0.25, 0.2
@@ -45,7 +45,7 @@ def of_operator(ledger: Ledger, operator: str) -> str:
         return f"the change lies inside this operator, and what its native code does is not known, as {why}"
     if not (changes := list(_changes(old, new))):
         return f"it runs {_title(new.rows[0])} as before, and the samples do not show why its time differs"
-    if compilers := differing(ledger.base.build, ledger.head.build).get("torch's compiler"):
+    if compilers := ledger.other_builds.get("torch's compiler"):
         changes.append(f"torch was built with {compilers[1]} instead of {compilers[0]}")
     return f"its native code changed: {'; '.join(changes)}"
 

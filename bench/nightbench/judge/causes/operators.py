@@ -64,9 +64,7 @@ def inputs(ledger: Ledger) -> Iterator[Lead]:
         if not parts:
             continue
         first = max(parts, key=lambda part: max(part.base.seconds, part.head.seconds))
-        old, new = first.base.inputs(aspect), first.head.inputs(aspect)
-        before = next((text for text in old if text not in new), old[0])[:100]
-        after = next((text for text in new if text not in old), new[0])[:100]
+        before, after = first.other_inputs(aspect)
         if aspect is Change.DTYPES:
             text = f"runs in {after} instead of {before}"
         elif aspect is Change.STRIDES and _became_strided(first):

@@ -16,7 +16,6 @@ from nightbench.model.verdict import CauseKind
 T = TypeVar("T")
 
 MOST_NAMED = 3
-_TITLES = {PartKind.GENERATED: "the generated code", PartKind.WRAPPER: "torch.compile's own overhead"}
 # An input that is not there in every call differs by chance, with the calls that were profiled.
 _EVERY_CALL = 0.9
 _LEAST_WITNESS = 0.05  # of the call: a smaller part's time is too rough to judge the machine by
@@ -109,9 +108,16 @@ class Part:
         )
         return next(new, self.rows[0])
 
+    def other_inputs(self, aspect: Change) -> tuple[str, str]:
+        """An input of the base and one of the head, each one that the other side lacks if there is one."""
+        old, new = self.base.inputs(aspect), self.head.inputs(aspect)
+        before = next((text for text in old if text not in new), old[0])
+        after = next((text for text in new if text not in old), new[0])
+        return before[:100], after[:100]
+
     @property
     def title(self) -> str:
-        return _TITLES.get(self.kind, self.name)
+        return "the generated code" if self.kind is PartKind.GENERATED else self.name
 
     def lead(self, text: str, seconds: float | None, is_fact: bool = False) -> Lead:
         kind = CauseKind.OPERATOR if "::" in self.name else CauseKind.KERNEL
@@ -153,6 +159,7 @@ class Ledger:
         profiled = [[one for one in side if one.operators is not None] for side in (bases, heads)]
         self.base, self.head, self.is_slowdown = (profiled[0] or bases)[0], (profiled[1] or heads)[0], is_slowdown
         self.graphs = Graphs(self.base, self.head)
+        self.other_builds = differing(self.base.build, self.head.build)
         self.sign = 1 if is_slowdown else -1
         self.faster, self.slower = (self.base, self.head)[:: self.sign]
         self.parts: list[Part] = []

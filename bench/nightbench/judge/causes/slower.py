@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from nightbench.judge.causes import native
 from nightbench.judge.causes.graph import name_of
-from nightbench.judge.causes.parts import Lead, Ledger, Part, differing, duration, inputs_of
+from nightbench.judge.causes.parts import Lead, Ledger, Part, duration, inputs_of
 from nightbench.model.evidence import Origin, PartKind
 from nightbench.model.verdict import CauseKind
 
@@ -16,7 +16,7 @@ _OF_PYTHON = (PartKind.PYTHON, PartKind.FUNCTION, PartKind.WRAPPER)
 
 def interpreter(ledger: Ledger) -> Iterator[Lead]:
     """Another build of Python, on which the yardstick has moved as the call's Python has."""
-    builds = differing(ledger.base.build, ledger.head.build).get("interpreter")
+    builds = ledger.other_builds.get("interpreter")
     if builds and (factor := ledger.yardstick**ledger.sign) >= _OTHER_YARDSTICK:
         parts = [part for part in ledger.open if part.kind in _OF_PYTHON]
         expected = (factor - 1) * sum(min(part.base.seconds, part.head.seconds) for part in parts)
@@ -44,7 +44,7 @@ def slower_parts(ledger: Ledger, operator_factor: float, python_factor: float, c
 
 def _details(part: Part, ledger: Ledger) -> str:
     if part.kind is PartKind.GENERATED:
-        other = differing(ledger.base.build, ledger.head.build).get("inductor's compiler")
+        other = ledger.other_builds.get("inductor's compiler")
         return f", on the same inputs, built with {other[1]} instead of {other[0]}" if other else ", on the same inputs"
     row = part.rows[0]
     target, _, source = row.dtypes.partition(", ")

@@ -95,11 +95,12 @@ def unused_overlays(differences: Differences) -> Iterator[str]:
     for witness in differences.both:
         if not ((overlay := witness.side.environment.overlay) and overlay.modules and witness.loaded):
             continue
-        label = witness.side.label
+        label, folders = witness.side.label, (overlay.folder, overlay.folder.resolve())
         for path, name in witness.modules.items():
+            if name.partition(".")[0] not in overlay.modules:
+                continue
             is_at_home = path.removesuffix(".py").removesuffix("/__init__").endswith(f"/{name.replace('.', '/')}")
-            is_laid = any(Path(path).is_relative_to(folder) for folder in (overlay.folder, overlay.folder.resolve()))
-            if is_at_home and name.partition(".")[0] in overlay.modules and not is_laid:
+            if is_at_home and not any(map(Path(path).is_relative_to, folders)):
                 yield f"{label} takes {name} from {path}. {_HOW_TO_LAY_OVER}"
         if not all(loaded.was_watched for loaded in witness.loaded.values()):
             yield f"{label} may take {overlay.modules[0]} from the environment as it is. {_HOW_TO_WATCH}"
