@@ -16,10 +16,14 @@ from hypothesis import strategies as st
 
 from nightbench.base import masking
 from nightbench.history import evidence as stored
+from nightbench.judge.causes.cases import Witness, explain_case
+from nightbench.model.evidence import Evidence
+from nightbench.model.run import Run
+from nightbench.model.verdict import Outcome, Verdict
 from nightbench.worker import evidence, symbols, traces
 from nightbench.worker.calls import Calls
 from nightbench.worker.stacks import Sampler
-from support.needs import shared
+from support import traces as real
 
 
 @pytest.fixture
@@ -106,24 +110,31 @@ def test_on_a_gpu_an_operator_has_the_time_of_its_kernels(skew):
         ("triton_poi_fused_0", "", 100, ["triton_poi_fused_0"]),
         ("aten::linear", "", 0, []),
     ]
-    assert found["functions"][0]["seconds"] == pytest.approx(300e-6)
+    assert found["functions"][0]["seconds"] + found["idle"]["by_step"][0] == pytest.approx(300e-6)
+
+
+def as_our_evidence(trace):
+    """Its steps stand for our calls."""
+    marks, sampler = [e for e in real.spans(trace, "user_annotation") if "ProfilerStep" in e["name"]], Sampler()
+    for mark in marks:
+        mark["name"] = traces.CALL
+        sampler.calls.append((mark["ts"] / 1e6, (mark["ts"] + mark["dur"]) / 1e6))
+    found = traces.summarise(trace["traceEvents"], sampler, Calls(), [])
+    return Witness(SOME_RUN, [Evidence.model_validate({"device": "cuda", **found})])
+
+
+SOME_RUN = Run(format=1, id="a", status="ok", started="", environment={"name": "a"}, cases=[])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "kernels"), [("a100-alexnet", 79), ("a100-ddp", 2700), ("a100-three-streams", 3), ("mi250-train", 14)]
-)
-def test_the_kernels_of_real_traces_find_their_operators(name, kernels):
-    events = json.loads(gzip.decompress((shared("traces") / f"{name}.json.gz").read_bytes()))["traceEvents"]
-    timed = [event for event in events if event.get("ph") == "X"]
-    start, end = min(event["ts"] for event in timed), max(event["ts"] + event["dur"] for event in timed)
-    sampler = Sampler()
-    sampler.calls.append((start / 1e6, end / 1e6))
-    mark = {"ph": "X", "name": traces.CALL, "tid": 0, "ts": start, "dur": end - start}
-    rows = traces.summarise([mark, *events], sampler, Calls(), [])["operators"]
-    names = [event["name"][:200] for event in timed if event.get("cat") == "kernel"]
-    assert len(names) == kernels
-    assert {kernel for row in rows if row["name"] not in names for kernel in row["kernels"]} >= set(names)
+def test_our_own_evidence_of_a_gpu_is_explained_as_a_real_trace_is():
+    path = real.real_path("a100-ddp")
+    base, (slower, *_, wait, _, pause, _) = as_our_evidence(real.load(path)), real.plants(real.load(path))
+    for (title, kinds, word, plant), ratio in ((slower, 1.06), (wait, 1.3), (pause, 1.3)):
+        plant(head := real.load(path))
+        verdict = Verdict("", "s", "c", "time", Outcome.REGRESSED, "", ratio, unit="ms", better="lower", base=222)
+        first = explain_case(verdict, base, as_our_evidence(head)).causes[0]
+        assert (first.kind in kinds, word in first.text, first.share > 0.8) == (True, True, True), title
 
 
 def test_the_file_is_masked_and_cut_to_its_limit_least_needed_first(tmp_path):
@@ -173,7 +184,7 @@ def test_native_code_that_holds_samples_back_gets_its_whole_time():
     sampler.calls.append((5.0, 5.01))
     sampler.samples = [(5.0 + n * 2e-4, (5.0 + n * 2e-4, stack(fetch_batch))) for n in range(1, 11)]
     sampler.samples.append((5.0022, (5.01, stack(call_native_code))))
-    mark = {"ph": "X", "name": traces.CALL, "tid": 0, "ts": 0, "dur": 10_000}
+    mark = real.event(traces.CALL, "user_annotation", 0, 10_000)
     rows = traces.summarise([mark], sampler, Calls(), [])["functions"]
     assert {row["name"]: round(row["seconds"], 4) for row in rows} == {"call_native_code": 0.008, "fetch_batch": 0.002}
 

@@ -4,7 +4,7 @@ import difflib
 import json
 import shlex
 import socket
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,10 +43,14 @@ def write_report(folder: Path, base: Stored, head: Stored, cases: Sequence[Expla
         *findings_page(*runs, cases, commit_range(*(run.environment.torch_commit for run in runs))),
         *reproducing_page(list(_commands(*runs, entry, about)) if entry else [], about, systems),
     ]
+    return write_page(folder, blocks, {name: text for name, _, text in found})
+
+
+def write_page(folder: Path, blocks: Iterable[str], beside: Mapping[str, str]) -> Path:
     with failing_as(BadInput, "write the report"):
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_earlier_report(folder, keeping=about)
-        for name, _, text in (*found, (_PAGE, "", "\n\n".join(blocks) + "\n")):
+        _remove_earlier_report(folder, keeping=beside)
+        for name, text in (*beside.items(), (_PAGE, "\n\n".join(blocks) + "\n")):
             files.write_where_named(folder / name, mask(text))
     return folder / _PAGE
 

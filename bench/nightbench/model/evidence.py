@@ -1,5 +1,6 @@
 """What one call of a case ran, and under which settings. worker/evidence.py records it, and may leave any part out."""
 
+import statistics
 from enum import StrEnum
 
 from pydantic import Field
@@ -30,11 +31,49 @@ class Row(Record):
     shapes: str = ""
     strides: str = ""
     kernels: list[str] = []
+    launches: list[float] = []  # of each kernel
+    kernel_seconds: list[float] = []  # likewise. Of the time in which several streams ran, `seconds` has only a share
     file: str = ""
     line: int = 0
     samples: int = 0  # of the stack
     function: str = ""  # the innermost function of those samples, by its key in `Calls`
     site: int | None = None  # of an operator: the one in `Calls` that it is most often called from
+
+
+class Wait(Record):
+    """A call in which the host waits for the GPU."""
+
+    name: str
+    within: str
+    count: float = 0
+    seconds: float = 0
+    idle: float = 0  # the GPU's pauses during and directly after it
+
+
+class Idle(Record):
+    """The time in which no stream of the GPU ran. In a trace without a GPU, the time outside any operator."""
+
+    by_step: list[float]
+    queued: float  # the part in which the next kernel had been launched
+    inside: dict[str, float]  # by each operator, label or function that the host was in, the outer ones first
+    waits: list[Wait]
+
+    @property
+    def seconds(self) -> float:
+        return statistics.fmean(self.by_step)
+
+
+class Kernel(Record):
+    """A kernel as it was compiled. Of one that is not Triton's, only some facts are known."""
+
+    name: str
+    facts: dict[str, int]  # by the names of their metrics
+    instructions: dict[str, int] = {}  # how many of each kind its machine code has
+    operations: dict[str, int] = {}  # likewise of Triton's IR for the GPU
+    buffers: list[str] = []  # in shared memory, each with its line
+    arguments: dict[str, str] = {}  # their types or constant values, and the compiler's options
+    source: str = ""
+    assembler: str = ""
 
 
 class Symbol(Record):
@@ -152,6 +191,11 @@ class Evidence(Record):
     operators: list[Row] | None = None  # none without a profile
     functions: list[Row] = []
     symbols: list[Symbol] = []
+    idle: Idle | None = None
+    kernels: list[Kernel] = []
+    kernel_code: list[tuple[str, str]] = []  # Triton's IR, by the kernel's name
+    by_step: dict[str, list[float]] = {}  # of a whole trace: each operator's seconds
+    kernels_by_step: dict[str, list[float]] = {}  # and those of its kernels
     call_graph: Calls | None = None
     sources: list[tuple[str, str]] = []  # of the packages' functions, by key
     packages: list[str] | None = None  # those whose Python the call runs
@@ -168,3 +212,31 @@ class Evidence(Record):
     config: dict[str, object] = {}  # of inductor and dynamo
     lacks: dict[str, str] = {}  # what could not be recorded, and why
     shortened: list[str] = []  # the fields that were cut short
+
+
+class Steps(Record):
+    """Some steps of someone's trace."""
+
+    names: list[str]
+    seconds: list[float]
+    busy: list[float]  # the seconds in which any stream ran
+    evidence: Evidence
+
+
+class TraceTotals(Record):
+    """Of a whole file, also outside its steps."""
+
+    file: str
+    cards: list[str]
+    steps: int  # that the profiler has marked, and that hold work
+    kernels: int
+    kernel_microseconds: float
+    kernels_with_operator: int
+    kernels_launched_earlier: int  # before the trace begins
+    busy_microseconds: float  # of kernels and copies, with streams that overlap counted once
+
+
+class Trace(Record):
+    totals: TraceTotals
+    every: Steps
+    usual: Steps  # without those that take far longer than most, as one that warms up does

@@ -7,6 +7,7 @@ from nightbench.model.verdict import any_matches
 OUTPUT = "output"
 PEAK_MEMORY, HELD_MEMORY, MEMORY_GROWTH = OF_MEMORY = "peak memory", "held memory", "memory growth"
 COMPILE_TIME, CACHED_COMPILE_TIME, TRACING_TIME = OF_COMPILING = "compile time", "compile time (cached)", "tracing time"
+OF_KERNELS = {"registers": "", "spills": "B", "shared memory": "B", "instructions": ""}  # each with its unit
 _FAMILIES = {name: family[0] for family in (OF_MEMORY, OF_COMPILING) for name in family}
 
 

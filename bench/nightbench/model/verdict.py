@@ -65,6 +65,10 @@ class Finding:
 class CauseKind(StrEnum):
     OPERATOR = "operator"
     KERNEL = "kernel"
+    COPY = "copy"
+    WAIT = "wait"
+    COMMUNICATION = "communication"
+    IDLE = "idle"
     GRAPH_BREAK = "graph-break"
     RECOMPILE = "recompile"
     PYTHON = "python"

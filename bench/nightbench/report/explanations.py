@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nightbench.base.words import counted
 from nightbench.model.bisection import Bisection, CommitRange, ExplainedCase
+from nightbench.model.evidence import TraceTotals
 from nightbench.model.metrics import OF_COMPILING, OF_MEMORY
 from nightbench.model.run import Run
 from nightbench.model.verdict import Outcome, differing_packages
@@ -43,6 +44,34 @@ def describe_cases(cases: Sequence[ExplainedCase]) -> Iterator[str]:
         yield from (f"\n{textwrap.indent(function.diff, '    ')}" for function in case.functions if function.diff)
 
 
+def describe_traces(traces: Mapping[str, TraceTotals]) -> Iterator[str]:
+    for side, trace in traces.items():
+        steps = counted(trace.steps, "step") if trace.steps else "no steps marked"
+        yield f"{side}: {trace.file}\n  {' + '.join(trace.cards) or 'no card named'}, {steps}"
+        if trace.kernels:
+            kernels = f"{trace.kernels:,} {'kernel takes' if trace.kernels == 1 else 'kernels take'}"
+            busy = f"The GPU is busy for {trace.busy_microseconds:,.0f} us, with copies and without overlaps"
+            yield f"  {kernels} {trace.kernel_microseconds:,.0f} us. {busy}"
+            launched = f"  {trace.kernels_with_operator:,} launched by an operator"
+            earlier = trace.kernels_launched_earlier
+            yield f"{launched}, {earlier:,} before the trace began" if earlier else launched
+
+
+def traces_page(traces: Mapping[str, TraceTotals], case: ExplainedCase) -> Iterator[str]:
+    yield f"# A step {_STATES.get(case.verdict, 'may have changed' if case.causes else 'shows no change')}"
+    yield escape(_figures(case).replace(" -> ", " to "))
+    yield "## Causes"
+    yield from _cause_blocks(case)
+    yield "## Traces"
+    yield _code("\n".join(describe_traces(traces)), "text")
+
+
+def _cause_blocks(case: ExplainedCase) -> Iterator[str]:
+    if texts := [escape(cause.text.replace(" -> ", " to ")) for cause in case.causes]:
+        yield "\n".join(f"{rank}. {text}" for rank, text in enumerate(texts, 1))
+    yield from map(escape, remarks(case))
+
+
 def findings_page(base: Run, head: Run, cases: Sequence[ExplainedCase], commits: CommitRange | None) -> Iterator[str]:
     """The first blocks of the page: the figures, the causes and the versions."""
     worst, shown, old, new = cases[0], cases[:_MOST_CASES], _facts(base), _facts(head)
@@ -69,9 +98,7 @@ def findings_page(base: Run, head: Run, cases: Sequence[ExplainedCase], commits:
     yield "## Causes"
     for case in (case for case in shown if case.causes or case is worst):
         yield f"**{escape(case.title)}**"
-        if texts := [escape(cause.text.replace(" -> ", " to ")) for cause in case.causes]:
-            yield "\n".join(f"{rank}. {text}" for rank, text in enumerate(texts, 1))
-        yield from map(escape, remarks(case))
+        yield from _cause_blocks(case)
         yield from (_code(function.diff, "diff") for function in case.functions if function.diff and case is worst)
 
     yield "## Versions"

@@ -8,6 +8,7 @@ from nightbench.base import files
 from nightbench.base.errors import BadInput, RunFailure, UploadFailure, carrying, failing_as, suggest
 from nightbench.base.files import short_digest
 from nightbench.base.masking import mask_document
+from nightbench.formats.traces import read_trace
 from nightbench.history import access, store, upgrade
 from nightbench.history.access import fetch_named
 from nightbench.investigate import comparing, sides
@@ -15,16 +16,17 @@ from nightbench.investigate.bisection import candidates, search, trials
 from nightbench.investigate.comparing import Comparison
 from nightbench.investigate.confirming import with_trails
 from nightbench.investigate.explaining import explain_runs, with_cause
-from nightbench.investigate.filing import write_report
+from nightbench.investigate.filing import write_page, write_report
+from nightbench.judge.causes.traces import explain_traces
 from nightbench.measure.preview import preview_chain
 from nightbench.measure.request import Request, Stored
 from nightbench.measure.workbench import Workbench
-from nightbench.model.bisection import Progress
+from nightbench.model.bisection import Explanation, Progress
 from nightbench.model.metrics import OUTPUT
 from nightbench.model.run import Run
 from nightbench.model.verdict import Verdict, any_matches, with_mutes
 from nightbench.notify import github, message, open_target
-from nightbench.report.explanations import describe_bisection, describe_cases
+from nightbench.report.explanations import describe_bisection, describe_cases, describe_traces, traces_page
 from nightbench.report.verdicts import (
     describe_change,
     in_order,
@@ -37,7 +39,7 @@ from nightbench.report.verdicts import (
 )
 from nightbench.tasks.chain import Call
 from nightbench.tasks.exit_codes import raise_for_verdicts, raise_if_nothing_compared
-from nightbench.tasks.flags import Bisect, Compare, Explain, TwoSides
+from nightbench.tasks.flags import Bisect, Compare, Explain, TwoSides, is_trace
 from nightbench.workloads.harness import short_names
 
 
@@ -121,6 +123,8 @@ def _preview(base: Request, head: Request, call: Call) -> dict[str, list[str]]:
 
 
 def explain(options: Explain, call: Call) -> object:
+    if is_trace(options.base):
+        return _explain_traces(options, call)
     comparison, runtime = comparison_of(options, call), call.runtime
     planned = {"report": [f"write it to {options.folder}"]} if options.folder else {}
     if isinstance(comparison, dict):
@@ -144,6 +148,25 @@ def explain(options: Explain, call: Call) -> object:
             document["report"] = str(write_report(options.folder, base, head, found.cases, runtime))
             runtime.console.line(f"\nThe report is in {document['report']}")
         raise_for_verdicts(verdicts, runtime.settings.fail_on if options.fail_on else ())
+    return document
+
+
+def _explain_traces(options: Explain, call: Call) -> object:
+    runtime, paths = call.runtime, [Path(str(word)).expanduser() for word in (options.base, options.head)]
+    if options.plan:
+        return call.show_plan({"read and compare": list(map(str, paths))})
+    base, head = map(read_trace, paths)
+    verdict, case = explain_traces(base, head, runtime.settings.min_change)
+    totals = {"base": base.totals, "head": head.totals}
+    document = Explanation(cases=[case], base=base.totals.file, head=head.totals.file).as_json()
+    with carrying(document | {"traces": {side: each.as_json() for side, each in totals.items()}}) as document:
+        runtime.console.line("\n".join([*describe_traces(totals), *describe_cases([case])]))
+        if options.folder:
+            document["report"] = str(write_page(options.folder, traces_page(totals, case), {}))
+            runtime.console.line(f"\nThe report is in {document['report']}")
+        raise_for_verdicts([verdict], runtime.settings.fail_on if options.fail_on else ())
+        if options.fail_on:
+            raise_if_nothing_compared([verdict])
     return document
 
 

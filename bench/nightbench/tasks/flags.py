@@ -208,6 +208,10 @@ class Cleanup(Options):
     """
 
 
+def is_trace(word: str | None) -> bool:
+    return bool(word and word.lower().endswith((".json", ".gz")) and Path(word).name != "run.json")
+
+
 class TwoSides(Measuring, Sources, Metrics, MinChange):
     base: Value = Value("A run, an env spec, an interpreter, date:DAY, git:REF or PACKAGE:REF.")
     head: Value = Value("The same for the new side (default: --env or --python, on the working tree).")
@@ -241,6 +245,8 @@ class Compare(TwoSides, FailOn, Format):
             from nightbench.notify.github import pull_request_number
 
             pull_request_number()
+        if trace := next(filter(is_trace, (self.base, self.head)), None):
+            raise BadInput(f"{trace} is no side of `compare`. Two traces of the profiler are compared by `explain`")
         if not self.resume:
             super().check(settings)
         elif given := [name for name in _CHOOSE_SIDES if name in self.given()]:
@@ -306,6 +312,8 @@ class Exclude(Results):
 class Explain(TwoSides):
     """Say why one side is slower than another, holds more memory, or computes something else.
 
+    Both sides may also be traces of torch's profiler, as .json or .json.gz.
+
     Example: explain --base date:2026-12-01 --head date:yesterday --env nightly-cpu --suite micro
     """
 
@@ -322,6 +330,15 @@ class Explain(TwoSides):
         super().check(settings)
         if self.folder and not (existing := nearest_existing(self.folder)).is_dir():
             raise BadInput(f"--out takes a folder, and {existing} is a file")
+        if is_trace(self.base) != is_trace(self.head):
+            raise BadInput("a trace is compared only with another trace: give one to --base and one to --head")
+        unused = [name for name in (*_CHOOSE_SIDES, "metric") if name in self.given() and name not in ("base", "head")]
+        if is_trace(self.base) and (
+            unused := [name for name in unused if getattr(self, name) not in (["time"], ("time",))]
+        ):
+            raise BadInput(
+                f"--{unused[0]} has no meaning for two traces: nothing is measured, and they show only times"
+            )
 
 
 class Ingest(Results):

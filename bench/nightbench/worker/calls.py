@@ -21,8 +21,8 @@ import torch
 
 from . import compiling
 from .places import GENERATED, OWN, PACKAGE, TIMERS, origin_of, place_of
+from .timeline import OPERATOR
 
-OPERATOR = re.compile(r"\w+::[\w.]+")
 _MARK = "nightbench: Python"
 _MOST_MARKS, _MOST_LINES, _LONGEST_SOURCE = 100_000, 3000, 12_000
 _PARTS_OF_A_FUNCTION = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")

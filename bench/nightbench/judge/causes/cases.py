@@ -1,17 +1,17 @@
 """Explains one case. Its verdict says whether it changed, and the evidence and the runs of its two sides say why."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from nightbench.base.words import counted, listed
-from nightbench.judge.causes import calls, compile_time, compiler, operators, slower
+from nightbench.judge.causes import calls, compile_time, compiler, gpu, operators, slower
 from nightbench.judge.causes.graph import Graphs, file_of, name_of
 from nightbench.judge.causes.memory import memory_causes
 from nightbench.judge.causes.outputs import output_causes
+from nightbench.judge.causes.packages import package_cause
 from nightbench.judge.causes.parts import Lead, Ledger, differing, same_code
+from nightbench.judge.causes.ranking import ranked
 from nightbench.judge.cold_pairs import entries_for
 from nightbench.model import units
 from nightbench.model.bisection import BlamedFunction, ExplainedCase
@@ -39,10 +39,7 @@ _FINDERS = (
 )
 # An undecided verdict is explained too, from this ratio on, since a new operator is no noise whatever the timing is.
 _LEAST_UNDECIDED, _LEAST_BY_PROFILE = 1.05, 1.15
-_LEAST_SHARE, _MOST_CAUSES, _MOST_PACKAGES, _MOST_FUNCTIONS = 0.1, 6, 4, 5
-# In the names of the operators, kernels and native code that belong to each.
-_SIGNS = {"Math Kernel Library": r"mkl_", "MKL-DNN": r"dnnl|mkldnn|onednn", "CuDNN": "cudnn", "OpenMP": r"^lib[gi]?omp"}
-_SIGNS |= {"numpy": r"^_multiarray|openblas"}
+_MOST_FUNCTIONS = 5
 _LARGE = 0.15  # of the call
 _SPEEDUP = "speedup"  # it also moves with its baseline, of which there is no evidence
 
@@ -177,6 +174,11 @@ def _slowdown_in_profile(verdict: Verdict, ledger: Ledger) -> float | None:
     return slowdown if is_possible and slowdown > 0 else None
 
 
+def leads_in_the_work(ledger: Ledger) -> list[Lead]:
+    """What is done differently, as against what only takes another time."""
+    return [lead for finder in _FINDERS for lead in finder(ledger)]
+
+
 def _find_causes(ledger: Ledger, verdict: Verdict, slowdown: float, is_paired: bool) -> tuple[list[Cause], list[Lead]]:
     is_proved = is_paired and verdict.verdict in CHANGED
     # The less the timing proves, the further an operator and a Python function must stand out from the rest.
@@ -188,18 +190,19 @@ def _find_causes(ledger: Ledger, verdict: Verdict, slowdown: float, is_paired: b
         factors = 2.0 if verdict.packages else math.inf, 2.0
     unprofiled_seconds = (verdict.base or 0) * (units.factor(verdict.unit, "s") or 0)
     call_seconds = min(ledger.base_seconds, unprofiled_seconds or math.inf)
-    changed_work = [lead for finder in _FINDERS for lead in finder(ledger)]
-    leads = [*changed_work, *slower.slower_parts(ledger, *factors, call_seconds)]
+    changed_work = leads_in_the_work(ledger)
+    on_the_gpu = [*gpu.slower_kernels(ledger, factors[0]), *gpu.idle_time(ledger, factors[1])]
+    leads = [*changed_work, *on_the_gpu, *slower.slower_parts(ledger, *factors, call_seconds)]
     measured = call_seconds * abs(slowdown - 1)
-    causes = _ranked(leads, measured, ledger)
+    causes = ranked(leads, measured, ledger)
     if any(cause.share for cause in causes):
         return causes, leads
     # What adds much to the call is worth a word, even if something unseen added far more.
     leads = [replace(lead, is_fact=True) if (lead.seconds or 0) > _LARGE * call_seconds else lead for lead in leads]
     if not is_proved:
-        return _ranked(leads, measured, ledger), leads
+        return ranked(leads, measured, ledger), leads
     # On a crowded machine the profiler's times can say nothing. That other work is done is still a fact.
-    causes = _ranked([*leads, *slower.whole_call(ledger)], measured, ledger)
+    causes = ranked([*leads, *slower.whole_call(ledger)], measured, ledger)
     return causes or [Cause(lead.kind, lead.name, lead.text) for lead in changed_work[:1]], leads
 
 
@@ -212,27 +215,6 @@ def _blamed(leads: Sequence[Lead], graphs: Graphs) -> list[BlamedFunction]:
         for key in keys[:_MOST_FUNCTIONS]:
             found.setdefault(key, BlamedFunction(name=name_of(key), file=file_of(key), diff=graphs.diff(key, keys)))
     return list(found.values())
-
-
-def _ranked(leads: list[Lead], measured: float, ledger: Ledger) -> list[Cause]:
-    # The profiler swells short operators, so what is traced may exceed what was measured.
-    traced = sum(max(lead.seconds or 0, 0) for lead in leads)
-    total, causes = max(measured, traced), []
-    small = [lead for lead in leads if lead.kind is CauseKind.OPERATOR and not lead.is_fact]
-    small = [lead for lead in small if 0 < (lead.seconds or 0) < _LEAST_SHARE * total]
-    if len(small) > 1:
-        text = f"{small[0].name} and {counted(len(small) - 1, 'more operator')} are new or do other work, each a little"
-        text += f"; for one, {small[0].text}" if ledger.graphs.functions else ""
-        together = replace(small[0], text=text, seconds=sum(lead.seconds or 0 for lead in small))
-        leads = [*(lead for lead in leads if lead not in small), together]
-    for lead in leads:
-        seconds = total - traced if lead.seconds is None else lead.seconds
-        if total and (share := round(seconds / total, 2)) >= _LEAST_SHARE:
-            text = f"{lead.text}: {share:.0%} of the {'slowdown' if ledger.is_slowdown else 'speedup'}"
-            causes.append(Cause(lead.kind, lead.name, text, share))
-        elif lead.is_fact:
-            causes.append(Cause(lead.kind, lead.name, lead.text))
-    return sorted(causes, key=lambda cause: -(cause.share or 0))[:_MOST_CAUSES]
 
 
 def _note(verdict: Verdict, causes: Sequence[Cause], sides: dict[str, Witness], is_noise: bool) -> str:
@@ -267,28 +249,5 @@ def _machine(*runs: Run) -> Iterator[Cause]:
             yield Cause(CauseKind.MACHINE, name, f"the {name} is {now} instead of {then}")
 
 
-def _packages(verdict: Verdict, base: Witness, head: Witness) -> Cause:
-    """Those that the call runs, where the evidence knows that, with torch's libraries after the first."""
-    sides = [side.evidence[0] for side in (base, head) if side.evidence]
-    changed = dict(sorted(verdict.packages.items(), key=lambda item: None in item[1]))
-    first, unused = next(iter(changed)), 0
-    if len(sides) == 2 and is_of_speed(verdict) and all(side.packages is not None for side in sides):
-        unused = len(changed) - len(changed := {name: both for name, both in changed.items() if _runs(name, sides)})
-    libraries = differing(sides[0].libraries, sides[1].libraries) if len(sides) == 2 else {}
-    named = [*list(changed.items())[:1], *((name, both) for name, both in libraries.items() if _runs(name, sides))]
-    said = [f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in (dict(named) | changed).items()]
-    texts = [f"the versions differ: {listed(said, _MOST_PACKAGES)}"] if said else []
-    if unused:
-        texts.append(f"{counted(unused, 'package')} that the call does not run {'differ' if unused > 1 else 'differs'}")
-    return Cause(CauseKind.PACKAGE, next(iter(changed), first), "; ".join(texts))
-
-
-def _runs(name: str, sides: Sequence[Evidence]) -> bool:
-    """Whether the call runs a package, or a library that torch is built with."""
-    if name == "torch" or any(name in (side.packages or ()) for side in sides):
-        return True
-    if name.endswith("triton") or name.startswith(("nvidia-", "CUDA")):
-        return any(side.device != "cpu" for side in sides)
-    ran = [f"{row.library} {row.name}" for side in sides for row in side.symbols]
-    ran += [" ".join([row.name, *row.kernels]) for side in sides for row in side.operators or ()]
-    return any(map(re.compile(_SIGNS.get(name) or rf"^{re.escape(name)} ").search, ran))
+def _packages(verdict: Verdict, *sides: Witness) -> Cause:
+    return package_cause(verdict, [side.evidence[0] for side in sides if side.evidence], is_of_speed(verdict))

@@ -161,7 +161,7 @@ def process_settings(ledger: Ledger) -> Iterator[Lead]:
         if part.change and (name == "mkldnn.enabled" or name.startswith("cudnn.")):  # these choose other operators
             return True
         if part.kind is PartKind.OPERATOR:
-            return part.change in (None, Change.KERNELS)
+            return part.change in (None, Change.KERNELS, Change.LAUNCHES)
         # Inductor writes the number of threads into its code.
         return ledger.is_same_code(part) or (part.kind is PartKind.GENERATED and name in ("threads", "usable_cores"))
 

@@ -40,6 +40,8 @@ def of_operator(ledger: Ledger, operator: str) -> str:
     old, new = (_Samples(side.symbols, operator) for side in (ledger.base, ledger.head))
     if ledger.head.device != "cpu":
         return "it launches the same kernels"
+    if ledger.head.by_step:
+        return "a trace does not show what its native code does"
     if min(old.count, new.count) < _FEWEST_SAMPLES:
         why = ledger.head.lacks.get(SYMBOLS) or ledger.base.lacks.get(SYMBOLS) or "there are too few samples of it"
         return f"the change lies inside this operator, and what its native code does is not known, as {why}"

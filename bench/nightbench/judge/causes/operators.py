@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from nightbench.base.words import counted, listed
 from nightbench.judge.causes.calls import beginnings
@@ -19,12 +20,15 @@ from nightbench.judge.causes.parts import (
     Use,
     duration,
     inputs_of,
+    is_copy,
+    short_kernel,
 )
 from nightbench.model.evidence import PartKind, Site
 from nightbench.model.verdict import CauseKind
 
 _ATTENTION = {"flash": "the flash kernel", "efficient": "the memory-efficient kernel", "cudnn": "the cuDNN kernel"}
 _ATTENTION |= {"math": "math"}
+_OF_KERNELS = (Change.KERNELS, Change.LAUNCHES)
 _SDPA = "scaled_dot_product"
 _LEAST_REPLACED, _LARGE = 0.05, 0.25  # of the call
 
@@ -113,9 +117,9 @@ def replacements(ledger: Ledger) -> Iterator[Lead]:
     if not (gone and grown):
         return
     grown.sort(key=lambda part: part.base.seconds - part.head.seconds)
-    names = [part.name for part in grown if part.head.seconds >= _LEAST_REPLACED * grown[0].head.seconds]
+    names = [part.title for part in grown if part.head.seconds >= _LEAST_REPLACED * grown[0].head.seconds]
     largest = max(gone, key=lambda part: part.base.seconds)
-    text = f"{listed(names, MOST_NAMED)} {'run' if names[1:] else 'runs'} in place of {largest.name}"
+    text = f"{listed(names, MOST_NAMED)} {'run' if names[1:] else 'runs'} in place of {largest.title}"
     if ledger.is_slowdown and len(gone) == 1 and len(names) > 1:
         text += ", which fused that work"
     yield grown[0].lead(
@@ -128,7 +132,7 @@ def single_operators(ledger: Ledger) -> Iterator[Lead]:
 
     It stands for the others that the same line has added or dropped.
     """
-    changed = ledger.claim(lambda part: part.kind is PartKind.OPERATOR and part.change in (*OF_CALLS, Change.KERNELS))
+    changed = ledger.claim(lambda part: part.kind is PartKind.OPERATOR and part.change in (*OF_CALLS, *_OF_KERNELS))
     by_line: dict[object, list[Part]] = {}
     for part in sorted(changed, key=lambda part: -max(part.base.seconds, part.head.seconds)):
         site = _site_of(part, ledger)
@@ -136,10 +140,8 @@ def single_operators(ledger: Ledger) -> Iterator[Lead]:
     for parts in by_line.values():
         part = max(parts, key=lambda part: abs(ledger.extra(part)))
         base, head = part.base, part.head
-        if part.change is Change.KERNELS:
-            old = next((name for name in base.kernels if name not in head.kernels), "none")
-            new = next((name for name in head.kernels if name not in base.kernels), "none")
-            yield Lead(CauseKind.KERNEL, new, f"{part.name} runs the kernel {new} instead of {old}", ledger.extra(part))
+        if part.change in _OF_KERNELS:
+            yield _other_kernels(part, ledger)
             continue
         if part.change is Change.COUNT:
             text = f"makes {_calls(head)} instead of {round(base.count, 1):g}, {part.times}"
@@ -148,13 +150,33 @@ def single_operators(ledger: Ledger) -> Iterator[Lead]:
             text = f"is {part.change}, {_calls(use)}, {duration(use.seconds)}"
         known = {"", *(row.within for row in base.rows)}
         details = [f"inside {row.within}" for row in head.rows if row.within not in known][:1]
+        details += [name for name in part.kernels if is_copy(name) and name != part.name][:1]
         if _became_strided(part):
             details.append("on non-contiguous input")
         if ledger.graphs.functions and (inputs := inputs_of(part.telling_row)):
             details.append(inputs)
         if details:
             text += f" ({', '.join(details)})"
-        yield part.lead(f"{part.name} {text}{where(_site_of(part, ledger))}", ledger.extra(*parts))
+        yield part.lead(f"{part.title} {text}{where(_site_of(part, ledger))}", ledger.extra(*parts))
+
+
+def _other_kernels(part: Part, ledger: Ledger) -> Lead:
+    base, head, seconds = part.base, part.head, ledger.extra(part)
+    old, new = (next(iter(one.kernels_beyond(other)), "") for one, other in ((base, head), (head, base)))
+    if not (old or new):
+        name = max(part.kernels, key=lambda name: abs(head.launches.get(name, 0) - base.launches.get(name, 0)))
+        before, after = (round(sum(use.launches.values()), 1) for use in (base, head))
+        what = "copies" if is_copy(name) else "kernels"
+        text = f"launches {after:g} {what} instead of {before:g}, such as {short_kernel(name)}"
+        return part.lead(f"{part.title} {text}, and takes {part.times}", seconds)
+    if old and new:
+        text = f"runs the kernel {short_kernel(new, old)} instead of {short_kernel(old, new)}"
+    else:
+        text = f"{'also' if new else 'no longer'} runs {short_kernel(new or old)}"
+    lead = part.lead(f"{part.title} {text}, and takes {part.times}", seconds)
+    if is_copy(new or old):
+        return replace(lead, kind=CauseKind.COPY)
+    return lead if lead.kind is CauseKind.COMMUNICATION else replace(lead, kind=CauseKind.KERNEL, name=new or old)
 
 
 def _site_of(part: Part, ledger: Ledger) -> Site:

@@ -1,23 +1,27 @@
 """A call on two sides, split into parts: each operator, each Python function, and the compiler's share."""
 
 import math
+import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import TypeVar
+from itertools import zip_longest
+from typing import Any, TypeVar
 
 from nightbench.judge.causes.graph import Graph, Graphs, is_of_a_library, where
 from nightbench.model.evidence import Evidence, PartKind, Row
 from nightbench.model.verdict import CauseKind
+from nightbench.worker.timeline import COMMUNICATION
 
 T = TypeVar("T")
 
 MOST_NAMED = 3
 # An input that is not there in every call differs by chance, with the calls that were profiled.
 _EVERY_CALL = 0.9
+_NOISE_IN_A_NAME, _LONGEST_NAME = re.compile(r"^void |at::(native::|detail::)?|\(anonymous namespace\)::"), 100
 _LEAST_WITNESS = 0.05  # of the call: a smaller part's time is too rough to judge the machine by
 
 
@@ -31,6 +35,7 @@ class Change(StrEnum):
     SHAPES = "shapes"
     STRIDES = "strides"
     KERNELS = "kernels"
+    LAUNCHES = "launches"
 
 
 OF_CALLS = (Change.NEW, Change.GONE, Change.COUNT)
@@ -70,9 +75,26 @@ class Use:
             texts = ", ".join(texts).split(", ")
         return list(dict.fromkeys(filter(None, texts)))
 
-    @property
-    def kernels(self) -> list[str]:
-        return [name for row in self.rows for name in row.kernels]
+    @cached_property
+    def launches(self) -> dict[str, float]:
+        """By kernel. Older evidence has only their names."""
+        return _sums((name, n) for row in self.rows for name, n in zip_longest(row.kernels, row.launches, fillvalue=0))
+
+    @cached_property
+    def kernel_seconds(self) -> dict[str, float]:
+        return _sums(pair for row in self.rows for pair in zip(row.kernels, row.kernel_seconds, strict=False))
+
+    def kernels_beyond(self, other: "Use") -> list[str]:
+        """Those that the other lacks, the costliest first."""
+        names = [name for name, count in self.launches.items() if not 0 < count < _EVERY_CALL]
+        return sorted(set(names) - set(other.launches), key=lambda name: (-self.kernel_seconds.get(name, 0), name))
+
+
+def _sums(pairs: Iterable[tuple[Any, float]]) -> dict[str, float]:
+    found: dict[str, float] = defaultdict(float)
+    for name, amount in pairs:
+        found[name] += amount
+    return dict(found)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +115,10 @@ class Part:
             old, new = (set(use.inputs(aspect)) for use in (self.base, self.head))
             if old and new and old != new:
                 return aspect
-        return Change.KERNELS if self.base.kernels and set(self.base.kernels) != set(self.head.kernels) else None
+        if self.base.launches and (self.head.kernels_beyond(self.base) or self.base.kernels_beyond(self.head)):
+            return Change.KERNELS
+        before, after = (sum(use.launches.values()) for use in (self.base, self.head))
+        return Change.LAUNCHES if before and after and _are_other_counts(before, after) else None
 
     @property
     def rows(self) -> list[Row]:
@@ -117,11 +142,23 @@ class Part:
 
     @property
     def title(self) -> str:
-        return "the generated code" if self.kind is PartKind.GENERATED else self.name
+        if self.kind is PartKind.GENERATED:
+            return "the generated code"
+        return short_kernel(self.name) if self.name in self.kernels else self.name
+
+    @property
+    def kernels(self) -> list[str]:
+        return list(self.head.launches | self.base.launches)
 
     def lead(self, text: str, seconds: float | None, is_fact: bool = False) -> Lead:
-        kind = CauseKind.OPERATOR if "::" in self.name else CauseKind.KERNEL
-        return Lead(kind, self.title.removeprefix("the "), text, seconds, is_fact)
+        kernels = self.kernels
+        is_operator = self.name not in kernels if kernels else "::" in self.name
+        kind = CauseKind.OPERATOR if is_operator else CauseKind.KERNEL
+        if any(map(COMMUNICATION.search, kernels)):
+            kind = CauseKind.COMMUNICATION
+        elif kernels and all(map(is_copy, kernels)):
+            kind = CauseKind.COPY
+        return Lead(kind, self.name if kernels else self.title.removeprefix("the "), text, seconds, is_fact)
 
     @property
     def times(self) -> str:
@@ -180,6 +217,8 @@ class Ledger:
 
     def _pace(self) -> float:
         """How much slower the head's process ran as a whole, going by the parts that did the same work."""
+        if self.head.idle:  # a busy host does not slow kernels, and nothing measures the pace of someone's trace
+            return 1.0
         steady = [p for p in self.parts if not p.change and (p.kind is PartKind.OPERATOR or self.is_same_code(p))]
         witnesses = [p for p in steady if p.head.seconds and p.base.seconds > _LEAST_WITNESS * self.base_seconds]
         if not witnesses:
@@ -209,6 +248,19 @@ class Ledger:
         claimed = [part for part in self.open if is_wanted(part)]
         self.open = [part for part in self.open if not is_wanted(part)]
         return sorted(claimed, key=self.extra, reverse=True)
+
+
+def is_copy(kernel: str) -> bool:
+    return kernel.lower().startswith(("memcpy", "memset"))
+
+
+def short_kernel(name: str, beside: str = "") -> str:
+    """Without what all of torch's have. Where it begins as another does, it is shown up to where they part."""
+    short, other = (_NOISE_IN_A_NAME.sub("", each) for each in (name, beside))
+    same = next((place for place, pair in enumerate(zip_longest(short, other)) if pair[0] != pair[1]), 0)
+    if same > _LONGEST_NAME - 20:
+        short = f"{short[:30]}...{short[same - 20 :]}"
+    return short if len(short) <= _LONGEST_NAME else f"{short[:_LONGEST_NAME]}..."
 
 
 def duration(seconds: float) -> str:

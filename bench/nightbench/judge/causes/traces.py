@@ -1,0 +1,104 @@
+"""Explains two traces of torch's profiler, step by step."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import fmean
+
+from nightbench.base.errors import BadInput
+from nightbench.base.words import counted, listed
+from nightbench.judge.causes import gpu, slower
+from nightbench.judge.causes.cases import CHANGED, leads_in_the_work
+from nightbench.judge.causes.parts import MOST_NAMED, Ledger, duration
+from nightbench.judge.causes.ranking import MOST_CAUSES, ranked
+from nightbench.model.bisection import ExplainedCase
+from nightbench.model.evidence import Steps, Trace
+from nightbench.model.verdict import Cause, CauseKind, Doubt, Outcome, Verdict
+from nightbench.stats.trace_steps import differences, judge_steps
+
+TIME, GPU_TIME = "time", "GPU time"
+_KERNEL_FACTOR, _IDLE_FACTOR, _OPERATOR_FACTOR = 1.2, 1.02, 1.4
+_NEARLY_ALL = 0.8
+
+
+def explain_traces(base: Trace, head: Trace, min_change: float) -> tuple[Verdict, ExplainedCase]:
+    """By their usual steps. Only if those show nothing, by all."""
+    if base.every.evidence.device != head.every.evidence.device:
+        without, other = sorted((base, head), key=lambda trace: trace.every.evidence.device != "cpu")
+        raise BadInput(
+            f"{without.totals.file} has no work on a GPU, and {other.totals.file} has. "
+            "Profile both with the same activities"
+        )
+    old, new = base.usual, head.usual
+    verdict, causes = _compare(old, new, min_change)
+    if not causes and (old, new) != (base.every, head.every):
+        verdict, causes = _compare(old := base.every, new := head.every, min_change)
+    notes = list(_notes(verdict, causes, old, new))
+    for name, trace, used in (("base", base, old), ("head", head, new)):
+        if left_out := [step for step in trace.every.names if step not in used.names]:
+            notes.append(
+                f"The {name}'s {listed(left_out, MOST_NAMED)} is left out, as it takes over twice as long as most."
+            )
+    cards = [" + ".join(trace.totals.cards) for trace in (base, head)]
+    if all(cards) and cards[0] != cards[1]:
+        verdict = verdict.held_back("not comparable: the cards differ", Doubt.NOT_COMPARABLE)
+        causes.insert(0, Cause(CauseKind.MACHINE, "GPU", f"the GPU is {cards[1]} instead of {cards[0]}"))
+        notes.append("The cards differ, so the times say little of the code.")
+    if bool(base.totals.steps) != bool(head.totals.steps):
+        verdict = verdict.held_back("not comparable: only one trace has steps", Doubt.NOT_COMPARABLE)
+        notes.append(f"The {'head' if base.totals.steps else 'base'} marks no steps, so all of it counts as one.")
+    figures = {name: value for name, value in vars(verdict).items() if name in ExplainedCase.model_fields}
+    return verdict, ExplainedCase.model_validate(figures | {"causes": causes, "note": " ".join(notes)})
+
+
+def _verdict(metric: str, base: list[float], head: list[float], min_change: float) -> Verdict:
+    blank = Verdict(metric, "step", "step", metric, Outcome.INCONCLUSIVE, "", unit="ms", better="lower")
+    return replace(blank, base=fmean(base) * 1e3, head=fmean(head) * 1e3).found(judge_steps(base, head, min_change))
+
+
+def _compare(base: Steps, head: Steps, min_change: float) -> tuple[Verdict, list[Cause]]:
+    """Where the host sets the pace, slower kernels leave the step as long as it was, and show in the GPU's time."""
+    verdicts = [_verdict(TIME, base.seconds, head.seconds, min_change)]
+    if base.evidence.device != "cpu":
+        verdicts.append(_verdict(GPU_TIME, base.busy, head.busy, min_change))
+    moved = [verdict for verdict in verdicts if abs(verdict.worsening) >= math.log1p(min_change)]
+    verdict = max(moved, key=lambda verdict: verdict.verdict in CHANGED, default=verdicts[0])
+    if moved:
+        return verdict, _causes(Ledger([base.evidence], [head.evidence], verdict.worsening > 0), verdict)
+    either_way = (_causes(Ledger([base.evidence], [head.evidence], is_slowdown), None) for is_slowdown in (True, False))
+    return verdict, next(filter(None, either_way), [])
+
+
+def _causes(ledger: Ledger, moved: Verdict | None) -> list[Cause]:
+    in_the_work, base, head = leads_in_the_work(ledger), ledger.base, ledger.head
+    leads = [*gpu.slower_kernels(ledger, _KERNEL_FACTOR), *gpu.idle_time(ledger, _IDLE_FACTOR)]
+    on_the_cpu = slower.slower_parts(ledger, _OPERATOR_FACTOR, math.inf, ledger.base_seconds)
+    leads += [lead for lead in on_the_cpu if gpu.is_beyond_noise(base.by_step, head.by_step, lead.name)]
+    if moved and moved.metric == GPU_TIME:
+        leads = [replace(lead, seconds=0) if lead.kind in (CauseKind.IDLE, CauseKind.WAIT) else lead for lead in leads]
+    difference = abs((moved.head or 0) - (moved.base or 0)) / 1e3 if moved else 0.0
+    causes = ranked([*in_the_work, *leads], difference, ledger)
+    if moved and any(cause.share for cause in causes):
+        return causes
+    matter = [lead for lead in in_the_work if lead.seconds or lead.is_fact or lead.kind is CauseKind.KERNEL]
+    largest = sorted([*matter, *leads], key=lambda lead: -(lead.seconds or 0))[:MOST_CAUSES]
+    return [Cause(lead.kind, lead.name, lead.text) for lead in largest]
+
+
+def _notes(verdict: Verdict, causes: list[Cause], base: Steps, head: Steps) -> Iterator[str]:
+    if not causes:
+        is_changed = verdict.verdict in CHANGED
+        yield "Nothing in the traces stands out to explain it." if is_changed else "The traces show no change."
+    elif verdict.metric == GPU_TIME:
+        yield f"A step takes {duration(fmean(head.seconds))}, and took {duration(fmean(base.seconds))}."
+    elif verdict.verdict is Outcome.SAME:
+        yield "This differs, but a step takes as long as before."
+    if causes and verdict.verdict is Outcome.INCONCLUSIVE:
+        yield f"The traces show this, but do not prove a change: {verdict.reason}."
+    changes = differences(*((steps.seconds if verdict.metric == TIME else steps.busy) for steps in (base, head)))
+    if causes and len(base.names) == len(head.names) > 1 and sum(changes):
+        share, name = max(
+            (change / sum(map(abs, changes)), name) for change, name in zip(changes, head.names, strict=True)
+        )
+        if share >= _NEARLY_ALL:
+            yield f"Nearly all of the change is in {name}, one of {counted(len(changes), 'step')}."
