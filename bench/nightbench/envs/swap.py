@@ -113,12 +113,13 @@ def check_swap_fits(spec: EnvSpec | None, workloads: set[str], no_gpu: str | Non
     names += [line.rpartition("/")[2] for line in wanted.lines]
     if any(re.match(r"(pytorch[-_])?triton\b", name) for name in names):
         raise UnfitMachine(
-            f"{spec.name} swaps Triton, which needs a GPU, and {no_gpu}. Both sides would time the same C++ code"
+            f"{spec.name} swaps Triton, which needs a GPU, and {no_gpu}. Both sides would time the same C++ code. "
+            "`--suite kernels` compares what the two compile, and needs no GPU"
         )
 
 
 def prove_swap(environment: Environment, device: str | None, variables: dict[str, str], runtime: Runtime) -> None:
-    """Import the swapped package beside torch. `device` is None where no case needs torch."""
+    """Import the swapped package beside torch. `device` is None where no case computes with torch."""
     inventory, interpreter = environment.inventory, environment.interpreter.with_variables(variables)
     modules = sorted(_modules_of(environment.swapped, inventory))
     if device == "cpu" and "triton" in modules:

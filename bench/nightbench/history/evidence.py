@@ -20,7 +20,7 @@ _VARIABLE = "NIGHTBENCH_EVIDENCE_FILE"
 NONE_WANTED = {_VARIABLE: ""}
 _RAW = f".evidence{files.PARTIAL_SUFFIX}"
 # Lists that are cut short until the file fits: what only a report shows, and then the smallest rows.
-_DISPENSABLE = (("timeline", "code", "sources"), ("operators", "functions", "symbols"))
+_DISPENSABLE = (("timeline", "code", "sources", "kernel_code"), ("operators", "functions", "symbols", "kernels"))
 
 
 def variables(folder: Path) -> dict[str, str]:

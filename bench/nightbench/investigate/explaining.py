@@ -74,7 +74,7 @@ def explain_runs(base: Stored, head: Stored, verdicts: Sequence[Verdict], runtim
     cases = []
     for main in sorted(map(main_verdict, by_case.values()), key=_worst_first):
         cases.append(case := explain(main))
-        for other in (v for v in by_case[main.suite, main.case] if v is not main and v.verdict.is_bad):
+        for other in (v for v in by_case[main.suite, main.case] if v is not main and v.verdict.is_bad and not v.exact):
             causes = explain(other).causes if has_causes(other) else []
             cause = next((f": {cause.text}" for cause in causes if cause.kind is not CauseKind.PACKAGE), "")
             if not (is_of_speed(main) and is_of_speed(other)):

@@ -151,7 +151,7 @@ def _with(point: Point, flags: dict[str, str]) -> Point:
 def move_strays(history: CaseHistory) -> None:
     """Moves them from the points to `history.strays`."""
     for metric, about in history.metrics.items():
-        if metric == MEMORY_GROWTH:  # zero is its usual value
+        if metric == MEMORY_GROWTH or about.is_exact:  # zero is a usual value
             continue
         points = [point for point in history.points if metric in point.values]
         values = [point.values[metric] for point in points]

@@ -59,7 +59,7 @@ def _circumstances(run: Run, case: CaseRecord) -> dict[Circumstance, object]:
         Circumstance.DEVICE: case.device and case.device.upper(),
         Circumstance.BUILD: f"CUDA {torch.cuda}" if torch and torch.cuda else build,
         Circumstance.HARDWARE: run.hardware(case) or "unknown",
-        Circumstance.ACCELERATOR: run.accelerator if case.device != "cpu" else None,
+        Circumstance.ACCELERATOR: None if case.device == "cpu" or case.is_only_compiled else run.accelerator,
         Circumstance.THREADS: run.threads(case) if case.device == "cpu" else None,
         Circumstance.CPU_CAPABILITY: run.cpu_capability if case.device == "cpu" else None,
         Circumstance.PYTHON: run.environment.minor_python,

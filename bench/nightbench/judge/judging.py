@@ -18,7 +18,7 @@ from nightbench.model.metrics import COMPILE_TIME, OF_COMPILING, OUTPUT, comes_a
 from nightbench.model.run import NO_OUTPUT, CaseRecord, Metric, Output, Run, Status
 from nightbench.model.series import SeriesKey, Setting
 from nightbench.model.verdict import Doubt, Finding, Outcome, Verdict, any_matches, differing_packages
-from nightbench.stats.comparison import MUCH_WORSE, error_shares, judge_runs
+from nightbench.stats.comparison import MUCH_WORSE, error_shares, judge_exact, judge_runs
 
 # A case's key and a metric give the series' noise between runs, and from how many runs it is known.
 NoiseOf = Callable[[str, str], tuple[float, int]]
@@ -185,8 +185,13 @@ class Judge:
             said.append(f"{name} is measured in another way on each side")
         if self._must_agree.intersection(circumstances) or not converts or is_other_basis:
             return Judged(verdict.held_back(f"not comparable: {'; '.join(said)}", Doubt.NOT_COMPARABLE))
-        pairs = Pairs.of(processes, better, rate, min_change, Noise.of(name, about.unit)) if self._together else None
-        if pairs:
+        is_paired = self._together and not about.is_exact
+        pairs = Pairs.of(processes, better, rate, min_change, Noise.of(name, about.unit)) if is_paired else None
+        if about.is_exact:
+            verdict = replace(verdict, exact=True).found(
+                judge_exact(base, head, better, min_change), min(base, head) > 0
+            )
+        elif pairs:
             finding = pairs.finding()
             verdict = replace(verdict, base=pairs.levels[0], head=pairs.levels[1]).found(finding, min(base, head) > 0)
         else:

@@ -12,10 +12,11 @@ from typing import NamedTuple
 from nightbench.judge.baseline import OF_THE_BUILD, with_unusual_flags
 from nightbench.model import units
 from nightbench.model.incident import Acceptance, Change, Kind
-from nightbench.model.run import Status
+from nightbench.model.run import Metric, Status
 from nightbench.model.series import CaseHistory, Point, RunInfo, RunRef
 from nightbench.model.verdict import Doubt, Outcome, Verdict, differing_packages
 from nightbench.stats.drift import all_shifts
+from nightbench.stats.exact import exact_shifts, judge_exact_history
 from nightbench.stats.history import FEWEST_RUNS, WINDOW, Scale, costs_of, floor_for, judge_history, smallest_visible
 from nightbench.stats.steps import SHORTEST_LEVEL
 from nightbench.stats.sudden import noise
@@ -90,15 +91,20 @@ class LabelledShift(NamedTuple):
     worse: bool
 
 
+def _scale(values: Sequence[float], about: Metric) -> Scale:
+    scale = Scale.of(values, about.better)
+    return dataclasses.replace(scale, size=1.0) if about.is_exact else scale
+
+
 def shifts_of(history: CaseHistory, metric: str, min_change: float) -> list[LabelledShift]:
     """Every shift on the default branch, oldest first: also those that were mended or accepted."""
     measured = [point for point in history.points if point.run.line is None and metric in point.values]
     points, about = [point for point in with_unusual_flags(measured) if not point.flags], history.metrics[metric]
-    if len(points) <= FEWEST_RUNS:
+    if len(points) <= (1 if about.is_exact else FEWEST_RUNS):
         return []
-    scale = Scale.of(values := [point.values[metric] for point in points], about.better)
-    found = []
-    for shift in all_shifts(scale.costs(values), math.log1p(about.min_change or min_change)):
+    scale = _scale(values := [point.values[metric] for point in points], about)
+    found, costs, least = [], scale.costs(values), about.min_change or min_change
+    for shift in exact_shifts(costs, least) if about.is_exact else all_shifts(costs, math.log1p(least)):
         before, first = points[shift.start - 1].run, points[shift.start].run
         levels = scale.value(shift.before), scale.value(shift.after)
         found.append(LabelledShift(before, first, *levels, shift.gradual, shift.change > 0))
@@ -133,6 +139,7 @@ class MetricJudge:
         )
         min_change = about.min_change or self.min_change
         visible = smallest_visible(costs_of(values, about.better), last, min_change) if values else None
+        visible = min_change if about.is_exact else visible
         sight = functools.partial(dataclasses.replace, visible=visible, blind=visible is None or visible > min_change)
         for change in changes:
             change.verdict = sight(change.verdict)
@@ -166,10 +173,11 @@ class MetricJudge:
     def _judge(self, points: list[Point], last: int, since: float) -> tuple[Verdict, list[Change]]:
         line, about = self.line, self.line.history.metrics[self.metric]
         min_change, runs = about.min_change or self.min_change, [point.run for point in points]
-        scale = Scale.of(values := [point.values[self.metric] for point in points], about.better)
+        scale = _scale(values := [point.values[self.metric] for point in points], about)
         floor = sum(run.time < since for run in runs) if runs[0].time < since <= runs[-1].time else 0
         persistent = line.acceptances is not None and line.branch is None
-        result = judge_history(costs := scale.costs(values), last, min_change, persistent, floor)
+        judge = judge_exact_history if about.is_exact else judge_history
+        result = judge(costs := scale.costs(values), last, min_change, persistent, floor)
         of_the_build = {name: text for name, text in line.points[-1].flags.items() if name in OF_THE_BUILD}
         verdict = dataclasses.replace(
             line.verdict(self.metric),
@@ -178,6 +186,7 @@ class MetricJudge:
             base=None if result.before is None else scale.value(result.before),
             head=scale.value(result.now),
             flags=points[-1].flags | of_the_build,
+            exact=about.is_exact,
         ).found(result.finding)
         if scale.size:
             verdict = dataclasses.replace(verdict, ratio=verdict.ratio and _ratio(verdict), interval=None)
@@ -193,7 +202,8 @@ class MetricJudge:
                 newest = runs[(end := max(shift.start + 1, result.unmended[-len(changes)].start)) - 1]
             change = line.change(Kind.WORSE, own, runs[shift.start - 1], runs[shift.start], newest)
             change.gradual, change.min_change = shift.gradual, min_change
-            change.settled = runs[floor_for(costs[:end], shift, min_change)].time  # a later one is not accepted with it
+            settled = shift.start if about.is_exact else floor_for(costs[:end], shift, min_change)
+            change.settled = runs[settled].time  # a later one is not accepted with it
             changes.insert(0, change)
         return changes[-1].verdict if changes else verdict, changes
 

@@ -64,7 +64,7 @@ class CaseRunner:
                 console.say(f"[{index + 1}/{len(cases)}] {case.title}")
                 self.store(index, self.attempt(index, case))
                 record = self.run.record.cases[index]
-                console.say(f"  {record.status} in {record.seconds:.1f} s: {headline(record)}")
+                console.say(f"  {record.status} in {record.seconds:.1f} s: {headline(record)}".removesuffix(": "))
 
     def store(self, index: int, entries: list[CaseRecord]) -> None:
         self.run.store_case(index, entries[0], entries[1:])
@@ -82,7 +82,7 @@ class CaseRunner:
         folder = Path("cases", f"{index + 1:03}-{slug(mask(case.title))}")
         device = self.side.placement.device_for(case)
         record = pending_record(case)
-        record.started, record.device = timestamp(), device
+        record.started, record.device = timestamp(), case.params["arch"] if case.workload.only_compiles else device
         if pair is not None:
             record.pair = pair
         if device == "cpu" and (what := case.workload.needs_gpu(case)):
@@ -92,6 +92,7 @@ class CaseRunner:
         if not pair:  # a repeat that is cut short leaves nothing to resume
             self.run.store_case(index, record)
         caches = self._fresh_caches(device, is_cold) if pair is not None else []
+        with_evidence = with_evidence or case.workload.only_compiles  # it costs nothing, and no other process follows
         with self._variables_for(self.run.folder / folder, caches, with_evidence) as variables:
             for _ in range(_MOST_ATTEMPTS):
                 context = self._context(case, self.run.folder / folder, device, variables)
@@ -118,7 +119,7 @@ class CaseRunner:
             record.output = measurement.output
         record.status, record.error, record.details = measurement.status, measurement.error, measurement.details
         telemetry = context.watch.finish(record)
-        record.flags |= measurement.flags
+        record.flags = measurement.flags if case.workload.only_compiles else record.flags | measurement.flags
         if measurement.status is Status.OK and (code := self.witness.record(case, context)):
             record.code = code
         elif measurement.status is Status.FAILED:

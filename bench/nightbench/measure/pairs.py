@@ -44,6 +44,11 @@ class SharedCase:
         return {r.run.record.cases[place].status for r, place in zip(self._runners, self.places, strict=True)}
 
     @property
+    def is_exact(self) -> bool:
+        """Then any one process of each side settles it."""
+        return self.case().workload.only_compiles
+
+    @property
     def pairs(self) -> int:
         return len(self._entries[1])
 
@@ -87,7 +92,8 @@ class SharedCase:
             for side in order
         ]
         clock = runtime.guard.forks.clock
-        start, together = clock(), None if self.why_apart else turns.measure(attempts[0], attempts[1], order[0] == 1)
+        is_apart = self.why_apart or self.is_exact
+        start, together = clock(), None if is_apart else turns.measure(attempts[0], attempts[1], order[0] == 1)
         if together and not self._may_be_our_fault(together, turns):
             results, self._has_taken_turns = together, True
             self.why_apart = None if _failure(together) else turns.why_not

@@ -103,6 +103,8 @@ def make_plan(request: Request, tree: Tree, runtime: Runtime) -> Plan:
         for text in _near_misses(case):
             runtime.console.warn(text)
     _check_results_folder(runtime.settings.results)
+    if all(case.workload.only_compiles for case in cases):  # they neither need a card nor should hold one
+        runtime = runtime.with_settings(device="cpu", tune="off", gpus=[])
     selection = choose_gpus(cases, spec, runtime)
     runnable = [case for case in cases if _may_have_gpu(selection, runtime) or not case.workload.needs_gpu(case)]
     packages = {name for case in runnable for name in (*case.suite.file.packages, *case.workload.packages(case))}

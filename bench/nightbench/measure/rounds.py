@@ -201,7 +201,7 @@ class Pairing:
                 )
                 is_clear = all(self.is_clear(own) for own in paired if own)
             is_clear = is_clear and Need.PAIR not in case.needs
-            is_open[case] = case.statuses() == {Status.OK} and not (case.pairs and is_clear)
+            is_open[case] = case.statuses() == {Status.OK} and not ((case.pairs or case.is_exact) and is_clear)
         self._waiting = [case for case in self._cases if is_open.get(case)]
 
     def _needs(self, case: SharedCase, parts: list[list[Judged]], judge: Judge) -> set[Need]:

@@ -246,8 +246,9 @@ def _swapped(base: Side, around: Surroundings) -> Side:
     plan, runtime, placement = base.plan, base.plan.runtime, base.placement
     runtime.console.step("Swap")
     swapped = swapped_environment(base.environment, plan.needs, around, runtime)
+    computes = placement.torch and not all(case.workload.only_compiles for case in plan.runnable)
     with exclusive(placement.selection, runtime) as taken:
-        prove_swap(swapped, placement.device if placement.torch else None, taken.variables(runtime.driver), runtime)
+        prove_swap(swapped, placement.device if computes else None, taken.variables(runtime.driver), runtime)
     if plan.package and plan.request.variant == SWAPPED:
         swapped = with_package_at(swapped, plan.package, runtime)
     if "torch" in swapped.swapped:

@@ -63,19 +63,6 @@ class Idle(Record):
         return statistics.fmean(self.by_step)
 
 
-class Kernel(Record):
-    """A kernel as it was compiled. Of one that is not Triton's, only some facts are known."""
-
-    name: str
-    facts: dict[str, int]  # by the names of their metrics
-    instructions: dict[str, int] = {}  # how many of each kind its machine code has
-    operations: dict[str, int] = {}  # likewise of Triton's IR for the GPU
-    buffers: list[str] = []  # in shared memory, each with its line
-    arguments: dict[str, str] = {}  # their types or constant values, and the compiler's options
-    source: str = ""
-    assembler: str = ""
-
-
 class Symbol(Record):
     """A native function inside one operator, or outside any."""
 
@@ -163,6 +150,20 @@ class Allocations(Record):
     at_peak: list[Holding] = []  # bytes
     kept: list[Holding] = []  # bytes that outlive the call
     keepers: list[Holding] = []  # items that are added to a container which grows with each call
+
+
+class Kernel(Record):
+    """A kernel as it was compiled. Of one that is not Triton's, only some facts are known."""
+
+    name: str
+    facts: dict[str, int]  # by the names of their metrics
+    instructions: dict[str, int] = {}  # how many of each kind its machine code has
+    lines: list[Holding] = []  # how many of those come from each
+    operations: dict[str, int] = {}  # how many of each kind Triton's IR for the GPU has
+    buffers: list[tuple[str, str]] = []  # in shared memory: each one's shape and type, and its line
+    arguments: dict[str, str] = {}  # their types or constant values, and the compiler's options
+    source: str = ""
+    assembler: str = ""  # the version of ptxas
 
 
 class Step(Line):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from nightbench.model.verdict import any_matches
 
 OUTPUT = "output"
+EXACT = "exact"  # the basis of a metric that has no noise
 PEAK_MEMORY, HELD_MEMORY, MEMORY_GROWTH = OF_MEMORY = "peak memory", "held memory", "memory growth"
 COMPILE_TIME, CACHED_COMPILE_TIME, TRACING_TIME = OF_COMPILING = "compile time", "compile time (cached)", "tracing time"
 OF_KERNELS = {"registers": "", "spills": "B", "shared memory": "B", "instructions": ""}  # each with its unit

@@ -14,7 +14,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from nightbench.model.conditions import setting_apart
-from nightbench.model.metrics import comes_and_goes
+from nightbench.model.metrics import EXACT, comes_and_goes
 from nightbench.model.units import Better
 from nightbench.model.verdict import Verdict
 
@@ -26,7 +26,7 @@ _LONG_FIRST_CALL, _LEAST_MILLISECONDS = 100, 10
 # Parameters that leave the measured work as it is.
 _NOT_MEASURED = ("profile", "max_seconds", "num_samples", "machine", "install")
 _NOT_MEASURED_IN_USERS_CODE = {
-    **dict.fromkeys(("command", INGESTED, "pytest-benchmark", "asv"), ()),
+    **dict.fromkeys(("command", INGESTED, "pytest-benchmark", "asv", "kernels"), ()),
     "function": ("profile", "max_seconds"),
 }
 
@@ -83,6 +83,10 @@ class Metric(Record):
     samples: list[float]
     min_change: float | None = None
     basis: str = ""  # how it was measured, where there is more than one way. Values of two ways are never compared
+
+    @property
+    def is_exact(self) -> bool:
+        return self.basis == EXACT
 
     @property
     def median(self) -> float:
@@ -169,7 +173,7 @@ class CaseRecord(Record):
     metrics: dict[str, Metric] = {}
     started: str | None = None
     seconds: float = 0.0
-    device: str | None = None
+    device: str | None = None  # as in `cuda`, or in `sm_90` for a case that was only compiled
     threads: int | None = None  # torch's, as the case's process began
     pinning: str = ""  # as in `cpus=0-3 numa_node=0`
     clock_mhz: float | None = None  # the median SM clock while the case was timed
@@ -193,6 +197,11 @@ class CaseRecord(Record):
         milliseconds, later = 1e3 * self.details.get("first_call_seconds", 0), self.metrics.get("time")
         is_long = later and milliseconds >= max(_LONG_FIRST_CALL * later.median, _LEAST_MILLISECONDS)
         return milliseconds if is_long and not any(map(comes_and_goes, self.metrics)) else None
+
+    @property
+    def is_only_compiled(self) -> bool:
+        """Then the machine has no bearing on it."""
+        return (self.device or "").startswith("sm_")
 
     @property
     def is_cold(self) -> bool:
@@ -403,6 +412,8 @@ class Run(Record):
         """The GPUs with their clock policy, or else the CPU."""
         if case and case.device == "cpu":
             return self.machine.cpu or ""
+        if case and case.is_only_compiled:
+            return f"compiled for {case.device}"
         if not self.machine.gpus:
             return self.accelerator or self.machine.cpu or ""  # torch may use a card that no driver of ours sees
         return f"{self.machine.gpu_models} ({self.machine.clock_policy})"

@@ -36,7 +36,7 @@ class Setting:
             hardware=run.hardware(case) if has_started else None,
             interpreter=next(iter(run.interpreter_places()), None),
             python=run.environment.minor_python,
-            accelerator=None if on_cpu else run.accelerator,
+            accelerator=None if on_cpu or case.is_only_compiled else run.accelerator,
             # A process that died could not say whether it had the environment's usual threads.
             threads=(run.threads(case) if case.status is Status.OK else case.threads) if on_cpu else None,
             conditions=run.conditions_label(case),

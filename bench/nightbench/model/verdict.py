@@ -120,6 +120,7 @@ class Verdict:
     visible: float | None = None
     blind: bool = False  # that is more than the smallest change that matters
     difference: float | None = None  # of an output: the error of its worst part, as a share of that part's size
+    exact: bool = False  # its metric has no noise
 
     @property
     def is_of_output(self) -> bool:

@@ -24,7 +24,7 @@ def _figures(case: ExplainedCase) -> str:
     text = f"{case.verdict}, {case.metric} {amount(case.base, case.unit)} -> {amount(case.head, case.unit)}"
     if case.ratio:
         text += f", ratio {case.ratio:.3f}"
-    if case.interval:
+    if case.interval and case.interval[0] != case.interval[1]:
         text += " ({:.3f} to {:.3f})".format(*case.interval)
     return text
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nightbench.base.console import Console
 from nightbench.base.words import figure
-from nightbench.model.metrics import MEMORY_GROWTH, PEAK_MEMORY
+from nightbench.model.metrics import MEMORY_GROWTH, OF_KERNELS, PEAK_MEMORY
 from nightbench.model.run import CaseRecord, Run, RunStatus, Status, without_repeats
 from nightbench.specs.documents import as_text
 
@@ -100,7 +100,9 @@ def run_label(run: Run, also: Iterable[str] = ()) -> str:
 
 def show_runs(runs: list[Run], folders: list[Path], console: Console) -> None:
     sweeps = dict(_sweep_tables(runs[0])) if len(runs) == 1 else {}
-    for header, rows in (table_of(runs, sweeps), *itertools.chain(*sweeps.values())):
+    compiled = {case.suite for run in runs for case in run.cases if case.is_only_compiled}
+    tables = [table_of(runs, {*sweeps, *compiled}), *itertools.chain(*sweeps.values()), _kernel_table(runs, compiled)]
+    for header, rows in tables:
         if rows:
             console.line()
             console.table(header, rows)
@@ -114,6 +116,19 @@ def show_runs(runs: list[Run], folders: list[Path], console: Console) -> None:
         console.line(f"Run {run_label(run, sorted(differing))} is stored in {folder}")
         if run.status is RunStatus.INTERRUPTED and run.purpose is None:
             console.line(f"Finish it with `bench --resume {folder}`")
+
+
+def _kernel_table(runs: list[Run], suites: Collection[str]) -> Table:
+    """A row for each kernel. Where variants differ, a cell has both."""
+    sides = [_by_title(run, {case.suite for case in run.cases}.difference(suites)) for run in runs]
+    rows = []
+    for key in dict.fromkeys(key for side in sides for key in side):
+        cases = [side.get(key) for side in sides]
+        if any(not case or case.metrics or case.status is not Status.OK for case in cases):
+            columns = [[_median(case, name) if case else "-" for case in cases] for name in OF_KERNELS]
+            columns.append([case.status if case else "absent" for case in cases])
+            rows.append([key[0], *(" -> ".join(dict.fromkeys(cells)) for cells in columns)])
+    return ["kernel", *OF_KERNELS, "status"], rows
 
 
 def _sweep_cell(case: CaseRecord | None) -> str:

@@ -78,7 +78,7 @@ def _word(verdict: Verdict) -> str:
 
 
 def _figures(verdict: Verdict) -> list[str]:
-    interval = " to ".join(map(percent, verdict.interval)) if verdict.interval else "-"
+    interval = " to ".join(map(percent, verdict.interval)) if verdict.interval and not verdict.exact else "-"
     return [amount(verdict.base, verdict.unit), amount(verdict.head, verdict.unit), percent(verdict.ratio), interval]
 
 

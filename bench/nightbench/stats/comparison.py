@@ -65,6 +65,13 @@ def from_interval(
     return Finding(Outcome.INCONCLUSIVE, reason, change, low, high)
 
 
+def judge_exact(base: float, head: float, better: str, min_change: float) -> Finding:
+    """For a metric that has no noise."""
+    if not (change := worsening(base, head, better)):
+        return Finding(Outcome.SAME, "exactly equal", 0.0, 0.0, 0.0)
+    return from_interval(change, change, change, min_change, "by an exact count")
+
+
 def error_shares(cases: int, metrics: int) -> list[float]:
     """Splits the error rate over all cases, then over one case's metrics. Its first metric gets most."""
     share = ERROR_RATE / cases

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from . import builds, compiling, environment, timing, traces
+from . import builds, compiling, environment, kernel_code, timing, traces
 from .calls import Calls, Tracer
 from .heap import Heap
 from .stacks import Sampler
@@ -74,8 +74,17 @@ def record(work: Work, device: str, reset: Work | None = None, memory: dict[str,
         graphs, yardstick = compiling.graphs(), _yardstick()
         evidence.update(_profile(work, device, reset, lacks), yardstick=min(yardstick, _yardstick()))
         evidence["compiles_in_calls"] = compiling.graphs() > graphs
+    with _optional("the kernels' code", lacks):
+        evidence.update(kernel_code.with_compiled(evidence.get("kernels", [])))
     with _optional("the file", lacks):
         Path(path).write_text(json.dumps(evidence | {"seconds": time.perf_counter() - start}))
+
+
+def write(evidence: dict[str, Any]) -> None:
+    """For a case that has no profile."""
+    if path := os.environ.get(_FILE_VARIABLE):
+        with _optional("the file", {}):
+            Path(path).write_text(json.dumps({"format": FORMAT, **evidence}))
 
 
 def disown() -> None:

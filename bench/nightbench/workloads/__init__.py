@@ -5,6 +5,7 @@ from nightbench.workloads.command import CommandWorkload
 from nightbench.workloads.dynamo import DynamoWorkload
 from nightbench.workloads.function import FunctionWorkload
 from nightbench.workloads.harness import AsvWorkload, PytestBenchmarkWorkload
+from nightbench.workloads.kernels import KernelsWorkload
 from nightbench.workloads.llama import LlamaWorkload
 from nightbench.workloads.llm_perf import LlmPerfWorkload
 from nightbench.workloads.micro import MicroWorkload
@@ -19,6 +20,7 @@ WORKLOADS: dict[str, Workload] = {
     "torchbench-dynamo": TorchBenchDynamoWorkload(),
     "command": CommandWorkload(),
     "function": FunctionWorkload(),
+    "kernels": KernelsWorkload(),
     "pytest-benchmark": PytestBenchmarkWorkload(),
     "asv": AsvWorkload(),
 }

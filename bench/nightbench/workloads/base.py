@@ -180,6 +180,7 @@ class Workload(ABC):
     version: ClassVar[int] = 1  # raise it whenever our code moves the numbers, so that torch is never blamed for that
     version_on_gpu: ClassVar[int | None] = None  # where only a GPU's numbers have moved
     needs_torch: ClassVar[bool] = True
+    only_compiles: ClassVar[bool] = False  # for its case's `arch`. Then its numbers are exact, on any machine
     suite_file: ClassVar[type[SuiteFile]] = SuiteFile
     parameters: ClassVar[type[Model] | None] = None  # None takes any
     reserved_parameters: ClassVar[tuple[str, ...]] = ()  # of one that takes any: those that nightbench reads too

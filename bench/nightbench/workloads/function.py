@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import PositiveInt, field_validator, model_validator
 
@@ -16,8 +16,18 @@ from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, Tim
 from nightbench.workloads.placeholders import BUILT_IN, UsersFile, UsersWorkload, placeholders_in
 
 
-class FunctionFile(UsersFile):
+class EntryFile(UsersFile):
     entry: str
+
+    @field_validator("entry")
+    @classmethod
+    def _names_a_function(cls, entry: str) -> str:
+        if not re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+", entry):
+            raise ValueError(f"expected FILE.py:FUNCTION or MODULE:FUNCTION, not {entry!r}")
+        return entry
+
+
+class FunctionFile(EntryFile):
     baseline: dict[str, str | int | float | bool] = {}
     processes: PositiveInt | None = None
 
@@ -39,13 +49,6 @@ class FunctionFile(UsersFile):
             raise ValueError('[metrics.output] takes rtol, finite, or better = "none"')
         return self
 
-    @field_validator("entry")
-    @classmethod
-    def _names_a_function(cls, entry: str) -> str:
-        if not re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+", entry):
-            raise ValueError(f"expected FILE.py:FUNCTION or MODULE:FUNCTION, not {entry!r}")
-        return entry
-
 
 def _timing(params: Mapping[str, Any], where: str) -> TimedParameters:
     ours = {key: value for key, value in params.items() if key in TimedParameters.model_fields}
@@ -54,22 +57,44 @@ def _timing(params: Mapping[str, Any], where: str) -> TimedParameters:
 
 def _entry(case: Case) -> tuple[str, str]:
     """The file or module, and the function."""
-    source, name = case.suite.file_as(FunctionFile).entry.rsplit(":", 1)
+    source, name = case.suite.file_as(EntryFile).entry.rsplit(":", 1)
     return case.on_own_side(case.suite.folder / source) if source.endswith(".py") else source, name
 
 
-class FunctionWorkload(UsersWorkload):
-    version_on_gpu = 2  # the time leaves out the host's launch, and the peak memory cuBLAS's workspaces
-    suite_file = FunctionFile
-    reserved_parameters = tuple(TimedParameters.model_fields)
+class EntryWorkload(UsersWorkload):
+    """Its suite names a function of the user's, which sets a case up and returns a callable."""
+
+    suite_file: ClassVar[type[EntryFile]] = EntryFile
 
     def placeholders(self, suite: Suite, params: Mapping[str, Any]) -> set[str]:
         return placeholders_in(value for value in params.values() if isinstance(value, str)).intersection(BUILT_IN)
 
     def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
-        file = suite.file_as(FunctionFile)
-        if (source := suite.folder / file.entry.rpartition(":")[0]).name.endswith(".py") and not source.is_file():
+        source = suite.folder / suite.file_as(EntryFile).entry.rpartition(":")[0]
+        if source.name.endswith(".py") and not source.is_file():
             raise BadInput(f"{suite.path}: 'entry': there is no file {source}. The path starts at the suite's folder")
+        return super().check_params(params, suite, where)
+
+    def named_paths(self, case: Case, context: CaseContext) -> list[Path]:
+        source, _ = _entry(case)
+        return [Path(source).resolve() if source.endswith(".py") else Path(f"{source.replace('.', '/')}.py")]
+
+    def entry(self, case: Case, context: CaseContext) -> dict[str, str]:
+        (source, name), project = _entry(case), context.runtime.settings.root
+        return {"source": source, "name": name, "folder": str(case.suite.folder), "project": str(project)}
+
+    def filled(self, case: Case, context: CaseContext, params: Mapping[str, Any]) -> dict[str, Any]:
+        fill = self.filler(case, context, {})
+        return {key: fill(value) if isinstance(value, str) else value for key, value in params.items()}
+
+
+class FunctionWorkload(EntryWorkload):
+    version_on_gpu = 2  # the time leaves out the host's launch, and the peak memory cuBLAS's workspaces
+    suite_file = FunctionFile
+    reserved_parameters = tuple(TimedParameters.model_fields)
+
+    def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
+        file = suite.file_as(FunctionFile)
         _timing(params, where)
         if file.processes:
             params = {"processes": file.processes, **params}  # so it is part of the series, and can be swept or set
@@ -80,19 +105,13 @@ class FunctionWorkload(UsersWorkload):
     def gpu_count(self, case: Case) -> int:
         return int(case.params["processes"]) if case.suite.file_as(FunctionFile).processes else 1
 
-    def named_paths(self, case: Case, context: CaseContext) -> list[Path]:
-        source, _ = _entry(case)
-        return [Path(source).resolve() if source.endswith(".py") else Path(f"{source.replace('.', '/')}.py")]
-
     def measure(self, case: Case, context: CaseContext) -> Measurement:
-        file, fill = case.suite.file_as(FunctionFile), self.filler(case, context, {})
-        (source, name), folder, project = _entry(case), case.suite.folder, context.runtime.settings.root
-        params = {key: fill(value) if isinstance(value, str) else value for key, value in case.params.items()}
-        baseline = {key: fill(value) if isinstance(value, str) else value for key, value in file.baseline.items()}
+        file = case.suite.file_as(FunctionFile)
+        params, baseline = (self.filled(case, context, values) for values in (case.params, file.baseline))
         is_baseline = all(as_text(case.params[key]) == as_text(value) for key, value in file.baseline.items())
         measurement = replace(context, minds_stops=is_baseline).run_worker(
             "function",
-            entry={"source": source, "name": name, "folder": str(folder), "project": str(project)},
+            entry=self.entry(case, context),
             params=params,
             options=_timing(case.params, case.title).model_dump() | {"tries_first_call": not context.is_repeat},
             device=context.device,

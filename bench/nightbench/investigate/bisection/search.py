@@ -136,7 +136,7 @@ class Search:
             self._runtime.console.warn(f"no single files are tried, as {failure}")
             return Files([], False)
         self._culprit.files = files.guilty
-        for case in cases if files.guilty else ():
+        for case in cases if files.guilty and not self._halving.tracer.target.exact else ():
             if innocent := [each for each in case.functions if each.diff and each.file not in files.guilty]:
                 case.functions = [each for each in case.functions if each not in innocent]
                 case.note = f"{case.note} The change comes without the edit of {innocent[0].name}().".strip()

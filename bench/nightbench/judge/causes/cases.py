@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from nightbench.judge.causes import calls, compile_time, compiler, gpu, operators, slower
+from nightbench.judge.causes import calls, compile_time, compiler, gpu, kernels, operators, slower
 from nightbench.judge.causes.graph import Graphs, file_of, name_of
 from nightbench.judge.causes.memory import memory_causes
 from nightbench.judge.causes.outputs import output_causes
@@ -63,6 +63,7 @@ def is_of_speed(verdict: Verdict) -> bool:
 def has_causes(verdict: Verdict) -> bool:
     return (
         is_of_speed(verdict)
+        or verdict.exact
         or verdict.is_of_output
         or verdict.metric in OF_MEMORY
         or comes_and_goes(verdict.metric or "")
@@ -72,11 +73,13 @@ def has_causes(verdict: Verdict) -> bool:
 def main_verdict(verdicts: Sequence[Verdict]) -> Verdict:
     """Of one case's verdicts, the one to explain. Other values make all else moot, but other shapes are more work."""
 
-    def urgency(verdict: Verdict) -> tuple[bool, ...]:
+    def urgency(verdict: Verdict) -> tuple[float, ...]:
         is_bad, is_timed = verdict.verdict.is_bad and has_causes(verdict), is_of_speed(verdict)
         looks_slower = verdict.verdict is Outcome.INCONCLUSIVE and verdict.worsening >= math.log(_LEAST_BY_PROFILE)
         is_root = verdict.difference is not None or verdict.metric == MEMORY_GROWTH
-        return is_bad and is_root, is_timed and (is_bad or looks_slower), is_bad, is_timed, verdict.metric != _SPEEDUP
+        size = verdict.severity if verdict.exact and verdict.verdict.is_news else 0.0
+        is_slower = is_timed and (is_bad or looks_slower)
+        return is_bad and is_root, is_slower, is_bad, is_timed, verdict.metric != _SPEEDUP, size
 
     return max(verdicts, key=urgency)
 
@@ -97,9 +100,16 @@ def explain_case(verdict: Verdict, base: Witness, head: Witness) -> ExplainedCas
         note = "It did not change."
     elif verdict.verdict is Outcome.CHANGED:
         causes, note = _of_output(verdict, base, head)
-    elif has_causes(verdict) and not is_of_speed(verdict) and None not in (verdict.base, verdict.head):
+    elif verdict.exact and verdict.verdict in CHANGED:
+        causes, functions, note = _of_a_kernel(verdict, base, head)
+    elif (
+        has_causes(verdict)
+        and not verdict.exact
+        and not is_of_speed(verdict)
+        and None not in (verdict.base, verdict.head)
+    ):
         causes, note = _of_memory_or_compiling(verdict, base, head)
-    elif (ratio := ratio_of(verdict)) and verdict.verdict in (*CHANGED, Outcome.INCONCLUSIVE):
+    elif not verdict.exact and (ratio := ratio_of(verdict)) and verdict.verdict in (*CHANGED, Outcome.INCONCLUSIVE):
         causes, functions, note = _causes_and_note(verdict, as_slowdown(ratio, verdict), base, head)
     else:
         note = f"{verdict.reason}."
@@ -117,6 +127,15 @@ def _of_output(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cau
         note = "" if causes else "No operator of the first three calls gives another result."
     causes.append(Cause(CauseKind.OUTPUT, "output", verdict.reason))
     return [*causes, *([_packages(verdict, base, head)] if verdict.packages else [])], note
+
+
+def _of_a_kernel(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], list[BlamedFunction], str]:
+    sides, packages = [side.evidence[0] for side in (base, head) if side.evidence], []
+    if verdict.packages:
+        packages = [package_cause(replace(verdict, packages=kernels.compilers_first(verdict.packages)), [], False)]
+    if len(sides) < 2 or not (pair := kernels.Pair.of(sides[0], sides[1], verdict.case)):
+        return packages, [], "A side has no evidence of this kernel's code."
+    return [*pair.causes(verdict), *packages], pair.differences(), pair.note(verdict)
 
 
 def _of_memory_or_compiling(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], str]:

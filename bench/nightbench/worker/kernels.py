@@ -1,0 +1,190 @@
+"""Job: the `kernels` workload. It compiles the Triton kernels that the user's callable would launch."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+
+from . import absent_gpu, evidence, kernel_code, lazy
+from .absent_inductor import pretend_in_inductor
+from .benchmark import Benchmark
+from .protocol import Problem
+
+_OLDEST_TRITON = (3, 4)
+_NO_CONFIGURATION = ("OutOfResources", "CompileTimeAssertionFailure")  # an autotuner passes over these
+
+
+class Launch(NamedTuple):
+    name: str  # with the autotuner's configuration
+    kernel: Any = None  # Triton's `CompiledKernel`, unless it has failed
+    error: str | None = None
+    is_optional: bool = False
+
+
+class Recorder:
+    """Notes each kernel in the place of its launch."""
+
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+        self._configuration = ""
+        self._is_attempting = False
+
+    def note(self, kernel: Any) -> None:
+        self.launches.append(Launch(kernel.name + self._configuration, kernel))
+
+    def attempt(self, name: str, launch: Callable[[], Any]) -> Any:
+        """A kernel that fails is noted too, so that the others are still seen."""
+        try:
+            return launch()
+        except Exception as error:
+            if not any(kind.__module__.startswith("triton.") for kind in type(error).__mro__) and not _is_of_a_pass(
+                error
+            ):
+                raise
+            traceback.print_exc()
+            is_optional = bool(self._configuration) and type(error).__name__ in _NO_CONFIGURATION
+            self.launches.append(Launch(name + self._configuration, None, _reason(error), is_optional))
+            return None
+
+    def try_each(self, configurations: Sequence[Any], is_tuned: bool, launch: Callable[[Any], Any]) -> Any:
+        """Returns what the first that works has returned."""
+        outer, start, results = self._configuration, len(self.launches), []
+        for configuration in configurations:
+            self._configuration = outer + (_label(configuration) if is_tuned else "")
+            try:
+                results.append(launch(configuration))
+            finally:
+                self._configuration = outer
+        if all(each.error for each in self.launches[start:]):
+            self.launches[start:] = [each._replace(is_optional=False) for each in self.launches[start:]]
+        return next(filter(None, results), None)
+
+    def watch_triton(self) -> None:
+        jit, tuner = (
+            import_module("triton.runtime.jit").JITFunction,
+            import_module("triton.runtime.autotuner").Autotuner,
+        )
+        usual = jit.run
+
+        def run(function: Any, *arguments: Any, **options: Any) -> Any:
+            launch = functools.partial(usual, function, *arguments, **options)
+            return launch() if options.get("warmup") else self.attempt(function.__name__, launch)
+
+        def run_each(own: Any, *arguments: Any, **options: Any) -> Any:
+            def launch(configuration: Any) -> Any:
+                if configuration.pre_hook:
+                    configuration.pre_hook({**own.nargs, **options, **configuration.all_kwargs()})
+                return own.fn.run(*arguments, **options, **configuration.all_kwargs())
+
+            own.nargs, is_tuned = dict(zip(own.arg_names, arguments)), len(own.configs) > 1
+            configurations = own.prune_configs(options) if is_tuned else own.configs
+            own.best_config = configurations[0]
+            return self.try_each(configurations, is_tuned, launch)
+
+        jit.run, tuner.run = run, run_each
+
+    def of_inductor(self, tuner: Any) -> None:
+        def launch(configuration: Any) -> None:
+            kernel = tuner._precompile_config(configuration).kernel
+            kernel._init_handles()
+            self.note(kernel)
+
+        def attempt(configuration: Any) -> None:
+            self.attempt(tuner.fn.__name__, functools.partial(launch, configuration))
+
+        self.try_each(tuner.configs, len(tuner.configs) > 1, attempt)
+
+
+def _is_of_a_pass(error: Exception) -> bool:
+    """Whether it arose in the compiler, which raises plain errors too."""
+    return any("/triton/compiler/" in frame.filename for frame in traceback.extract_tb(error.__traceback__))
+
+
+def _reason(error: BaseException) -> str:
+    """With its cause in the first line, where Triton puts a place and an excerpt."""
+    if type(error).__name__ == "OutOfResources":
+        unfit: Any = error
+        return (
+            f"it does not fit the card: it needs {unfit.required:,} of {unfit.name}, and the limit is {unfit.limit:,}"
+        )
+    cause = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    said = getattr(cause, "error_message", None) or str(cause)
+    return f"it does not compile: {type(cause).__name__}: {' '.join(said.split())[:300]}\n{error}"[:2000]
+
+
+def _label(configuration: Any) -> str:
+    values = {**configuration.kwargs, "num_warps": configuration.num_warps, "num_stages": configuration.num_stages}
+    values |= {"num_ctas": configuration.num_ctas} if configuration.num_ctas > 1 else {}
+    values |= {"maxnreg": configuration.maxnreg} if configuration.maxnreg else {}
+    return f"[{','.join(f'{key}={value}' for key, value in values.items())}]"
+
+
+def _named(launches: Sequence[Launch]) -> list[Launch]:
+    """Each build once. Several of one kernel are told apart by the arguments that differ, or else by their order."""
+    namesakes: dict[str, dict[object, Launch]] = defaultdict(dict)
+    for launch in launches:
+        namesakes[launch.name].setdefault(launch.error or launch.kernel.hash, launch)
+    found, seen = [], Counter[str]()
+    for builds in namesakes.values():
+        arguments = {key: kernel_code.arguments_of(each.kernel) for key, each in builds.items() if each.kernel}
+        for key, launch in builds.items():
+            own = arguments.get(key, {}).items()
+            apart = [f"{name}={value}" for name, value in own if any(o.get(name) != value for o in arguments.values())]
+            seen[name := f"{launch.name}[{','.join(apart)}]" if apart else launch.name] += 1
+            found.append(launch._replace(name=f"{name}#{seen[name]}" if seen[name] > 1 else name))
+    return found
+
+
+def _require_triton() -> None:
+    if not importlib.util.find_spec("triton"):
+        raise Problem("Triton is not installed. It has wheels only for Linux")
+    version = import_module("triton").__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        raise Problem(f"this needs Triton {'.'.join(map(str, _OLDEST_TRITON))} or later, and {version} is installed")
+    if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
+        raise Problem("TRITON_INTERPRET is set, and the interpreter compiles no kernel")
+
+
+def run(entry: Any, params: Any, seed: int, card: dict[str, Any]) -> dict[str, Any]:
+    properties, recorder = absent_gpu.properties_of(card), Recorder()
+    without_values = absent_gpu.pretend_in_torch(properties)
+    _require_triton()
+    absent_gpu.pretend_in_triton(properties, recorder.note)
+    recorder.watch_triton()
+    pretend_in_inductor(recorder.of_inductor)
+    try:
+        with without_values, ExitStack() as stack:
+            own = Benchmark(entry, params, seed, "cuda", stack)
+            if reset := own.reset:
+                reset()
+            recorder.launches.clear()
+            lazy.finished(own.given["run"](), None)
+            launches = _named(recorder.launches)
+    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        traceback.print_exc()
+        raise Problem(
+            f"{error.func} needs a tensor's values, and without a GPU there are none. "
+            "Give such sizes as numbers, or make the tensor with torch.tensor([...])"
+        ) from None
+    if not launches:
+        raise Problem("the callable launches no Triton kernel. torch's own kernels and cuBLAS's are not compiled here")
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # each waits half a second for the disassembler
+        built = list(
+            pool.map(lambda each: kernel_code.describe(each.kernel, each.name), [e for e in launches if e.kernel])
+        )
+    evidence.write({"kernels": [one for one, _ in built], "kernel_code": [(one["name"], ir) for one, ir in built]})
+    facts = {one["name"]: one["facts"] for one, _ in built}
+    kernels = [[each.name, facts.get(each.name, {}), each.error, each.is_optional] for each in launches]
+    return {"details": {"kernels": kernels}}
