@@ -11,6 +11,7 @@ from nightbench.measure.plan import check_machine_fits
 from nightbench.model.driver import Gpu, Inventory
 from nightbench.specs.envspec import load_envspec
 from support import stand_in_torch
+from support.project import wait_until
 
 CHANNEL = "--index-url https://download.pytorch.org/whl"
 
@@ -55,6 +56,22 @@ def test_another_makers_gpu_gets_its_own_series_and_a_warning(project, build, na
     project.bench(*suite, "--device", "cpu").expect(0)
     series = {verdict["series"] for verdict in project.invoke("check", "--json").expect(0).json["verdicts"]}
     assert {name in each for each in series} == {True, False}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("build", "name"), [("rocm7.1", "AMD MI300X"), ("xpu", "Intel B60")])
+def test_two_runs_on_another_makers_card_wait_for_each_other(project, build, name):
+    stand_in_torch.install(project, build, name)
+    began, may_end = project.root / "began", project.root / "may end"
+    script = f"import os, time\nopen({str(began)!r}, 'w')\nwhile not os.path.exists({str(may_end)!r}): time.sleep(0.02)"
+    first = project.start("invoke", "bench", "--python", sys.executable, *project.script_suite("long", script))
+    wait_until(began.exists)
+    second = [*project.script_suite("short", "pass"), "--gpu-wait=0"]
+    project.bench(*second).expect(4, f"{name} is in use by")
+    project.env["CARD"] = "another"
+    project.bench(*second).expect(0)
+    may_end.touch()
+    project.finish(first).expect(0)
 
 
 @pytest.mark.slow

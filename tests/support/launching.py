@@ -1,7 +1,5 @@
 """Launch code as users write it, for the `kernels` workload. Each function is one way, and `setup` chooses by name."""
 
-import os
-
 import torch
 import triton
 import triton.language as tl
@@ -34,11 +32,11 @@ def plain(x):
         x.is_cuda and torch.cuda.is_available() and x.device == triton.runtime.driver.active.get_active_torch_device()
     )
     assert torch.cuda.get_device_capability(x.device) in ((8, 0), (9, 0))
-    lengths = torch.tensor([3, 1024], device=x.device)
+    lengths = torch.tensor([3, 2048])
     with torch.cuda.device(x.device), torch.cuda.stream(torch.cuda.Stream()):
         grid = (torch.cuda.get_device_properties(x.device).multi_processor_count,)
-        block = int(os.environ.get("BLOCK", lengths.max().item()))
-        double[grid](x, torch.ones(4096, dtype=x.dtype).cuda(), x.numel(), block)
+        block = lengths.max().item()
+        double[grid](x, torch.tensor([1.0] * 16, dtype=x.dtype, device="cuda"), x.numel(), block)
     torch.cuda.synchronize()
 
 
@@ -48,14 +46,18 @@ def variants(x):
 
 
 def occupancy(x):
-    kernel = double.warmup(x, x, 4096, 1024, grid=(1,))
+    kernel = double.warmup(x, x, 4096, 4096, grid=(1,))
     kernel._init_handles()
-    kernel[(65536 // kernel.n_regs, 1, 1)](x, x, 4096, 1024)
+    kernel[(65536 // kernel.n_regs, 1, 1)](x, x, 4096, 4096)
 
 
 def tuned(x):
     configs = [triton.Config({"BLOCK": block}, num_stages=stages) for block, stages in ((8, 2), (16, 2), (32, 99))]
     triton.autotune(configs, key=["count"])(product)[(1,)](x, x, 4096)
+
+
+def spilling(x):
+    product[(1,)](x, x, 4096, 32, num_warps=1, maxnreg=32)
 
 
 def too_large(x):
@@ -80,9 +82,46 @@ def nothing(x):
 
 
 def training(x):
-    layer = torch.nn.Linear(64, 64).to(x.device, x.dtype)
+    layer = torch.nn.Linear(64, 64).to(x.device).half()
     step = torch.compile(lambda x: torch.dropout(layer(x.view(64, 64)).sin(), 0.1, True), mode="max-autotune")
     step(x).sum().backward()
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(context, count, x):
+        double[(1,)](x, out := torch.empty_like(x), count, 256)
+        return out, torch.empty_like(x)
+
+    @staticmethod
+    def backward(context, gradient, unused):
+        double[(1,)](gradient.contiguous(), unused, gradient.numel(), 128)
+        return None, unused
+
+
+def own_backward(x):
+    Doubling.apply(4096, x.requires_grad_().sin())[0].float().sum().backward()
+    assert (x.grad.shape, x.grad.dtype, x.grad.device) == (x.shape, x.dtype, x.device)
+
+
+@torch.library.custom_op("launching::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    double[(4,)](x, out := torch.empty_like(x), 4096, 32)
+    return out
+
+
+doubled.register_fake(lambda x: torch.empty_like(x))
+library = torch.library.Library("launching", "FRAGMENT")
+library.define("double_(Tensor(a!) x) -> ()")
+library.impl("double_", lambda x: double[(8,)](x, x, 4096, 16) and None, "CUDA")
+
+
+def custom_operators(x):
+    torch.ops.launching.double_(doubled(x))
+
+
+def custom_operator_compiled(x):
+    torch.compile(lambda x: doubled(x).cos(), fullgraph=True)(x)
 
 
 def own_kernel_compiled(x):
@@ -93,7 +132,12 @@ def own_kernel_compiled(x):
     torch.compile(with_own_kernel, mode="reduce-overhead", fullgraph=True)(x)
 
 
+EAGER = plain, variants, occupancy, descriptors, own_backward, custom_operators
+COMPILED = training, own_kernel_compiled, custom_operator_compiled
+
+
 def setup(params, device):
     x = torch.randn(4096, device=device, dtype=torch.float16)
     double[(1,)](x, x, 4096, 64)  # the set-up's kernels are no part of the case
-    return lambda: globals()[params["way"]](x)
+    ways = globals().get(params["way"]) if params["way"].isupper() else map(globals().get, params["way"].split("+"))
+    return lambda: [way(x.detach()) for way in ways]

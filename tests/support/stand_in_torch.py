@@ -21,6 +21,7 @@ cuda = SimpleNamespace(
     synchronize=lambda: time.sleep(0.01),
 )
 xpu = SimpleNamespace(is_available=lambda: "xpu" in _BUILD, get_device_name=lambda: _NAME)
+cuda.get_device_properties = xpu.get_device_properties = lambda _: SimpleNamespace(uuid=os.environ.get("CARD", "a"))
 
 
 def install(project, build, name):

@@ -15,7 +15,7 @@ EPOCH = 1_800_000_000.0
 
 
 class VirtualCuda:
-    def __init__(self, monkeypatch, launch=4e-6, flush=89e-6, hertz=1.7e9, capability=(9, 0)):
+    def __init__(self, monkeypatch, launch=4e-6, flush=89e-6, hertz=1.7e9, capability=(9, 0), device="cuda"):
         self.host = self.gpu = 0.0
         self.launch_seconds, self.total_bytes = launch, 80 << 30
         self.allocated = self.peak = self.workspace = 0
@@ -35,7 +35,7 @@ class VirtualCuda:
             "mem_get_info": lambda: (self.total_bytes - self.peak, self.total_bytes),
         }
         for name, function in functions.items():
-            monkeypatch.setattr(torch.cuda, name, function)
+            monkeypatch.setattr(getattr(torch, device), name, function, raising=device == "cuda")
         monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self._free_workspace, raising=False)
         monkeypatch.setattr(timers, "flush_buffer", lambda: types.SimpleNamespace(zero_=lambda: self.launch(flush)))
         monkeypatch.setattr(timing, "queueing", timing.Queueing())

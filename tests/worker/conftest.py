@@ -19,7 +19,7 @@ class OnTheCpu(TorchFunctionMode):
 
     def __torch_function__(self, function, _, arguments=(), options=None):
         def moved(value):
-            return "cpu" if isinstance(value, str | torch.device) and str(value) == "cuda" else value
+            return "cpu" if isinstance(value, str | torch.device) and str(value) in ("cuda", "xpu") else value
 
         self.cuda.launch(50e-6)
         return function(*map(moved, arguments), **{name: moved(value) for name, value in (options or {}).items()})
@@ -30,7 +30,9 @@ def card(request, monkeypatch, tmp_path):
     """Tensors stay on the CPU, time is virtual, and no compiler is behind torch.compile."""
     from torch._inductor import config
 
-    cuda = VirtualCuda(monkeypatch, capability=tuple(CAPABILITIES[getattr(request, "param", "A100")]))
+    name = getattr(request, "param", "A100")
+    facts = {"device": "xpu"} if name == "Intel" else {"capability": tuple(CAPABILITIES[name])}
+    cuda = VirtualCuda(monkeypatch, **facts)
     cuda.inductor = Counter()
     monkeypatch.setattr(torch._dynamo.utils, "counters", defaultdict(Counter, inductor=cuda.inductor))
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

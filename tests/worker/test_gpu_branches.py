@@ -22,9 +22,9 @@ def run_llama(project, tiny_llama):
     project.invoke("convert", "--model", tiny_llama).expect(0)
     architecture = dataclasses.asdict(read_architecture((tiny_llama / "config.json").read_bytes(), "config.json"))
 
-    def run(card, *assignments):
+    def run(card, *assignments, device="cuda"):
         params = params_on(card, "llama", "max_new_tokens=3", *assignments)
-        return llama.run(params, "cuda", str(tiny_llama / "model.pth"), architecture, [1, 2])
+        return llama.run(params, device, str(tiny_llama / "model.pth"), architecture, [1, 2])
 
     return run
 
@@ -42,6 +42,26 @@ def test_an_old_card_runs_the_default_suites_and_skips_what_it_lacks(run_llama, 
             run_micro("T4", "shape=2x128x128", recipe)
     with pytest.raises(Skip, match="sparsity needs a CUDA GPU"):
         run_micro("T4", "shape=2x64x64", "quantization=baseline", "sparsity=block")
+
+
+@pytest.mark.parametrize("card", ["Intel"], indirect=True)
+def test_on_an_intel_card_the_workloads_use_its_clock_and_its_memory(run_llama, card):
+    """torch.cuda is as it really is here, so any use of it would fail."""
+    card.allocate(3_000_000)
+    params = params_on("A100", "micro", "max_seconds=0.001", "shape=2x64x64", "quantization=baseline")
+    metrics = micro.run(params, "xpu")["metrics"]
+    assert (metrics["peak memory"]["samples"], min(metrics["time"]["samples"]) >= 0.05) == ([3], True)
+    assert run_llama("A100", device="xpu")["metrics"]["peak memory"]["samples"] == [0.003]
+
+
+def test_micro_gives_the_time_of_the_launch_beside_that_of_the_kernels(card):
+    metrics = run_micro("A100", "shape=2x64x64", "quantization=baseline")["metrics"]
+    time, launch = (metrics[name]["samples"] for name in ("time", "launch time"))
+    assert (next(iter(metrics)), len(launch), launch[0] / time[0]) == (
+        "time",
+        len(time),
+        pytest.approx(4 / 50, rel=0.1),
+    )
 
 
 def test_micros_peak_memory_leaves_out_the_workspace_of_cublas(card):

@@ -5,8 +5,9 @@ import json
 import statistics
 
 import pytest
+import torch
 
-from nightbench.worker import evidence, protocol, sampling, timing
+from nightbench.worker import allocations, evidence, protocol, sampling, timing
 from nightbench.worker.memory import Memory
 from nightbench.worker.protocol import Skip
 from nightbench.worker.timers import kernel_timer, wall_timer
@@ -29,6 +30,13 @@ def measured(work, timer=kernel_timer, reset=None):
 @pytest.mark.parametrize("host", [0, 130 * US, 1500 * US])
 def test_a_kernel_reads_its_own_length_however_slow_its_launch(cuda, kernel, host):
     assert measured(cuda.call(kernel, host)) == (pytest.approx(kernel, rel=0.01), False)
+
+
+@pytest.mark.parametrize("host", [10 * US, 24 * US])
+def test_the_launch_is_a_metric_of_its_own(cuda, host):
+    [seconds], details = sampling.sample([kernel_timer(cuda.call(10 * US, host), "cuda")], max_seconds=0.1)
+    launch = sampling.launch_metrics(details)["launch time"]["samples"]
+    assert launch == pytest.approx([(host + cuda.launch_seconds) * 1e3] * len(seconds))
 
 
 @pytest.mark.parametrize("hertz", [0.3e9, 2.5e9])
@@ -134,6 +142,27 @@ def test_peak_memory_leaves_out_the_workspace_of_cublas(cuda):
     cuda.allocate(2_000_000)
     memory = Memory(work, "cuda")
     assert (cuda.workspace, memory.metrics("MB")["peak memory"]["samples"]) == (32 << 20, [3])
+
+
+def test_peak_memory_leaves_out_a_workspace_that_each_product_takes(cuda, monkeypatch):
+    """The real profiler sees the CPU's allocator, which stands for the card's."""
+    megabytes = 1_000_000
+
+    def product():
+        with torch.profiler.record_function("aten::mm"):
+            result, temporary = torch.UntypedStorage(megabytes), torch.empty(2 * megabytes, dtype=torch.int8)
+            torch.UntypedStorage(32 * megabytes)
+            del temporary
+        cuda.allocate(35 * megabytes)
+        cuda.allocate(-35 * megabytes)
+        return result
+
+    events = allocations._events
+    monkeypatch.setattr(allocations, "_events", lambda roots, _, *rest, **more: events(roots, "cpu", *rest, **more))
+    memory = Memory(product, "cuda")
+    assert memory.metrics("MB")["peak memory"] == timing.metric("MB", "lower", [35]) | {"basis": "with workspaces"}
+    memory.trace()
+    assert memory.metrics("MB")["peak memory"] == timing.metric("MB", "lower", [3])
 
 
 def test_a_cache_that_fills_during_the_last_batch_is_no_leak(cuda):

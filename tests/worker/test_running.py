@@ -38,7 +38,7 @@ def test_a_thread_that_ran_for_a_quarter_of_its_sample_says_so(monkeypatch):
     monkeypatch.setattr(watched, "_times_blocked", lambda: 0)
     with watched.reader() as read:
         reading = read(2)
-    assert (reading, timers.running_shares([reading])) == ((4, 3, 0.25), {"running_share": [0.25]})
+    assert (reading, timers.running_shares([reading])) == ((4, 3, 0.25, None), {"running_share": [0.25]})
 
 
 @pytest.mark.parametrize(("base_shares", "ratio"), [([1.0], 1.1), (None, 4.4)])

@@ -153,7 +153,8 @@ def existing_environment(python: str, needs: Needs, runtime: Runtime) -> Environ
 
 def require_packages(packages: list[str], inventory: Inventory, python: str) -> None:
     needed = map(Requirement, applicable(packages, inventory.python))
-    if missing := ", ".join(str(found) for found in needed if canonicalize_name(found.name) not in inventory.packages):
+    there = {*inventory.packages, *(name.removeprefix("pytorch-") for name in inventory.packages if "triton" in name)}
+    if missing := ", ".join(str(found) for found in needed if canonicalize_name(found.name) not in there):
         raise EnvironmentFailure(f"the suite needs {missing}, which {python} lacks. Install it there, or use --env")
 
 

@@ -1,18 +1,16 @@
 """The cores and the NUMA node that a suite pins its cases to, and taking those cores for one run alone."""
 
 import re
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from nightbench.base.cpus import usable_cpus
 from nightbench.base.errors import BadInput
 from nightbench.guard.command import Pinning
-from nightbench.guard.journal import boot_id
 from nightbench.guard.processes import SET_MEMPOLICY
 from nightbench.guard.runtime import Runtime
-from nightbench.machine.locks import DeviceLock
-from nightbench.machine.other_processes import Patience
+from nightbench.machine.selection import holding
 
 NODES = Path("/sys/devices/system/node")
 
@@ -53,18 +51,6 @@ def pinning_for(cpus: str | None, numa_node: int | None, where: object) -> Pinni
     return Pinning(tuple(sorted(chosen)), numa_node)
 
 
-@contextmanager
-def exclusive_cores(cpus: Collection[int], runtime: Runtime) -> Iterator[None]:
-    """It takes all or none, so that two runs cannot each wait for the other."""
-    patience = Patience(runtime, "name other `cpus` in the suite")
-    while True:
-        with ExitStack() as held:
-            names = {cpu: f"core-{cpu}-{boot_id()}" for cpu in sorted(cpus)}  # machines may share the folder
-            locks = {
-                cpu: held.enter_context(closing(DeviceLock(runtime.settings.lock_dir, name)))
-                for cpu, name in names.items()
-            }
-            if not (holders := {cpu: lock.holder for cpu, lock in locks.items() if lock.holder}):
-                yield
-                return
-        patience.wait(f"core {min(holders)} is in use by {holders[min(holders)]}", may_be_settling=False)
+def exclusive_cores(cpus: Collection[int], runtime: Runtime) -> AbstractContextManager[None]:
+    names = {f"core {cpu}": f"core-{cpu}" for cpu in sorted(cpus)}
+    return holding(names, runtime, "name other `cpus` in the suite")

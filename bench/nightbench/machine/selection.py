@@ -1,12 +1,13 @@
 """Chooses a task's GPUs, and takes them for it alone. Cases get their UUIDs, so the tuned card is the measured card."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from nightbench.base.errors import BadInput, GpuFailure
+from nightbench.guard.journal import boot_id
 from nightbench.guard.runtime import Runtime
 from nightbench.machine import locks
 from nightbench.machine.leftovers import finish_leftovers
@@ -130,6 +131,25 @@ def exclusive(selection: Selection, runtime: Runtime, wait_for_work: bool = True
         # A later replay of those entries would undo this run's own tuning, or restore the wrong values.
         outcome.raise_if_incomplete()
         yield Selection(taken)
+
+
+@contextmanager
+def holding(names: Mapping[str, str], runtime: Runtime, way_out: str) -> Iterator[None]:
+    """Takes what no driver knows, such as cores: all or none. `names` gives each one's lock, by its title."""
+    patience = Patience(runtime, way_out)
+    while True:
+        with ExitStack() as held:
+            files = {title: f"{name}-{boot_id()}" for title, name in names.items()}  # machines may share the folder
+            taken = {
+                title: held.enter_context(closing(locks.DeviceLock(runtime.settings.lock_dir, file)))
+                for title, file in files.items()
+            }
+            if not (
+                obstacles := [f"{title} is in use by {lock.holder}" for title, lock in taken.items() if lock.holder]
+            ):
+                yield
+                return
+        patience.wait(obstacles[0], may_be_settling=False)
 
 
 def _take(selection: Selection, runtime: Runtime, wait_for_work: bool, held: ExitStack) -> list[Gpu]:

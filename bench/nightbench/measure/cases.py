@@ -85,7 +85,7 @@ class CaseRunner:
         record.started, record.device = timestamp(), case.params["arch"] if case.workload.only_compiles else device
         if pair is not None:
             record.pair = pair
-        if device == "cpu" and (what := case.workload.needs_gpu(case)):
+        if device != "cuda" and (what := case.workload.needs_gpu(case)):
             record.status, record.error, record.seconds = Status.SKIPPED, f"{what} needs a CUDA GPU", 0.0
             return [record]
         record.log = str(folder / "log.txt")

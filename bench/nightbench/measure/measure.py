@@ -8,6 +8,7 @@ from statistics import median
 
 from nightbench.base.cpus import usable_cpus
 from nightbench.base.errors import BadInput, Failure
+from nightbench.base.files import short_digest
 from nightbench.base.masking import withheld_note
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
@@ -15,7 +16,7 @@ from nightbench.history.access import fetch_newest
 from nightbench.history.store import OpenRun
 from nightbench.machine.cores import exclusive_cores
 from nightbench.machine.host import claim_cpus
-from nightbench.machine.selection import Selection
+from nightbench.machine.selection import Selection, holding
 from nightbench.machine.tuning import EarlierRuns, tuned
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.own_code.check import witnesses
@@ -68,11 +69,19 @@ def on_the_machine(sides: Sequence[Side]) -> Iterator[list[Side]]:
     used = {cpu for pinning, device in set(cases) if device == "cpu" for cpu in pinning.cpus or usable_cpus()}
     with tuned(whole, runtime, earlier_runs(runtime)) as (taken, tunings), ExitStack() as held:
         held.enter_context(exclusive_cores({cpu for pinning, _ in set(cases) for cpu in pinning.cpus}, runtime))
+        held.enter_context(holding(_foreign_cards(sides), runtime, "make another card visible"))
         claim = claim_cpus(used, runtime, held) if used else None
         yield [
             side.placed(selection=selection.within(taken.gpus), tunings=tunings, cpu_claim=claim)
             for side, selection in zip(sides, wanted, strict=True)
         ]
+
+
+def _foreign_cards(sides: Sequence[Side]) -> dict[str, str]:
+    """The locks of AMD's and Intel's. Where torch gives no id, all cards of a model count as one."""
+    used = (side for side in sides if any(side.placement.device_for(case) != "cpu" for case in side.plan.runnable))
+    cards = filter(None, (side.placement.foreign_card for side in used))
+    return {str(card.device_name): f"card-{short_digest([card.device_id or card.device_name])}" for card in cards}
 
 
 def _on_the_same_cards(sides: Sequence[Side]) -> list[Selection]:

@@ -19,7 +19,6 @@ from nightbench.model.run import TorchRecord
 from nightbench.specs.documents import as_text
 from nightbench.specs.envspec import EnvSpec
 from nightbench.workloads.base import Case
-from nightbench.workloads.placeholders import UsersWorkload
 
 _ORDER = "CUDA_DEVICE_ORDER"
 
@@ -85,7 +84,12 @@ class Placement:
             return "cpu"
         if self.selection.gpus and not case.workload.needs_torch:
             return "cuda"
-        return "cpu" if self.device == "xpu" and not isinstance(case.workload, UsersWorkload) else self.device
+        return self.device
+
+    @property
+    def foreign_card(self) -> TorchRecord | None:
+        """Where torch computes on a card that our driver does not see."""
+        return self.torch if self.device != "cpu" and not self.selection.gpus else None
 
     def _cards_for(self, case: Case, device: str) -> Selection:
         return _cards_of(case, self.driver) or self.selection if device == "cuda" else Selection()
@@ -159,10 +163,7 @@ def _probe(environment: Environment, cases: list[Case], selection: Selection, ru
 
 
 def _warn_of_unwatched(torch: TorchRecord, runtime: Runtime) -> None:
-    text = (
-        f"{torch.device_name} is neither tuned nor sampled, and other runs do not wait for it: nightbench does "
-        "that only for the NVIDIA cards that NVML shows. Its cases get series of their own"
+    runtime.console.warn(
+        f"{torch.device_name} is neither tuned nor sampled: nightbench does that only for the NVIDIA cards that "
+        "NVML shows. Its cases get series of their own"
     )
-    if torch.device == "xpu":
-        text += ". Only `function` and `command` suites run on it, and the others on the CPU"
-    runtime.console.warn(text)

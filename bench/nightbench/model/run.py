@@ -279,6 +279,7 @@ class TorchRecord(Record):
     cuda: str | None = None
     device: str | None = None
     device_name: str | None = None  # it also tells a slice of a card from the whole
+    device_id: str | None = None
     capability: list[int] | None = None
     threads: int | None = None
     cpu_capability: str | None = None  # as in `AVX512`

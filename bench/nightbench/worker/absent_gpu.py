@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from torch._subclasses import fake_tensor
 
+from .absent_autograd import Engine
 from .kernel_code import resources
 
 _REGISTERS, _MOST_THREADS, _WARP = 65536, 1024, 32
-_KEPT_VALUES = 4096  # a tensor that is made from so many numbers keeps them, as the lengths of a batch do
+_custom_operators: dict[str, Callable[..., Any]] = {}
 
 
 def properties_of(card: dict[str, Any]) -> SimpleNamespace:
@@ -83,12 +84,52 @@ def pretend_in_torch(card: SimpleNamespace) -> contextlib.AbstractContextManager
     c10 = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10.so"))
     guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
     guards[1] = guards[0]
+    _note_custom_operators()
+    variable: Any = torch.autograd.Variable
+    variable._execution_engine = Engine(variable._execution_engine)
+    torch.__future__.set_overwrite_module_params_on_conversion(True)  # a real parameter cannot hold a fake tensor
     fake: Any = fake_tensor
-    fake.init_gpu_context, fake.CONSTANT_NUMEL_LIMIT = _answering(None), _KEPT_VALUES
+    fake.init_gpu_context, torch.utils.swap_tensors = _answering(None), _take_over
     fake.FakeTensorMode.avoid_device_init = True
     # Triton compiles other code for a view that does not begin at a multiple of 16 bytes.
     fake.FakeTensor.data_ptr = lambda tensor: (1 << 40) + tensor.storage_offset() * tensor.element_size()
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    return _OnlyOnTheGpu(allow_non_fake_inputs=True)
+
+
+class _OnlyOnTheGpu(fake_tensor.FakeTensorMode):
+    """Tensors on the CPU stay real, so launch code can work its sizes out from them."""
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        device = (kwargs or {}).get("device")
+        if not types:  # those of its fake tensors
+            if device is None or device.type == "cpu":
+                return func(*args, **kwargs or {})
+            args = tuple(self.from_tensor(each) if isinstance(each, torch.Tensor) else each for each in args)
+        if own_code := _custom_operators.get(func.name()):  # its fake version would launch nothing
+            with self:
+                return own_code(*args, **kwargs or {})
+        return super().dispatch(func, types, args, kwargs)
+
+
+def _note_custom_operators() -> None:
+    """Those whose code for a GPU is Python, as of `torch.library.custom_op`."""
+    library: Any = torch.library.Library
+    usual = library.impl
+
+    def impl(self: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> Any:
+        key, is_own = dispatch_key or self.dispatch_key, isinstance(op_name, str) and self.ns not in ("aten", "prims")
+        if is_own and key in ("CUDA", "CompositeExplicitAutograd"):
+            qualified = f"{self.ns}::{op_name.rpartition('::')[2]}"
+            if key == "CUDA" or qualified not in _custom_operators:
+                _custom_operators[qualified] = fn
+        return usual(self, op_name, fn, dispatch_key, **options)
+
+    library.impl = impl
+
+
+def _take_over(tensor: Any, other: Any) -> None:
+    """For `Module.to`. torch cannot swap two fake tensors that it has seen in an operator."""
+    tensor.data, tensor.fake_device = other, other.device
 
 
 def _answering(answer: object) -> Callable[..., Any]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .protocol import Problem
+
 # These time kernels, keep what a timing chose, or load a kernel without Triton.
 _OFF = (
     *("shape_padding", "benchmark_epilogue_fusion", "benchmark_fusion", "coordinate_descent_tuning"),
@@ -22,15 +24,19 @@ def pretend_in_inductor(on_launch: Callable[[Any], None]) -> None:
     wrapper: Any = torch._TorchCompileInductorWrapper
     usual, prepare = wrapper.__call__, functools.cache(lambda: _prepare(on_launch))
 
-    def compile_graph(self: Any, *arguments: Any, **options: Any) -> Any:
+    def compile_graph(self: Any, graph: Any, inputs: list[Any], **options: Any) -> Any:
         prepare()
         self.config = {key: value for key, value in self.config.items() if key not in (*_OFF, "triton.cudagraphs")}
-        return usual(self, *arguments, **options)
+        tracing: Any = torch._guards.TracingContext.get().fake_mode  # torch 2.10 passes our own fake tensors on
+        are_ours = [getattr(each, "fake_mode", tracing) is not tracing for each in inputs]
+        return usual(self, graph, [tracing.from_tensor(x) if own else x for x, own in zip(inputs, are_ours)], **options)
 
     wrapper.__call__ = compile_graph
 
 
 def _prepare(on_launch: Callable[[Any], None]) -> None:
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 10):  # it would leave the user's own kernels out
+        raise Problem(f"without a GPU that needs torch 2.10 or later, and {torch.__version__} is installed")
     config: Any = import_module("torch._inductor.config")
     for name in filter(functools.partial(hasattr, config), _OFF):
         setattr(config, name, False)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import array
 import bisect
 import gc
+import re
 import sys
 import tracemalloc
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from types import CodeType, FrameType
 from typing import Any
@@ -17,9 +18,11 @@ import torch
 
 from . import compiling, timing
 from .places import is_of_the_work, place_of
+from .timeline import OPERATOR
 
 LEAST_BYTES = 250_000  # a smaller figure is given as this, so that a few more small objects are no regression
 _MARK = "nightbench: line "
+_PRODUCT = re.compile(r"aten::\w*(mm|mv|dot)(_\w*)?")
 _MOST_MARKS, _MOST_ROWS = 20_000, 40
 _LAST_NODE = 1 << 63  # autograd numbers a parameter's node after all others
 _SMALL_OBJECTS = 2000  # bytes. A line that moves less is not noted
@@ -28,15 +31,18 @@ Origin = tuple[int, str]  # the number of a line, and the operator that it calle
 
 def trace_allocations(
     work: timing.Work, device: str, by_line: bool, growing: Sequence[Any] | None
-) -> tuple[int, dict[str, Any]]:
-    """Returns the peak, and which lines hold it. Of a case that leaks, `growing` are the containers that do."""
+) -> tuple[int, int, dict[str, Any]]:
+    """Returns the peak, what cuBLAS's workspaces would add to it, and which lines hold it.
+
+    Of a case that leaks, `growing` are the containers that do.
+    """
     lines, profiler = _Lines(growing or (), by_line), None
     with ExitStack() as stack:
         if hasattr(torch, "autograd"):
             if torch._C._autograd._profiler_enabled():
                 raise RuntimeError("the case runs a profiler of its own")
             profiler = stack.enter_context(torch.autograd.profiler.profile(use_kineto=True, profile_memory=True))
-            if not by_line:  # without the operators, which cost far more than the allocations
+            if not by_line and device == "cpu":  # without the operators, which cost far more than the allocations
                 stack.callback(torch._C._autograd._enable_record_function, True)
                 torch._C._autograd._enable_record_function(False)
         if not tracemalloc.is_tracing():
@@ -52,11 +58,16 @@ def trace_allocations(
     if by_line and growing is not None:
         lines.note_growing_graphs()
     roots = profiler.kineto_results.experimental_event_tree() if profiler else []
-    at_peak, kept = _replay(sorted(_events(roots, device), key=lambda event: event[0]))
+    at_peak, kept = _replay(_events(roots, device, with_workspaces=device == "cpu"))
     peak = sum(at_peak.values())
+    workspaces = 0 if device == "cpu" else sum(_replay(_events(roots, device, True))[0].values()) - peak
     if device == "cpu" and of_python >= LEAST_BYTES:
         peak, at_peak, kept = peak + of_python, at_peak + lines.python_at_peak, kept + lines.python
-    return peak, {"at_peak": lines.rows(at_peak), "kept": lines.rows(kept), "keepers": lines.rows(lines.keepers)}
+    return (
+        peak,
+        workspaces,
+        {"at_peak": lines.rows(at_peak), "kept": lines.rows(kept), "keepers": lines.rows(lines.keepers)},
+    )
 
 
 class _Lines:
@@ -143,7 +154,9 @@ def _holds_plain_values(container: Any) -> bool:
     return all(type(value) in (int, float, bool) for value in values)
 
 
-def _events(events: Sequence[Any], device: str, within: str = "") -> Iterator[tuple[int, str, int, int]]:
+def _events(
+    events: Sequence[Any], device: str, with_workspaces: bool, within: str = ""
+) -> Iterator[tuple[int, str, int, int]]:
     """Of marks and allocations: the time, the mark's or the outermost operator's name, the address and the size."""
     for event in events:
         if (name := event.name) == "[memory]":
@@ -152,11 +165,27 @@ def _events(events: Sequence[Any], device: str, within: str = "") -> Iterator[tu
         elif name.startswith(_MARK):
             yield event.start_time_ns, name, 0, 0
         else:
-            yield from _events(event.children, device, within or (name if "::" in name and " " not in name else ""))
+            inner = event.children if with_workspaces or not _PRODUCT.fullmatch(name) else _less_scratch(event.children)
+            yield from _events(inner, device, with_workspaces, within or (name if OPERATOR.fullmatch(name) else ""))
 
 
-def _replay(events: list[tuple[int, str, int, int]]) -> tuple[Counter[Origin], Counter[Origin]]:
+def _less_scratch(events: Sequence[Any]) -> list[Any]:
+    """From torch 2.16 a product takes its workspace straight from the allocator, and gives it back before it ends.
+
+    Its result outlives it, and its temporary tensors come from an operator inside it.
+    """
+    taken, scratch = dict[int, int](), set[int]()
+    for place, about in ((n, event.extra_fields) for n, event in enumerate(events) if event.name == "[memory]"):
+        if about.alloc_size > 0:
+            taken[about.ptr] = place
+        elif about.ptr in taken:
+            scratch |= {taken.pop(about.ptr), place}
+    return [event for place, event in enumerate(events) if place not in scratch]
+
+
+def _replay(unordered: Iterable[tuple[int, str, int, int]]) -> tuple[Counter[Origin], Counter[Origin]]:
     """The call's own bytes that are alive at its peak, and at its end."""
+    events = sorted(unordered, key=lambda event: event[0])
     born: dict[int, int] = {}  # by address, the step of a block that is alive
     blocks: dict[int, tuple[Origin, int]] = {}
     freed: dict[int, int] = {}

@@ -39,7 +39,7 @@ _RESUMED = re.compile(r"<?(?:torch_dynamo_)?resume[_ ]in[_ ]<?(?:(?:torch_dynamo
 
 
 def require_compiler(device: str) -> None:
-    if device == "cuda":
+    if device != "cpu":
         language, variable, usual = "C", "CC", ["gcc", "clang"]
         if importlib.util.find_spec("triton") is None:
             raise Skip("torch.compile needs Triton on a GPU, and it is not installed")
@@ -61,12 +61,12 @@ def require_compiler(device: str) -> None:
 
 def usual_options(device: str) -> dict[str, bool]:
     """As gpt-fast and torchao compile for a GPU. Only with it does inductor fuse a product that has one row."""
-    return {"coordinate_descent_tuning": True} if device == "cuda" else {}
+    return {} if device == "cpu" else {"coordinate_descent_tuning": True}
 
 
 def has_triton_products(device: str) -> bool:
     """Whether max-autotune can choose Triton for a matrix product. Inductor leaves small cards to cuBLAS."""
-    return device == "cuda" and bool(importlib.import_module("torch._inductor.utils").is_big_gpu(0))
+    return device != "cpu" and bool(importlib.import_module("torch._inductor.utils").is_big_gpu(0))
 
 
 @contextmanager

@@ -100,10 +100,18 @@ def probe(device: str) -> dict[str, Any]:
         "file": torch.__file__,
         "device": device,
         "device_name": None if device == "cpu" else getattr(torch, device).get_device_name(),
+        "device_id": None if device == "cpu" else _card_id(getattr(torch, device)),
         "capability": list(torch.cuda.get_device_capability()) if device == "cuda" else None,
         "threads": torch.get_num_threads(),
         "cpu_capability": _cpu_capability(torch),
     }
+
+
+def _card_id(module: Any) -> str | None:
+    """Old versions of torch know none."""
+    with suppress(AttributeError):
+        return str(module.get_device_properties(0).uuid)
+    return None
 
 
 def _cpu_capability(torch: Any) -> str | None:

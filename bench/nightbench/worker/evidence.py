@@ -123,7 +123,7 @@ def _settings(device: str) -> dict[str, Any]:
     }
     if device == "cuda":
         readers["cuda.preferred_blas_library"] = lambda: str(torch.backends.cuda.preferred_blas_library())
-    else:
+    elif device == "cpu":
         readers["usable_cores"] = lambda: len(os.sched_getaffinity(0))
         readers["cpu_capability"] = torch.backends.cpu.get_cpu_capability
         readers["flush_denormal"] = lambda: float("1e-320") * 1.0 == 0
@@ -209,9 +209,9 @@ def _unnoticed() -> Iterator[None]:
 
 
 def _profiler(device: str) -> Any:
-    if device == "cuda":
+    if device != "cpu":
         kinds = torch.profiler.ProfilerActivity
-        return torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA], record_shapes=True)
+        return torch.profiler.profile(activities=[kinds.CPU, getattr(kinds, device.upper())], record_shapes=True)
     # The class above wraps this one, and first imports inductor, which takes over a second.
     return torch.autograd.profiler.profile(use_kineto=True, record_shapes=True)
 

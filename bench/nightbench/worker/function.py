@@ -53,6 +53,7 @@ def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, proce
         else:
             evidence.record(own.work, device, own.reset, memory.lines)
         metrics, trial, later_seconds = _speed(own, seconds), None, statistics.median(seconds[-1] or [first_seconds])
+        metrics |= sampling.launch_metrics(details)
         can_be_tried = options["tries_first_call"] and not (ranks or compiled)
         if can_be_tried and first_call.is_suspect(first_seconds, later_seconds, own.set_up_seconds):
             trial = first_call.Trial(own, first_seconds)

@@ -75,7 +75,7 @@ def record_evidence(work: timing.Work, reset: timing.Work | None = None) -> None
     if "torch" in sys.modules:
         from . import evidence
 
-        evidence.record(work, "cuda" if "cuda" in timing.accelerators() else "cpu", reset)
+        evidence.record(work, next(iter(timing.accelerators()), "cpu"), reset)
 
 
 def disown_evidence() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import linecache
 import os
 import re
@@ -10,19 +11,22 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from importlib import import_module
 from typing import Any
 
 from .allocations import all_objects
-from .places import GENERATED, origin_of
 from .protocol import Problem
 
 _INSTRUCTION = re.compile(r'(?m)^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+ )?(\w+)|^\s*//## File "(.*?)", line (\d+)')
 _OPERATION = re.compile(r"(?m)^\s+(?:%.*? = )?\"?((?:tt\w*|nvws|scf|math)\.\w+)")
 _BUFFER = re.compile(r"ttg\.local_alloc.*!ttg\.memdesc<(\w+).* loc\((#loc\d*)\)$", re.MULTILINE)
 _PLACES = re.compile(r"(?m)^#loc.*\n| loc\((?:[^()]|\([^()]*\))*\)")
+_GENERATED = re.compile(r"c[a-z2-7]{51}\.py")  # inductor names a file by its digest
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")
-_MOST_LINES, _MOST_IN_EVIDENCE = 40, 4
+_MOST_LINES, _MOST_IN_EVIDENCE = 40, 8
 
 
 def _tool(name: str, cubin: bytes, *flags: str) -> str:
@@ -38,11 +42,25 @@ def _tool(name: str, cubin: bytes, *flags: str) -> str:
 
 @functools.cache
 def resources(name: str, cubin: bytes) -> tuple[int, int]:
-    """A thread's registers, and its bytes of local memory. Triton's `n_spills` is a quarter of those."""
+    """A thread's registers, and its bytes of local memory."""
     listing = _tool("cuobjdump", cubin, "--dump-resource-usage")
     if not (found := re.search(rf"Function {re.escape(name)}:\s+REG:(\d+) STACK:(\d+) \S+ LOCAL:(\d+)", listing)):
         raise Problem(f"cuobjdump gives no registers for {name}: {listing[-300:]}")
     return int(found[1]), int(found[2]) + int(found[3])
+
+
+def _spills(kernel: Any) -> int:
+    """The bytes that ptxas says it stores. Local memory also holds arrays, as that of a cosine, so it is no measure."""
+    if not resources(kernel.name, kernel.asm["cubin"])[1]:
+        return 0
+    knobs, target = import_module("triton").knobs.nvidia, kernel.metadata.target
+    backend, log = import_module("triton.compiler.compiler").make_backend(target), io.StringIO()
+    with knobs.scope(), redirect_stdout(log):
+        knobs.dump_ptxas_log = True
+        backend.make_cubin(kernel.asm["ptx"], {}, kernel.metadata, target.arch)
+    if not (stores := re.findall(r"(\d+) bytes spill stores", log.getvalue())):
+        raise Problem(f"ptxas says nothing of the spills of {kernel.name}")
+    return sum(map(int, stores))
 
 
 def _machine_code(cubin: bytes) -> tuple[Counter[str], Counter[tuple[str, int]]]:
@@ -67,7 +85,7 @@ def _is_tritons(file: str) -> bool:
 
 
 def _file_name(path: str) -> str:
-    return "generated code" if origin_of(path)[0] == GENERATED else os.path.basename(path)
+    return "generated code" if _GENERATED.fullmatch(name := os.path.basename(path)) else name
 
 
 def _place(reference: str, ir: str) -> str:
@@ -94,13 +112,23 @@ def arguments_of(kernel: Any) -> dict[str, str]:
     return found | {key: str(value) for key in _OPTIONS if (value := getattr(kernel.metadata, key, None)) is not None}
 
 
-def describe(kernel: Any, name: str) -> tuple[dict[str, Any], str]:
-    """A `CompiledKernel`'s part of the evidence, and its IR without the numbers that any change moves."""
+def describe_all(kernels: dict[str, Any]) -> dict[str, Any]:
+    """The evidence of Triton's `CompiledKernel`s. Their IR is kept without the numbers that any change moves."""
+    with ThreadPoolExecutor(8) as pool:  # the disassembler takes half a second to start
+        listings = list(pool.map(_machine_code, [kernel.asm["cubin"] for kernel in kernels.values()]))
+    code = {name: _PLACES.sub("", kernel.asm.get("ttgir", "")) for name, kernel in kernels.items()}
+    return {
+        "kernels": [_describe(*named, *listing) for named, listing in zip(kernels.items(), listings)],
+        "kernel_code": [(name, re.sub(r"%[\w#]+", "%", ir)) for name, ir in code.items()],
+    }
+
+
+def _describe(name: str, kernel: Any, kinds: Counter[str], lines: Counter[tuple[str, int]]) -> dict[str, Any]:
     cubin, ir = kernel.asm["cubin"], kernel.asm.get("ttgir", "")
-    (registers, spills), (kinds, lines) = resources(kernel.name, cubin), _machine_code(cubin)
-    facts = {"registers": registers, "spills": spills, "shared memory": kernel.metadata.shared}
+    registers, shared = resources(kernel.name, cubin)[0], kernel.metadata.shared
+    facts = {"registers": registers, "spills": _spills(kernel), "shared memory": shared}
     assembler = re.search(rb"Cuda compilation tools, release [\d.]+, V([\d.]+)", cubin)
-    description = {
+    return {
         "name": name,
         "facts": facts | {"instructions": sum(kinds.values())},
         "instructions": kinds,
@@ -116,7 +144,18 @@ def describe(kernel: Any, name: str) -> tuple[dict[str, Any], str]:
         "source": getattr(getattr(kernel.src, "fn", None), "src", ""),
         "assembler": assembler[1].decode() if assembler else "",
     }
-    return description, re.sub(r"%[\w#]+", "%", _PLACES.sub("", ir))
+
+
+def _loaded(kind: type) -> Iterator[Any]:
+    """Inductor launches most of its kernels itself, and keeps only the key under which Triton's cache has them."""
+    launchers = sys.modules.get("torch._inductor.runtime.static_triton_launcher")
+    for each in all_objects():
+        if type(each) is kind and hasattr(each, "asm"):
+            yield each
+        elif launchers and issubclass(type(each), launchers.StaticallyLaunchedTritonKernel):
+            cache = import_module("triton.runtime.cache").get_cache_manager(each.hash)
+            if files := cache.get_group(f"{each.name[:150]}.json"):
+                yield kind(None, files, each.hash)
 
 
 def with_compiled(profiled: list[dict[str, Any]]) -> dict[str, Any]:
@@ -126,13 +165,12 @@ def with_compiled(profiled: list[dict[str, Any]]) -> dict[str, Any]:
     """
     if not (profiled and (compiler := sys.modules.get("triton.compiler.compiler"))):
         return {}
-    loaded = [each for each in all_objects() if type(each) is compiler.CompiledKernel and hasattr(each, "asm")]
-    kernels, code = list(profiled), list[tuple[str, str]]()
-    for place, row in enumerate(profiled):
+    loaded, winners = list(_loaded(compiler.CompiledKernel)), dict[str, Any]()
+    for row in profiled:
         named = {each.hash: each for each in loaded if each.name == row["name"] and "cubin" in each.asm}
         wanted = row["facts"]["registers"], row["facts"]["shared memory"]
         fitting = [k for k in named.values() if (resources(k.name, k.asm["cubin"])[0], k.metadata.shared) == wanted]
-        if len(fitting) == 1 and len(code) < _MOST_IN_EVIDENCE:
-            kernels[place], ir = describe(fitting[0], row["name"])
-            code.append((row["name"], ir))
-    return {"kernels": kernels, "kernel_code": code}
+        if len(fitting) == 1 and len(winners) < _MOST_IN_EVIDENCE:
+            winners[row["name"]] = fitting[0]
+    found = describe_all(winners)
+    return found | {"kernels": [*found["kernels"], *(row for row in profiled if row["name"] not in winners)]}

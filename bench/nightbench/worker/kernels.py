@@ -8,7 +8,6 @@ import os
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -37,7 +36,6 @@ class Recorder:
     def __init__(self) -> None:
         self.launches: list[Launch] = []
         self._configuration = ""
-        self._is_attempting = False
 
     def note(self, kernel: Any) -> None:
         self.launches.append(Launch(kernel.name + self._configuration, kernel))
@@ -142,7 +140,8 @@ def _named(launches: Sequence[Launch]) -> list[Launch]:
         for key, launch in builds.items():
             own = arguments.get(key, {}).items()
             apart = [f"{name}={value}" for name, value in own if any(o.get(name) != value for o in arguments.values())]
-            seen[name := f"{launch.name}[{','.join(apart)}]" if apart else launch.name] += 1
+            name = f"{launch.name}[{','.join(apart)}]" if apart else launch.name
+            seen[name] += 1
             found.append(launch._replace(name=f"{name}#{seen[name]}" if seen[name] > 1 else name))
     return found
 
@@ -176,15 +175,17 @@ def run(entry: Any, params: Any, seed: int, card: dict[str, Any]) -> dict[str, A
         traceback.print_exc()
         raise Problem(
             f"{error.func} needs a tensor's values, and without a GPU there are none. "
-            "Give such sizes as numbers, or make the tensor with torch.tensor([...])"
+            "Work such sizes out from numbers, or from a tensor on the CPU"
         ) from None
+    except Exception as error:
+        if not (inner := getattr(error, "inner_exception", None)):
+            raise
+        traceback.print_exc()  # inductor's own first line says nothing
+        raise Problem(f"torch.compile fails: {type(inner).__name__}: {str(inner)[:1000]}") from None
     if not launches:
         raise Problem("the callable launches no Triton kernel. torch's own kernels and cuBLAS's are not compiled here")
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # each waits half a second for the disassembler
-        built = list(
-            pool.map(lambda each: kernel_code.describe(each.kernel, each.name), [e for e in launches if e.kernel])
-        )
-    evidence.write({"kernels": [one for one, _ in built], "kernel_code": [(one["name"], ir) for one, ir in built]})
-    facts = {one["name"]: one["facts"] for one, _ in built}
+    built = kernel_code.describe_all({each.name: each.kernel for each in launches if each.kernel})
+    evidence.write(built)
+    facts = {one["name"]: one["facts"] for one in built["kernels"]}
     kernels = [[each.name, facts.get(each.name, {}), each.error, each.is_optional] for each in launches]
     return {"details": {"kernels": kernels}}

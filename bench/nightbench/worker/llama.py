@@ -49,7 +49,7 @@ class CompileOptions(NamedTuple):
         if params["matvec"] != "linear":
             inductor.update(compiling.usual_options(device))
         # CUDA's attention kernels give one token as few blocks as there are key heads, and leave most SMs idle.
-        attention = matvec or (params["matvec"] == "auto" and device == "cuda" and is_recent)
+        attention = matvec or (params["matvec"] == "auto" and device != "cpu" and is_recent)
         return cls(device, scope, matvec, params["freezing"], inductor, attention)
 
 
@@ -164,7 +164,7 @@ def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, A
         seen.add(generator.logits(tokens))
         metrics, sampled = _measure(generator, tokens, params, device, model_bytes, memory)
         seen.add(generator.logits(tokens))
-    reserved = torch.cuda.max_memory_reserved() if device == "cuda" else None
+    reserved = None if device == "cpu" else getattr(torch, device).max_memory_reserved()
     memory.trace()
     if is_compiled:
         metrics.update(compiling.metrics(details["warm_up_seconds"], details))

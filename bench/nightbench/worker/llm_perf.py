@@ -207,8 +207,8 @@ def run(params: dict[str, Any], device: str, folder: str) -> dict[str, Any]:
     def begin() -> None:
         calls.clear()
         memory.begin()
-        if device == "cuda":
-            timing.reset_gpu_peak()
+        if device != "cpu":
+            timing.reset_gpu_peak(device)
         at_start.append(joules() if joules else 0.0)
 
     timer = wall_timer(lambda: calls.append(generation.generate(count)), device)
@@ -225,8 +225,9 @@ def run(params: dict[str, Any], device: str, folder: str) -> dict[str, Any]:
         "prefill throughput": metric("samples/s", "higher", (batch / laps[0] for laps in calls)),
     }
     peak = None
-    if device == "cuda":
-        peak, details["reserved_mb"] = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved() / 1e6
+    if device != "cpu":
+        gpu = getattr(torch, device)
+        peak, details["reserved_mb"] = gpu.max_memory_allocated(), gpu.max_memory_reserved() / 1e6
     else:
         details["resident_mb"] = timing.resident_peak_bytes() / 1e6
     if joules and used:

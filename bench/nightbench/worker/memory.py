@@ -37,15 +37,16 @@ class Memory:
         self._work, self._device, self._reset = work, device, reset or (lambda: None)
         self._at_start = self._growth = self._held = 0.0
         self._peak: float | None = None
+        self._workspaces: int | None = None  # what those of single products add to the peak, once that is known
         self._growing: list[Any] | None = None
         self.lines: dict[str, Any] = {}  # for the evidence
         if device == "cpu":
             self._held = _bytes_of_tensors()
         else:  # before the timer's buffer is there
             self._reset()
-            timing.reset_gpu_peak()
+            timing.reset_gpu_peak(device)
             output = timing.timed(work, device)[0]
-            self._peak = torch.cuda.max_memory_allocated()
+            self._peak = getattr(torch, device).max_memory_allocated()
             look(output)
 
     def begin(self) -> None:
@@ -78,12 +79,13 @@ class Memory:
 
     def trace(self) -> None:
         """Makes one call, after all timing."""
-        if self._device == "cpu" or evidence.is_wanted():
-            with evidence.under_the_profiler("the call's allocations") as may_run:
-                if may_run:
-                    self._reset()
-                    peak, self.lines = trace_allocations(self._work, self._device, evidence.is_wanted(), self._growing)
-                    self._peak = peak if self._device == "cpu" else self._peak
+        with evidence.under_the_profiler("the call's allocations") as may_run:
+            if may_run:
+                self._reset()
+                peak, self._workspaces, self.lines = trace_allocations(
+                    self._work, self._device, evidence.is_wanted(), self._growing
+                )
+                self._peak = peak if self._device == "cpu" else self._peak
 
     def metrics(self, unit: str, gpu_peak: int | None = None) -> dict[str, Any]:
         """Ask last: it frees cuBLAS's workspaces, into which a CUDA graph that the user captured may point.
@@ -94,9 +96,11 @@ class Memory:
         def size(amount: float) -> dict[str, Any]:
             return metric(unit, "lower", [amount / _UNITS[unit]])
 
-        if self._device != "cpu":
-            peak = max(0, (self._peak or 0) - timing.free_workspaces(self._device)) if gpu_peak is None else gpu_peak
-            found = {"peak memory": size(peak)}
+        if gpu_peak is not None:
+            found = {"peak memory": size(gpu_peak)}
+        elif self._device != "cpu":
+            peak = max(0, (self._peak or 0) - (self._workspaces or 0) - timing.free_workspaces(self._device))
+            found = {"peak memory": size(peak) | ({"basis": "with workspaces"} if self._workspaces is None else {})}
         else:
             found = {"held memory": size(max(self._held, LEAST_BYTES))}
             if self._peak is not None:
@@ -142,7 +146,7 @@ def _malloc_has_the_tensors() -> bool:
 def _bytes_in_use() -> int:
     """On the host and on the GPU. Where the allocator does not say, the process's size stands in."""
     gc.collect()
-    on_gpu = torch.cuda.memory_allocated() if "cuda" in timing.accelerators() else 0
+    on_gpu = sum(int(getattr(torch, device).memory_allocated()) for device in timing.accelerators())
     if _malloc_has_the_tensors():
         return on_gpu + _bytes_of_malloc() + _SMALL_OBJECT * sys.getallocatedblocks()
     with suppress(OSError), open("/proc/self/statm") as file:

@@ -93,6 +93,7 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
     memory.trace()
     metrics = {
         "time": timing.milliseconds(seconds),
+        **sampling.launch_metrics(sampled),
         "model size": metric("MB", "lower", [quantization.size_without_embeddings(model) / 1e6]),
     }
     if "quantized_layers" in details:
@@ -116,7 +117,7 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
 def _require_kernels(model: torch.nn.Module, rows: int, params: dict[str, Any], device: str) -> None:
     is_autotuned = params["compile_mode"].startswith("max-autotune")
     quantization.require_kernel(params["quantization"], model, rows, device, is_autotuned)
-    is_reduction = device == "cuda" and rows == 1  # with coordinate-descent tuning, which `_compiled` turns on
+    is_reduction = device != "cpu" and rows == 1  # with coordinate-descent tuning, which `_compiled` turns on
     only_triton = is_autotuned and import_module("torch._inductor.config").max_autotune_gemm_backends == "TRITON"
     if only_triton and not (is_reduction or compiling.has_triton_products(device)):
         raise Skip("the suite allows only Triton's matrix products, which inductor writes for GPUs of 68 SMs or more")

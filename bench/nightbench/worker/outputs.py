@@ -45,8 +45,7 @@ def _random_state() -> int:
     states: list[object] = [random.getstate()]
     with suppress(AttributeError):
         states.append(torch.get_rng_state().tolist())
-    if "cuda" in timing.accelerators():
-        states.append(torch.cuda.get_rng_state().tolist())
+    states += [getattr(torch, device).get_rng_state().tolist() for device in timing.accelerators()]
     if "numpy" in sys.modules:
         _, key, *rest = importlib.import_module("numpy.random").get_state()
         states.append([key.tolist(), *rest])

@@ -15,7 +15,7 @@ from . import protocol, timing
 from .steadiness import Stalls, drift
 from .timers import Reading, Timer, Watched, running_shares
 
-PRECISION = 0.01
+PRECISION, _CHANGE_OF_A_LAUNCH = 0.01, 0.1
 _FEWEST_SAMPLES, _FEWEST_FOR_TIGHT, _MOST_SAMPLES = 3, 10, 2000
 _SHORTEST_SECONDS, _TURN_SECONDS = 1.0, {"go": 0.005, "long": 0.25}
 _BLOCK_SECONDS, _BLOCK_SECONDS_FOR_TURNS = 0.005, 0.001
@@ -82,9 +82,17 @@ def sample(
         details |= running_shares(readings[-1])
     if text := drift([reading.seconds for reading in readings[-1]]):
         protocol.flags["drifting"] = text
+    if launches := [reading.launch for reading in readings[-1] if reading.launch is not None]:
+        details["launch_seconds"] = launches
     stalls = list(map(Stalls, readings))
     seconds = [own.spread() for own in stalls]
     return seconds, details | stalls[-1].details() | {"interval": max(map(relative_interval, seconds))}
+
+
+def launch_metrics(details: dict[str, Any]) -> dict[str, Any]:
+    """Takes the host's times out of what `sample` has returned. Python is noisier than a kernel."""
+    seconds = details.pop("launch_seconds", None)
+    return {"launch time": {**timing.milliseconds(seconds), "min_change": _CHANGE_OF_A_LAUNCH}} if seconds else {}
 
 
 def calm_the_collector() -> None:

@@ -254,8 +254,9 @@ def _share_out(work: Sequence[Span]) -> None:
     edges = sorted((moment, place) for place, span in enumerate(work) for moment in (span.start, span.end))
     running, dealt, begun, last = Counter[bool](), {False: 0.0, True: 0.0}, dict[int, float](), 0.0
     for moment, place in edges:
-        if running[is_all_hidden := not running[False]]:
-            dealt[is_all_hidden] += (moment - last) / running[is_all_hidden]
+        only_communicates = not running[False]
+        if running[only_communicates]:
+            dealt[only_communicates] += (moment - last) / running[only_communicates]
         last, communicates = moment, _matches(COMMUNICATION.search, work[place].name)
         if place in begun:
             work[place].own = dealt[communicates] - begun.pop(place)

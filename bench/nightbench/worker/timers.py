@@ -76,14 +76,20 @@ class _EventTimer:
         self._latest = latest
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._host_seconds: list[float] = []  # of the first calls
+        self._launches: list[float] = []  # the host's seconds for each call of the newest sample
         self._lateness = 0  # the calls that were not yet queued when the GPU reached them, less those that were
         slept = min(self._between_events(lambda: torch.cuda._sleep(_TRIAL_CYCLES))[0] for _ in range(_TRIAL_CALLS))
         self._cycles_per_second = _TRIAL_CYCLES / slept
 
     def __call__(self, calls: int) -> float:
+        self._launches.clear()
         timings = [self._once() for _ in range(calls)]
         clean = [seconds for seconds, is_clean in timings if is_clean]
         return statistics.fmean(clean or [seconds for seconds, _ in timings])
+
+    @property
+    def launch_seconds(self) -> float:
+        return statistics.median(self._launches)
 
     def _lead(self) -> float:
         """For how long to keep the GPU busy ahead of a call. Zero where that cannot hide the host."""
@@ -120,6 +126,7 @@ class _EventTimer:
         work()
         host_seconds = time.perf_counter() - before
         self._end.record()
+        self._launches.append(host_seconds)
         is_late = self._start.query()
         torch.cuda.synchronize()
         return self._start.elapsed_time(self._end) / 1e3, host_seconds, is_late
@@ -136,6 +143,7 @@ class Reading(NamedTuple):
     seconds: float  # per call
     waited: float = 0.0  # for a free core, per call. Where several threads waited at once, each counts
     running_share: float | None = None  # known only of work that one thread does alone, without ever blocking
+    launch: float | None = None  # the host's seconds per call, where a GPU's clock has left them out
 
 
 class Watched:
@@ -168,7 +176,8 @@ class Watched:
         waited = max(_seconds_queued(counters) - queued, elapsed - of_thread if never_blocked else 0.0, 0.0)
         is_alone = never_blocked and of_process <= (1 + _OTHER_THREADS) * of_thread
         is_known = is_alone and seconds * calls >= _NEARLY_ALL * elapsed  # else a reset took much of the time
-        return Reading(seconds, waited / calls, min(1.0, of_thread / (seconds * calls)) if is_known else None)
+        share = min(1.0, of_thread / (seconds * calls)) if is_known else None
+        return Reading(seconds, waited / calls, share, getattr(self._timer, "launch_seconds", None))
 
     def _times_blocked(self) -> int:
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if self._has_clock else 0

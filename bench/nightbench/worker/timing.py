@@ -112,27 +112,27 @@ class Stopwatch:
     """Marks moments without making the host wait for the device."""
 
     def __init__(self, device: str) -> None:
-        self._on_gpu = device == "cuda"
+        self._gpu = None if device == "cpu" else getattr(torch, device)
         self._marks: list[Any] = []
 
     def mark(self) -> None:
-        if self._on_gpu:
-            self._marks.append(torch.cuda.Event(enable_timing=True))
+        if self._gpu:
+            self._marks.append(self._gpu.Event(enable_timing=True))
             self._marks[-1].record()
         else:
             self._marks.append(time.perf_counter())
 
     def laps(self) -> list[float]:
         pairs = zip(self._marks, self._marks[1:])
-        if self._on_gpu:
-            torch.cuda.synchronize()
+        if self._gpu:
+            self._gpu.synchronize()
             return [start.elapsed_time(end) / 1e3 for start, end in pairs]
         return [end - start for start, end in pairs]
 
 
-def reset_gpu_peak() -> None:
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+def reset_gpu_peak(device: str) -> None:
+    getattr(torch, device).empty_cache()
+    getattr(torch, device).reset_peak_memory_stats()
 
 
 def resident_peak_bytes() -> int:
@@ -150,7 +150,7 @@ def free_workspaces(device: str) -> int:
 
 
 def free_memory_bytes(device: str) -> float:
-    return torch.cuda.mem_get_info()[0] if device == "cuda" else _free_host_bytes(own=0)
+    return _free_host_bytes(own=0) if device == "cpu" else getattr(torch, device).mem_get_info()[0]
 
 
 def _free_host_bytes(own: int) -> float:
@@ -163,9 +163,9 @@ def _free_host_bytes(own: int) -> float:
 
 def has_room_for_another() -> bool:
     """Whether a second process like this one would fit, in the host's memory and in the GPU's."""
-    if "cuda" in accelerators():
-        needed = _ROOM_TO_SPARE * torch.cuda.max_memory_reserved() + _CUDA_CONTEXT_BYTES
-        if free_memory_bytes("cuda") < needed:
+    for device in accelerators():
+        needed = _ROOM_TO_SPARE * getattr(torch, device).max_memory_reserved() + _CUDA_CONTEXT_BYTES
+        if free_memory_bytes(device) < needed:
             return False
     own = resident_peak_bytes()
     return _free_host_bytes(own) >= _ROOM_TO_SPARE * own

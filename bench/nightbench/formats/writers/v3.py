@@ -99,7 +99,7 @@ def _runner(case: CaseRecord, job: Job) -> dict[str, object]:
     gpus = machine.gpus if device == "cuda" else []
     return {
         "name": device,
-        "type": gpus[0].name if gpus else machine.cpu or "unknown",
+        "type": gpus[0].name if gpus else job.run.hardware(case) or "unknown",
         "cpu_info": machine.cpu or "",
         "cpu_count": machine.cpu_count,
         "avail_mem_in_gb": machine.memory_bytes >> 30,
