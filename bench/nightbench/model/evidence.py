@@ -161,6 +161,7 @@ class Kernel(Record):
     lines: list[Holding] = []  # how many of those come from each
     operations: dict[str, int] = {}  # how many of each kind Triton's IR for the GPU has
     buffers: list[tuple[str, str]] = []  # in shared memory: each one's shape and type, and its line
+    ir_digest: str = ""
     arguments: dict[str, str] = {}  # their types or constant values, and the compiler's options
     source: str = ""
     assembler: str = ""  # the version of ptxas

@@ -414,7 +414,7 @@ class Run(Record):
         if case and case.device == "cpu":
             return self.machine.cpu or ""
         if case and case.is_only_compiled:
-            return f"compiled for {case.device}"
+            return f"{case.device} (compiled only)"
         if not self.machine.gpus:
             return self.accelerator or self.machine.cpu or ""  # torch may use a card that no driver of ours sees
         return f"{self.machine.gpu_models} ({self.machine.clock_policy})"

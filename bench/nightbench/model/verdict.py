@@ -186,6 +186,8 @@ def any_matches(names: Sequence[str], globs: Sequence[str]) -> bool:
 def worsening_of(verdict: Verdict) -> str:
     """The word for this metric's getting worse."""
     name, unit = verdict.metric or "", verdict.unit
+    if verdict.exact:
+        return f"more {name}"
     if units.measures_time(name, unit) or units.is_rate(unit) or re.search(r"speed ?up|throughput", name.lower()):
         return "slower"
     is_memory = re.search(r"mem|rss|v?ram\b|alloc|peak", name.lower()) and (units.is_size(unit) or not unit)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from nightbench.base.words import counted
 from nightbench.model.bisection import Bisection, CommitRange, ExplainedCase
 from nightbench.model.evidence import TraceTotals
-from nightbench.model.metrics import OF_COMPILING, OF_MEMORY
+from nightbench.model.metrics import OF_COMPILING, OF_KERNELS, OF_MEMORY
 from nightbench.model.run import Run
 from nightbench.model.verdict import Outcome, differing_packages
 from nightbench.report.markdown import escape, table
@@ -80,7 +80,7 @@ def findings_page(base: Run, head: Run, cases: Sequence[ExplainedCase], commits:
         Outcome.FAILED: "fails",
         Outcome.CHANGED: "gives another output",
     }
-    if worst.metric in OF_MEMORY or worst.metric in OF_COMPILING:
+    if worst.metric in (*OF_MEMORY, *OF_COMPILING, *OF_KERNELS):
         states |= {Outcome.REGRESSED: f"has more {worst.metric}", Outcome.IMPROVED: f"has less {worst.metric}"}
     state = states.get(worst.verdict, "may have changed")
     if worst.verdict in (*_STATES, Outcome.CHANGED) and old["torch"] != new["torch"]:
@@ -90,7 +90,9 @@ def findings_page(base: Run, head: Run, cases: Sequence[ExplainedCase], commits:
     yield table(["case", "base and head, with the ratio's interval"], rows)
     if len(cases) > _MOST_CASES:
         yield f"And {len(cases) - _MOST_CASES} more cases."
-    if base.group == head.group:
+    if all(case.is_only_compiled for case in head.cases):
+        yield "These are the compiler's facts. No kernel ran, so they say nothing of its time."
+    elif base.group == head.group:
         yield "The two sides took turns on one machine, in random order."
     else:
         yield "The two sides were measured at different times, so the interval allows for noise between processes."

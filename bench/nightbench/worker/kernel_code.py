@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import io
 import linecache
 import os
@@ -24,6 +25,7 @@ _INSTRUCTION = re.compile(r'(?m)^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+ )?(\w+)|^\s*//##
 _OPERATION = re.compile(r"(?m)^\s+(?:%.*? = )?\"?((?:tt\w*|nvws|scf|math)\.\w+)")
 _BUFFER = re.compile(r"ttg\.local_alloc.*!ttg\.memdesc<(\w+).* loc\((#loc\d*)\)$", re.MULTILINE)
 _PLACES = re.compile(r"(?m)^#loc.*\n| loc\((?:[^()]|\([^()]*\))*\)")
+_NUMBERS = re.compile(r"(?<=%)[\w#]+|(?:(?<=#shared)|(?<=#blocked)|(?<=#linear)|(?<=#mma))\d+")
 _GENERATED = re.compile(r"c[a-z2-7]{51}\.py")  # inductor names a file by its digest
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")
 _MOST_LINES, _MOST_IN_EVIDENCE = 40, 8
@@ -119,7 +121,7 @@ def describe_all(kernels: dict[str, Any]) -> dict[str, Any]:
     code = {name: _PLACES.sub("", kernel.asm.get("ttgir", "")) for name, kernel in kernels.items()}
     return {
         "kernels": [_describe(*named, *listing) for named, listing in zip(kernels.items(), listings)],
-        "kernel_code": [(name, re.sub(r"%[\w#]+", "%", ir)) for name, ir in code.items()],
+        "kernel_code": [(name, _NUMBERS.sub("", ir)) for name, ir in code.items()],
     }
 
 
@@ -140,6 +142,7 @@ def _describe(name: str, kernel: Any, kinds: Counter[str], lines: Counter[tuple[
         ],
         "operations": Counter(_OPERATION.findall(ir)),
         "buffers": [(kind, _place(reference, ir)) for kind, reference in _BUFFER.findall(ir)],
+        "ir_digest": hashlib.sha256(re.sub(r"%[\w#]+", "", _PLACES.sub("", ir)).encode()).hexdigest()[:16],
         "arguments": arguments_of(kernel),
         "source": getattr(getattr(kernel.src, "fn", None), "src", ""),
         "assembler": assembler[1].decode() if assembler else "",

@@ -14,7 +14,7 @@ from nightbench.model.metrics import OF_KERNELS
 from nightbench.model.verdict import Cause, CauseKind, Verdict
 
 T = TypeVar("T")
-_MOST_LINES, _LONGEST_LINE, _MOST_KINDS, _MUCH_OF_IT = 60, 200, 5, 0.4
+_MOST_LINES, _LONGEST_LINE, _MOST_KINDS, _MUCH_OF_IT = 30, 200, 5, 0.4
 
 
 def compilers_first(packages: Mapping[str, T]) -> dict[str, T]:
@@ -86,8 +86,8 @@ class Pair:
         if counts := _counts(self.old.operations, self.new.operations):
             operations = f"Triton's IR has other operations: {counts}"
         yield from filter(None, (buffers, operations) if verdict.metric == "shared memory" else (operations, buffers))
-        if not (buffers or operations) and None not in self.code:
-            is_same = self.code[0] == self.code[1]
+        if not (buffers or operations):
+            is_same = self.old.ir_digest == self.new.ir_digest
             same = "is the same, so the change arises later, in LLVM or ptxas"
             yield f"Triton's IR {same if is_same else 'has the same operations, in other layouts, sizes or order'}"
 
