@@ -209,7 +209,12 @@ class Cleanup(Options):
 
 
 def is_trace(word: str | None) -> bool:
-    return bool(word and word.lower().endswith((".json", ".gz")) and Path(word).name != "run.json")
+    return bool(
+        word
+        and word.lower().endswith((".json", ".gz"))
+        and Path(word).name != "run.json"
+        and not word.startswith("git:")
+    )
 
 
 class TwoSides(Measuring, Sources, Metrics, MinChange):

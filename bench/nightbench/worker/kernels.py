@@ -19,7 +19,7 @@ from .absent_inductor import pretend_in_inductor
 from .benchmark import Benchmark
 from .protocol import Problem
 
-_OLDEST_TRITON = (3, 4)
+_OLDEST_TRITON = (3, 5)
 _NO_CONFIGURATION = ("OutOfResources", "CompileTimeAssertionFailure")  # an autotuner passes over these
 
 
