@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nightbench.base.errors import BadInput
+from nightbench.formats import json_stream
 from nightbench.formats import traces as reader
 from nightbench.judge.causes.traces import explain_traces
 from nightbench.worker.timeline import Timeline, span_of
@@ -103,6 +104,12 @@ def test_a_step_that_warms_up_hides_nothing_and_one_stall_is_still_found(explain
     assert (case.verdict, case.causes[0].kind, "is in ProfilerStep#0" in case.note) == ("inconclusive", "idle", True)
 
 
+def test_time_between_two_steps_belongs_to_the_first(explain):
+    head = trained()
+    traces.insert_time(head, [(mark["ts"], 2000) for mark in head["traceEvents"] if "ProfilerStep" in mark["name"]])
+    assert [cause.kind for cause in explain(trained(), head).causes] == ["idle"]
+
+
 def test_another_card_comes_first_and_passes_no_gate(project):
     sides = [f"--{side}={traces.save(trained(card=card), project.root / f'{side}.json')}" for side, card in CARDS]
     [case] = project.invoke("explain", *sides, "--json", "--out=report").expect(0).json["cases"]
@@ -182,7 +189,7 @@ WHOLE = json.dumps(trained(steps=1), indent=1).encode()
 @pytest.mark.parametrize("chunk", [7, 1 << 20])
 def test_other_spellings_read_alike(tmp_path, content, chunk):
     (tmp_path / "other.json").write_bytes(content)
-    with mock.patch.object(reader, "_CHUNK", chunk):
+    with mock.patch.object(json_stream, "_CHUNK", chunk):
         found = reader.read_trace(tmp_path / "other.json").every
     plain = reader.read_trace(traces.save(json.loads(WHOLE), tmp_path / "plain.json")).every
     assert (found.seconds, found.evidence.operators) == (plain.seconds, plain.evidence.operators)

@@ -4,7 +4,7 @@ import functools
 import gc
 import gzip
 import io
-import json
+import itertools
 import math
 import re
 import statistics
@@ -12,83 +12,21 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from nightbench.base.errors import BadInput, failing_as
+from nightbench.formats.json_stream import JsonStream, require_within
 from nightbench.model.evidence import Evidence, Steps, Trace, TraceTotals
 from nightbench.worker.timeline import KERNEL, LABEL, Span, Step, Timeline, span_of
 from nightbench.worker.timeline_rows import idle_time, kernel_rows, operator_rows, time_by_step
 
-MOST_BYTES, _LONGEST_VALUE, _CHUNK = 4_000_000_000, 1 << 26, 1 << 20
+MOST_BYTES = 4_000_000_000
 _UNUSUAL, _FEWEST_FOR_USUAL = 2, 3  # times the median step; steps
-_STEP, _SPACE = re.compile(r"ProfilerStep#\d+"), re.compile(r"\s*")
+_STEP = re.compile(r"ProfilerStep#\d{1,18}")
 _HOW = "Give a file that torch.profiler's export_chrome_trace wrote"
 
 
-class _Stream:
-    """JSON, a value at a time. Not a library's strict parser: torch writes control characters and stray bytes."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file, self._text, self._at, self._passed = file, "", 0, 0
-        self._decode = json.JSONDecoder(strict=False).raw_decode
-
-    def _read_on(self) -> bool:
-        more = self._file.read(max(_CHUNK, len(self._text) - self._at))
-        self._text, self._at, self._passed = self._text[self._at :] + more, 0, self._passed + self._at
-        if self._passed > MOST_BYTES:
-            raise ValueError(f"it has over {MOST_BYTES / 1e9:g} GB, which is the limit. Profile fewer steps")
-        return bool(more)
-
-    def peek(self) -> str:
-        """The next character that is no space. Empty at the end."""
-        while (space := _SPACE.match(self._text, self._at)) and space.end() == len(self._text):
-            self._at = space.end()
-            if not self._read_on():
-                return ""
-        self._at = space.end() if space else self._at
-        return self._text[self._at]
-
-    def take(self, *wanted: str) -> str:
-        if (found := self.peek()) not in wanted:
-            raise self._fault(f"'{wanted[0]}' should stand here", self._at) if found else EOFError
-        self._at += len(found)
-        return found
-
-    def value(self) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, end = self._decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 10
-                if not may_go_on or len(self._text) - self._at > _LONGEST_VALUE:
-                    raise self._fault("a value is too long" if may_go_on else error.msg, error.pos) from None
-                if not self._read_on():
-                    raise EOFError from None
-                continue
-            if len(self._text) - end > 2:
-                self._at = end
-                return value
-            if not self._read_on():  # a number may go on in the next chunk
-                value, self._at = self._decode(self._text, self._at)
-                return value
-
-    def members(self, brackets: str) -> Iterator[None]:
-        """Stops before each member of a list or an object."""
-        self.take(brackets[0])
-        while self.peek() != brackets[1]:
-            yield
-            if self.peek() != brackets[1]:
-                self.take(",")
-        self.take(brackets[1])
-
-    def _fault(self, what: str, at: int) -> ValueError:
-        return ValueError(
-            f"it is no JSON at character {self._passed + at + 1:,}, before {self._text[at : at + 20]!r}: {what}"
-        )
-
-
-def _events(stream: _Stream, header: dict[str, Any]) -> Iterator[Any]:
+def _events(stream: JsonStream, header: dict[str, Any]) -> Iterator[Any]:
     if stream.peek() == "[":
         yield from (stream.value() for _ in stream.members("[]"))
     else:
@@ -107,24 +45,26 @@ def _spans(path: Path) -> tuple[list[Span], list[str]]:
     """And the names of the cards that they ran on."""
     header, spans, devices = dict[str, Any](), [], set()
     with failing_as(BadInput, f"read {path}"), path.open("rb") as raw:
-        if path.stat().st_size > MOST_BYTES:
-            raise ValueError(f"it has over {MOST_BYTES / 1e9:g} GB, which is the limit. Profile fewer steps")
-        packed: Any = gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
-        for number, event in enumerate(_events(_Stream(io.TextIOWrapper(packed, "utf-8-sig", "replace")), header), 1):
+        require_within(path.stat().st_size, MOST_BYTES)
+        packed: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        stream = JsonStream(io.TextIOWrapper(packed, "utf-8-sig", "replace"), MOST_BYTES)
+        for number, event in enumerate(_events(stream, header), 1):
             try:
-                if span := span_of(event):
-                    if not (abs(span.end) < 1e19 and isinstance(span.correlation or 0, int)):
-                        raise ValueError
-                    hash(span.external)
-                    spans.append(span)
-                    devices |= {str(event.get("pid"))} if span.is_on_gpu else set()
+                span = span_of(event)
             except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
                 raise ValueError(f"its event {number:,} is none of the profiler's: {event!r:.200}. {_HOW}") from None
-    cards = header.get("deviceProperties")
-    names = (
-        {str(c.get("id")): str(c.get("name")) for c in cards if isinstance(c, dict)} if isinstance(cards, list) else {}
-    )
-    return spans, sorted({names[key] for key in devices & names.keys() or (names if devices else ())})
+            if span:
+                spans.append(span)
+                if span.is_on_gpu:
+                    devices.add(str(event.get("pid")))
+    return spans, _cards(header.get("deviceProperties"), devices)
+
+
+def _cards(properties: object, devices: set[str]) -> list[str]:
+    """A trace lists all cards of its machine. A kernel's `pid` is the id of its own."""
+    listed = [card for card in properties if isinstance(card, dict)] if devices and isinstance(properties, list) else []
+    used = [card for card in listed if str(card.get("id")) in devices]
+    return sorted({str(card.get("name")) for card in used or listed})
 
 
 def read_trace(path: Path) -> Trace:
@@ -148,7 +88,7 @@ def _summary(path: Path, spans: list[Span], cards: list[str]) -> Trace:
     marks, spans = [span for span in spans if is_step(span.name)], [span for span in spans if not is_step(span.name)]
     if not any(span.is_on_gpu or span.is_operator for span in spans):
         raise ValueError(f"it has neither an operator nor a kernel. {_HOW}")
-    timeline = Timeline(spans, marks)
+    timeline = Timeline(spans, _without_gaps(marks))
     if not (steps := _holding_work(timeline)):
         timeline.cut([_around(spans)])
     marked, steps = len(steps), steps or _holding_work(timeline)
@@ -169,6 +109,14 @@ def _summary(path: Path, spans: list[Span], cards: list[str]) -> Trace:
     usual = [step for step in steps if step.length <= longest or len(steps) < _FEWEST_FOR_USUAL]
     every = _steps(timeline, steps)
     return Trace(totals=totals, every=every, usual=_steps(timeline, usual) if len(usual) < len(steps) else every)
+
+
+def _without_gaps(marks: list[Span]) -> list[Span]:
+    """A step lasts until the next begins, unless the profiler's schedule has left steps out between them."""
+    for mark, following in itertools.pairwise(sorted(marks, key=lambda mark: mark.start)):
+        if int(following.name.partition("#")[2]) == int(mark.name.partition("#")[2]) + 1:
+            mark.end = following.start
+    return marks
 
 
 def _holding_work(timeline: Timeline) -> list[Step]:

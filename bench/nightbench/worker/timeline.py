@@ -25,6 +25,8 @@ _COMPILED = re.compile(r"Torch-Compiled Region|## Call CompiledFxGraph")  # each
 _WAIT = re.compile(r"Synchronize|^(cuda|hip)(Memcpy|MemcpyWithStream|Free)$|^ur(EventWait|QueueFinish)$")
 _DTYPES = {"float": "float32", "double": "float64", "half": "float16", "long int": "int64", "long": "int64"}
 _DTYPES |= {"int": "int32", "short int": "int16", "signed char": "int8", "unsigned char": "uint8"}
+_LATEST = 1e19
+_NO_WORK: list[Span] = []  # one list for the millions of spans that launch nothing
 _DEEPEST = 100  # of the names around a span, the innermost so many are kept
 
 
@@ -41,15 +43,17 @@ class Span:
         self.name, self.kind, self.thread = sys.intern(event["name"]), kind, sys.intern(str(event.get("tid")))
         self.start, self.length = float(event["ts"]), max(float(event["dur"]), 0.0)
         self.end = self.start + self.length
+        if not abs(self.end) < _LATEST:
+            raise ValueError("no time")
         self.inputs = _inputs(args) if "Input Dims" in args else ("", "", "")
         self.resources = _resources(args) if kind == KERNEL and "registers per thread" in args else None
-        self.correlation, self.external = args.get("correlation"), args.get("External id")
+        self.correlation, self.external = _number(args.get("correlation")), _number(args.get("External id"))
         self.launch = self  # of work on a GPU: the host's call that queued it
         self.parent: Span | None = None  # the innermost operator around it
         self.owner: Span | None = None  # of a runtime's call: whose kernel it launches. That may be a custom function
         self.within = ""  # the outermost operator around it, which is the one that Python called
         self.own = 0.0  # its share of the step: without the operators that it calls, or on a GPU by its kernels
-        self.work: tuple[Span, ...] = ()  # on a GPU
+        self.work: list[Span] = _NO_WORK  # on a GPU
         self.path: tuple[str, ...] = ()  # the names of all that is open on its thread, and its own
         self.site: int | None = None
         self.runs_python = False  # then its own time counts as that of the functions that it calls
@@ -99,6 +103,10 @@ def _inputs(args: dict[str, Any]) -> tuple[str, str, str]:
             ", ".join(str(strides).replace(" ", "")[:80] for _, _, strides in tensors if strides),
         )
     return _known_inputs[key]
+
+
+def _number(value: Any) -> int | None:
+    return None if value is None else int(value)
 
 
 def _resources(args: dict[str, Any]) -> tuple[int, int]:
@@ -163,8 +171,8 @@ class Timeline:
             span.within = span.parent.within or span.parent.name if span.parent else ""
             if is_owner:
                 above.append(span)
-                by_id[span.external] = span
-                by_id.pop(None, None)
+                if span.external is not None:
+                    by_id[span.external] = span
             if span.is_operator and not self.work:
                 span.own += span.length
                 if span.parent:
@@ -185,7 +193,8 @@ class Timeline:
                     step.operators.append(owner)
                 if owner is not span:
                     owner.own += span.own
-                owner.work += (span,)
+                owner.work = owner.work or []
+                owner.work.append(span)
                 step.work.append(span)
 
     def _find_gaps(self) -> None:
