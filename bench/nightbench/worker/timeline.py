@@ -139,7 +139,7 @@ class Timeline:
         # By `correlation`. A kernel's own time says nothing of whose it is, nor in many traces does its `External id`.
         launches = {span.correlation: span for span in spans if span.kind == RUNTIME and span.correlation is not None}
         for span in self.work:
-            span.launch = launches.get(span.correlation, span)
+            span.launch = span if span.correlation is None else launches.get(span.correlation, span)
         spans.sort(key=lambda span: (span.launch.start, span.is_on_gpu, -span.length, span.kind == RUNTIME))
         self._spans = spans
         first = min(launches, default=0)
