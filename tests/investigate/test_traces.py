@@ -110,6 +110,25 @@ def test_time_between_two_steps_belongs_to_the_first(explain):
     assert [cause.kind for cause in explain(trained(), head).causes] == ["idle"]
 
 
+def test_steps_whose_kernels_were_not_recorded_are_no_speedup(explain):
+    def recorded_until(moment):
+        events = [each for each in trained()["traceEvents"] if each["cat"] != "kernel" or each["ts"] < 1e6 + moment]
+        return {"traceEvents": events}
+
+    case = explain(trained(), recorded_until(20_000))
+    assert (case.ratio, case.causes, "in ProfilerStep#3, ProfilerStep#4" in case.note) == (pytest.approx(1), [], True)
+    assert explain(trained(), recorded_until(2000)).verdict == "inconclusive"
+
+
+def test_a_slower_card_is_one_cause_beside_an_operator_that_stands_out(explain):
+    def job(factor, *own):
+        lengths = [100 * number * factor for number in range(1, 9)]
+        return Job().trace(lambda job, _: [job.operator(f"aten::a{n}", "k", x) for n, x in enumerate([*lengths, *own])])
+
+    causes = explain(job(1, 100), job(1.15, 300)).causes
+    assert [(cause.name, "15% more" in cause.text) for cause in causes] == [("all kernels", True), ("aten::a8", False)]
+
+
 def test_another_card_comes_first_and_passes_no_gate(project):
     sides = [f"--{side}={traces.save(trained(card=card), project.root / f'{side}.json')}" for side, card in CARDS]
     [case] = project.invoke("explain", *sides, "--json", "--out=report").expect(0).json["cases"]

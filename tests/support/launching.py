@@ -32,8 +32,14 @@ def plain(x):
         x.is_cuda and torch.cuda.is_available() and x.device == triton.runtime.driver.active.get_active_torch_device()
     )
     assert torch.cuda.get_device_capability(x.device) in ((8, 0), (9, 0))
+    layer = torch.nn.Linear(4, 4).cuda()
+    assert torch.version.cuda and layer(torch.ones(4, device="cuda")).is_cuda and layer.half().weight.is_cuda
+    with torch.inference_mode():
+        assert all(each.is_cuda for each in (x.cuda(), x.to("cuda"), torch.ones(1).to("cuda", torch.half)))
+    assert torch.empty_like(x).data_ptr() != x.data_ptr() == x.view(-1).data_ptr()
+    torch.randn(4, device=x.device, generator=torch.Generator(device=x.device).manual_seed(1))
     lengths = torch.tensor([3, 2048])
-    with torch.cuda.device(x.device), torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.device(x.device), torch.cuda.stream(torch.cuda.Stream()), torch.cuda.nvtx.range("plain"):
         grid = (torch.cuda.get_device_properties(x.device).multi_processor_count,)
         block = lengths.max().item()
         double[grid](x, torch.tensor([1.0] * 16, dtype=x.dtype, device="cuda"), x.numel(), block)
@@ -77,6 +83,10 @@ def needs_values(x):
     double[(1,)](x, x, int(x.max().item()), 1024)
 
 
+def on_the_cpu(x):
+    double[(1,)](x, torch.empty(4096, dtype=x.dtype), 4096, 64)
+
+
 def nothing(x):
     return x @ x
 
@@ -85,6 +95,7 @@ def training(x):
     layer = torch.nn.Linear(64, 64).to(x.device).half()
     step = torch.compile(lambda x: torch.dropout(layer(x.view(64, 64)).sin(), 0.1, True), mode="max-autotune")
     step(x).sum().backward()
+    torch.compile(lambda x: x.sin().softmax(-1) * 2, dynamic=True)(x.requires_grad_()).sum().backward()
 
 
 class Doubling(torch.autograd.Function):

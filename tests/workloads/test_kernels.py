@@ -32,7 +32,9 @@ def suite_of(project, *ways, **params):
 def entries(tmp_path_factory, simulator):
     """By the way of launching, each kernel's entry. One process serves all the ways that end well."""
     project = InProcess(tmp_path_factory.mktemp("kernels"), simulator)
-    suite = suite_of(project, "tuned", "broken", "needs_values", "nothing", "spilling+too_large", "EAGER", "COMPILED")
+    suite = suite_of(
+        project, "tuned", "broken", "needs_values", "nothing", "on_the_cpu", "spilling+too_large", "EAGER", "COMPILED"
+    )
     run = project.bench(*suite).expect(6, "shared memory", "232,448").json
     found = {}
     for case in run["cases"]:
@@ -48,14 +50,11 @@ in_one_process = pytest.mark.xdist_group("kernels")
 @in_one_process
 def test_each_build_that_the_callable_launches_is_an_entry(entries):
     found = entries["EAGER"]
-    blocks = [f"double[BLOCK={size}]" for size in (2048, 1024, 512)]
-    assert list(found) == ["", *blocks, f"{blocks[2]}#2", "double[BLOCK=4096]", *DOUBLES, "copy_tile"]
+    unaligned, blocks = "double[x=*fp16:unaligned,BLOCK=512]", (1024, 512, 4096, 256, 128, 32, 16)
+    assert set(found) == {"", "double", unaligned, "copy_tile", *(f"double[BLOCK={size}]" for size in blocks)}
     assert {(entry["status"], entry["device"], len(entry["flags"])) for entry in found.values()} == {("ok", "sm_90", 0)}
     assert (list(found["copy_tile"]["metrics"]), found["copy_tile"]["shared memory"] >= 64 * 64 * 2) == (METRICS, True)
-    assert found[f"{blocks[2]}#2"]["instructions"] > found[blocks[2]]["instructions"]  # its input is not aligned
-
-
-DOUBLES = [f"double[BLOCK={size}]" for size in (256, 128, 32, 16)]  # a forward, its backward, and two operators
+    assert found[unaligned]["instructions"] > found["double[BLOCK=512]"]["instructions"]
 
 
 @pytest.mark.slow
@@ -85,6 +84,7 @@ def test_what_cannot_run_fails_with_its_reason_and_hides_no_other_kernel(entries
         ("broken", "double", "does not compile: ValueError: arange's range must be a power of 2"),
         ("needs_values", "", "needs a tensor's values"),
         ("nothing", "", "launches no Triton kernel"),
+        ("on_the_cpu", "", "is given a tensor on the CPU"),
         ("spilling+too_large", "product#2", "does not fit the card"),
     ):
         assert (entries[way][kernel]["status"], words in entries[way][kernel]["error"]) == ("failed", True), way
@@ -96,6 +96,7 @@ def test_what_cannot_run_fails_with_its_reason_and_hides_no_other_kernel(entries
 def test_one_process_of_each_commit_settles_it_and_the_cause_is_in_the_code(project):
     suite = [*suite_of(project, "plain", arch="SM80"), "--python", sys.executable]
     commit_all(project.root)
+    project.invoke("bench", *suite).expect(0)  # now Triton's cache names the working tree's file
     source = project.root / "suites/launching.py"
     source.write_text(
         source.read_text().replace("2 * tl.load(x + place, place < count)", "tl.exp(tl.load(x + place).to(tl.float32))")
@@ -105,8 +106,11 @@ def test_one_process_of_each_commit_settles_it_and_the_cause_is_in_the_code(proj
     assert (case["case"], case["verdict"]) == ("way=plain/double", "regressed")
     said = " ".join(cause["text"] for cause in case["causes"])
     assert all(words in said for words in ("source has changed", "math.exp 0 -> 1", "MUFU 0 -> ")), said
+    assert "(`tl.store(out + place, tl.exp(" in said
     assert re.search(r"(?m)^\+.*tl\.exp", case["functions"][0]["diff"])
-    assert [[entry["device"] for entry in run["cases"]] for run in project.runs()] == [["sm_80"] * 2] * 2
+    assert [[entry["device"] for entry in run["cases"]] for run in project.runs() if run.get("purpose")] == [
+        ["sm_80"] * 2
+    ] * 2
     project.invoke("compare", f"--base={document['base']}", f"--head={document['head']}").expect(9, "exact count")
 
 

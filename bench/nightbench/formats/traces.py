@@ -17,12 +17,13 @@ from typing import Any
 from nightbench.base.errors import BadInput, failing_as
 from nightbench.formats.json_stream import JsonStream, require_within
 from nightbench.model.evidence import Evidence, Steps, Trace, TraceTotals
-from nightbench.worker.timeline import KERNEL, LABEL, Span, Step, Timeline, span_of
+from nightbench.worker.timeline import KERNEL, LABEL, RUNTIME, Span, Step, Timeline, span_of
 from nightbench.worker.timeline_rows import idle_time, kernel_rows, operator_rows, time_by_step
 
 MOST_BYTES = 4_000_000_000
 _UNUSUAL, _FEWEST_FOR_USUAL = 2, 3  # times the median step; steps
 _STEP = re.compile(r"ProfilerStep#\d{1,18}")
+_LAUNCH, _MOST_LOST = re.compile(r"Launch\w*Kernel|GraphLaunch"), 0.01
 _HOW = "Give a file that torch.profiler's export_chrome_trace wrote"
 
 
@@ -91,14 +92,17 @@ def _summary(path: Path, spans: list[Span], cards: list[str]) -> Trace:
     timeline = Timeline(spans, _without_gaps(marks))
     if not (steps := _holding_work(timeline)):
         timeline.cut([_around(spans)])
-    marked, steps = len(steps), steps or _holding_work(timeline)
+    marked, steps = bool(steps), steps or _holding_work(timeline)
     if not steps:
         raise ValueError(f"its work takes no time. {_HOW}")
+    lossy = [step for step in timeline.steps if timeline.work and _has_lost_kernels(step)]
+    steps = [step for step in steps if step not in lossy] or steps
     kernels = [span for span in timeline.work if span.kind == KERNEL]
     totals = TraceTotals(
         file=str(path),
         cards=cards,
-        steps=marked,
+        steps=len(steps) if marked else 0,
+        steps_with_lost_kernels=[step.mark.name for step in lossy],
         kernels=len(kernels),
         kernel_microseconds=round(math.fsum(span.length for span in kernels), 3),
         kernels_with_operator=sum(span.launch.owner is not None for span in kernels),
@@ -120,8 +124,14 @@ def _without_gaps(marks: list[Span]) -> list[Span]:
 
 
 def _holding_work(timeline: Timeline) -> list[Step]:
-    """The profiler ends with a step that has only begun, and stops recording the GPU once its buffer is full."""
+    """The profiler ends with a step that has only begun."""
     return [step for step in timeline.steps if (step.work if timeline.work else step.operators) and step.length]
+
+
+def _has_lost_kernels(step: Step) -> bool:
+    """The profiler stops recording the GPU once its buffer is full, and goes on recording the launches."""
+    launches = {span for span in step.spans if span.kind == RUNTIME and _LAUNCH.search(span.name)}
+    return len(launches - {span.launch for span in step.work}) > _MOST_LOST * len(launches)
 
 
 def _around(spans: Sequence[Span]) -> Span:

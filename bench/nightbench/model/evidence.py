@@ -231,6 +231,7 @@ class TraceTotals(Record):
     file: str
     cards: list[str]
     steps: int  # that the profiler has marked, and that hold work
+    steps_with_lost_kernels: list[str]  # they are left out, unless no other step is there
     kernels: int
     kernel_microseconds: float
     kernels_with_operator: int

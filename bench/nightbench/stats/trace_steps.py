@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from statistics import fmean, median, stdev
 
 from nightbench.model.verdict import Finding, Outcome
-from nightbench.stats.comparison import MAD_TO_SD, from_interval
+from nightbench.stats.comparison import ERROR_RATE, MAD_TO_SD, from_interval, t_quantile
 
 _ERRORS = 2.5
 _FEWEST_STEPS, _FEWEST_ALIKE = 3, 4
-# Between two processes: as is assumed of too few steps, and the least that more steps are trusted to show.
-_ASSUMED_NOISE, _LEAST_NOISE = 0.05, 0.005
+_NOISE_OF_FEW_STEPS = 0.05
 
 
 def differences(base: Sequence[float], head: Sequence[float]) -> list[float]:
@@ -34,13 +33,15 @@ def stands_out(base: Sequence[float], head: Sequence[float]) -> bool:
     return agree or abs(fmean(changes)) > _ERRORS * _error(base, head, scatter)
 
 
-def judge_steps(base: Sequence[float], head: Sequence[float], min_change: float) -> Finding:
+def judge_steps(base: Sequence[float], head: Sequence[float], least_noise: float, min_change: float) -> Finding:
     if list(base) == list(head):
         return Finding(Outcome.SAME, "exactly equal", 0.0, 0.0, 0.0)
-    old, new = max(fmean(base), 1e-12), max(fmean(head), 1e-12)
-    noise, evidence = _ASSUMED_NOISE, f"assuming {_ASSUMED_NOISE:.0%} of noise, as the steps are too few"
-    if min(len(base), len(head)) >= _FEWEST_STEPS:
-        noise = max(_LEAST_NOISE, _error(base, head, stdev(differences(base, head))) / math.sqrt(old * new))
-        evidence = "given the scatter of the steps"
+    old, new, steps = max(fmean(base), 1e-12), max(fmean(head), 1e-12), min(len(base), len(head))
+    noise = least_noise if steps >= _FEWEST_STEPS else max(least_noise, _NOISE_OF_FEW_STEPS)
+    reach, evidence = _ERRORS * noise, f"assuming {noise:.1%} of noise between two runs"
+    if steps >= _FEWEST_STEPS:
+        error = _error(base, head, stdev(changes := differences(base, head))) / math.sqrt(old * new)
+        if (of_steps := t_quantile(ERROR_RATE, len(changes) - 1) * error) > reach:
+            reach, evidence = of_steps, "given the scatter of the steps"
     change = math.log(new / old)
-    return from_interval(change, change - _ERRORS * noise, change + _ERRORS * noise, min_change, evidence)
+    return from_interval(change, change - reach, change + reach, min_change, evidence)

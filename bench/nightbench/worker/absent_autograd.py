@@ -10,7 +10,22 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+from .protocol import Problem
+
 Gradients = dict[int, torch.Tensor]  # of one node, by the number of its output
+
+
+def pretend_in_autograd() -> None:
+    variable: Any = torch.autograd.Variable
+    variable._execution_engine = Engine(variable._execution_engine)
+    # Outside torch's own engine this says that the graph is kept, which compiled code refuses.
+    setattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: False)  # noqa: B010
+    for name in ("register_hook", "register_post_accumulate_grad_hook"):
+        setattr(torch.Tensor, name, _refuse_hook)
+
+
+def _refuse_hook(*_: Any) -> None:
+    raise Problem("a tensor's hook would not run without a GPU, so its kernels would be missed")
 
 
 class Engine:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 from collections.abc import Callable
 from importlib import import_module
@@ -16,10 +17,12 @@ from typing import Any
 import torch
 from torch._subclasses import fake_tensor
 
-from .absent_autograd import Engine
+from .absent_autograd import pretend_in_autograd
 from .kernel_code import resources
+from .protocol import Problem
 
 _REGISTERS, _MOST_THREADS, _WARP = 65536, 1024, 32
+_LONGEST_GRID, _CUDA = 65535, "13.0"  # in its second and third dimension; what a CPU build of torch then claims
 _custom_operators: dict[str, Callable[..., Any]] = {}
 
 
@@ -57,6 +60,16 @@ class _Stream(contextlib.nullcontext):  # type: ignore[type-arg]
 
     record = wait = wait_event = wait_stream = record_event = synchronize
 
+    def elapsed_time(self, end: object) -> float:
+        raise Problem("the launch code times a kernel, and without a GPU none runs. Leave that to `triton.autotune`")
+
+
+class _Generator(torch.Generator):
+    """On the CPU, whatever it is asked for. Nothing on the GPU draws a value."""
+
+    def __new__(cls, device: object = None) -> Any:
+        return super().__new__(cls)  # type: ignore[misc, unused-ignore]
+
 
 def pretend_in_torch(card: SimpleNamespace) -> contextlib.AbstractContextManager[Any]:
     """Returns the mode in which `cuda` tensors can be made."""
@@ -78,31 +91,58 @@ def pretend_in_torch(card: SimpleNamespace) -> contextlib.AbstractContextManager
         setattr(torch.cuda, name, _answering(answer))
     for name in ("Stream", "Event", "stream"):
         setattr(torch.cuda, name, _Stream)
-    setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation or card.major >= 8)  # noqa: B010
-    setattr(torch._C, "_cuda_getCurrentRawStream", _answering(0))  # noqa: B010
-    # Without a device guard for CUDA, a tensor could not even be indexed. The CPU's does nothing.
-    c10 = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10.so"))
-    guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
-    guards[1] = guards[0]
+    _guard_the_device()
     _note_custom_operators()
-    variable: Any = torch.autograd.Variable
-    variable._execution_engine = Engine(variable._execution_engine)
-    torch.__future__.set_overwrite_module_params_on_conversion(True)  # a real parameter cannot hold a fake tensor
-    fake: Any = fake_tensor
-    fake.init_gpu_context, torch.utils.swap_tensors = _answering(None), _take_over
-    fake.FakeTensorMode.avoid_device_init = True
-    # Triton compiles other code for a view that does not begin at a multiple of 16 bytes.
-    fake.FakeTensor.data_ptr = lambda tensor: (1 << 40) + tensor.storage_offset() * tensor.element_size()
+    pretend_in_autograd()
+    for owner, name, value in (
+        (torch, "Generator", _Generator),
+        (torch.version, "cuda", torch.version.cuda or _CUDA),
+        (torch._C, "_cuda_getCurrentRawStream", _answering(0)),
+        (torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation or card.major >= 8),
+        *((torch.cuda.nvtx, name, _answering(0)) for name in ("range_push", "range_pop", "mark")),
+        (torch.nn.Module, "_apply", _convert_module),
+        (fake_tensor, "init_gpu_context", _answering(None)),
+        (fake_tensor.FakeTensorMode, "avoid_device_init", True),
+        (fake_tensor.FakeTensor, "data_ptr", _address),
+    ):
+        setattr(owner, name, value)
     return _OnlyOnTheGpu(allow_non_fake_inputs=True)
+
+
+@functools.cache  # which also keeps it alive
+def _guard_the_device() -> object:
+    """torch asks a guard which card `cuda` means. It takes one from Python only for a private kind of device."""
+    backends, kinds = import_module("torch._C._acc"), import_module("torch._C._autograd").DeviceType
+    guard = type("Guard", (backends.DeviceGuard,), {"type_": lambda _: kinds.CUDA})()
+    backends.register_python_privateuseone_device_guard(guard)
+    c10 = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10.so"))
+    guards = (ctypes.c_void_p * 64).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+    guards[kinds.CUDA.value], guards[kinds.PrivateUse1.value] = guards[kinds.PrivateUse1.value], None
+    return guard
+
+
+def _address(tensor: Any) -> int:
+    """Triton compiles other code for a view that does not begin at a multiple of 16 bytes."""
+    return int((tensor.untyped_storage()._cdata << 12) + tensor.storage_offset() * tensor.element_size())
+
+
+def _convert_module(module: Any, convert: Callable[[Any], Any], recurse: bool = True) -> Any:
+    """For `Module.to`, with new parameters. torch would put a fake tensor into a real one."""
+    for each in module.modules() if recurse else [module]:
+        for name, old in each._parameters.items():
+            if old is not None:
+                each._parameters[name] = torch.nn.Parameter(convert(old.detach()), old.requires_grad)
+        each._buffers.update({name: convert(old) for name, old in each._buffers.items() if old is not None})
+    return module
 
 
 class _OnlyOnTheGpu(fake_tensor.FakeTensorMode):
     """Tensors on the CPU stay real, so launch code can work its sizes out from them."""
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        device = (kwargs or {}).get("device")
         if not types:  # those of its fake tensors
-            if device is None or device.type == "cpu":
+            devices = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, torch.device)]
+            if all(device.type == "cpu" for device in devices):
                 return func(*args, **kwargs or {})
             args = tuple(self.from_tensor(each) if isinstance(each, torch.Tensor) else each for each in args)
         if own_code := _custom_operators.get(func.name()):  # its fake version would launch nothing
@@ -127,11 +167,6 @@ def _note_custom_operators() -> None:
     library.impl = impl
 
 
-def _take_over(tensor: Any, other: Any) -> None:
-    """For `Module.to`. torch cannot swap two fake tensors that it has seen in an operator."""
-    tensor.data, tensor.fake_device = other, other.device
-
-
 def _answering(answer: object) -> Callable[..., Any]:
     return lambda *_, **__: answer
 
@@ -151,6 +186,13 @@ def pretend_in_triton(card: SimpleNamespace, on_launch: Callable[[Any], None]) -
         warps = _REGISTERS // (-(-registers // 8) * 8 * _WARP) // 4 * 4  # both are handed out in units
         return 1, 1, registers, local_bytes // 4, min(_MOST_THREADS, warps * _WARP)
 
+    def launch(metadata: Any, *arguments: Any) -> None:
+        if any(isinstance(each, torch.Tensor) and not each.is_cuda for each in arguments):
+            raise Problem(f"{metadata.name} is given a tensor on the CPU, which a GPU cannot read")
+        if max(arguments[1:3]) > _LONGEST_GRID:
+            raise Problem(f"the grid {arguments[:3]} of {metadata.name} is beyond a GPU's limit of {_LONGEST_GRID:,}")
+        on_launch(compiled[metadata.hash])
+
     facts = {"max_shared_mem": card.shared_memory_per_block_optin, "max_num_regs": _REGISTERS, "warpSize": _WARP}
     facts |= {"multiprocessor_count": card.multi_processor_count}
     driver = object.__new__(nvidia.CudaDriver)  # its own start would look for libcuda
@@ -158,6 +200,6 @@ def pretend_in_triton(card: SimpleNamespace, on_launch: Callable[[Any], None]) -
     driver.utils = SimpleNamespace(
         load_binary=load_binary, get_device_properties=_answering(facts), unload_module=_answering(None)
     )
-    driver.launcher_cls = lambda source, metadata: lambda *_, **__: on_launch(compiled[metadata.hash])
+    driver.launcher_cls = lambda source, metadata: functools.partial(launch, metadata)
     compiler.CompiledKernel.__init__, nvidia.CudaDriver.is_active = remember, staticmethod(_answering(True))
     triton.runtime.driver.set_active(driver)

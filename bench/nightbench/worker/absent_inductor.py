@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from .protocol import Problem
-
 # These time kernels, keep what a timing chose, or load a kernel without Triton.
 _OFF = (
     *("shape_padding", "benchmark_epilogue_fusion", "benchmark_fusion", "coordinate_descent_tuning"),
@@ -35,8 +33,6 @@ def pretend_in_inductor(on_launch: Callable[[Any], None]) -> None:
 
 
 def _prepare(on_launch: Callable[[Any], None]) -> None:
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 10):  # it would leave the user's own kernels out
-        raise Problem(f"without a GPU that needs torch 2.10 or later, and {torch.__version__} is installed")
     config: Any = import_module("torch._inductor.config")
     for name in filter(functools.partial(hasattr, config), _OFF):
         setattr(config, name, False)

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from .allocations import all_objects
@@ -90,6 +91,14 @@ def _file_name(path: str) -> str:
     return "generated code" if _GENERATED.fullmatch(name := os.path.basename(path)) else name
 
 
+@functools.cache
+def _as_imported(path: str) -> str:
+    """This process's own copy of a file. A kernel from Triton's cache names that of whichever checkout built it."""
+    files = (str(vars(module).get("__file__")) for module in list(sys.modules.values()) if type(module) is ModuleType)
+    namesakes = [file for file in files if os.path.basename(file) == os.path.basename(path)]
+    return max(namesakes, key=lambda file: len(os.path.commonprefix([file[::-1], path[::-1]])), default="")  # noqa: RUF071
+
+
 def _place(reference: str, ir: str) -> str:
     """Of a location in the IR, which may name others: an inlined function's, and then its caller's."""
     definition = re.search(rf"(?m)^{reference} = loc\((.*)\)$", ir)
@@ -105,7 +114,10 @@ def _place(reference: str, ir: str) -> str:
 def arguments_of(kernel: Any) -> dict[str, str]:
     """Each one's type or constant value, and the compiler's options."""
     signature, constants = getattr(kernel.src, "signature", {}), getattr(kernel.src, "constants", {})
-    found = {str(name): str(kind) for name, kind in signature.items()}
+    found, aligned = {}, {place[0] for place, facts in getattr(kernel.src, "attrs", {}).items() if facts}
+    for place, (name, kind) in enumerate(signature.items()):
+        is_unaligned = place not in aligned and re.match(r"\*|[iu](32|64)", str(kind))  # no multiple of 16
+        found[str(name)] = f"{kind}:unaligned" if is_unaligned else str(kind)
     for place, value in constants.items():
         if isinstance(place, tuple) and len(place) == 1:
             value = getattr(value, "value", value)
@@ -135,7 +147,11 @@ def _describe(name: str, kernel: Any, kinds: Counter[str], lines: Counter[tuple[
         "facts": facts | {"instructions": sum(kinds.values())},
         "instructions": kinds,
         "lines": [
-            {"file": _file_name(file), "line": line, "source": linecache.getline(file, line).strip()[:100]}
+            {
+                "file": _file_name(file),
+                "line": line,
+                "source": linecache.getline(_as_imported(file), line).strip()[:100],
+            }
             | {"amount": count}
             for (file, line), count in lines.most_common(_MOST_LINES)
             if file and line

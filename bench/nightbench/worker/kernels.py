@@ -19,7 +19,7 @@ from .absent_inductor import pretend_in_inductor
 from .benchmark import Benchmark
 from .protocol import Problem
 
-_OLDEST_TRITON = (3, 5)
+_OLDEST = {"torch": (2, 10), "triton": (3, 5)}
 _NO_CONFIGURATION = ("OutOfResources", "CompileTimeAssertionFailure")  # an autotuner passes over these
 
 
@@ -113,7 +113,7 @@ def _reason(error: BaseException) -> str:
     if type(error).__name__ == "OutOfResources":
         unfit: Any = error
         return (
-            f"it does not fit the card: it needs {unfit.required:,} of {unfit.name}, and the limit is {unfit.limit:,}"
+            f"it does not fit the card: its {unfit.name} would be {unfit.required:,}, and the limit is {unfit.limit:,}"
         )
     cause = error
     while cause.__cause__:
@@ -130,36 +130,35 @@ def _label(configuration: Any) -> str:
 
 
 def _named(launches: Sequence[Launch]) -> list[Launch]:
-    """Each build once. Several of one kernel are told apart by the arguments that differ, or else by their order."""
+    """Each build once. A kernel's first has its name, and a later one also the arguments in which it differs."""
     namesakes: dict[str, dict[object, Launch]] = defaultdict(dict)
     for launch in launches:
         namesakes[launch.name].setdefault(launch.error or launch.kernel.hash, launch)
     found, seen = [], Counter[str]()
     for builds in namesakes.values():
-        arguments = {key: kernel_code.arguments_of(each.kernel) for key, each in builds.items() if each.kernel}
-        for key, launch in builds.items():
-            own = arguments.get(key, {}).items()
-            apart = [f"{name}={value}" for name, value in own if any(o.get(name) != value for o in arguments.values())]
+        arguments = [kernel_code.arguments_of(each.kernel) if each.kernel else {} for each in builds.values()]
+        for launch, own in zip(builds.values(), arguments):
+            apart = [f"{key}={value}" for key, value in own.items() if arguments[0].get(key, value) != value]
             name = f"{launch.name}[{','.join(apart)}]" if apart else launch.name
             seen[name] += 1
             found.append(launch._replace(name=f"{name}#{seen[name]}" if seen[name] > 1 else name))
     return found
 
 
-def _require_triton() -> None:
+def _require_packages() -> None:
     if not importlib.util.find_spec("triton"):
         raise Problem("Triton is not installed. It has wheels only for Linux")
-    version = import_module("triton").__version__
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
-        raise Problem(f"this needs Triton {'.'.join(map(str, _OLDEST_TRITON))} or later, and {version} is installed")
+    for name, (major, minor) in _OLDEST.items():
+        if tuple(map(int, (version := import_module(name).__version__).split(".")[:2])) < (major, minor):
+            raise Problem(f"this needs {name} {major}.{minor} or later, and {version} is installed")
     if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
         raise Problem("TRITON_INTERPRET is set, and the interpreter compiles no kernel")
 
 
 def run(entry: Any, params: Any, seed: int, card: dict[str, Any]) -> dict[str, Any]:
     properties, recorder = absent_gpu.properties_of(card), Recorder()
+    _require_packages()
     without_values = absent_gpu.pretend_in_torch(properties)
-    _require_triton()
     absent_gpu.pretend_in_triton(properties, recorder.note)
     recorder.watch_triton()
     pretend_in_inductor(recorder.of_inductor)

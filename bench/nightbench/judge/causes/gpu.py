@@ -11,6 +11,7 @@ from nightbench.stats.trace_steps import stands_out
 
 _LEAST_PART, _LARGE_PART = 0.001, 0.02  # of the time in which the GPU is busy
 _FACTOR_OF_A_LARGE_PART = 0.25  # as a power of the usual one
+_COMPUTING, _FEWEST_ALIKE = (CauseKind.OPERATOR, CauseKind.KERNEL), 5  # operators
 _LEAST_IDLE = 0.005  # of the step
 _MOST_OF_IT, _MORE_LAUNCHES, _IN_EVERY_STEP = 0.6, 1.05, 0.9
 
@@ -37,6 +38,7 @@ def slower_kernels(ledger: Ledger, least_factor: float) -> Iterator[Lead]:
         is_large = extra >= _LARGE_PART * busy and factor >= least_factor**_FACTOR_OF_A_LARGE_PART
         return is_large or (extra >= _LEAST_PART * busy and factor >= least_factor)
 
+    yield from _all_alike(ledger, least_factor, _LEAST_PART * busy)
     for part in ledger.claim(lambda part: part.kernels):
         old, new = part.base.kernel_seconds, part.head.kernel_seconds
         kernel = max(part.kernels, key=lambda name: ledger.sign * (new.get(name, 0) - old.get(name, 0)))
@@ -49,6 +51,25 @@ def slower_kernels(ledger: Ledger, least_factor: float) -> Iterator[Lead]:
         elif has_moved(part.base.seconds, part.head.seconds) and is_beyond_noise(base.by_step, head.by_step, part.name):
             text = f"{part.title} overlaps {'less' if ledger.is_slowdown else 'more'} with other streams"
             yield part.lead(f"{text}, and adds {part.times} to the step", ledger.extra(part))
+
+
+def _all_alike(ledger: Ledger, least_factor: float, least_seconds: float) -> Iterator[Lead]:
+    """It claims the operators that have moved with the rest, of which the largest would otherwise take the blame."""
+
+    def factor(part: Part) -> float:
+        return _factor(ledger, *(sum(use.kernel_seconds.values()) for use in (part.base, part.head)))
+
+    computing = [part for part in ledger.open if part.kernels and part.lead("", 0).kind in _COMPUTING]
+    factors = sorted(factor(part) for part in computing if min(part.base.seconds, part.head.seconds) > least_seconds)
+    if len(factors) >= _FEWEST_ALIKE and factors[len(factors) // 4] >= least_factor**_FACTOR_OF_A_LARGE_PART:
+        usual = factors[len(factors) // 2]
+        parts = ledger.claim(lambda part: part in computing and factor(part) < usual * least_factor)
+        text = (
+            f"nearly all kernels take {abs(usual**ledger.sign - 1):.0%} {'more' if ledger.is_slowdown else 'less'} time"
+        )
+        yield Lead(
+            CauseKind.MACHINE, "all kernels", f"{text}, as at another clock or on a shared card", ledger.extra(*parts)
+        )
 
 
 def _longer(part: Part, seconds: tuple[float, float], kernel: str | None, ledger: Ledger) -> str:

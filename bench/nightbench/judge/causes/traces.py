@@ -19,6 +19,8 @@ from nightbench.stats.trace_steps import differences, judge_steps
 TIME, GPU_TIME = "time", "GPU time"
 _KERNEL_FACTOR, _IDLE_FACTOR, _OPERATOR_FACTOR = 1.2, 1.02, 1.4
 _NEARLY_ALL = 0.8
+# Between two runs of a job, which its steps cannot show. These are assumed.
+_NOISE_OF_KERNELS, _NOISE_OF_A_HOST, _NOISE_OF_A_CPU = 0.005, 0.03, 0.08
 
 
 def explain_traces(base: Trace, head: Trace, min_change: float) -> tuple[Verdict, ExplainedCase]:
@@ -39,6 +41,12 @@ def explain_traces(base: Trace, head: Trace, min_change: float) -> tuple[Verdict
             notes.append(
                 f"The {name}'s {listed(left_out, MOST_NAMED)} is left out, as it takes over twice as long as most."
             )
+        if lossy := trace.totals.steps_with_lost_kernels:
+            notes.append(f"The {name} has launches without their kernels in {listed(lossy, MOST_NAMED)}.")
+            if set(lossy).isdisjoint(used.names):
+                notes.append("Those steps are left out. The profiler's buffer may have been full.")
+            else:
+                verdict = verdict.held_back(f"not comparable: the {name} has lost kernels", Doubt.NOT_COMPARABLE)
     cards = [" + ".join(trace.totals.cards) for trace in (base, head)]
     if all(cards) and cards[0] != cards[1]:
         verdict = verdict.held_back("not comparable: the cards differ", Doubt.NOT_COMPARABLE)
@@ -51,16 +59,21 @@ def explain_traces(base: Trace, head: Trace, min_change: float) -> tuple[Verdict
     return verdict, ExplainedCase.model_validate(figures | {"causes": causes, "note": " ".join(notes)})
 
 
-def _verdict(metric: str, base: list[float], head: list[float], min_change: float) -> Verdict:
+def _verdict(metric: str, base: list[float], head: list[float], least_noise: float, min_change: float) -> Verdict:
     blank = Verdict(metric, "step", "step", metric, Outcome.INCONCLUSIVE, "", unit="ms", better="lower")
-    return replace(blank, base=fmean(base) * 1e3, head=fmean(head) * 1e3).found(judge_steps(base, head, min_change))
+    return replace(blank, base=fmean(base) * 1e3, head=fmean(head) * 1e3).found(
+        judge_steps(base, head, least_noise, min_change)
+    )
 
 
 def _compare(base: Steps, head: Steps, min_change: float) -> tuple[Verdict, list[Cause]]:
     """Where the host sets the pace, slower kernels leave the step as long as it was, and show in the GPU's time."""
-    verdicts = [_verdict(TIME, base.seconds, head.seconds, min_change)]
-    if base.evidence.device != "cpu":
-        verdicts.append(_verdict(GPU_TIME, base.busy, head.busy, min_change))
+    if base.evidence.device == "cpu":
+        verdicts = [_verdict(TIME, base.seconds, head.seconds, _NOISE_OF_A_CPU, min_change)]
+    else:
+        noise = _NOISE_OF_KERNELS + _NOISE_OF_A_HOST * (1 - sum(base.busy) / sum(base.seconds))
+        verdicts = [_verdict(TIME, base.seconds, head.seconds, noise, min_change)]
+        verdicts.append(_verdict(GPU_TIME, base.busy, head.busy, _NOISE_OF_KERNELS, min_change))
     moved = [verdict for verdict in verdicts if abs(verdict.worsening) >= math.log1p(min_change)]
     verdict = max(moved, key=lambda verdict: verdict.verdict in CHANGED, default=verdicts[0])
     if moved:
