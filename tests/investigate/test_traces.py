@@ -110,6 +110,15 @@ def test_time_between_two_steps_belongs_to_the_first(explain):
     assert [cause.kind for cause in explain(trained(), head).causes] == ["idle"]
 
 
+def test_sizes_that_were_saved_as_floats_or_as_text_are_the_same(explain):
+    def job(*size):
+        inputs = {"Input Dims": [size], "Input type": ["float"]}
+        return [event("aten::relu", "cpu_op", 0, 50, **inputs)]
+
+    causes = [explain(job(10, 20), job(*size)).causes for size in ((10.0, 20.0), ("10", "20"), (10, 2))]
+    assert list(map(len, causes)) == [0, 0, 1]
+
+
 def test_steps_whose_kernels_were_not_recorded_are_no_speedup(explain):
     def recorded_until(moment):
         events = [each for each in trained()["traceEvents"] if each["cat"] != "kernel" or each["ts"] < 1e6 + moment]

@@ -111,6 +111,12 @@ def _place(reference: str, ir: str) -> str:
     )
 
 
+def as_text(constant: object) -> str:
+    """The same in every process, as it may be part of an entry's name."""
+    value = getattr(constant, "value", constant)
+    return (getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", str(value)))[:80]
+
+
 def arguments_of(kernel: Any) -> dict[str, str]:
     """Each one's type or constant value, and the compiler's options."""
     signature, constants = getattr(kernel.src, "signature", {}), getattr(kernel.src, "constants", {})
@@ -120,9 +126,7 @@ def arguments_of(kernel: Any) -> dict[str, str]:
         found[str(name)] = f"{kind}:unaligned" if is_unaligned else str(kind)
     for place, value in constants.items():
         if isinstance(place, tuple) and len(place) == 1:
-            value = getattr(value, "value", value)
-            text = getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", str(value))
-            found[kernel.src.fn.arg_names[place[0]]] = text[:80]
+            found[kernel.src.fn.arg_names[place[0]]] = as_text(value)
     return found | {key: str(value) for key in _OPTIONS if (value := getattr(kernel.metadata, key, None)) is not None}
 
 

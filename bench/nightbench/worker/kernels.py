@@ -45,9 +45,7 @@ class Recorder:
         try:
             return launch()
         except Exception as error:
-            if not any(kind.__module__.startswith("triton.") for kind in type(error).__mro__) and not _is_of_a_pass(
-                error
-            ):
+            if not _is_tritons(error):
                 raise
             traceback.print_exc()
             is_optional = bool(self._configuration) and type(error).__name__ in _NO_CONFIGURATION
@@ -68,10 +66,8 @@ class Recorder:
         return next(filter(None, results), None)
 
     def watch_triton(self) -> None:
-        jit, tuner = (
-            import_module("triton.runtime.jit").JITFunction,
-            import_module("triton.runtime.autotuner").Autotuner,
-        )
+        runtime = import_module("triton.runtime")
+        jit, tuner = runtime.JITFunction, runtime.Autotuner
         usual = jit.run
 
         def run(function: Any, *arguments: Any, **options: Any) -> Any:
@@ -103,9 +99,10 @@ class Recorder:
         self.try_each(tuner.configs, len(tuner.configs) > 1, attempt)
 
 
-def _is_of_a_pass(error: Exception) -> bool:
-    """Whether it arose in the compiler, which raises plain errors too."""
-    return any("/triton/compiler/" in frame.filename for frame in traceback.extract_tb(error.__traceback__))
+def _is_tritons(error: Exception) -> bool:
+    """Whether it is about the kernel, and not about the launch code. The compiler raises plain errors too."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return type(error).__module__.startswith("triton.") or any("/triton/compiler/" in each.filename for each in frames)
 
 
 def _reason(error: BaseException) -> str:
@@ -126,7 +123,7 @@ def _label(configuration: Any) -> str:
     values = {**configuration.kwargs, "num_warps": configuration.num_warps, "num_stages": configuration.num_stages}
     values |= {"num_ctas": configuration.num_ctas} if configuration.num_ctas > 1 else {}
     values |= {"maxnreg": configuration.maxnreg} if configuration.maxnreg else {}
-    return f"[{','.join(f'{key}={value}' for key, value in values.items())}]"
+    return f"[{','.join(f'{key}={kernel_code.as_text(value)}' for key, value in values.items())}]"
 
 
 def _named(launches: Sequence[Launch]) -> list[Launch]:

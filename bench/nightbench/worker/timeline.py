@@ -99,10 +99,15 @@ def _inputs(args: dict[str, Any]) -> tuple[str, str, str]:
             _known_inputs.clear()
         _known_inputs[key] = (
             ", ".join(_DTYPES.get(dtype, dtype) for dtype in dtypes),
-            ", ".join(str(size).replace(" ", "")[:80] for _, size, _ in tensors),
-            ", ".join(str(strides).replace(" ", "")[:80] for _, _, strides in tensors if strides),
+            ", ".join(_spelt(size) for _, size, _ in tensors),
+            ", ".join(_spelt(strides) for _, _, strides in tensors if strides),
         )
     return _known_inputs[key]
+
+
+def _spelt(sizes: object) -> str:
+    """As in `[4,8]`, also where a tool has saved the numbers as floats or as text."""
+    return re.sub(r"[ ']|\.0\b", "", str(sizes))[:80]
 
 
 def _number(value: Any) -> int | None:
