@@ -257,6 +257,9 @@ def test_what_is_no_trace_is_refused_by_its_name(project, content, words):
     [
         ("explain --base=a.json --head=latest", "only with another trace"),
         ("explain --base=a.json --head=b.json --suite=micro", "--suite has no meaning"),
+        ("explain --base=a.json --head=b.json --suite=time", "--suite has no meaning"),
+        ("explain --base=a.json --head=b.json --metric=memory", "--metric has no meaning"),
+        ("explain --base=a.json --head=b.json --metric=time", "No such file"),
         ("explain --base=a.json --head=b.json", "No such file"),
         ("compare --base=a.json --head=b.json", "compared by `explain`"),
     ],

@@ -337,10 +337,10 @@ class Explain(TwoSides):
             raise BadInput(f"--out takes a folder, and {existing} is a file")
         if is_trace(self.base) != is_trace(self.head):
             raise BadInput("a trace is compared only with another trace: give one to --base and one to --head")
-        unused = [name for name in (*_CHOOSE_SIDES, "metric") if name in self.given() and name not in ("base", "head")]
-        if is_trace(self.base) and (
-            unused := [name for name in unused if getattr(self, name) not in (["time"], ("time",))]
-        ):
+        unused = [name for name in _CHOOSE_SIDES if name in self.given() and name not in ("base", "head")]
+        if self.metric not in ((), ("time",)):
+            unused.append("metric")
+        if is_trace(self.base) and unused:
             raise BadInput(
                 f"--{unused[0]} has no meaning for two traces: nothing is measured, and they show only times"
             )
