@@ -33,6 +33,12 @@ class ExplainedCase(Record):
     note: str  # why causes are lacking or in doubt
     functions: list[BlamedFunction] = []
 
+    @classmethod
+    def of(cls, verdict: Verdict, **found: object) -> Self:
+        """With the verdict's figures, where `found` has none of that name."""
+        figures = {name: value for name, value in vars(verdict).items() if name in cls.model_fields}
+        return cls.model_validate(figures | found)
+
     @property
     def title(self) -> str:
         return self.case if self.suite == self.case else f"{self.suite}/{self.case}"

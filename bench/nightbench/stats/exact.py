@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nightbench.model.verdict import Finding, Outcome
 from nightbench.stats.comparison import judge_exact, worsening
-from nightbench.stats.history import Judgement
+from nightbench.stats.history import STAYED_WORSE, Judgement
 from nightbench.stats.steps import Shift
 
 
@@ -35,11 +35,7 @@ def judge_exact_history(
         unmended = [s for s in unmended if _outcome(s.before, shift.after, min_change) is Outcome.REGRESSED]
     if unmended:
         newest = unmended[-1]._replace(after=now)
-        reason = (
-            "worse by an exact count"
-            if newest.start >= first_new
-            else "it has stayed worse, and nobody has accepted that"
-        )
+        reason = "worse by an exact count" if newest.start >= first_new else STAYED_WORSE
         finding = Finding(Outcome.REGRESSED, reason, *[worsening(newest.before, now, "lower")] * 3)
         return Judgement(finding, newest.before, now, newest.start, False, [*unmended[:-1], newest])
     before = costs[max(first_new - 1, floor)]

@@ -21,6 +21,7 @@ from nightbench.stats.steps import (
     smallest_step,
 )
 
+STAYED_WORSE = "it has stayed worse, and nobody has accepted that"
 FEWEST_RUNS = 5
 WINDOW = LOOKBACK + 20  # no judgement depends on runs further than this before the shift that it finds
 _BRIEF = 5  # runs: a shorter good spell makes no baseline to return from
@@ -116,7 +117,7 @@ class _Judge:
         if newest and ((leap and leap.change > 0) or (len(self.new) > 3 and newest.start >= self.first_new)):
             return self._about(newest, Outcome.REGRESSED, "worse by more than its noise allows", unmended)
         if newest and persistent:
-            return self._about(newest, Outcome.REGRESSED, "it has stayed worse, and nobody has accepted that", unmended)
+            return self._about(newest, Outcome.REGRESSED, STAYED_WORSE, unmended)
         if leap and leap.change < 0:
             return self._about(leap, Outcome.IMPROVED, "better by more than its noise allows")
         if newest:

@@ -23,6 +23,11 @@ _CONFIGS = ("torch._inductor.config", "torch._dynamo.config")
 _INCIDENTAL = re.compile(r"(_dir|_dir_root|_path|_file|_file_name|compile_threads)$|(^|\.)_")
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """Its major and minor number."""
+    return tuple(map(int, version.split(".")[:2]))
+
+
 def inventory(with_modules: bool = False) -> dict[str, Any]:
     """The interpreter's packages. `with_modules` adds the top-level modules in which each has files."""
     packages, origins, modules = {}, {}, {}

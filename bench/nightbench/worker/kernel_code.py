@@ -101,14 +101,11 @@ def _as_imported(path: str) -> str:
 
 def _place(reference: str, ir: str) -> str:
     """Of a location in the IR, which may name others: an inlined function's, and then its caller's."""
-    definition = re.search(rf"(?m)^{reference} = loc\((.*)\)$", ir)
-    if found := definition and re.match(r'"(.*)":(\d+):\d+', definition[1]):
+    if not (definition := re.search(rf"(?m)^{reference} = loc\((.*)\)$", ir)):
+        return ""
+    if found := re.match(r'"(.*)":(\d+):\d+', definition[1]):
         return "" if _is_tritons(found[1]) else f"{_file_name(found[1])}:{found[2]}"
-    return (
-        next(filter(None, (_place(other, ir) for other in re.findall(r"#loc\d*", definition[1]))), "")
-        if definition
-        else ""
-    )
+    return next(filter(None, (_place(other, ir) for other in re.findall(r"#loc\d*", definition[1]))), "")
 
 
 def as_text(constant: object) -> str:
@@ -136,12 +133,14 @@ def describe_all(kernels: dict[str, Any]) -> dict[str, Any]:
         listings = list(pool.map(_machine_code, [kernel.asm["cubin"] for kernel in kernels.values()]))
     code = {name: _PLACES.sub("", kernel.asm.get("ttgir", "")) for name, kernel in kernels.items()}
     return {
-        "kernels": [_describe(*named, *listing) for named, listing in zip(kernels.items(), listings)],
+        "kernels": [_describe(name, kernels[name], code[name], *listing) for name, listing in zip(kernels, listings)],
         "kernel_code": [(name, _NUMBERS.sub("", ir)) for name, ir in code.items()],
     }
 
 
-def _describe(name: str, kernel: Any, kinds: Counter[str], lines: Counter[tuple[str, int]]) -> dict[str, Any]:
+def _describe(
+    name: str, kernel: Any, ir_without_places: str, kinds: Counter[str], lines: Counter[tuple[str, int]]
+) -> dict[str, Any]:
     cubin, ir = kernel.asm["cubin"], kernel.asm.get("ttgir", "")
     registers, shared = resources(kernel.name, cubin)[0], kernel.metadata.shared
     facts = {"registers": registers, "spills": _spills(kernel), "shared memory": shared}
@@ -155,14 +154,14 @@ def _describe(name: str, kernel: Any, kinds: Counter[str], lines: Counter[tuple[
                 "file": _file_name(file),
                 "line": line,
                 "source": linecache.getline(_as_imported(file), line).strip()[:100],
+                "amount": count,
             }
-            | {"amount": count}
             for (file, line), count in lines.most_common(_MOST_LINES)
             if file and line
         ],
         "operations": Counter(_OPERATION.findall(ir)),
         "buffers": [(kind, _place(reference, ir)) for kind, reference in _BUFFER.findall(ir)],
-        "ir_digest": hashlib.sha256(re.sub(r"%[\w#]+", "", _PLACES.sub("", ir)).encode()).hexdigest()[:16],
+        "ir_digest": hashlib.sha256(re.sub(r"%[\w#]+", "", ir_without_places).encode()).hexdigest()[:16],
         "arguments": arguments_of(kernel),
         "source": getattr(getattr(kernel.src, "fn", None), "src", ""),
         "assembler": assembler[1].decode() if assembler else "",

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from . import absent_gpu, evidence, kernel_code, lazy
 from .absent_inductor import pretend_in_inductor
 from .benchmark import Benchmark
+from .environment import release_of
 from .protocol import Problem
 
 _OLDEST = {"torch": (2, 10), "triton": (3, 5)}
@@ -146,7 +147,7 @@ def _require_packages() -> None:
     if not importlib.util.find_spec("triton"):
         raise Problem("Triton is not installed. It has wheels only for Linux")
     for name, (major, minor) in _OLDEST.items():
-        if tuple(map(int, (version := import_module(name).__version__).split(".")[:2])) < (major, minor):
+        if release_of(version := import_module(name).__version__) < (major, minor):
             raise Problem(f"this needs {name} {major}.{minor} or later, and {version} is installed")
     if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
         raise Problem("TRITON_INTERPRET is set, and the interpreter compiles no kernel")

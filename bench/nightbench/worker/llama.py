@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import checking, compiling, evidence, outputs, quantization, sampling, timing
 from .decoder import Block, Decoder, Dimensions, load_decoder
+from .environment import release_of
 from .memory import Memory
 from .protocol import Skip
 from .timing import metric
@@ -36,7 +37,7 @@ class CompileOptions(NamedTuple):
     @classmethod
     def of(cls, params: dict[str, Any], device: str) -> CompileOptions:
         # Before torch 2.5, a graph belonged to one module, and could not serve another layer.
-        is_recent = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 5)
+        is_recent = release_of(torch.__version__) >= (2, 5)
         # A CPU's decoding waits for memory: larger graphs, the C++ wrapper and huge pages gain nothing there, and
         # freezing and autotuning are slower than the fused sum on large products.
         tuned = device == "cpu" and is_recent and not params["freezing"]

@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor
 
 from . import evidence, outputs, protocol, quantization, sampling, timing
+from .environment import release_of
 from .memory import Memory
 from .protocol import Problem, Skip
 from .timers import wall_timer
@@ -30,7 +31,7 @@ def load_model(folder: str, params: dict[str, Any], device: str) -> tuple[Any, d
     if params["attention"] == "flash_attention_2" and importlib.util.find_spec("flash_attn") is None:
         raise Skip("flash attention needs the flash-attn package: add it to the env spec's `install`")
     dtype, subset, config = timing.dtype_for(params["dtype"], device), params["subset"], _config(folder, params)
-    is_renamed = tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 56)
+    is_renamed = release_of(transformers.__version__) >= (4, 56)
     options = {"dtype" if is_renamed else "torch_dtype": dtype, "attn_implementation": params["attention"]}
     trusting = options | {"trust_remote_code": params["trust_remote_code"]}
     recipe = None

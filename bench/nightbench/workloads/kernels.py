@@ -5,13 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pydantic import NonNegativeInt
-
 from nightbench.base.errors import BadInput, suggest
 from nightbench.model.metrics import EXACT, OF_KERNELS
 from nightbench.model.run import Metric, Reading, Status
-from nightbench.specs.documents import Model, validate
-from nightbench.workloads.base import Case, CaseContext, Measurement, Suite
+from nightbench.specs.documents import validate
+from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, TimedParameters
 from nightbench.workloads.function import EntryWorkload
 
 
@@ -38,10 +36,6 @@ CARDS = {
 }
 
 
-class _Seed(Model):
-    seed: NonNegativeInt = 1234
-
-
 def _arch(given: object, where: str) -> str:
     """`SM90`, `sm_90a`, `9.0` and `90` are all sm_90."""
     if given is None:
@@ -53,7 +47,7 @@ def _arch(given: object, where: str) -> str:
 
 
 def _seed(params: Mapping[str, Any], where: str) -> int:
-    return validate(_Seed, {key: params[key] for key in params.keys() & {"seed"}}, where, "parameter").seed
+    return validate(TimedParameters, {key: params[key] for key in params.keys() & {"seed"}}, where, "parameter").seed
 
 
 class KernelsWorkload(EntryWorkload):

@@ -100,23 +100,18 @@ def explain_case(verdict: Verdict, base: Witness, head: Witness) -> ExplainedCas
         note = "It did not change."
     elif verdict.verdict is Outcome.CHANGED:
         causes, note = _of_output(verdict, base, head)
-    elif verdict.exact and verdict.verdict in CHANGED:
+    elif verdict.exact:
         causes, functions, note = _of_a_kernel(verdict, base, head)
-    elif (
-        has_causes(verdict)
-        and not verdict.exact
-        and not is_of_speed(verdict)
-        and None not in (verdict.base, verdict.head)
-    ):
+    elif has_causes(verdict) and not is_of_speed(verdict) and None not in (verdict.base, verdict.head):
         causes, note = _of_memory_or_compiling(verdict, base, head)
-    elif not verdict.exact and (ratio := ratio_of(verdict)) and verdict.verdict in (*CHANGED, Outcome.INCONCLUSIVE):
+    elif (ratio := ratio_of(verdict)) and verdict.verdict in (*CHANGED, Outcome.INCONCLUSIVE):
         causes, functions, note = _causes_and_note(verdict, as_slowdown(ratio, verdict), base, head)
     else:
         note = f"{verdict.reason}."
     is_same = same_code(base.evidence[0], head.evidence[0]) if base.evidence and head.evidence else None
-    figures = {name: value for name, value in vars(verdict).items() if name in ExplainedCase.model_fields}
-    found = {"ratio": ratio_of(verdict), "causes": causes, "same_code": is_same, "note": note}
-    return ExplainedCase.model_validate(figures | found | {"functions": functions})
+    return ExplainedCase.of(
+        verdict, ratio=ratio_of(verdict), causes=causes, same_code=is_same, note=note, functions=functions
+    )
 
 
 def _of_output(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], str]:
@@ -130,6 +125,8 @@ def _of_output(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cau
 
 
 def _of_a_kernel(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], list[BlamedFunction], str]:
+    if verdict.verdict not in CHANGED:
+        return [], [], f"{verdict.reason}."
     sides, packages = [side.evidence[0] for side in (base, head) if side.evidence], []
     if verdict.packages:
         packages = [package_cause(replace(verdict, packages=kernels.compilers_first(verdict.packages)), [], False)]
@@ -222,7 +219,7 @@ def _find_causes(ledger: Ledger, verdict: Verdict, slowdown: float, is_paired: b
         return ranked(leads, measured, ledger), leads
     # On a crowded machine the profiler's times can say nothing. That other work is done is still a fact.
     causes = ranked([*leads, *slower.whole_call(ledger)], measured, ledger)
-    return causes or [Cause(lead.kind, lead.name, lead.text) for lead in changed_work[:1]], leads
+    return causes or [lead.without_share() for lead in changed_work[:1]], leads
 
 
 def _blamed(leads: Sequence[Lead], graphs: Graphs) -> list[BlamedFunction]:

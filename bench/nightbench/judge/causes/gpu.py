@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from nightbench.judge.causes.kernels import other_facts
-from nightbench.judge.causes.parts import Lead, Ledger, Part, duration, is_copy, short_kernel
+from nightbench.judge.causes.parts import EVERY_CALL, Lead, Ledger, Part, duration, is_copy, short_kernel
 from nightbench.model.evidence import Evidence, Idle, PartKind, Wait
 from nightbench.model.verdict import CauseKind
 from nightbench.stats.trace_steps import stands_out
@@ -13,7 +13,7 @@ _LEAST_PART, _LARGE_PART = 0.001, 0.02  # of the time in which the GPU is busy
 _FACTOR_OF_A_LARGE_PART = 0.25  # as a power of the usual one
 _COMPUTING, _FEWEST_ALIKE = (CauseKind.OPERATOR, CauseKind.KERNEL), 5  # operators
 _LEAST_IDLE = 0.005  # of the step
-_MOST_OF_IT, _MORE_LAUNCHES, _IN_EVERY_STEP = 0.6, 1.05, 0.9
+_MOST_OF_IT, _MORE_LAUNCHES = 0.6, 1.05
 
 
 def is_beyond_noise(base: Mapping[str, Sequence[float]], head: Mapping[str, Sequence[float]], name: str) -> bool:
@@ -59,7 +59,7 @@ def _all_alike(ledger: Ledger, least_factor: float, least_seconds: float) -> Ite
     def factor(part: Part) -> float:
         return _factor(ledger, *(sum(use.kernel_seconds.values()) for use in (part.base, part.head)))
 
-    computing = [part for part in ledger.open if part.kernels and part.lead("", 0).kind in _COMPUTING]
+    computing = [part for part in ledger.open if part.kernels and part.cause_kind in _COMPUTING]
     factors = sorted(factor(part) for part in computing if min(part.base.seconds, part.head.seconds) > least_seconds)
     if len(factors) >= _FEWEST_ALIKE and factors[len(factors) // 4] >= least_factor**_FACTOR_OF_A_LARGE_PART:
         usual = factors[len(factors) // 2]
@@ -115,7 +115,7 @@ def _waits(old: Idle, new: Idle, ledger: Ledger, idle: float) -> Iterator[Lead]:
     pairs = [(known.get((w.name, w.within), Wait(name=w.name, within=w.within)), w) for w in more.waits]
     for before, after in sorted(pairs, key=lambda pair: pair[0].seconds - pair[1].seconds):
         is_more = after.count > before.count and len(old.by_step) == len(new.by_step)
-        if is_more or not before.count or after.count - before.count >= _IN_EVERY_STEP:
+        if is_more or not before.count or after.count - before.count >= EVERY_CALL:
             seconds = min(idle, max(0.0, after.seconds - before.seconds, after.idle - before.idle))
             idle -= seconds
             base, head = (before, after)[:: ledger.sign]
@@ -135,7 +135,7 @@ def _count_of_launches(evidence: Evidence) -> float:
 
 def _launches(ledger: Ledger, idle: float) -> Lead | None:
     fewer, more = map(_count_of_launches, (ledger.faster, ledger.slower))
-    if not (idle and ledger.slower.idle and more >= max(fewer * _MORE_LAUNCHES, fewer + _IN_EVERY_STEP)):
+    if not (idle and ledger.slower.idle and more >= max(fewer * _MORE_LAUNCHES, fewer + EVERY_CALL)):
         return None
 
     def gain(part: Part) -> float:

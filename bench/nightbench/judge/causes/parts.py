@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 
 from nightbench.judge.causes.graph import Graph, Graphs, is_of_a_library, where
 from nightbench.model.evidence import Evidence, PartKind, Row
-from nightbench.model.verdict import CauseKind
+from nightbench.model.verdict import Cause, CauseKind
 from nightbench.worker.timeline import COMMUNICATION
 
 T = TypeVar("T")
 
 MOST_NAMED = 3
 # An input that is not there in every call differs by chance, with the calls that were profiled.
-_EVERY_CALL = 0.9
+EVERY_CALL = 0.9
 _NOISE_IN_A_NAME, _LONGEST_NAME = re.compile(r"^void |at::(native::|detail::)?|\(anonymous namespace\)::"), 100
 _LEAST_WITNESS = 0.05  # of the call: a smaller part's time is too rough to judge the machine by
 
@@ -53,6 +53,9 @@ class Lead:
     is_fact: bool = False  # worth a mention even where little time is traced to it
     functions: Sequence[str] = ()  # the keys of those that it blames, the one where the change begins first
 
+    def without_share(self) -> Cause:
+        return Cause(self.kind, self.name, self.text)
+
 
 @dataclass(frozen=True)
 class Use:
@@ -69,7 +72,7 @@ class Use:
         return sum(row.count for row in self.rows)
 
     def inputs(self, aspect: Change) -> list[str]:
-        texts = [getattr(row, aspect) for row in self.rows if row.count >= _EVERY_CALL]
+        texts = [getattr(row, aspect) for row in self.rows if row.count >= EVERY_CALL]
         # The compiler orders a graph's inputs as it likes.
         if aspect is Change.DTYPES or any(row.kind is PartKind.GENERATED for row in self.rows):
             texts = ", ".join(texts).split(", ")
@@ -86,7 +89,7 @@ class Use:
 
     def kernels_beyond(self, other: "Use") -> list[str]:
         """Those that the other lacks, the costliest first."""
-        names = [name for name, count in self.launches.items() if not 0 < count < _EVERY_CALL]
+        names = [name for name, count in self.launches.items() if not 0 < count < EVERY_CALL]
         return sorted(set(names) - set(other.launches), key=lambda name: (-self.kernel_seconds.get(name, 0), name))
 
 
@@ -146,19 +149,22 @@ class Part:
             return "the generated code"
         return short_kernel(self.name) if self.name in self.kernels else self.name
 
-    @property
+    @cached_property
     def kernels(self) -> list[str]:
         return list(self.head.launches | self.base.launches)
 
+    @property
+    def cause_kind(self) -> CauseKind:
+        if any(map(COMMUNICATION.search, self.kernels)):
+            return CauseKind.COMMUNICATION
+        if self.kernels and all(map(is_copy, self.kernels)):
+            return CauseKind.COPY
+        is_operator = self.name not in self.kernels if self.kernels else "::" in self.name
+        return CauseKind.OPERATOR if is_operator else CauseKind.KERNEL
+
     def lead(self, text: str, seconds: float | None, is_fact: bool = False) -> Lead:
-        kernels = self.kernels
-        is_operator = self.name not in kernels if kernels else "::" in self.name
-        kind = CauseKind.OPERATOR if is_operator else CauseKind.KERNEL
-        if any(map(COMMUNICATION.search, kernels)):
-            kind = CauseKind.COMMUNICATION
-        elif kernels and all(map(is_copy, kernels)):
-            kind = CauseKind.COPY
-        return Lead(kind, self.name if kernels else self.title.removeprefix("the "), text, seconds, is_fact)
+        name = self.name if self.kernels else self.title.removeprefix("the ")
+        return Lead(self.cause_kind, name, text, seconds, is_fact)
 
     @property
     def times(self) -> str:
@@ -166,7 +172,7 @@ class Part:
 
 
 def _are_other_counts(before: float, after: float) -> bool:
-    return abs(after - before) >= max(_EVERY_CALL, 0.05 * before)
+    return abs(after - before) >= max(EVERY_CALL, 0.05 * before)
 
 
 def _fastest(

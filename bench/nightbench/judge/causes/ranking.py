@@ -26,5 +26,5 @@ def ranked(leads: list[Lead], measured: float, ledger: Ledger) -> list[Cause]:
             text = f"{lead.text}: {share:.0%} of the {'slowdown' if ledger.is_slowdown else 'speedup'}"
             causes.append(Cause(lead.kind, lead.name, text, share))
         elif lead.is_fact:
-            causes.append(Cause(lead.kind, lead.name, lead.text))
+            causes.append(lead.without_share())
     return sorted(causes, key=lambda cause: -(cause.share or 0))[:MOST_CAUSES]

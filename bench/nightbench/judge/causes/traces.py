@@ -55,8 +55,7 @@ def explain_traces(base: Trace, head: Trace, min_change: float) -> tuple[Verdict
     if bool(base.totals.steps) != bool(head.totals.steps):
         verdict = verdict.held_back("not comparable: only one trace has steps", Doubt.NOT_COMPARABLE)
         notes.append(f"The {'head' if base.totals.steps else 'base'} marks no steps, so all of it counts as one.")
-    figures = {name: value for name, value in vars(verdict).items() if name in ExplainedCase.model_fields}
-    return verdict, ExplainedCase.model_validate(figures | {"causes": causes, "note": " ".join(notes)})
+    return verdict, ExplainedCase.of(verdict, causes=causes, note=" ".join(notes))
 
 
 def _verdict(metric: str, base: list[float], head: list[float], least_noise: float, min_change: float) -> Verdict:
@@ -95,7 +94,7 @@ def _causes(ledger: Ledger, moved: Verdict | None) -> list[Cause]:
         return causes
     matter = [lead for lead in in_the_work if lead.seconds or lead.is_fact or lead.kind is CauseKind.KERNEL]
     largest = sorted([*matter, *leads], key=lambda lead: -(lead.seconds or 0))[:MOST_CAUSES]
-    return [Cause(lead.kind, lead.name, lead.text) for lead in largest]
+    return [lead.without_share() for lead in largest]
 
 
 def _notes(verdict: Verdict, causes: list[Cause], base: Steps, head: Steps) -> Iterator[str]:
