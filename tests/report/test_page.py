@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from support import eventful
-from support.browser import DESKTOP, PHONE, chromium, load, new_page, swipe
+from support.browser import DESKTOP, PHONE, address_of, chromium, load, new_page, swipe
 from support.eventful import DRIFT, FASTER, HOSTILE, NIGHTS, SLOWER, date_of, store_comparison, store_eventful
 from support.histories import case, days_ago, store_nights, store_run
 from support.in_process import InProcess
@@ -153,12 +153,12 @@ def follow_keys(page, selector, *keys):
 def test_a_link_lasts_into_a_later_report_and_marks_what_it_names(page, report):
     load(page, report.with_name("early.html")).locator("#cases tr", has_text="s/faster").locator("td a").nth(2).click()
     follow_keys(page, "#history", "Home")
-    load(page, report, "#" + page.url.partition("#")[2])
+    load(page, report, address_of(page))
     assert page.inner_text("h1") == "s/faster"
     assert "silent-0-0" in page.inner_text("#run")
     assert "silent" in page.inner_text("#verdicts [aria-current]")
-    address = follow(load(page, report), "Slower: 6 cases").url.partition("#")[2]
-    load(page, report.with_name("early.html"), f"#{address}")
+    address = address_of(follow(load(page, report), "Slower: 6 cases"))
+    load(page, report.with_name("early.html"), address)
     assert (page.inner_text("h1"), "no longer open" in page.inner_text(".notice")) == ("s/slow0", True)
     assert "not in this report" in load(page, report, "#case=%zz").inner_text(".notice")
 
@@ -200,11 +200,11 @@ def test_a_finger_scrolls_over_a_chart_reads_a_run_and_chooses_a_range(page, rep
     x, y = middle(page, "#history")
     swipe(page, (x + 50, y), (x + 150, y))
     page.locator("#history .shift").wait_for(state="detached")
-    zoomed = page.url
+    zoomed = address_of(page)
     assert "from=" in zoomed
     swipe(page, (x, y + 100), (x, y - 100))
     page.wait_for_function("() => scrollY > 100")
-    assert page.url == zoomed
+    assert address_of(page) == zoomed
 
 
 def test_a_log_is_cut_between_lines_says_so_and_has_no_colour_codes(page, report):

@@ -42,6 +42,11 @@ def load(page, path, address=""):
     return page
 
 
+def address_of(page):
+    """From the page itself: `page.url` is Playwright's copy, which learns of a change a moment later."""
+    return page.evaluate("location.hash")
+
+
 def swipe(page, start, end, steps=8):
     """A finger's real path through the browser, which decides whether it scrolls."""
     session = page.context.new_cdp_session(page)
