@@ -80,8 +80,8 @@ def read_trace(path: Path) -> Trace:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise BadInput(f"{path} cannot be read as a trace: {reason}") from None
     finally:
+        gc.collect(0)  # the spans are all young, and a full search would cost as much as the caller's heap is large
         gc.enable()
-        gc.collect()
 
 
 def _summary(path: Path, spans: list[Span], cards: list[str]) -> Trace:
