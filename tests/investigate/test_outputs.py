@@ -163,6 +163,7 @@ def test_a_night_that_changed_an_output_is_seen_bisected_explained_and_told(proj
     [incident], [issue] = triage.json["incidents"], github.ours()
     assert (incident["status"], incident["bisect"]["first_bad"]["commit"]) == ("explained", guilty)
     assert (guilty[:10] in issue["title"], "aten::mul" in issue["body"]) == (True, True)
+    assert max(len(run["cases"]) for run in project.runs() if run.get("purpose") == "bisect") == 3
     project.invoke("report", "--out", project.folder / "page").expect(0)
 
 

@@ -17,6 +17,10 @@ from nightbench.model.run import Run
 from nightbench.model.verdict import Outcome, Verdict
 
 
+def _outputs_are_decided(verdicts: list[Verdict]) -> bool:
+    return all(verdict.verdict is not Outcome.INCONCLUSIVE for verdict in verdicts if verdict.is_of_output)
+
+
 class NothingToFind(RunFailure):
     """Measured again, the bad end is no worse than the good one."""
 
@@ -72,7 +76,8 @@ class Halving:
             if progress.marks[bad] is not Mark.BAD:
                 raise NothingToFind(f"{bad} is {progress.marks[bad]}: {progress.steps[bad].reason}")
             return
-        ends = self.ends = self.tracer.measure(self.side(good), self.side(bad))
+        is_clear = _outputs_are_decided if series and series.is_of_output else None  # a noisy time need not be
+        ends = self.ends = self.tracer.measure(self.side(good), self.side(bad), is_clear)
         if not (target := choose_target(ends, series)):
             if any(verdict.verdict is Outcome.INCONCLUSIVE for verdict in ends.verdicts):
                 self.tracer.give_up_if_hurried()

@@ -23,7 +23,7 @@ from nightbench.measure.sides import Side
 from nightbench.model.bisection import Mark, Progress, Step
 from nightbench.model.metrics import COMPILE_TIME, comes_and_goes
 from nightbench.model.run import CaseRecord, Run, Status
-from nightbench.model.verdict import Doubt, Outcome, Verdict
+from nightbench.model.verdict import Doubt, IsClear, Outcome, Verdict
 from nightbench.specs.settings import Settings
 
 _FAULTS = {
@@ -64,11 +64,11 @@ class Tracer:
         self.save(self.progress.model_copy(deep=True))
         self.runtime.console.line(text)
 
-    def measure(self, base: Side, head: Side) -> Comparison:
-        """Once there is a target, only its case is measured, until that has its mark."""
+    def measure(self, base: Side, head: Side, is_clear: IsClear | None = None) -> Comparison:
+        """Once there is a target, only its case is measured, until that has its mark. Before, until `is_clear`."""
         budget = min(self.runtime.settings.budget, self.seconds_left())
         sides = [self._narrowed(side, budget) for side in (base, head)]
-        measured = compare_sides(sides, "bisect", self._is_clear if self.progress.target else None)
+        measured = compare_sides(sides, "bisect", self._is_clear if self.progress.target else is_clear)
         for run in (measured.base, measured.head):
             _raise_for_failed_cases(run, self.runtime.settings)
         return measured
