@@ -12,7 +12,7 @@ from invoke import Context, Program
 import nightbench
 from nightbench.cli.invoking import check_words
 from nightbench.tasks.catalogue import TASKS
-from support.histories import store_nights
+from support.histories import case, store_nights, store_run
 from support.in_process import inside
 from support.project import REPOSITORY
 
@@ -197,3 +197,14 @@ def test_upload_after_a_comparison_sends_both_sides_and_a_misspelt_suite_stops_t
     project.invoke(*compare, *suite, "upload", "--to=copy").expect(0)
     assert len(project.runs()) == 2
     assert nightbench.load_runs(project.root / "copy") == project.runs()
+
+
+@pytest.mark.in_process
+@pytest.mark.parametrize("purpose", ["compare", "bisect"])
+def test_upload_does_not_take_a_later_comparisons_side_for_the_night(project, purpose):
+    store_run(project.results, 0, [case("a", 10)])
+    side = store_run(project.results, 1, [case("a", 20)], purpose=purpose)
+    for flags in ([], ["--run=latest"]):
+        project.invoke("upload", "--to=copy", *flags).expect(2, side, f"one side of a `{purpose}`")
+    assert not (project.root / "copy").exists()
+    project.invoke("upload", "--to=copy", "--run", side).expect(0)

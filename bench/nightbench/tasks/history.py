@@ -145,9 +145,18 @@ def prune(options: Prune, call: Call) -> object:
     return {"runs": bulk.runs, "files_removed": len(bulk.files)}
 
 
+def _runs_to_upload(name: str, call: Call) -> list[Path]:
+    runs = call.runs_named(name)
+    # Triage leaves comparisons behind, and one of their sides must not be published in the place of the night.
+    if name == "latest" and call.chain.made is None and (purpose := read_run(runs[0]).purpose):
+        found = f"the newest run, {runs[0].name}, is one side of a `{purpose}`"
+        raise BadInput(f"{found}. Name the run to upload with --run; `nightbench runs` lists them")
+    return runs
+
+
 def upload(options: Upload, call: Call) -> object:
     runtime = call.runtime
-    runs = lacking_runs(runtime) if options.lacking else call.runs_named(options.run or "latest")
+    runs = lacking_runs(runtime) if options.lacking else _runs_to_upload(options.run or "latest", call)
     if running := [run for run in runs if read_run(run).status is RunStatus.RUNNING]:
         raise UploadFailure(f"the run {running[0].name} is still going on. Upload it when it has ended")
     if options.lacking:
