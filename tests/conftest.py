@@ -45,6 +45,12 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # no collection needs to look through torch's modules again
 
 
+def pytest_runtest_logfinish():
+    """Nor through those that a test imports later. The worker's code collects often, and some tests run it here."""
+    gc.collect()
+    gc.freeze()
+
+
 def _starts_real_processes(item):
     return "project" in item.fixturenames and not item.get_closest_marker("in_process")
 
