@@ -257,7 +257,8 @@ def test_stored_documents_may_have_more_keys_and_ages_may_be_weeks(project):
 
 def test_a_chain_leaves_the_collector_of_the_users_process_as_it_was(project):
     store_nights(project.results, [10] * 8)
-    frozen = gc.get_freeze_count()
+    users_object = []
     with inside(project), nightbench.chain() as night:
         night.check()
-    assert (gc.get_freeze_count(), gc.isenabled()) == (frozen, True)
+    assert gc.isenabled()
+    assert any(each is users_object for each in gc.get_objects())  # a frozen object is not listed
