@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from nightbench.base.collector import without_collections
 from nightbench.base.errors import BadInput, failing_as
 from nightbench.formats.json_stream import JsonStream, require_within
 from nightbench.model.evidence import Evidence, Steps, Trace, TraceTotals
@@ -68,8 +69,8 @@ def _cards(properties: object, devices: set[str]) -> list[str]:
     return sorted({str(card.get("name")) for card in used or listed})
 
 
+@without_collections()
 def read_trace(path: Path) -> Trace:
-    gc.disable()  # searching millions of spans for cycles would take as long as reading them
     try:
         return _summary(path, *_spans(path))
     except EOFError:
@@ -81,7 +82,6 @@ def read_trace(path: Path) -> Trace:
         raise BadInput(f"{path} cannot be read as a trace: {reason}") from None
     finally:
         gc.collect(0)  # the spans are all young, and a full search would cost as much as the caller's heap is large
-        gc.enable()
 
 
 def _summary(path: Path, spans: list[Span], cards: list[str]) -> Trace:

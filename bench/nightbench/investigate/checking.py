@@ -1,13 +1,12 @@
 """`check`: reads a history, has it judged, and stores the incidents. `triage` and `report` begin with it."""
 
 import functools
-import gc
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nightbench.base.collector import without_collections
 from nightbench.base.errors import BadInput, NoRuns, RunFailure, UploadFailure
 from nightbench.base.words import counted
 from nightbench.formats.history_csv import read_series_table
@@ -66,7 +65,7 @@ class Check:
 
 def check_history(question: Question, runtime: Runtime) -> Check:
     rules = rules_for(question, runtime)
-    with _without_collections():
+    with without_collections():
         if question.table:
             check = Check(Night(_from_table(question.table), rules, None))
             update_incidents(check.night, ())
@@ -102,18 +101,6 @@ def rules_for(question: Question, runtime: Runtime) -> Rules:
         on_branch=lambda sha, branch: sha in commits_of(branch),
         read_output=StoredOutputs(runtime),
     )
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """A history is millions of small objects with no cycles, which the collector would visit again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _check_store(index: Index, question: Question, rules: Rules, runtime: Runtime) -> Check:

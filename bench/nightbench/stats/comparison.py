@@ -18,12 +18,13 @@ from nightbench.model.verdict import Finding, Outcome
 ERROR_RATE = 0.02
 MOST_PAIRS = 100  # of one case, in one task
 MUCH_WORSE, FAR_WORSE = math.log(1.2), math.log(1.5)
+EXACTLY_EQUAL = Finding(Outcome.SAME, "exactly equal", 0.0, 0.0, 0.0)
 _MAIN_SHARE = 0.8
 # Where nothing shows the noise between processes: this much, trusted as if measured on nine runs.
 _ASSUMED_NOISE, _ASSUMED_FREEDOM = 0.05, 8
 _ENOUGH_FREEDOM = 4
 _MEDIAN_ERROR = 1.2533  # a median's standard error, over a mean's
-MAD_TO_SD = 1.4826
+_MAD_TO_SD = 1.4826
 # The stake is spread over bets for quiet and noisy machines, bold and careful.
 _SCALES = np.array([0.002, 0.01, 0.04, 0.15, 0.5])[:, None, None]
 _BOLDNESS = np.array([0.99, 0.65])[None, :, None]
@@ -68,7 +69,7 @@ def from_interval(
 def judge_exact(base: float, head: float, better: str, min_change: float) -> Finding:
     """For a metric that has no noise."""
     if not (change := worsening(base, head, better)):
-        return Finding(Outcome.SAME, "exactly equal", 0.0, 0.0, 0.0)
+        return EXACTLY_EQUAL
     return from_interval(change, change, change, min_change, "by an exact count")
 
 
@@ -102,7 +103,7 @@ def t_quantile(error_rate: float, freedom: int) -> float:
 def _error_within(samples: Sequence[float]) -> float:
     median = statistics.median(samples)
     deviation = statistics.median(abs(worsening(median, sample, "lower")) for sample in samples)
-    return _MEDIAN_ERROR * MAD_TO_SD * deviation / math.sqrt(len(samples))
+    return _MEDIAN_ERROR * _MAD_TO_SD * deviation / math.sqrt(len(samples))
 
 
 def judge_runs(
@@ -117,7 +118,7 @@ def judge_runs(
     centres = [statistics.median(side) for side in medians]
     change = worsening(centres[0], centres[1], better)
     if len({sample for side in sides for samples in side for sample in samples}) == 1:
-        return Finding(Outcome.SAME, "exactly equal", 0.0, 0.0, 0.0)
+        return EXACTLY_EQUAL
     freedom = sum(len(side) - 1 for side in medians)
     if freedom >= _ENOUGH_FREEDOM:
         squares = (worsening(centres[side], value, better) ** 2 for side in (0, 1) for value in medians[side])
@@ -163,10 +164,15 @@ def estimate(differences: Sequence[float]) -> float:
     return float(np.median(((values[:, None] + values) / 2)[np.triu_indices(len(values))]))
 
 
-def standard_error(differences: Sequence[float]) -> float:
-    """Of the differences' centre, from the spread of the middle values."""
+def spread_of(differences: Sequence[float]) -> float:
+    """A standard deviation from the middle values, which an outlier does not move."""
     values = np.array(differences)
-    return float(MAD_TO_SD * np.median(abs(values - np.median(values))) / math.sqrt(len(values)))
+    return float(_MAD_TO_SD * np.median(abs(values - np.median(values))))
+
+
+def standard_error(differences: Sequence[float]) -> float:
+    """Of the differences' centre."""
+    return spread_of(differences) / math.sqrt(len(differences))
 
 
 def _least_large(pairs: int) -> float:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, median, stdev
+from statistics import fmean, stdev
 
-from nightbench.model.verdict import Finding, Outcome
-from nightbench.stats.comparison import ERROR_RATE, MAD_TO_SD, from_interval, t_quantile
+from nightbench.model.verdict import Finding
+from nightbench.stats.comparison import ERROR_RATE, EXACTLY_EQUAL, from_interval, spread_of, t_quantile
 
 _ERRORS = 2.5
 _FEWEST_STEPS, _FEWEST_ALIKE = 3, 4
@@ -27,15 +27,13 @@ def _error(base: Sequence[float], head: Sequence[float], scatter: float) -> floa
 def stands_out(base: Sequence[float], head: Sequence[float]) -> bool:
     """Whether the means differ by more than most steps scatter. A stall in one step of steady ones does."""
     changes = differences(base, head)
-    middle = median(changes)
-    scatter = MAD_TO_SD * median(abs(change - middle) for change in changes)
     agree = len(changes) >= _FEWEST_ALIKE and (min(changes) > 0 or max(changes) < 0)
-    return agree or abs(fmean(changes)) > _ERRORS * _error(base, head, scatter)
+    return agree or abs(fmean(changes)) > _ERRORS * _error(base, head, spread_of(changes))
 
 
 def judge_steps(base: Sequence[float], head: Sequence[float], least_noise: float, min_change: float) -> Finding:
     if list(base) == list(head):
-        return Finding(Outcome.SAME, "exactly equal", 0.0, 0.0, 0.0)
+        return EXACTLY_EQUAL
     old, new, steps = max(fmean(base), 1e-12), max(fmean(head), 1e-12), min(len(base), len(head))
     noise = least_noise if steps >= _FEWEST_STEPS else max(least_noise, _NOISE_OF_FEW_STEPS)
     reach, evidence = _ERRORS * noise, f"assuming {noise:.1%} of noise between two runs"
