@@ -12,7 +12,8 @@ from nightbench.base import signals
 from nightbench.base.console import Console
 from nightbench.base.errors import BadInput, EnvironmentFailure, Failure, Interrupted, RunFailure, failing_as
 from nightbench.base.masking import declare_secrets_in, mask, mask_document, public_variables, withheld_note
-from nightbench.guard.command import Command
+from nightbench.guard.command import Command, last_lines
+from nightbench.guard.readiness import Address
 from nightbench.specs.settings import load_settings
 from nightbench.tasks import chain
 from nightbench.tasks.catalogue import Task, Tasks
@@ -73,14 +74,33 @@ class Chain(Tasks):
             if not finished.ok:
                 raise RunFailure(f"`{shlex.join(command.argv)}` {finished.ending}\n{finished.last_lines(3)}".strip())
 
-    def start(self, argv: Sequence[Scalar], *, cwd: Folder = None, env: Mapping[str, str] | None = None) -> None:
-        """Starts a command that runs beside the chain. The cleanup ends it, and whatever it has started."""
+    def start(
+        self,
+        argv: Sequence[Scalar],
+        *,
+        cwd: Folder = None,
+        env: Mapping[str, str] | None = None,
+        ready: str | None = None,
+        timeout: float = 1800,
+    ) -> None:
+        """Starts a command that runs beside the chain. The cleanup ends it, and whatever it has started.
+
+        With `ready`, an http:// or tcp:// address, it waits up to `timeout` seconds for an answer from there.
+        """
         command = _command(argv, cwd, env)
         program = Path(command.cwd or "", command.argv[0]) if "/" in command.argv[0] else command.argv[0]
         if not shutil.which(program, path=command.variables.get("PATH")):
             raise BadInput(f"cannot start {argv[0]}: there is no such program")
+        address = None if ready is None else Address.parse(ready, "`ready`")
         with self._step() as running:
-            running.guard(load_settings({})).start(command, Console(json_output=True).say)
+            if address and address.is_taken:
+                raise RunFailure(f"cannot start {argv[0]}: another program already listens at {ready}")
+            guard = running.guard(load_settings({}))
+            child = guard.start(command, Console(json_output=True).say)
+            if address and (problem := address.wait(child, timeout)):
+                guard.beside.remove(child)
+                child.end()
+                raise RunFailure(f"`{shlex.join(command.argv)}` {problem}\n{last_lines(child.printed)}".strip())
 
     def defer(self, argv: Sequence[Scalar], *, cwd: Folder = None) -> None:
         """Has the cleanup run a command, even after `kill -9`. The last one that was deferred runs first."""

@@ -15,6 +15,7 @@ from nightbench.history import store
 from nightbench.model import run as records
 from nightbench.model.dates import moment
 from nightbench.model.run import INGESTED, CaseRecord, Run, SourceRecord
+from nightbench.model.work import as_output
 
 
 def set_directions(cases: list[CaseRecord], rules: Sequence[str]) -> set[str]:
@@ -134,7 +135,7 @@ def _digest(report: Report, started: datetime) -> str:
 
 
 def _case(suite: str, reading: records.Reading) -> CaseRecord:
-    return CaseRecord(
+    case = CaseRecord(
         suite=suite,
         name=reading.name or suite,
         workload=INGESTED,
@@ -145,3 +146,6 @@ def _case(suite: str, reading: records.Reading) -> CaseRecord:
         metrics=reading.metrics,
         details={"unread": reading.unread},
     )
+    if output := as_output(reading.work):
+        case.output = output
+    return case

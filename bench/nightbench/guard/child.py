@@ -80,6 +80,12 @@ class Link:
         with self.talking() as connection:
             send(connection, descriptors, order=order, **details)
 
+    def release(self) -> None:
+        """Frees the locks of the task. It returns once the guardian is up, and has done so."""
+        with self.talking() as connection:
+            send(connection, order=Order.RELEASE)
+            receive(connection)
+
     def leave(self) -> None:
         """Returns when the guardian has ended its child's whole tree, and has exited."""
         with suppress(ConnectionError):
@@ -107,7 +113,7 @@ class Child(ABC):
         self._tree: list[psutil.Process] = []
         self._counted = -math.inf
         self.running = self.timed_out = False
-        self._seconds_waited, self._resumptions = 0.0, signals.resumptions()
+        self.seconds_waited, self._resumptions = 0.0, signals.resumptions()
 
     @abstractmethod
     def processes(self) -> list[psutil.Process]:
@@ -134,12 +140,12 @@ class Child(ABC):
         The time in which this process was stopped does not count.
         """
         while self.running:
-            if (left := timeout - self._seconds_waited) <= 0:
+            if (left := timeout - self.seconds_waited) <= 0:
                 self.timed_out = True
                 return
             start = time.monotonic()
             ready = self._attend(min(left, ticker.seconds_to_next()), [] if or_readable is None else [or_readable])
-            self._seconds_waited += min(time.monotonic() - start, _LONGEST_STEP_SECONDS)
+            self.seconds_waited += min(time.monotonic() - start, _LONGEST_STEP_SECONDS)
             if or_readable in ready:
                 return
 
@@ -220,21 +226,34 @@ class BackgroundChild(GuardedChild):
     ended: Finished | None = None  # set if it ended by itself
 
     def start(self, lingers: bool = True, stdin: int | None = None) -> None:
+        self._link.release()  # so that the guardian's start is no part of the child's
+        self.started = time.monotonic()
         super().start(lingers, stdin)
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive() and self._link.guardian.poll() is None
+
+    @property
+    def ending(self) -> str:
+        """Of one that is not alive."""
+        return self.ended.ending if self.ended else "lost its guardian process"
 
     def pids(self) -> list[int]:
         return [process.pid for process in self.processes()]
 
     def _follow(self) -> None:
         while self._output.readers:
-            self._output.read(None)
+            with suppress(OSError):  # a log that cannot be written must not hold the child up
+                self._output.read(None)
         output = self._output.drain()
         with suppress(OSError):  # not through `talking`, which is for the main thread
             report, _ = receive(self._link.connection)
             self.ended = Finished(report["code"], False, report["seconds"], *output)
 
     def end(self) -> None:
-        self._link.leave()
-        self._thread.join(_LAST_OUTPUT_SECONDS)
+        with signals.deferred():
+            self._link.leave()
+            self._thread.join(_LAST_OUTPUT_SECONDS)

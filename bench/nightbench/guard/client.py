@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from nightbench.base import files, signals
 from nightbench.base.errors import GuardianLost
@@ -17,8 +17,14 @@ from nightbench.base.masking import mask
 from nightbench.guard.child import BackgroundChild, Child, GuardedChild, Link, Ticker
 from nightbench.guard.command import Command, Finished, Output
 from nightbench.guard.forks import Forks
-from nightbench.guard.guardian import Order, receive, send
+from nightbench.guard.guardian import Order
 from nightbench.guard.journal import UNDO_COMMAND_SECONDS, Entry, Journal, Outcome, UndoTable
+
+
+def _opened(log: Path, command: Command) -> BinaryIO:
+    file = log.open("ab")
+    file.write(os.fsencode(mask(f"$ {shlex.join(command.argv)}\n")))
+    return file
 
 
 class Guard:
@@ -100,10 +106,10 @@ class Guard:
             return child.finished()
 
     @contextmanager
-    def child(self, command: Command, log: Path) -> Iterator[Child]:
+    def child(self, command: Command, log: Path | None, **output: Any) -> Iterator[Child]:
         """A child that lives beside others, and is gone after the block."""
         with ExitStack() as stack:
-            yield stack.enter_context(self._child(lambda: self._borrow_guardian(stack), command, log))
+            yield stack.enter_context(self._child(lambda: self._borrow_guardian(stack), command, log, **output))
 
     def _borrow_guardian(self, stack: ExitStack) -> Link:
         with signals.deferred():
@@ -125,9 +131,7 @@ class Guard:
     @contextmanager
     def _child(self, link: Callable[[], Link], command: Command, log: Path | None, **options: Any) -> Iterator[Child]:
         with ExitStack() as stack:
-            log_file = stack.enter_context(log.open("ab")) if log else None
-            if log_file:
-                log_file.write(os.fsencode(mask(f"$ {shlex.join(command.argv)}\n")))
+            log_file = stack.enter_context(_opened(log, command)) if log else None
             output = stack.enter_context(closing(Output(log_file, **options)))
             if child := self.forks.start(command, output):
                 stack.callback(child.stop)
@@ -137,12 +141,24 @@ class Guard:
                 child.start()
             yield child
 
-    def start(self, command: Command, echo: Callable[[str], None]) -> None:
+    def start(self, command: Command, echo: Callable[[str], None]) -> BackgroundChild:
         """Start a child that runs until `close`."""
         with signals.deferred():
             child = BackgroundChild(self._extra_guardian(), command, self._owner, Output(echo=echo))
             child.start()
             self.beside.append(child)
+        return child
+
+    @contextmanager
+    def server(self, command: Command, log: Path) -> Iterator[BackgroundChild]:
+        """A child whose output is logged while we wait for others. Its tree ends with it, or after the block."""
+        with ExitStack() as stack:
+            with signals.deferred():
+                output = Output(stack.enter_context(_opened(log, command)))
+                child = BackgroundChild(self._extra_guardian(), command, self._owner, output)
+                child.start(lingers=False)
+                stack.callback(child.end)
+            yield child
 
     def run_briefly(self, argv: Sequence[str], cwd: str | None = None) -> tuple[int, str]:
         finished = self.run(Command(argv, cwd=Path(cwd) if cwd else None), timeout=UNDO_COMMAND_SECONDS)
@@ -184,9 +200,7 @@ class Guard:
         self.undo([entry for entry in self.entries_of_task() if entry.kind != "processes"])
         self._scratch = None
         self._dismiss_spare_guardians()
-        with self._guardian().talking() as connection:
-            send(connection, order=Order.RELEASE)
-            receive(connection)
+        self._guardian().release()
         self.keep()
 
     def _dismiss_spare_guardians(self) -> None:

@@ -60,8 +60,11 @@ class Finished:
         return f"was killed by {signal.Signals(-self.code).name if known else f'signal {-self.code}'}"
 
     def last_lines(self, count: int = 15) -> str:
-        lines = [line[:500] for line in self.output.splitlines() if line.strip()]
-        return "\n".join(lines[-count:])
+        return last_lines(self.output, count)
+
+
+def last_lines(output: str, count: int = 15) -> str:
+    return "\n".join([line[:500] for line in output.splitlines() if line.strip()][-count:])
 
 
 MOST_LOG_BYTES = 64_000_000

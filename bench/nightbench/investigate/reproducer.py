@@ -87,7 +87,7 @@ def reproducer(head: Run, case: CaseRecord, out: Path, runtime: Runtime) -> str 
         return None
     try:
         suite = _suite_of(head, case, runtime.settings.root)
-        if not isinstance(suite.file, FunctionFile) or suite.file.processes:
+        if not isinstance(suite.file, FunctionFile) or suite.file.processes or suite.file.server:
             raise BadInput(f"{suite.path} is not a `function` suite of one process")
         source, _, name = suite.file.entry.rpartition(":")
         is_file = source.endswith(".py")

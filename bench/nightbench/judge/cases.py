@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from nightbench.judge.outputs.nights import ReadOutput, judge_outputs
-from nightbench.judge.outputs.sides import without_gains
+from nightbench.judge.outputs.nights import ReadOutput, judge_outputs, with_equal_work
+from nightbench.judge.outputs.sides import beside_work, without_gains
 from nightbench.judge.shifts import Line, MetricJudge
 from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.incident import Change, Kind, State
@@ -34,10 +34,10 @@ class Checked:
 def judge_case(line: Line, last: int, min_change: float, read: ReadOutput) -> tuple[list[Checked], list[Change]]:
     """The verdicts, and all that is wrong. What was wrong before a case stopped giving numbers is still wrong."""
     checks, changes = [], list[Change]()
-    measured = [point for point in line.points if point.status is Status.OK]
+    measured, comparable = [point for point in line.points if point.status is Status.OK], with_equal_work(line)
     for metric in [name for name, about in line.history.metrics.items() if about.better and measured]:
-        if any(metric in point.values for point in reversed(measured)):
-            verdict, shifts = MetricJudge(line, metric, last, min_change).judge()
+        if any(metric in point.values for point in reversed(comparable.points if comparable else measured)):
+            verdict, shifts = MetricJudge(comparable or line, metric, last, min_change).judge()
             changes += shifts
         if metric in measured[-1].values:
             checks.append(Checked(line, verdict, shifts))
@@ -46,6 +46,8 @@ def judge_case(line: Line, last: int, min_change: float, read: ReadOutput) -> tu
             if lost.state is State.OPEN:
                 checks.append(Checked(line, lost.verdict, [lost]))
     if measured and (of_output := judge_outputs(line, read)):
+        for checked in checks if comparable else ():
+            checked.own = beside_work(checked.own, of_output[0])
         checks.append(Checked(line, *of_output))
         changes += of_output[1]
         for checked, verdict in zip(checks, without_gains([checked.own for checked in checks]), strict=True):

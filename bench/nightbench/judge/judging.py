@@ -10,7 +10,7 @@ from nightbench.base.words import figure, listed
 from nightbench.judge.baseline import OF_THE_BUILD
 from nightbench.judge.circumstances import OF_OUTPUTS, is_same_build, must_agree, unlike
 from nightbench.judge.cold_pairs import entries_for, with_cold_pairs, without_cold_pairs
-from nightbench.judge.outputs.sides import judge_in_pairs, judge_stored, without_gains
+from nightbench.judge.outputs.sides import beside_work, judge_in_pairs, judge_stored, without_gains
 from nightbench.judge.pairs import Judged, Noise, Pairs, Process
 from nightbench.model import units
 from nightbench.model.digest import LARGEST_VALUE
@@ -125,8 +125,12 @@ class Judge:
             yield Judged(replace(verdict, error=said if broken[0] else None).held_back(reason, Doubt.NO_BASE))
         elif good[1]:
             paired = [[entry for entry in side if entry.pair is not None] for side in good]
-            yield from self._metrics(*(paired if all(paired) else good))
-            yield from self._output(*good)
+            figures, outputs = self._metrics(*(paired if all(paired) else good)), list(self._output(*good))
+            of_work = outputs[0].verdict if outputs and any(e.output and e.output.work for e in good[1]) else None
+            for judged in figures:
+                verdict = beside_work(judged.verdict, of_work) if of_work else judged.verdict
+                yield judged if verdict is judged.verdict else Judged(verdict)
+            yield from outputs
 
     def _output(self, base: list[CaseRecord], head: list[CaseRecord]) -> Iterator[Judged]:
         """It is judged even where --metric leaves it out, as no gain counts beside a changed output."""

@@ -35,6 +35,7 @@ class Noise(Enum):
     OF_TIME = auto()
     OF_COMPILING = auto()
     HARDLY = auto()  # perhaps
+    OF_SERVERS = auto()  # each start has luck of its own, which all its pairs share
 
     @classmethod
     def of(cls, name: str, unit: str) -> "Noise":
@@ -72,7 +73,7 @@ class Process(NamedTuple):
 
 @dataclass(frozen=True)
 class Pairs:
-    differences: list[float]  # one for each pair of processes, however many turns they took; above zero is worse
+    differences: list[float]  # one for each pair of processes, or of their servers; above zero is worse
     values: list[list[float]]  # of the base and of the head in each pair, from the same samples as the differences
     seconds: float  # that a pair takes
     error_rate: float
@@ -95,8 +96,14 @@ class Pairs:
             return None
         if noise is Noise.OF_TIME and last_search_found_stalls([[each.entry for each in side] for side in sides]):
             both = [pair for pair in both if not any("brief" in each.entry.details for each in pair)] or both[-1:]
-        seconds = statistics.median(_seconds(*pair) for pair in both)
-        matches = [_matched_samples(*pair) for pair in both]
+        groups: dict[int | None, list[tuple[Process, Process]]] = {}
+        for pair in both:
+            entry = pair[1].entry
+            groups.setdefault(entry.pair if entry.server_start is None else entry.server_start, []).append(pair)
+        if noise is not Noise.OF_COMPILING and both[0][1].entry.server_start is not None:
+            noise = Noise.OF_SERVERS
+        seconds = statistics.median(sum(_seconds(*pair) for pair in group) for group in groups.values())
+        matches = [[match for pair in group for match in _matched_samples(*pair)] for group in groups.values()]
         # A neighbour that comes or goes between two turns spoils many matches, so only the middle one is trusted.
         changes = [[worsening(*values, better) for values in own] for own in matches]
         differences = list(map(statistics.median, changes))
@@ -117,6 +124,8 @@ class Pairs:
         return list(map(statistics.median, self.values))
 
     def finding(self) -> Finding:
+        if self.noise is Noise.OF_SERVERS:
+            return comparison.judge_starts(self.differences, self.error_rate, self.min_change)
         finding = comparison.judge_pairs(self.differences, self.error_rate, self.min_change)
         if finding.verdict is not Outcome.INCONCLUSIVE or self.noise is Noise.OF_TIME:
             return finding

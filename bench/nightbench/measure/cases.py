@@ -1,5 +1,6 @@
 """Runs the cases of one run, each in a process of its own, and stores each as it ends."""
 
+import itertools
 import json
 import math
 import os
@@ -8,7 +9,8 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from nightbench.base import files
@@ -16,16 +18,21 @@ from nightbench.base.errors import BadInput, CheckpointFailure
 from nightbench.base.files import slug
 from nightbench.base.masking import MASK, mask, mask_file
 from nightbench.base.secrets import looks_secret
+from nightbench.envs.environment import Interpreter
 from nightbench.history import evidence
 from nightbench.history.store import OpenRun, timestamp
 from nightbench.measure.own_code.loaded import Witness
+from nightbench.measure.servers import Servers
 from nightbench.measure.sides import Side
 from nightbench.model.metrics import CACHED_COMPILE_TIME, COMPILE_TIME, OUTPUT
 from nightbench.model.run import CaseRecord, Metric, Reading, Status
 from nightbench.model.verdict import any_matches
+from nightbench.model.work import as_output, take_work_from_metrics
 from nightbench.report.table import headline
 from nightbench.specs.documents import as_text
 from nightbench.workloads.base import Case, CaseContext, Measurement, Paused, RunJob, Suite
+from nightbench.workloads.placeholders import Places
+from nightbench.workloads.server import Server, server_key
 
 _MOST_ATTEMPTS = 3
 _ALWAYS_PAUSED = f"it was stopped or held up in each of {_MOST_ATTEMPTS} attempts, and a pause is not its time"
@@ -53,18 +60,23 @@ class CaseRunner:
     run: OpenRun
     side: Side
     witness: Witness
+    servers: Servers = field(default_factory=Servers)  # shared with the other side
 
     def run_unfinished(self) -> None:
         cases, console = self.side.plan.cases, self.side.plan.runtime.console
         if any(case.status.is_unfinished for case in self.run.record.cases):
             variant = self.run.record.variant
             console.step(f"Cases, {variant} variant" if variant else "Cases")
+        by_server: dict[object, list[int]] = {}
         for index, case in enumerate(cases):
+            by_server.setdefault(server_key(case) or index, []).append(index)
+        for number, index in enumerate(itertools.chain(*by_server.values()), 1):
             if self.run.record.cases[index].status.is_unfinished:
-                console.say(f"[{index + 1}/{len(cases)}] {case.title}")
+                console.say(f"[{number}/{len(cases)}] {(case := cases[index]).title}")
                 self.store(index, self.attempt(index, case))
                 record = self.run.record.cases[index]
                 console.say(f"  {record.status} in {record.seconds:.1f} s: {headline(record)}".removesuffix(": "))
+        self.servers.stop()
 
     def store(self, index: int, entries: list[CaseRecord]) -> None:
         self.run.store_case(index, entries[0], entries[1:])
@@ -95,15 +107,19 @@ class CaseRunner:
         with_evidence = with_evidence or case.workload.only_compiles  # it costs nothing, and no other process follows
         with self._variables_for(self.run.folder / folder, caches, with_evidence) as variables:
             for _ in range(_MOST_ATTEMPTS):
-                context = self._context(case, self.run.folder / folder, device, variables)
+                before = self.servers.start_seconds
+                server = self._server_for(case, device, caches, is_repeat=bool(pair))
+                context = self._context(case, self.run.folder / folder, device, variables, server)
                 context = self.witness.watching(case, replace(context, is_repeat=bool(pair)))
-                start = time.monotonic()  # after any wait for the GPU
+                start = time.monotonic() - (self.servers.start_seconds - before)  # without any wait for the GPU
                 try:
                     measurement = _measure(case, replace(context, run_in_turns=run_in_turns))
                 except Paused:
                     self.side.plan.runtime.console.say(f"{case.title} was paused, so it is measured again")
                     measurement = Measurement(Status.FAILED, _ALWAYS_PAUSED)
                 else:
+                    if server and self.servers.makes_room_for(server):
+                        continue
                     may_retry = measurement.status.has_failed and variables != variables | evidence.NONE_WANTED
                     if not (may_retry and evidence.may_have_broken_the_case(context.log.parent)):
                         break
@@ -115,6 +131,8 @@ class CaseRunner:
             measurement.metrics[CACHED_COMPILE_TIME] = measurement.metrics.pop(COMPILE_TIME)
         if _TRITON in caches:
             measurement.details["cold"] = True
+        if server:
+            measurement.details["server_log"] = str(server.log.relative_to(self.run.folder))
         if measurement.output:
             record.output = measurement.output
         record.status, record.error, record.details = measurement.status, measurement.error, measurement.details
@@ -146,13 +164,32 @@ class CaseRunner:
     def probe(self, case: Case, **task: int) -> Measurement:
         """Makes only the first calls, in a process that leaves no entry. worker/probing.py has the tasks."""
         folder, device = self.side.plan.runtime.guard.scratch_folder("probe"), self.side.placement.device_for(case)
-        context = replace(self._context(case, folder, device, {}, probe=task), is_repeat=True, minds_stops=False)
+        context = self._context(case, folder, device, {}, self._server_for(case, device, [], True), probe=task)
         try:
-            return _measure(case, self.witness.watching(case, context))
+            return _measure(case, self.witness.watching(case, replace(context, is_repeat=True, minds_stops=False)))
         except Paused:
             return self.probe(case, **task)
         finally:
+            self.servers.stop()
             files.remove(folder)
+
+    def _server_for(self, case: Case, device: str, caches: list[str], is_repeat: bool) -> Server | None:
+        return self.servers.for_case(self.run.folder, case, partial(self._new_server, case, device, caches, is_repeat))
+
+    def _new_server(self, case: Case, device: str, caches: list[str], is_repeat: bool) -> Server:
+        side, runtime, logs = self.side, self.side.plan.runtime, self.run.folder / "servers"
+        out = logs / f"{len(list(logs.glob('*'))) + 1:03}-{slug(mask(case.suite.name))}" / "out"
+        out.mkdir(parents=True)
+        scratch, checkout = runtime.guard.scratch_folder("server"), side.environment.checkout_for(case.suite.checkout)
+        interpreter = self._interpreter(case, device, {name: str(scratch / name) for name in caches})
+        places = Places(interpreter.python, out, device, runtime.settings.root, checkout, side.sources)
+        watched = self.witness.watching_server(case, interpreter, is_repeat)
+        server = Server(case, watched, places, side.placement.cards_for(case, device).gpus, runtime)
+        server.until_stopped.callback(files.remove, scratch)
+        server.until_stopped.callback(_tidy, out)
+        if not is_repeat:
+            runtime.console.say(f"starting the server{side.label and f' of {side.label}'}")
+        return server
 
     def _fresh_caches(self, device: str, is_cold: bool) -> list[str]:
         """The variables of the compile caches that a process of a comparison finds empty."""
@@ -162,19 +199,24 @@ class CaseRunner:
         # Inductor's keeps the winner of an autotuning, whose luck would repeat in every pair.
         return [_INDUCTOR] if device == "cuda" else []
 
-    def _context(self, case: Case, folder: Path, device: str, variables: dict[str, str], **more: object) -> CaseContext:
+    def _interpreter(self, case: Case, device: str, variables: dict[str, str]) -> Interpreter:
+        interpreter = self.side.environment.interpreter.with_secrets(case.suite.file.secrets).with_variables(
+            case.workload.variables(case) | self.side.placement.variables(case, device) | variables
+        )
+        return replace(interpreter, pinning=case.suite.pinning)
+
+    def _context(
+        self, case: Case, folder: Path, device: str, variables: dict[str, str], server: Server | None, **more: object
+    ) -> CaseContext:
         if options := case.suite.file.options_for(OUTPUT) | more:
             variables = variables | {"NIGHTBENCH_OUTPUT": json.dumps(options)}
         # An interrupted attempt's log stays; its output must not pass for this attempt's.
         files.remove(folder / "out")
         (folder / "out").mkdir(parents=True)
         (folder / "log.txt").touch()
-        interpreter = self.side.environment.interpreter.with_secrets(case.suite.file.secrets).with_variables(
-            case.workload.variables(case) | self.side.placement.variables(case, device) | variables
-        )
         return CaseContext(
             runtime=self.side.plan.runtime,
-            interpreter=replace(interpreter, pinning=case.suite.pinning),
+            interpreter=self._interpreter(case, device, variables),
             device=device,
             sources=self.side.sources,
             checkout=self.side.environment.checkout_for(case.suite.checkout),
@@ -183,12 +225,15 @@ class CaseRunner:
             timeout=case.timeout,
             entries=self.run.record.cases,
             watch=self.side.placement.watch(case, device, self.side.plan.runtime),
+            server=server,
+            load_generator=self.servers.load_generators.get(case.suite.name),
         )
 
 
 def _measure(case: Case, context: CaseContext) -> Measurement:
     try:
-        measurement = case.workload.measure(case, context)
+        measure = partial(case.workload.measure, case, context)
+        measurement = context.server.serve(case, measure) if context.server else measure()
     except (BadInput, CheckpointFailure) as failure:
         return Measurement(Status.FAILED, str(failure))
     finally:
@@ -204,6 +249,8 @@ def _part_record(whole: CaseRecord, index: int, reading: Reading) -> CaseRecord:
     part.name = reading.name if whole.name == whole.suite else f"{whole.name}/{reading.name}"
     part.params, part.part_of, part.metrics = whole.params | reading.params, index, reading.metrics
     part.status, part.error, part.details = reading.status, reading.error, {"unread": reading.unread}
+    if reading.work or whole.output:
+        part.output = as_output(reading.work)
     if whole.status.has_failed:
         part.flags = whole.flags | {"incomplete": "the process that reported it has failed"}
     return part
@@ -214,8 +261,11 @@ def _apply_metric_options(record: CaseRecord, suite: Suite) -> None:
         for key, value in suite.file.options_for(name).items():
             if key in Metric.model_fields:
                 setattr(metric, key, None if (key, value) == ("better", "none") else value)
-    if record.output:
-        record.output.rtol = suite.file.options_for(OUTPUT).get("rtol", record.output.rtol)
+    take_work_from_metrics(record)
+    if record.output and (options := suite.file.options_for(OUTPUT)):
+        record.output.rtol = options.get("rtol", record.output.rtol)
+        if options.get("better") == "none":
+            record.output = None
 
 
 def _tidy(out: Path) -> None:

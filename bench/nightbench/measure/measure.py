@@ -23,6 +23,7 @@ from nightbench.measure.own_code.check import witnesses
 from nightbench.measure.own_code.loaded import Witness
 from nightbench.measure.resume import skip_finished
 from nightbench.measure.runs import Runs
+from nightbench.measure.servers import Servers
 from nightbench.measure.sides import Side
 from nightbench.model.run import Run, Status
 from nightbench.model.verdict import IsClear, Verdict
@@ -38,9 +39,9 @@ def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) 
         # After the slow downloads, and before the upload: the GPUs are held for as short a time as can be.
         runtime.console.step(f"Pairs of {sides[0].label} and {sides[1].label}" if runs.purpose else "Machine")
         _name_withheld_variables(sides[-1])
-        with on_the_machine(sides) as placed:
+        with on_the_machine(sides) as placed, closing(Servers(placed)) as servers:
             runs.note_cards(placed)
-            runners = list(map(_runner, runs.opened, witnesses(placed)))
+            runners = [_runner(*both, servers) for both in zip(runs.opened, witnesses(placed), strict=True)]
             if sides[0].plan.request.skip_finished:
                 skip_finished(runs.opened, sides)
             for runner in () if runs.purpose else runners:
@@ -124,11 +125,11 @@ def earlier_runs(runtime: Runtime) -> EarlierRuns:
     return runs
 
 
-def _runner(run: OpenRun, witness: Witness) -> CaseRunner:
+def _runner(run: OpenRun, witness: Witness, servers: Servers) -> CaseRunner:
     side = witness.side
     if side.placement.selection.gpus and not any(tuning.sm_mhz for tuning in side.placement.tunings.values()):
         side = side.placed(usual_clocks=_usual_clocks(run.record, earlier_runs(side.plan.runtime)))
-    return CaseRunner(run, side, witness)
+    return CaseRunner(run, side, witness, servers)
 
 
 def _usual_clocks(run: Run, earlier: EarlierRuns) -> dict[str, float]:

@@ -12,7 +12,8 @@ from nightbench.measure.turns import SECONDS_FOR_STALLS, Turns
 from nightbench.model.run import CaseRecord, Status
 from nightbench.model.verdict import Verdict
 from nightbench.stats.comparison import FAR_WORSE, MOST_PAIRS, MUCH_WORSE
-from nightbench.workloads.base import Case, Measurement
+from nightbench.workloads.base import Case, Measurement, RunJob
+from nightbench.workloads.server import server_key
 
 
 class SharedCase:
@@ -25,8 +26,10 @@ class SharedCase:
             [each for each in side if each.pair is not None and each.part_of is None and each.status.has_run]
             for side in entries
         ]
+        self.server_keys = tuple(server_key(self.case(side)) for side in (0, 1))  # equal in cases that share servers
         self.earlier_pairs = self.pairs  # of a comparison that is resumed
         self.seconds = 0.0  # of its last pair, without the import and the search for stalls
+        self.sweeps_per_start = 0.0  # through the cases of its servers, in the time that starting them takes
         self.why_apart: str | None = None  # once it is known that its sides cannot take turns
         if any(runner.side.environment.interpreter.container for runner in runners):
             self.why_apart = "a process in a container cannot be paused from outside"
@@ -49,8 +52,14 @@ class SharedCase:
         return self.case().workload.only_compiles
 
     @property
+    def has_server(self) -> bool:
+        return any(self.server_keys)
+
+    @property
     def pairs(self) -> int:
-        return len(self._entries[1])
+        """Those that met the same start of its servers count as one."""
+        starts = {entry.server_start for entry in self._entries[1]} - {None}
+        return len(starts or self._entries[1])
 
     @property
     def suspicion(self) -> float:
@@ -77,7 +86,7 @@ class SharedCase:
 
     def measure_pair(self, import_seconds: float, is_first: bool, is_a_glance: bool, is_cold: bool = False) -> None:
         """Short pairs would miss a rare stall. One pair looks for them, and so does the next after each find."""
-        runtime, order = self._runners[1].side.plan.runtime, self._next_order()
+        runtime, order = self._runners[1].side.plan.runtime, self.next_order()
         on_both = not is_cold and (
             last_search_found_stalls(self._entries) or (is_first and not runtime.settings.budget)
         )
@@ -85,12 +94,8 @@ class SharedCase:
         # A second profile tells the cause of a small slowdown from the luck of one process.
         with_evidence = not is_a_glance and self._profiles < (2 if 0 < self.suspicion < FAR_WORSE else 1)
         self._profiles += with_evidence
-        number = 0 if is_first else 1 + max((entry.pair or 0 for side in self._entries for entry in side), default=0)
-        places = self.places if is_first else [len(runner.run.record.cases) for runner in self._runners]
-        attempts = [
-            partial(self._runners[side].attempt, places[side], self.case(side), number, with_evidence, is_cold)
-            for side in order
-        ]
+        number = 0 if is_first else self.next_number()
+        attempts = [partial(self.attempt, side, number, with_evidence, is_cold) for side in order]
         clock = runtime.guard.forks.clock
         is_apart = self.why_apart or self.is_exact
         start, together = clock(), None if is_apart else turns.measure(attempts[0], attempts[1], order[0] == 1)
@@ -111,8 +116,24 @@ class SharedCase:
             if side in turns.brief_sides:
                 entries[0].details["brief"] = True
                 entries[0].flags.pop("drifting", None)  # so few samples drift by chance
-            self._runners[side].store(places[side], entries)
-            self._entries[side].append(entries[0])
+            self.store(side, entries)
+
+    def next_number(self) -> int:
+        return 1 + max((entry.pair or 0 for side in self._entries for entry in side), default=0)
+
+    def _place(self, side: int, number: int | None) -> int:
+        return len(self._runners[side].run.record.cases) if number else self.places[side]
+
+    def attempt(
+        self, side: int, number: int, with_evidence: bool, is_cold: bool, run_in_turns: RunJob | None = None
+    ) -> list[CaseRecord]:
+        place = self._place(side, number)
+        return self._runners[side].attempt(place, self.case(side), number, with_evidence, is_cold, run_in_turns)
+
+    def store(self, side: int, entries: list[CaseRecord]) -> None:
+        """Before anything else is stored in that side's run."""
+        self._runners[side].store(self._place(side, entries[0].pair), entries)
+        self._entries[side].append(entries[0])
 
     def _first_entry(self, side: int) -> CaseRecord:
         """With an output, which the first pairs of a resumed comparison may lack."""
@@ -136,7 +157,7 @@ class SharedCase:
     def record_trails(self) -> None:
         """For `explain`."""
         base, self.has_trails = self._first_entry(0).output, True
-        for side in [1] if base and base.variants else [0, 1]:
+        for side in [] if base and base.work else [1] if base and base.variants else [0, 1]:
             self._record_trail(side)
 
     def _record_trail(self, side: int) -> Measurement:
@@ -146,7 +167,7 @@ class SharedCase:
             evidence.keep_trail((runner.run.folder / log).parent, found.details | {"output": found.output.as_json()})
         return found
 
-    def _next_order(self) -> list[int]:
+    def next_order(self) -> list[int]:
         """The second pair reverses the first, so that a few pairs never agree only because one side always led."""
         is_second = len(self._orders) == 1
         self._orders.append(self._orders[0][::-1] if is_second else random.SystemRandom().sample(range(2), 2))

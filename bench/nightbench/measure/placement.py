@@ -91,11 +91,11 @@ class Placement:
         """Where torch computes on a card that our driver does not see."""
         return self.torch if self.device != "cpu" and not self.selection.gpus else None
 
-    def _cards_for(self, case: Case, device: str) -> Selection:
+    def cards_for(self, case: Case, device: str) -> Selection:
         return _cards_of(case, self.driver) or self.selection if device == "cuda" else Selection()
 
     def variables(self, case: Case, device: str) -> dict[str, str]:
-        cards = self._cards_for(case, device)
+        cards = self.cards_for(case, device)
         if device == "cpu" and self.driver.inventory().gpus:
             return self.driver.variables([])  # it must not wander onto a GPU that it has not locked
         # Some programs cannot read a UUID. Our workers find their card by it.
@@ -109,7 +109,7 @@ class Placement:
 
     def watch(self, case: Case, device: str, runtime: Runtime) -> MachineWatch:
         """Waits until no one else computes on the case's cards, and begins to watch them."""
-        gpus, contained, patience = self._cards_for(case, device).gpus, self.in_container is not None, Patience(runtime)
+        gpus, contained, patience = self.cards_for(case, device).gpus, self.in_container is not None, Patience(runtime)
         usual = self.usual_clocks.get(case.title)
         samplers = [
             GpuSampler(Neighbours(gpu, self.driver, contained), self.tunings.get(gpu, Tuning()), usual, patience)

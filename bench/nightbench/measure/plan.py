@@ -30,7 +30,7 @@ from nightbench.model.run import PackageAt
 from nightbench.specs.documents import is_path
 from nightbench.specs.envspec import EnvSpec, load_envspec, read_spec_file
 from nightbench.workloads.base import Case, Suite
-from nightbench.workloads.placeholders import build_commands
+from nightbench.workloads.placeholders import build_commands, server_of
 from nightbench.workloads.suite import load_cases
 
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
@@ -75,7 +75,7 @@ class Plan:
 
 def _definition(suite: Suite) -> dict[str, object]:
     beside_cases = {"params", "matrix", "timeout", "secrets", "shared_server"}
-    beside_cases |= {key for key in ("cpus", "numa_node") if getattr(suite.file, key) is None}
+    beside_cases |= {key for key in ("cpus", "numa_node", "server") if getattr(suite.file, key, None) is None}
     return suite.file.model_dump(exclude=beside_cases if build_commands(suite) else {*beside_cases, "build"})
 
 
@@ -99,6 +99,11 @@ def make_plan(request: Request, tree: Tree, runtime: Runtime) -> Plan:
         case.workload.check_case(case, has_checkout=bool(case.suite.checkout or (spec and spec.checkout)))
         if case.suite.pinning.cpus and spec and spec.base[0] == "image":
             raise BadInput(f"{case.suite.path}: 'cpus' and 'numa_node' do not reach into the container of {spec.name}")
+        if server_of(case.suite) and spec and spec.base[0] == "image":
+            raise BadInput(
+                f"{case.suite.path}: a [server] cannot be watched inside the container of {spec.name}. "
+                "Run nightbench in that image, with --python"
+            )
     for case in {case.suite.name: case for case in cases if case.workload.parameter_names() is None}.values():
         for text in _near_misses(case):
             runtime.console.warn(text)

@@ -13,6 +13,7 @@ from nightbench.judge.pairs import MOST_FOR_COMPILING, Judged, Need, Pairs
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.own_code.check import OwnCodeCheck
 from nightbench.measure.pairs import SharedCase
+from nightbench.measure.server_pairs import measure_on_new_servers
 from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.model.verdict import IsClear, Outcome, Verdict
 from nightbench.report.verdicts import warnings_for
@@ -21,6 +22,7 @@ from nightbench.stats.comparison import MOST_PAIRS
 _USUAL_PAIRS, _FEWEST_TO_GO = 15, 3  # for a verdict on a suspect
 _PAIRS_OF_A_SUSPECT = 30  # after these it waits its turn, so that one near the margin cannot starve the others
 _MOST_IN_OVERTIME = 20
+_MOST_STARTS_AFTER_A_REGRESSION = 6  # for the sake of a case's other metrics
 _PROGRESS_SECONDS = 10
 
 
@@ -55,6 +57,14 @@ def next_round(waiting: Sequence[SharedCase], seconds_left: float, import_second
             chosen.append(case)
             room -= case.seconds
     return chosen
+
+
+def _by_server(cases: Sequence[SharedCase]) -> list[list[SharedCase]]:
+    """A case without a server is a group of its own."""
+    groups: dict[object, list[SharedCase]] = {}
+    for case in cases:
+        groups.setdefault(case.server_keys if case.has_server else case, []).append(case)
+    return list(groups.values())
 
 
 def _by_title_of_whole(run: Run) -> dict[str, list[CaseRecord]]:
@@ -92,10 +102,10 @@ class Pairing:
         if self._records[1].purpose:
             # Every case gets one pair, whatever the budget. One that a side lacks runs once.
             is_a_glance = len(self._cases) > 1 and self.runtime.settings.budget > 0
-            for index, case in enumerate(self._cases):
-                if any(status.is_unfinished for status in case.statuses()):
-                    self.runtime.console.say(f"[{index + 1}/{len(self._cases)}] {case.case().title}")
-                    self._pair(case, len(self._cases), is_first=True, is_a_glance=is_a_glance)
+            for group in _by_server([c for c in self._cases if any(status.is_unfinished for status in c.statuses())]):
+                for case in group:
+                    self.runtime.console.say(f"[{self._cases.index(case) + 1}/{len(self._cases)}] {case.case().title}")
+                self._pair(group, len(self._cases), is_first=True, is_a_glance=is_a_glance)
             for runner in self.runners:
                 runner.run_unfinished()
         else:  # a swap's first pass ran one side after the other, on cold caches, so it counts as no pair
@@ -105,13 +115,16 @@ class Pairing:
 
     def _pair(
         self,
-        case: SharedCase,
+        group: list[SharedCase],
         of_so_many: int,
         is_first: bool = False,
         is_a_glance: bool = False,
         is_cold: bool = False,
     ) -> None:
-        case.measure_pair(self._forks.seconds_per_generation / of_so_many, is_first, is_a_glance, is_cold)
+        if (case := group[0]).has_server:
+            measure_on_new_servers(group, self.runners, is_first, is_cold)
+        else:
+            case.measure_pair(self._forks.seconds_per_generation / of_so_many, is_first, is_a_glance, is_cold)
         if case.why_apart and case.statuses() == {Status.OK}:
             text = f"{case.case().suite.name}: the sides run one after the other, not in turns,\n  as {case.why_apart}"
             if text not in self._said_apart:
@@ -125,11 +138,11 @@ class Pairing:
         self._assess(self._cases, judge)
         for chosen, is_overtime in self._rounds():
             self._forks.renew()
-            measured, families = list[SharedCase](), self._with_baselines(chosen)
-            for case in families:
-                if is_overtime or not measured or case.seconds < self._seconds_left():
-                    self._pair(case, len(families))
-                    measured.append(case)
+            measured, families = list[SharedCase](), self._with_baselines(self._with_their_servers_cases(chosen))
+            for group in _by_server(families):
+                if is_overtime or not measured or sum(case.seconds for case in group) < self._seconds_left():
+                    self._pair(group, len(families))
+                    measured += group
                     self._show_progress(is_overtime)
             self._own_code.verify()
             self._assess(measured, judge)
@@ -141,7 +154,7 @@ class Pairing:
 
     def _rounds(self) -> Iterator[tuple[list[SharedCase], bool]]:
         """The cases of each round, and whether it lies beyond the budget."""
-        while chosen := next_round(self._below_the_limit(), self._seconds_left(), self._forks.seconds_per_generation):
+        while chosen := next_round(self._affordable(), self._seconds_left(), self._forks.seconds_per_generation):
             yield chosen, False
         for number in range(_MOST_IN_OVERTIME):
             slower = [case for case in self._waiting if self._is_a_gate and case.may_be_much_worse]
@@ -160,11 +173,20 @@ class Pairing:
             self._forks.renew()
             for case in chosen:
                 self.runtime.console.say(f"{case.case().title}: compiling both sides with empty caches")
-                self._pair(case, len(chosen), is_a_glance=True, is_cold=True)
+                self._pair([case], len(chosen), is_a_glance=True, is_cold=True)
             self._assess(chosen, judge)
 
     def _below_the_limit(self) -> list[SharedCase]:
         return [case for case in self._waiting if case.pairs - case.earlier_pairs < MOST_PAIRS]
+
+    def _affordable(self) -> list[SharedCase]:
+        groups, left = _by_server(self._below_the_limit()), self._seconds_left()
+        return [case for group in groups if sum(case.seconds for case in group) < left for case in group]
+
+    def _with_their_servers_cases(self, chosen: list[SharedCase]) -> list[SharedCase]:
+        """A start is dear, so it serves all its cases that are still open."""
+        keys = {case.server_keys for case in chosen if case.has_server}
+        return [*chosen, *(case for case in self._below_the_limit() if case.server_keys in keys)]
 
     def _with_baselines(self, chosen: list[SharedCase]) -> list[SharedCase]:
         """A case that is measured against a baseline needs that baseline measured again, before it."""
@@ -193,7 +215,9 @@ class Pairing:
             case.open = [pairs for metrics in parts for pairs in open_metrics(metrics, judge.is_named)]
             case.has_regressed = any(verdict.verdict is Outcome.REGRESSED for verdict in verdicts)
             case.first_pass = [each.verdict for part in parts for each in part[:1] if not case.pairs]
-            is_clear = not case.open
+            is_clear = not case.open or (
+                case.has_server and case.has_regressed and case.pairs >= _MOST_STARTS_AFTER_A_REGRESSION
+            )
             if self.is_clear:
                 paired = (
                     [e.verdict for e in part if e.pairs and (judge.is_named(e.verdict) or not e.pairs[0].is_cold)]

@@ -9,6 +9,9 @@ EXACT = "exact"  # the basis of a metric that has no noise
 PEAK_MEMORY, HELD_MEMORY, MEMORY_GROWTH = OF_MEMORY = "peak memory", "held memory", "memory growth"
 COMPILE_TIME, CACHED_COMPILE_TIME, TRACING_TIME = OF_COMPILING = "compile time", "compile time (cached)", "tracing time"
 OF_KERNELS = {"registers": "", "spills": "B", "shared memory": "B", "instructions": ""}  # each with its unit
+OF_SERVERS = START_UP, SERVER_MEMORY, SERVER_GPU_MEMORY = "server start-up", "server memory", "server GPU memory"
+THROUGHPUT, FIRST_TOKEN, PER_TOKEN = "throughput", "time to first token", "time per token"
+REQUEST_LATENCY, FAILED_REQUESTS = "request latency", "failed requests"
 _FAMILIES = {name: family[0] for family in (OF_MEMORY, OF_COMPILING) for name in family}
 
 

@@ -26,7 +26,7 @@ _LONG_FIRST_CALL, _LEAST_MILLISECONDS = 100, 10
 # Parameters that leave the measured work as it is.
 _NOT_MEASURED = ("profile", "max_seconds", "num_samples", "machine", "install")
 _NOT_MEASURED_IN_USERS_CODE = {
-    **dict.fromkeys(("command", INGESTED, "pytest-benchmark", "asv", "kernels"), ()),
+    **dict.fromkeys(("command", INGESTED, "pytest-benchmark", "asv", "kernels", "serving"), ()),
     "function": ("profile", "max_seconds"),
 }
 
@@ -111,6 +111,7 @@ class Reading:
     unread: dict[str, str] = field(default_factory=dict)  # by metric, what stood in the place of a number
     status: Status = Status.OK
     error: str | None = None
+    work: dict[str, list[float]] = field(default_factory=dict)  # counts of what was served, one from each repeat
 
 
 class OutputPart(Record):
@@ -131,7 +132,7 @@ class OutputPart(Record):
 
 
 class Output(Record):
-    """The fingerprint of what a process's calls returned."""
+    """The fingerprint of what a process's calls returned. Of a load on a server, it is how much was served."""
 
     calls: dict[str, list[OutputPart]]  # the first; the second, the third and a timed one, where they differ from that
     draws: str = ""  # a checksum of the random generators after the first call, if that has used them
@@ -139,12 +140,20 @@ class Output(Record):
     rtol: float | None = None  # the user's
     variants: list["Output"] = []  # from probes: the same calls run eagerly, and then disturbed
     probe_error: str | None = None
+    work: dict[str, float] = {}  # as in `output tokens`. Then it has no calls
+
+    @classmethod
+    def of_work_in(cls, digest: str) -> Self | None:
+        """Work is so short that its digest holds all of it."""
+        return cls.model_validate_json(digest) if digest.startswith("{") else None
 
     def of(self, call: str) -> list[OutputPart]:
         return self.calls.get(call, self.calls.get("first", []))
 
     @property
     def digest(self) -> str:
+        if self.work:
+            return self.model_dump_json(include={"calls", "work", "rtol"})
         if not any(self.calls.values()):
             return NO_OUTPUT
         calls = [
@@ -185,6 +194,7 @@ class CaseRecord(Record):
     telemetry: dict[str, Any] = {}
     part_of: int | None = None  # the index of the entry whose process reported this one
     pair: int | None = None  # in a comparison, equal in the two entries that were measured side by side
+    server_start: int | None = None  # in a comparison, equal in the pairs that met the same start of the servers
     finished_in: str | None = None  # the run that made --skip-finished skip it
 
     @property

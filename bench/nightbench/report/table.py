@@ -7,11 +7,22 @@ from pathlib import Path
 
 from nightbench.base.console import Console
 from nightbench.base.words import figure
-from nightbench.model.metrics import MEMORY_GROWTH, OF_KERNELS, PEAK_MEMORY
+from nightbench.model.metrics import (
+    FAILED_REQUESTS,
+    FIRST_TOKEN,
+    MEMORY_GROWTH,
+    OF_KERNELS,
+    OF_SERVERS,
+    PEAK_MEMORY,
+    PER_TOKEN,
+    START_UP,
+    THROUGHPUT,
+)
 from nightbench.model.run import CaseRecord, Run, RunStatus, Status, without_repeats
 from nightbench.specs.documents import as_text
 
 _MOST_METRICS = 20
+_OF_A_LOAD = [THROUGHPUT, FIRST_TOKEN, PER_TOKEN, FAILED_REQUESTS]
 Table = tuple[list[str], list[list[str]]]  # its header and its rows
 
 
@@ -53,7 +64,7 @@ def _shown(names: list[str], cases: list[CaseRecord], has_room: bool) -> list[st
     """The main metric, memory, and what the user's own code has measured. Only our workloads have a main one."""
     if cases[0].workload in ("command", "ingest"):
         return names[: _MOST_METRICS if has_room else 1]
-    wanted = {PEAK_MEMORY, *(name for case in cases for name in case.details.get("own_metrics", ()))}
+    wanted = {PEAK_MEMORY, *OF_SERVERS, *(name for case in cases for name in case.details.get("own_metrics", ()))}
     if any(MEMORY_GROWTH in case.metrics and case.metrics[MEMORY_GROWTH].median for case in cases):
         wanted.add(MEMORY_GROWTH)
     return [names[0], *(name for name in names[1:] if name in wanted)][:_MOST_METRICS]
@@ -76,6 +87,9 @@ def _notes(run: Run, folder: Path) -> Iterator[str]:
         title = case.title + variant
         if case.error:
             log = f"\n  log: {folder / case.log}" if case.status.has_failed and case.log is not None else ""
+            if log and (of_server := case.details.get("server_log")):
+                end = case.error.splitlines()[1:] if "server_failed" in case.details else []
+                log = "".join(f"\n  {line}" for line in end) + f"{log}\n  the server's log: {folder / of_server}"
             yield f"{title}: {case.status}: {headline(case)}{log}"
         for flag, reason in case.flags.items():
             yield f"{title}: {flag}: {reason}"
@@ -87,6 +101,10 @@ def _notes(run: Run, folder: Path) -> Iterator[str]:
             yield f"{title}: no speedup, and its output is unchecked: {why}"
         if case.status is Status.OK and (unread := case.details.get("unread")):
             yield f"{title}: not numbers: {', '.join(f'{name} ({text[:40]!r})' for name, text in unread.items())}"
+    for case in {c.details.get("server_log"): c for c in without_repeats(run.cases) if START_UP in c.metrics}.values():
+        if case.workload == "serving":
+            said = ", ".join(f"{name} {_median(case, name)}" for name in OF_SERVERS if name in case.metrics)
+            yield f"{case.suite}{variant}: {said}"
     for suite, mean in run.speedups.items():
         if mean.cases > 1:
             yield f"{suite}{variant}: the geometric mean of {mean.cases} speedups is {mean.geometric_mean:.3f}x"
@@ -101,7 +119,9 @@ def run_label(run: Run, also: Iterable[str] = ()) -> str:
 def show_runs(runs: list[Run], folders: list[Path], console: Console) -> None:
     sweeps = dict(_sweep_tables(runs[0])) if len(runs) == 1 else {}
     compiled = {case.suite for run in runs for case in run.cases if case.is_only_compiled}
-    tables = [table_of(runs, {*sweeps, *compiled}), *itertools.chain(*sweeps.values()), _kernel_table(runs, compiled)]
+    served = {case.suite for run in runs for case in run.cases if case.workload == "serving"}
+    tables = [table_of(runs, {*sweeps, *compiled, *served}), *itertools.chain(*sweeps.values())]
+    tables += [_wide_table(runs, compiled, "kernel", [*OF_KERNELS]), _wide_table(runs, served, "load", _OF_A_LOAD)]
     for header, rows in tables:
         if rows:
             console.line()
@@ -118,17 +138,17 @@ def show_runs(runs: list[Run], folders: list[Path], console: Console) -> None:
             console.line(f"Finish it with `bench --resume {folder}`")
 
 
-def _kernel_table(runs: list[Run], suites: Collection[str]) -> Table:
-    """A row for each kernel. Where variants differ, a cell has both."""
+def _wide_table(runs: list[Run], suites: Collection[str], noun: str, metrics: list[str]) -> Table:
+    """A row for each case, and a column for each metric. Where variants differ, a cell has both."""
     sides = [_by_title(run, {case.suite for case in run.cases}.difference(suites)) for run in runs]
     rows = []
     for key in dict.fromkeys(key for side in sides for key in side):
         cases = [side.get(key) for side in sides]
         if any(not case or case.metrics or case.status is not Status.OK for case in cases):
-            columns = [[_median(case, name) if case else "-" for case in cases] for name in OF_KERNELS]
+            columns = [[_median(case, name) if case else "-" for case in cases] for name in metrics]
             columns.append([case.status if case else "absent" for case in cases])
             rows.append([key[0], *(" -> ".join(dict.fromkeys(cells)) for cells in columns)])
-    return ["kernel", *OF_KERNELS, "status"], rows
+    return [noun, *metrics, "status"], rows
 
 
 def _sweep_cell(case: CaseRecord | None) -> str:

@@ -9,7 +9,7 @@ centres against which neither direction has won that much.
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -36,6 +36,8 @@ _LOOKS = {3: 0.4, 4: 0.2, **dict.fromkeys(range(5, 11), 0.4 / 6)}  # by the numb
 _MOST_SLACK = 0.2  # of the smallest change that matters
 _EXTRA_ERROR = 0.25  # what the rule for large slowdowns may add, as a share of the error rate
 _STEADY = 0.2  # of the smallest change that matters, or its square of a larger change
+# Of each server. Luck that is only good or bad falls against one side in all of four starts once in 256 times.
+_STARTS_FOR_SAME, _STARTS_FOR_A_CHANGE = range(3, 11), range(4, 11)
 _FUTURES, _USUAL_SCATTER = 100, 0.01
 
 
@@ -193,9 +195,9 @@ def large_slowdown(differences: Sequence[float], error_rate: float) -> tuple[flo
     return (mean - reach, mean + reach) if mean > reach else None
 
 
-def judge_pairs(differences: Sequence[float], error_rate: float, min_change: float) -> Finding:
+def judge_pairs(differences: Sequence[float], error_rate: float, min_change: float, evidence: str = "") -> Finding:
     count, change = len(differences), estimate(differences)
-    evidence = "in 1 pair" if count == 1 else f"in {count} pairs"
+    evidence = evidence or ("in 1 pair" if count == 1 else f"in {count} pairs")
     slack = min(standard_error(differences), _MOST_SLACK * math.log1p(min_change))
     finding = from_interval(change, *interval(differences, error_rate), min_change, evidence, slack)
     if finding.verdict is not Outcome.INCONCLUSIVE:
@@ -208,6 +210,25 @@ def judge_pairs(differences: Sequence[float], error_rate: float, min_change: flo
         low, high = min(bounds[0], change), max(bounds[1], change)
         return Finding(Outcome.REGRESSED, f"much worse {evidence}", change, low, high)
     return finding
+
+
+def judge_starts(differences: Sequence[float], error_rate: float, min_change: float) -> Finding:
+    """For one difference from each start of two servers. Starts are dear, so Student's test shares the error rate."""
+    count = len(differences)
+    evidence = f"in {count} start{'' if count == 1 else 's'} of each server"
+    finding = judge_pairs(differences, error_rate / 2, min_change, evidence)
+    if finding.verdict is not Outcome.INCONCLUSIVE:
+        return finding
+
+    def by_student(rate: float, looks: range) -> Iterator[Finding]:
+        if len(first := differences[: looks[-1]]) in looks:
+            reach = t_quantile(rate / 2 / len(looks), len(first) - 1) * statistics.stdev(first) / math.sqrt(len(first))
+            mean = statistics.fmean(first)
+            yield from_interval(mean, mean - reach, mean + reach, min_change, evidence)
+
+    changes = (each for each in by_student(error_rate, _STARTS_FOR_A_CHANGE) if each.verdict.is_news)
+    equal = (each for each in by_student(ERROR_RATE, _STARTS_FOR_SAME) if each.verdict is Outcome.SAME)
+    return next(changes, None) or next(equal, finding)
 
 
 def judge_steady(differences: Sequence[float], error_rate: float, min_change: float) -> Finding | None:

@@ -27,6 +27,7 @@ from nightbench.measure.upload import (
 from nightbench.model.digest import describe
 from nightbench.model.run import Run, RunStatus
 from nightbench.model.series import RunInfo
+from nightbench.model.work import take_work_from_metrics
 from nightbench.report.table import show_runs
 from nightbench.report.values import RUN_KEYS, case_keys, fitting_cases, has_run, run_facts, write_values
 from nightbench.tasks.chain import Call
@@ -204,6 +205,8 @@ def _direct_and_warn(by_file: dict[Path, list[Run]], rules: Sequence[str], call:
     for path, runs in by_file.items():
         cases = [case for run in runs for case in run.cases]
         unused -= set_directions(cases, rules)
+        for case in cases:
+            take_work_from_metrics(case)
         for warning in (warning for run in runs for warning in run.warnings):
             warn(warning)
         names = dict.fromkeys(name for case in cases for name in case.metrics)

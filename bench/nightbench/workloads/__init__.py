@@ -9,6 +9,7 @@ from nightbench.workloads.kernels import KernelsWorkload
 from nightbench.workloads.llama import LlamaWorkload
 from nightbench.workloads.llm_perf import LlmPerfWorkload
 from nightbench.workloads.micro import MicroWorkload
+from nightbench.workloads.serving import ServingWorkload
 from nightbench.workloads.torchbench import TorchBenchDynamoWorkload, TorchBenchWorkload
 
 WORKLOADS: dict[str, Workload] = {
@@ -20,6 +21,7 @@ WORKLOADS: dict[str, Workload] = {
     "torchbench-dynamo": TorchBenchDynamoWorkload(),
     "command": CommandWorkload(),
     "function": FunctionWorkload(),
+    "serving": ServingWorkload(),
     "kernels": KernelsWorkload(),
     "pytest-benchmark": PytestBenchmarkWorkload(),
     "asv": AsvWorkload(),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, field_validator
 
@@ -28,6 +28,10 @@ from nightbench.specs.documents import Model, VariableName, Variables, as_text, 
 from nightbench.specs.envspec import Checkout
 from nightbench.specs.requirements import parse_requirement
 from nightbench.specs.settings import Settings
+
+if TYPE_CHECKING:
+    from nightbench.workloads.load_generator import LoadGenerator
+    from nightbench.workloads.server import Server
 
 Text = Annotated[str, Field(min_length=1)]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
@@ -288,10 +292,18 @@ class CaseContext:
     minds_stops: bool = True  # not where the case's processes stop each other
     is_repeat: bool = False  # a comparison has measured this case before
     run_in_turns: RunJob | None = None  # with the other side of a comparison
+    server: "Server | None" = None
+    load_generator: "LoadGenerator | None" = None
 
     @property
     def python(self) -> str:
         return self.interpreter.python
+
+    def tick(self) -> None:
+        """For whoever waits for the case's process."""
+        self.watch.sample()
+        if self.server:
+            self.server.look()
 
     def with_variables(self, variables: Mapping[str, str]) -> "CaseContext":
         return self.with_interpreter(self.interpreter.with_variables(variables))
@@ -308,7 +320,7 @@ class CaseContext:
             command,
             log=self.log,
             timeout=self.timeout,
-            tick=self.watch.sample,
+            tick=self.tick,
             is_timed=self.minds_stops,
             capture_stdout=keep_stdout,
             log_captured=keep_stdout,
@@ -342,5 +354,9 @@ class CaseContext:
             return Measurement(Status.TIMEOUT, error)
         said = "perhaps for lack of memory" if finished.code == -signal.SIGKILL else finished.last_lines(1)
         error = f"the process {finished.ending}: {said}" if said else f"the process {finished.ending}"
-        ran_out = any(sign in finished.last_lines(3) for sign in ("MemoryError", "CUDA out of memory"))
-        return Measurement(Status.OOM if ran_out else Status.FAILED, error)
+        return Measurement(status_after(finished.last_lines(3)), error)
+
+
+def status_after(last_words: str) -> Status:
+    """Of a process that has failed."""
+    return Status.OOM if any(sign in last_words for sign in ("MemoryError", "CUDA out of memory")) else Status.FAILED

@@ -1,8 +1,6 @@
 """The `command` workload: any program, started from an argument list and never through a shell."""
 
-import os
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -12,7 +10,14 @@ from pydantic import Field, field_validator, model_validator
 from nightbench.specs.documents import ScalarText
 from nightbench.workloads.base import Case, Measurement, Suite, Text
 from nightbench.workloads.outputs import measurement_from_files
-from nightbench.workloads.placeholders import Fill, UsersFile, UsersWorkload, filled_variables, placeholders_in
+from nightbench.workloads.placeholders import (
+    Fill,
+    UsersFile,
+    UsersWorkload,
+    files_named_by,
+    filled_variables,
+    placeholders_in,
+)
 
 if TYPE_CHECKING:
     from nightbench.workloads.base import CaseContext
@@ -77,14 +82,10 @@ class CommandWorkload(UsersWorkload):
         return {}  # `measure` passes them on, with their placeholders filled in
 
     def named_paths(self, case: Case, context: "CaseContext") -> list[Path]:
-        """A word may also be a line for a shell, or a flag with its value."""
         fill = self.filler(case, context, case.params)
-        argv, cwd = list(map(fill, _file(case.suite).run)), _cwd(case, fill)
         variables = context.interpreter.all_variables() | filled_variables(case, fill, context.runtime.driver)
-        words = [*argv, *(part for word in argv for part in re.split(r"""[\s=;&|()'"]+""", word))]
-        words += [shutil.which(argv[0], path=variables.get("PATH")) or ""] if "/" not in argv[0] else []
-        paths = ((cwd / word).resolve() for word in words if word != context.python and os.path.isfile(cwd / word))
-        return [path for path in dict.fromkeys(paths) if not path.is_relative_to(context.out.resolve())]
+        paths = files_named_by(list(map(fill, _file(case.suite).run)), _cwd(case, fill), variables, context.python)
+        return [path for path in paths if not path.is_relative_to(context.out.resolve())]
 
     def measure(self, case: Case, context: "CaseContext") -> Measurement:
         file, fill = _file(case.suite), self.filler(case, context, case.params)

@@ -13,7 +13,14 @@ from nightbench.model.metrics import OUTPUT
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import as_text, validate
 from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, TimedParameters
-from nightbench.workloads.placeholders import BUILT_IN, UsersFile, UsersWorkload, placeholders_in
+from nightbench.workloads.placeholders import (
+    BUILT_IN,
+    UsersFile,
+    UsersWorkload,
+    filled_variables,
+    placeholders_in,
+    placeholders_of_server,
+)
 
 
 class EntryFile(UsersFile):
@@ -96,6 +103,10 @@ class FunctionWorkload(EntryWorkload):
     def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
         file = suite.file_as(FunctionFile)
         _timing(params, where)
+        if shared := placeholders_of_server(suite).intersection(file.baseline):
+            raise BadInput(
+                f"{suite.path}: a case and its baseline share one server, so it cannot use {{{min(shared)}}}"
+            )
         if file.processes:
             params = {"processes": file.processes, **params}  # so it is part of the series, and can be swept or set
             if type(params["processes"]) is not int or params["processes"] < 1:
@@ -107,6 +118,10 @@ class FunctionWorkload(EntryWorkload):
 
     def measure(self, case: Case, context: CaseContext) -> Measurement:
         file = case.suite.file_as(FunctionFile)
+        if context.server:
+            context = context.with_variables(
+                filled_variables(case, self.filler(case, context, case.params), context.runtime.driver)
+            )
         params, baseline = (self.filled(case, context, values) for values in (case.params, file.baseline))
         is_baseline = all(as_text(case.params[key]) == as_text(value) for key, value in file.baseline.items())
         measurement = replace(context, minds_stops=is_baseline).run_worker(

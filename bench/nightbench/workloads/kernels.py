@@ -11,6 +11,7 @@ from nightbench.model.run import Metric, Reading, Status
 from nightbench.specs.documents import validate
 from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, TimedParameters
 from nightbench.workloads.function import EntryWorkload
+from nightbench.workloads.placeholders import server_of
 
 
 class Card(NamedTuple):
@@ -55,6 +56,8 @@ class KernelsWorkload(EntryWorkload):
     reserved_parameters = ("arch", "seed")
 
     def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
+        if server_of(suite):
+            raise BadInput(f"{suite.path}: a `kernels` suite launches nothing, so it takes no [server]")
         _seed(params, where)
         return super().check_params({**params, "arch": _arch(params.get("arch"), where)}, suite, where)
 

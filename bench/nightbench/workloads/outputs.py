@@ -11,6 +11,7 @@ from nightbench.formats.readers.report import add, fail
 from nightbench.formats.readers.tables import parse_quantity
 from nightbench.guard.command import MOST_LOG_BYTES, Finished
 from nightbench.model.run import Metric, Reading, Status
+from nightbench.model.work import as_output
 from nightbench.workloads.base import Measurement
 
 if TYPE_CHECKING:
@@ -43,10 +44,11 @@ def measurement_from_files(
         return Measurement(Status.FAILED, f"it exited 0, but wrote no {expected}{said}")
     whole = _joined([printed, *own] if printed else own)
     if whole.status is not Status.SKIPPED:
-        whole.metrics.setdefault("wall time", Metric(unit="s", better="lower", samples=[finished.seconds]))
-    return Measurement(
-        whole.status, whole.error, whole.metrics, {"unread": whole.unread} if whole.unread else {}, parts
-    )
+        # A client's own time is mostly its start, and the pace at which it was told to send.
+        wall_time = Metric(unit="s", better=None if context.server else "lower", samples=[finished.seconds])
+        whole.metrics.setdefault("wall time", wall_time)
+    details = {"unread": whole.unread} if whole.unread else {}
+    return Measurement(whole.status, whole.error, whole.metrics, details, parts, output=as_output(whole.work))
 
 
 def _read(paths: list[Path], keys: Sequence[str], context: "CaseContext") -> list[Reading]:
@@ -73,6 +75,7 @@ def _joined(readings: list[Reading]) -> Reading:
     problems = [reading for reading in readings if reading.status.has_failed]
     for reading in readings:
         whole.unread |= reading.unread
+        whole.work |= reading.work
         for name, metric in reading.metrics.items():
             samples = (Quantity(sample, metric.unit) for sample in metric.samples)
             try:

@@ -1,19 +1,22 @@
 """The workloads that run the user's own code, and the `{name}` placeholders in their suites."""
 
+import os
 import re
+import shutil
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from nightbench.base.errors import BadInput, suggest
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source
+from nightbench.guard.readiness import Address
 from nightbench.model.driver import Driver
-from nightbench.specs.documents import ScalarText, as_text
+from nightbench.specs.documents import Model, ScalarText, as_text
 from nightbench.workloads.base import Case, CaseContext, Suite, SuiteFile, Workload
 
 # `{name}` is filled in and `{{name}}` gives `{name}`. Other braces, as in JSON or `${HOME}`, are left alone.
@@ -23,9 +26,26 @@ BUILT_IN = ("python", "out", "device", "project", "checkpoint", "checkout")
 Fill = Callable[[str], str]  # fills in a text's placeholders
 
 
+class ServerFile(Model):
+    run: Annotated[list[ScalarText], Field(min_length=1)]
+    ready: str = "tcp://127.0.0.1:{port}"
+    cwd: str = "."
+    timeout: PositiveFloat | None = None  # for getting ready. By default the suite's
+
+
 class UsersFile(SuiteFile):
     build: list[ScalarText] | list[Annotated[list[ScalarText], Field(min_length=1)]] | None = None
+    server: ServerFile | None = None
     shared_server: bool = False
+
+
+def server_of(suite: Suite) -> ServerFile | None:
+    return suite.file.server if isinstance(suite.file, UsersFile) else None
+
+
+def placeholders_of_server(suite: Suite) -> set[str]:
+    server = server_of(suite)
+    return placeholders_in([*server.run, server.ready, server.cwd, *suite.file.env.values()] if server else [])
 
 
 def build_commands(suite: Suite) -> list[list[str]] | None:
@@ -45,6 +65,7 @@ class Places(NamedTuple):
     project: Path
     checkout: Path | None
     sources: Mapping[ModelRef, Source]
+    port: int = 0  # while no server is up
 
 
 def filled_variables(case: Case, fill: Fill, driver: Driver) -> dict[str, str]:
@@ -55,6 +76,15 @@ def filled_variables(case: Case, fill: Fill, driver: Driver) -> dict[str, str]:
 
 def placeholders_in(texts: Iterable[str]) -> set[str]:
     return {found[2] for text in texts for found in _PLACEHOLDER.finditer(text) if found[2]}
+
+
+def files_named_by(argv: Sequence[str], cwd: Path, variables: Mapping[str, str], python: str) -> list[Path]:
+    """A word may also be a line for a shell, or a flag with its value."""
+    words = [*argv, *(part for word in argv for part in re.split(r"""[\s=;&|()'"]+""", word))]
+    words += [shutil.which(argv[0], path=variables.get("PATH")) or ""] if "/" not in argv[0] else []
+    return list(
+        dict.fromkeys((cwd / word).resolve() for word in words if word != python and os.path.isfile(cwd / word))
+    )
 
 
 class UsersWorkload(Workload):
@@ -68,8 +98,14 @@ class UsersWorkload(Workload):
     def named_paths(self, case: Case, context: CaseContext) -> list[Path]:
         """The program, scripts and folders that the suite names, resolved. A module's path stays relative."""
 
+    def _unfilled(self, suite: Suite, params: Mapping[str, object]) -> set[str]:
+        return self.placeholders(suite, params) | placeholders_of_server(suite).difference(params)
+
     def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
-        placeholders = self.placeholders(suite, params)
+        placeholders = self._unfilled(suite, params)
+        if server := server_of(suite):
+            _check_server(server, suite, params)
+            placeholders -= {"port"}
         if others := placeholders_in(chain(*build_commands(suite) or ())) - {"python", "project"}:
             raise BadInput(f"{suite.path}: 'build' takes only {{python}} and {{project}}, not {{{min(others)}}}")
         if any(_INSTALLS.search(" ".join(words)) for words in build_commands(suite) or ()):
@@ -78,21 +114,22 @@ class UsersWorkload(Workload):
                 'Build in place, or use --env with `install = ["."]` in the spec'
             )
         if name := min(placeholders.difference(BUILT_IN), default=None):
-            raise BadInput(f"{suite.path}: unknown placeholder {{{name}}}. {suggest(name, [*BUILT_IN, *params])}")
+            advice = "It needs a [server] table" if name == "port" else suggest(name, [*BUILT_IN, "port", *params])
+            raise BadInput(f"{suite.path}: unknown placeholder {{{name}}}. {advice}")
         if "checkpoint" in placeholders and not isinstance(params.get("model"), str):
             raise BadInput(f"{suite.path}: {{checkpoint}} needs a 'model' parameter")
         return dict(params)
 
     def check_case(self, case: Case, has_checkout: bool) -> None:
-        if not has_checkout and "checkout" in self.placeholders(case.suite, case.params):
+        if not has_checkout and "checkout" in self._unfilled(case.suite, case.params):
             raise BadInput(f"{case.suite.path}: {{checkout}} needs a [checkout] table in the suite or the env spec")
 
     def model(self, case: Case) -> ModelRef | None:
-        return case.model_ref if "checkpoint" in self.placeholders(case.suite, case.params) else None
+        return case.model_ref if "checkpoint" in self._unfilled(case.suite, case.params) else None
 
     def filler(self, case: Case, context: CaseContext, params: Mapping[str, object]) -> Fill:
-        root = context.runtime.settings.root
-        places = Places(context.python, context.out, context.device, root, context.checkout, context.sources)
+        root, port = context.runtime.settings.root, context.server.port if context.server else 0
+        places = Places(context.python, context.out, context.device, root, context.checkout, context.sources, port)
         return self.filler_at(case, places, params)
 
     def filler_at(self, case: Case, places: Places, params: Mapping[str, object]) -> Fill:
@@ -100,7 +137,25 @@ class UsersWorkload(Workload):
         known = places._asdict() | {"checkpoint": model and places.sources[model].pth}
         values = {name: str(known[name]) for name in BUILT_IN if known[name]}
         values |= {name: case.on_own_side(as_text(value)) for name, value in params.items()}
+        if server_of(case.suite):
+            values = {name: with_port(text, places.port) for name, text in ({"port": "{port}"} | values).items()}
         return lambda text: fill_in(case.on_own_side(text), values)
+
+
+def with_port(text: str, port: int) -> str:
+    return _PLACEHOLDER.sub(lambda found: str(port) if found[2] == "port" else found[0], text)
+
+
+def _check_server(server: ServerFile, suite: Suite, params: Mapping[str, object]) -> None:
+    values = {name: as_text(value) for name, value in params.items()}
+    ready, told = (
+        fill_in(server.ready, values),
+        (fill_in(text, values) for text in (*server.run, *suite.file.env.values())),
+    )
+    if not placeholders_in([ready]) - {"port"}:  # an unknown one has a message of its own
+        Address.parse(with_port(ready, 1), f"{suite.path}: [server] 'ready'")
+    if ("port" in placeholders_in([ready])) != ("port" in placeholders_in(told)):
+        raise BadInput(f"{suite.path}: {{port}} belongs both in the server's 'run' (or in [env]) and in its 'ready'")
 
 
 def fill_in(text: str, values: Mapping[str, str]) -> str:

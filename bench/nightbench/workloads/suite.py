@@ -23,12 +23,13 @@ from nightbench.specs.envspec import Checkout, SpecFile
 from nightbench.workloads import WORKLOADS
 from nightbench.workloads.base import Case, Suite, SuiteFile
 from nightbench.workloads.harness import ListedCase, is_unlisted
-from nightbench.workloads.placeholders import placeholders_in
+from nightbench.workloads.placeholders import ServerFile, placeholders_in, server_of
 from nightbench.workloads.torchao import read_torchao_config
 
 MOST_CASES = 100_000
-_GIVEN_TO_CASES = {"params", "matrix", "env", "run", "args", "build"}
+_GIVEN_TO_CASES = {"params", "matrix", "env", "run", "args", "build", "server"}
 _CHECKOUT_KEYS = ("checkout.repo", "checkout.ref")
+_SERVER_KEYS = tuple(f"server.{key}" for key in ServerFile.model_fields)
 
 
 def load_suite(given: str, root: Path) -> Suite:
@@ -76,7 +77,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         json.dumps(parsed, allow_nan=False)
     except (ValueError, TypeError, RecursionError):  # not one TOML value, or a date or NaN, which a run cannot hold
         parsed = value
-    declare_secrets_among({key.strip(): parsed})
+    declare_secrets_among({key.strip().removeprefix("server."): parsed})
     return key.strip(), parsed
 
 
@@ -106,6 +107,8 @@ def load_cases(
 def _takes(suite: Suite, key: str) -> bool:
     if key in _CHECKOUT_KEYS:
         return suite.checkout is not None
+    if key in _SERVER_KEYS:
+        return server_of(suite) is not None
     names = suite.workload.parameter_names()
     return key == "timeout" or names is None or key in names
 
@@ -117,6 +120,10 @@ def _cases_of(suite: Suite, assignments: Mapping[str, Any]) -> list[Case]:
     if changes and suite.checkout:
         checkout = validate(Checkout, suite.checkout.model_dump() | changes, "--set").relative_to(Path.cwd())
         suite = dataclasses.replace(suite, file=suite.file.model_copy(update={"checkout": checkout}))
+    changes = {key.partition(".")[2]: overrides.pop(key) for key in _SERVER_KEYS if key in overrides}
+    if changes and (server := server_of(suite)):
+        server = validate(ServerFile, server.model_dump() | changes, "--set server")
+        suite = dataclasses.replace(suite, file=suite.file.model_copy(update={"server": server}))
     overrides = {**workload.assignments_from_variables(overrides), **overrides}
     exclusions, timeout = matrix.pop("exclude", []), suite.file.timeout
     if "timeout" in overrides and "timeout" not in params | matrix:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.base.errors import BadInput, suggest
-from nightbench.formats.readers import dashboards, flat, harnesses, inference, plain, pytorch
+from nightbench.formats.readers import dashboards, flat, harnesses, inference, plain, pytorch, serving
 from nightbench.formats.readers.documents import looks_like_json, parse_json, text_of
 from nightbench.formats.readers.file_names import FILE_KEY, check_repeats, name_after_file
 from nightbench.formats.readers.report import Malformed, Report
@@ -19,7 +19,9 @@ _JSON_READERS: tuple[Callable[[Any], list[Report] | None], ...] = (
     pytorch.read_torchbench,
     harnesses.read_asv,
     harnesses.read_hyperfine,
-    inference.read_vllm_serve,
+    serving.read_vllm_serve,
+    serving.read_sglang,
+    serving.read_guidellm,
     inference.read_vllm_offline,
     inference.read_llama_bench,
     dashboards.read_bencher,

@@ -1,27 +1,16 @@
-"""The files of inference benchmarks: vLLM's three, llama.cpp's llama-bench, and optimum-benchmark."""
+"""The files of inference benchmarks: vLLM's offline two, llama.cpp's llama-bench, and optimum-benchmark."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from nightbench.formats.readers.documents import objects_with
-from nightbench.formats.readers.report import Report, add, fail, moment, name_in, number, setting_text, text
+from nightbench.formats.readers.report import Report, add, fail, moment, name_in, setting_text, text
 from nightbench.formats.readers.rows import without_summaries
 from nightbench.formats.readers.tables import Table
 from nightbench.model.run import Reading
 from nightbench.model.units import direction_of
 
-_SERVE_UNITS = {
-    "request_throughput": "req/s",
-    "request_goodput": "req/s",
-    "output_throughput": "tok/s",
-    "total_token_throughput": "tok/s",
-    "max_output_tokens_per_s": "tok/s",
-    "duration": "s",
-}
-_SERVE_LATENCY = re.compile(r"(mean|median|std|p[\d.]+)_\w+_ms")
-_RAMP_UP = ("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps")
-_SERVE_LOAD = ("request_rate", "max_concurrency", "burstiness", *_RAMP_UP)
 _THROUGHPUT_UNITS = {"elapsed_time": "s", "requests_per_second": "req/s", "tokens_per_second": "tok/s"}
 _LLAMA_KEYS = ("model_filename", "n_prompt", "n_gen", "avg_ts")
 _LLAMA_NO_SETTING = re.compile(
@@ -34,37 +23,6 @@ _LLAMA_SETTINGS = re.compile(
 )
 _OFF = ("", "0", "0x0", "none", "auto", "false", "null")
 _OPTIMUM_GROUPS = ("latency", "memory", "energy", "throughput", "efficiency")
-
-
-def read_vllm_serve(document: Any) -> list[Report] | None:
-    if not (results := objects_with(document, "model_id", "num_prompts", "completed")):
-        return None
-    report = Report("vllm-serve")
-    for result in results:
-        load = {key: setting_text(result[key]) for key in _SERVE_LOAD if result.get(key) is not None}
-        shown = "".join(f",{key}={value}" for key, value in load.items() if (key, value) != ("burstiness", "1"))
-        figures = [key for key in _SERVE_UNITS if key in result] + sorted(filter(_SERVE_LATENCY.fullmatch, result))
-        # The backend, the label and `--metadata`. The prompts' length is not written, but follows from the totals.
-        labels = {key: result[key] for key in result.keys() - {"date", *load, *figures} if isinstance(result[key], str)}
-        if (tokens := number(result.get("total_input_tokens"))) and (completed := number(result["completed"])):
-            labels["input_len"] = setting_text(f"{tokens / completed:.2g}")
-        params = {"num_prompts": setting_text(result["num_prompts"])}
-        _add_served(report.reading_of(name_in(result, "model_id") + shown, params, labels), result, figures)
-    return [report]
-
-
-def _add_served(reading: Reading, result: dict[str, Any], figures: list[str]) -> None:
-    """The requests that did complete had the server to themselves, so their figures would read as an improvement."""
-    asked, completed = number(result["num_prompts"]), number(result["completed"])
-    if asked is None or completed is None:
-        fail(reading, "it does not say how many requests completed")
-    elif lost := max(asked - completed, number(result.get("failed")) or 0):
-        cause = next(filter(None, map(text, result.get("errors") or ())), "").rpartition("\n")[2][:300]
-        count = f"{lost:.0f} of {asked:.0f} requests failed, and {completed:.0f} completed"
-        fail(reading, count + (cause and f": {cause}"))
-    else:
-        for key in (key for key in figures if result[key] is not None):
-            add(reading, key, [result[key]], _SERVE_UNITS.get(key))
 
 
 def read_vllm_offline(document: Any) -> list[Report] | None:

@@ -131,6 +131,8 @@ class Tracer:
         target, processes = self.target, self._processes(run)
         works = _works(run, target) and all(case.status is Status.OK for case in processes)
         if target.verdict is Outcome.REGRESSED:
+            if own and own.doubt is Doubt.NOT_COMPARABLE:
+                return Mark.SKIPPED, own.reason
             if own and own.head is not None and works:
                 return _nearer_end(own, target)[0], f"{own.head:.4g} against {own.base:.4g} {own.unit}"
         elif target.verdict is Outcome.CHANGED:

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from nightbench.base.words import counted
+from nightbench.base.words import counted, figure
 from nightbench.model.run import Output, OutputPart
+from nightbench.model.work import tolerance_of
 
 ENOUGH_SAMPLES, MOST_SAMPLES = 5, 8
 # By their number: how many times the largest gap between some samples a further one must be away. Chance alone takes
@@ -102,6 +103,13 @@ def _gap(old: OutputPart, new: OutputPart, name: str, rtol: float | None) -> Gap
     return Gap((whole, abs(sizes[1] - sizes[0]) / size, worst, worst if is_lone else 0.0), limits, text, old.count)
 
 
+def _gap_in_work(name: str, old: float, new: float, rtol: float | None) -> Gap:
+    """The error is a share of the smaller count, so that a tenth is as far off as ten times as much."""
+    error = abs(new - old) / (min(abs(old), abs(new)) or 1)
+    text = f"the work differs: {name} are {figure(new)} instead of {figure(old)}"
+    return Gap((error, 0.0, 0.0, 0.0), (tolerance_of(name) if rtol is None else rtol, 1.0, 1.0, 1.0), text)
+
+
 def _place(part: OutputPart, block: int, blocks: int) -> str:
     if not (shape := part.shape):
         return f" in its part {block + 1} of {blocks},"
@@ -111,6 +119,8 @@ def _place(part: OutputPart, block: int, blocks: int) -> str:
 
 
 def _gaps(base: Output, head: Output, calls: Sequence[str], rtol: float | None) -> Iterator[tuple[object, Gap]]:
+    for name in (name for name in base.work if name in head.work):
+        yield name, _gap_in_work(name, base.work[name], head.work[name], rtol)
     for call in calls:
         before, after = base.of(call), head.of(call)
         if (old := [part.name for part in before]) != (new := [part.name for part in after]):
@@ -162,7 +172,7 @@ def weigh(bases: Sequence[Output], head: Output, samples: Sequence[Output]) -> W
             return Fit.SCATTERED
         return Fit.BEYOND if max(times) > _FACTORS.get(min(len(samples), ENOUGH_SAMPLES), math.inf) else Fit.UNSURE
 
-    worst = max(over, key=fit)
+    worst = max(over, key=lambda key: (fit(key), over[key].errors[0] if head.work else 0))
     hidden = sum(gap.values for key, gap in nearest.items() if _FACTORS[ENOUGH_SAMPLES] * spread(key)[0] >= _BLIND)
     is_blind = 2 * hidden >= sum(gap.values for gap in nearest.values())
     error = over[worst].errors[0]
@@ -179,6 +189,8 @@ def describe_same(found: Weighed, outputs: Sequence[Output], what_varies: str, e
         text = f"within the tolerance, by {share(found.error)}, {evidence}" if found.error else f"equal {evidence}"
     else:
         text = f"{found.text}, which is no more than {what_varies}"
+    if work := next((output.work for output in reversed(outputs) if output.work), None):
+        text += f" ({', '.join(f'{name}: {figure(count)}' for name, count in work.items())})"
     if not all(map(is_still, outputs)):
         text += "; its calls differ, so only the first three are compared"
     if unread := list(dict.fromkeys(name for output in outputs for name in output.unread)):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nightbench.base.words import counted
-from nightbench.judge.outputs.gaps import MOST_SAMPLES, Fit, Weighed, draws_differ, weigh
+from nightbench.judge.outputs.gaps import MOST_SAMPLES, Fit, Weighed, distinct, draws_differ, weigh
 from nightbench.judge.outputs.sides import OTHER_DRAWS, changed, concluded, suspected
 from nightbench.judge.shifts import Line
 from nightbench.model.incident import Change, Kind
@@ -130,6 +130,25 @@ def judge_outputs(line: Line, read: ReadOutput, mended: float = 0) -> tuple[Verd
         return suspected(blank, found, f"{why}. `compare` would settle it"), []
     evidence = f"in {counted(len(newest.members), 'run')}"
     return concluded(blank, found, newest.outputs[-1:], "it varies from run to run", evidence), []
+
+
+def with_equal_work(line: Line) -> Line | None:
+    """Without the runs whose work was other than the newest run's. None for a case that counts no work."""
+    points = _with_outputs([*line.baseline, *line.points])
+    if not (points and Output.of_work_in(points[-1].output)):
+        return None
+    if not (judged := level_of(points, lambda _, digest: Output.of_work_in(digest))):
+        return None
+    level, works = judged[0], {digest: Output.of_work_in(digest) for digest in {point.output for point in points}}
+    members = {member.point.output for member in level.members}
+    outputs, samples = distinct(level.outputs), level.outputs[-MOST_SAMPLES:] if level.members[1:] else level.witnesses
+    other = {
+        d
+        for d, work in works.items()
+        if work and d not in members and weigh(outputs, work, samples).fit > Fit.SCATTERED
+    }
+    own, baseline = ([point for point in each if point.output not in other] for each in (line.points, line.baseline))
+    return replace(line, points=own, baseline=baseline)
 
 
 def first_back(change: Change, line: Line, read: ReadOutput) -> Point | None:

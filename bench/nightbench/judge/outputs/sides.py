@@ -8,6 +8,7 @@ from nightbench.judge.outputs.gaps import ENOUGH_SAMPLES, Fit, Weighed, describe
 from nightbench.judge.pairs import Judged, Need
 from nightbench.model.run import Output
 from nightbench.model.verdict import Doubt, Outcome, Verdict
+from nightbench.model.work import TOLERANCE
 
 _FEWEST_PROCESSES, _MOST_PAIRS = 3, 10
 OTHER_DRAWS = "it draws other random numbers"
@@ -44,7 +45,7 @@ def judge_in_pairs(blank: Verdict, bases: Sequence[Output], heads: Sequence[Outp
         return Judged(suspected(blank, found, doubt), need=Need.PAIR if count < _MOST_PAIRS else None)
     probed = next((base for base in bases if base.variants or base.probe_error), bases[0])
     is_random = draws_differ(bases[0], head)
-    if not is_random and (head.rtol is not None or found.error is None):
+    if not is_random and (head.rtol is not None or found.error is None or head.work):
         return Judged(changed(blank, found))
     if probed.probe_error:
         why = f"{OTHER_DRAWS}, and a probe failed: {probed.probe_error}"
@@ -70,6 +71,16 @@ def judge_stored(blank: Verdict, bases: Sequence[Output], head: Output, is_same_
     if len(bases) > 1 or is_same_build:
         return suspected(blank, found, "it varies by itself. Measuring both in pairs (--suite) would settle it")
     return changed(blank, found, "one run of the base cannot show whether it varies by itself")
+
+
+def beside_work(verdict: Verdict, of_work: Verdict) -> Verdict:
+    """The verdict on a figure, given that on the work. Even work that varies by itself may account for a gain."""
+    if of_work.verdict is Outcome.CHANGED:
+        unknown = replace(verdict, ratio=None, interval=None, since=None)
+        return unknown.held_back(f"not comparable: {of_work.reason}", Doubt.NOT_COMPARABLE)
+    if verdict.verdict is Outcome.IMPROVED and (of_work.difference or 0) > TOLERANCE:
+        return verdict.held_back(f"it looks better, but {of_work.reason}", Doubt.OTHER_OUTPUT)
+    return verdict
 
 
 def without_gains(verdicts: Sequence[Verdict]) -> list[Verdict]:

@@ -6,7 +6,7 @@ from nightbench.base.errors import BadInput
 from nightbench.measure.own_code import builds, imports
 from nightbench.measure.own_code.differences import Differences, modules_of, packages_built_by
 from nightbench.measure.own_code.loaded import Witness
-from nightbench.measure.own_code.servers import Servers
+from nightbench.measure.own_code.servers import SharedServers
 from nightbench.measure.sides import Side
 from nightbench.model.verdict import differing_packages
 from nightbench.workloads.placeholders import UsersWorkload, build_commands
@@ -30,7 +30,7 @@ class OwnCodeCheck:
     """Make it before the first case runs."""
 
     def __init__(self, both: Sequence[Witness]) -> None:
-        self._differences, self._servers, self._is_done = Differences(both), Servers(both[1].side), False
+        self._differences, self._servers, self._is_done = Differences(both), SharedServers(both[1].side), False
         for witness in self._differences.copies:
             builds.mark_sources_unread(witness.side)
 

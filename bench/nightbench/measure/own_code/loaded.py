@@ -2,12 +2,16 @@
 
 import filecmp
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
+import psutil
 from packaging.requirements import Requirement
 
 from nightbench.base.launch import PACKAGE
+from nightbench.envs.environment import Interpreter
 from nightbench.envs.jobs import STARTUP
 from nightbench.envs.trees import Tree, is_compiled, is_part_of, is_version_file
 from nightbench.measure.sides import Side
@@ -15,8 +19,10 @@ from nightbench.measure.source import fingerprint
 from nightbench.model.run import CodeRecord
 from nightbench.workloads.base import Case, CaseContext
 from nightbench.workloads.placeholders import UsersWorkload
+from nightbench.workloads.server import Server
 
 _BENCHMARK_FOLDERS = ("bench", "perf", "test", "suite")  # parts of their names
+Role = Literal["case", "server"]
 
 
 @dataclass
@@ -37,8 +43,8 @@ class Loaded:
         modules = ((path, name.replace(".", "/")) for path, name in self.modules.items() if path.endswith(".py"))
         return {f"{name}/__init__.py" if path.endswith("/__init__.py") else f"{name}.py" for path, name in modules}
 
-    def read(self, report: Path) -> None:
-        lines = [[*line.split("\t", 2), "", ""][:3] for line in os.fsdecode(report.read_bytes()).splitlines()]
+    def read(self, report: str) -> None:
+        lines = [[*line.split("\t", 2), "", ""][:3] for line in report.splitlines()]
         self.was_watched = bool(lines) and all(kind != "unwatched" for kind, _, _ in lines)
         for kind, name, path in lines:
             if not path or path.startswith(str(PACKAGE)) or name == "sitecustomize":
@@ -77,39 +83,63 @@ class Witness:
     def watching(self, case: Case, context: CaseContext) -> CaseContext:
         if not isinstance(case.workload, UsersWorkload):
             return context
-        (report := self._report()).write_bytes(b"")
+        return context.with_interpreter(self._watched(case, context.interpreter, "case", context.is_repeat))
+
+    def watching_server(self, case: Case, interpreter: Interpreter, is_repeat: bool) -> Interpreter:
+        return self._watched(case, interpreter, "server", is_repeat)
+
+    def _watched(self, case: Case, interpreter: Interpreter, role: Role, is_repeat: bool) -> Interpreter:
+        (report := self._report(role)).write_bytes(b"")
         settings: dict[str, list[object]] = {
             "REPORT": [report],
-            "MODULES": [] if self._knows(case, context) else ["yes"],
+            "MODULES": [] if self._knows(case, is_repeat) else [role],
         }
         if self.takes_own_code:
             asked_for = (Requirement(line).name.replace("-", "_") for line in case.suite.file.packages)
             settings |= {"TOP": [self.tree.top.resolve()], "TREE": [self.tree.working.resolve()]}
             settings |= {"FOLDERS": [folder.resolve() for folder in self.tree.import_folders]}
             settings |= {"SUITE": [case.suite.folder.resolve()], "LEFT_ALONE": [*self.left_alone, *asked_for]}
-            settings["ACCESSES"] = [] if context.is_repeat else ["yes"]
+            settings["ACCESSES"] = [] if is_repeat else ["yes"]
         variables = {f"NIGHTBENCH_CODE_{name}": "\n".join(map(str, values)) for name, values in settings.items()}
-        return context.with_interpreter(context.interpreter.with_variables(variables).starting_with(STARTUP))
+        return interpreter.with_variables(variables).starting_with(STARTUP)
 
-    def _knows(self, case: Case, context: CaseContext) -> bool:
+    def _knows(self, case: Case, is_repeat: bool) -> bool:
         """Later pairs load what the first did, and listing that would be a good part of their time."""
-        return context.is_repeat and case.title in self._records
+        return is_repeat and case.title in self._records
 
-    def _report(self) -> Path:
-        return self.side.plan.runtime.guard.scratch / f"loaded-{id(self)}"
+    def _report(self, role: Role) -> Path:
+        return self.side.plan.runtime.guard.scratch / f"loaded-{id(self)}-{role}"
+
+    def _reported(self, role: Role) -> str:
+        return os.fsdecode(self._report(role).read_bytes())
+
+    def _reported_of(self, server: Server) -> str:
+        """A server lives on, so its libraries are read from outside."""
+        report = self._reported("server")
+        is_silent = not report
+        for process in server.processes():
+            with suppress(psutil.Error, OSError, AttributeError):  # macOS does not list them
+                report += "unwatched\n" if is_silent and "python" in os.path.basename(process.exe()) else ""
+                maps = process.memory_maps(grouped=False)
+                report += "".join(f"library\t\t{m.path}\n" for m in maps if "x" in m.perms and m.path[:1] == "/")
+        return report
 
     def record(self, case: Case, context: CaseContext) -> CodeRecord | None:
         """After the case has run."""
         if not isinstance(case.workload, UsersWorkload):
             return None
-        if self._knows(case, context):
+        if self._knows(case, context.is_repeat):
             return self._records[case.title]
         self.loaded[case.title] = loaded = Loaded(case.workload.named_paths(case, context))
-        loaded.read(self._report())
-        self.side.imported.update(loaded.files_by_module())
+        loaded.read(report := self._reported("case"))
         top = self.tree.top.resolve()
         own = {path for path in loaded.files if is_part_of(path, top)}
         benchmark = {self.name_of(path): fingerprint(path) for path in sorted(self._benchmark_files(loaded, own))}
+        if context.server:  # it is what is measured, and no part of the benchmark
+            loaded.named += context.server.named
+            loaded.read(report + self._reported_of(context.server))
+            own = {path for path in loaded.files if is_part_of(path, top)}
+        self.side.imported.update(loaded.files_by_module())
         borrowed = set(map(str, loaded.borrowed))
         origins = {
             name: self.name_of(Path(path))
@@ -124,7 +154,7 @@ class Witness:
 
     def explain_failure(self, case: Case) -> None:
         if self.takes_own_code and isinstance(case.workload, UsersWorkload):
-            (loaded := Loaded([])).read(self._report())
+            (loaded := Loaded([])).read(self._reported("case"))
             for name in sorted(loaded.replaced):
                 self.side.plan.runtime.console.warn(
                     f"{name} came from the project. If you mean the installed one, list it in the suite's `packages`"

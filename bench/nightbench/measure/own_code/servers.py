@@ -14,7 +14,7 @@ from nightbench.measure.sides import Side
 from nightbench.workloads.placeholders import UsersFile
 
 
-class Servers:
+class SharedServers:
     """Make it before the first case runs."""
 
     def __init__(self, side: Side) -> None:
@@ -38,8 +38,8 @@ class Servers:
         for pid in sorted(filter(None, servers)):
             if path := _project_file_of(pid, self._tree):
                 yield (
-                    f"one server (pid {pid}) runs {path} for both sides. Start it from the suite's own set-up or "
-                    "command. If it is no part of what you compare, write `shared_server = true` in the suite"
+                    f"one server (pid {pid}) runs {path} for both sides. Move it into a [server] table of the "
+                    "suite. If it is no part of what you compare, write `shared_server = true` in the suite"
                 )
 
 

@@ -62,11 +62,26 @@ def _file_of(module: object) -> str:
     return path if isinstance(path, str) and os.path.isabs(path) else ""
 
 
+def _lines_of(names: "list[str]") -> list[str]:
+    paths = ((name, _file_of(sys.modules.get(name))) for name in names)
+    return [f"module\t{name}\t{path}" for name, path in paths if path and not _is_standard(path)]
+
+
+class Imports:
+    """An audit hook that reports modules as they come. A server is killed, and so reports nothing at its end."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def __call__(self, event: str, arguments: "tuple[object, ...]") -> None:
+        if len(sys.modules) != len(self._seen):
+            earlier, self._seen = self._seen, set(sys.modules)
+            if lines := _lines_of(list(self._seen - earlier)):
+                _report(lines)
+
+
 def _report_all() -> None:
-    lines = []
-    for name, module in list(sys.modules.items()):
-        if (path := _file_of(module)) and not _is_standard(path):
-            lines.append(f"module\t{name}\t{path}")
+    lines = _lines_of(list(sys.modules))
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps", "rb") as maps:
             libraries = {line[line.index(b"/") : -1] for line in maps if b" r-x" in line and b"/" in line}
@@ -152,7 +167,9 @@ def _watch() -> "OwnCode | None":
     sys.nightbench_watches = True  # type: ignore[attr-defined]
     script = sys.argv[0] if getattr(sys, "argv", None) and os.path.isfile(sys.argv[0]) else ""
     _report([f"program\t\t{script and os.path.abspath(script)}"])
-    if _setting("MODULES"):
+    if _setting("MODULES") == ["server"]:
+        sys.addaudithook(Imports())
+    elif _setting("MODULES"):
         atexit.register(_report_all)
     if _setting("ACCESSES"):
         sys.addaudithook(Accesses())

@@ -1,0 +1,95 @@
+"""Decides which servers are up: one for each side where both fit, and only the one that is asked is awake."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nightbench.measure.sides import Side
+from nightbench.workloads.base import Case
+from nightbench.workloads.load_generator import LoadGenerator
+from nightbench.workloads.placeholders import placeholders_in
+from nightbench.workloads.server import Server, server_key
+from nightbench.workloads.serving import ServingWorkload
+
+# Beside the other side's server it may wait for a lock for ever. After so long it is tried alone.
+_TIMES_THE_OTHER, _SPARE_SECONDS = 3, 10
+
+
+class Servers:
+    """Of all sides. A side is known by its run's folder."""
+
+    def __init__(self, sides: Sequence[Side] = ()) -> None:
+        self.load_generators = {  # by suite, from the first side that has it
+            case.suite.name: _load_generator(side, case)
+            for side in reversed(sides)
+            for case in side.plan.runnable
+            if isinstance(case.workload, ServingWorkload)
+        }
+        self._up: dict[Path, Server] = {}
+        self._broken: set[tuple[Path, object]] = set()  # sides and keys whose last start failed with nothing beside it
+        self._apart: dict[object, str] = {}  # by key, why the sides' servers cannot both be up
+        self.start_seconds = 0.0  # of all starts so far
+
+    def why_apart(self, case: Case) -> str | None:
+        return self._apart.get(server_key(case))
+
+    def is_up(self, side: Path) -> bool:
+        return side in self._up
+
+    def for_case(self, side: Path, case: Case, new_server: Callable[[], Server]) -> Server | None:
+        """The case's server, which is ready or has a `failure`. None if the case needs none."""
+        key = server_key(case)
+        for place, server in list(self._up.items()):
+            if server.failure or (place == side and server.key != key):
+                self._up.pop(place).stop()
+            elif place != side:
+                server.suspend()
+        if key and side not in self._up:
+            self._start(side, key, new_server)
+        elif key:
+            self._up[side].resume()
+        return self._up.get(side)
+
+    def _start(self, side: Path, key: object, new_server: Callable[[], Server]) -> None:
+        other, refusal = next(iter(self._up.values()), None), None
+        if other and not other.leaves_room_for_another:
+            self._apart.setdefault(key, "both servers do not fit in memory")
+        if other and key not in self._apart:
+            server = self._started(side, new_server(), _TIMES_THE_OTHER * other.start_seconds + _SPARE_SECONDS)
+            if not server.failure or (side, key) in self._broken:
+                return
+            refusal = str(server.failure.error).partition("\n")[0][:200]
+        self.stop()
+        if self._started(side, new_server()).failure:
+            self._broken.add((side, key))
+        elif refusal:
+            self._apart[key] = f"the second server does not start beside the first ({refusal})"
+
+    def _started(self, side: Path, server: Server, most_seconds: float = float("inf")) -> Server:
+        self._up[side] = server
+        server.start(min(server.patience, most_seconds))
+        self.start_seconds += server.start_seconds
+        return server
+
+    def makes_room_for(self, server: Server) -> bool:
+        """After a case. If the other side's server may have cost this one its life, the two alternate from now on."""
+        if was_crowded := len(self._up) > 1 and server.may_have_lacked_memory:
+            self._apart[server.key] = "a server runs out of memory while both are up"
+            self.stop()
+        return was_crowded
+
+    def stop(self) -> None:
+        while self._up:
+            self._up.popitem()[1].stop()
+
+    def close(self) -> None:
+        self.stop()
+        for generator in self.load_generators.values():
+            generator.close()
+
+
+def _load_generator(side: Side, case: Case) -> LoadGenerator:
+    """Of the suite's variables, it gets those that are the same for all cases."""
+    variables = {name: text for name, text in case.workload.variables(case).items() if not placeholders_in([text])}
+    interpreter = side.environment.interpreter.with_secrets(case.suite.file.secrets).with_variables(variables)
+    return LoadGenerator(replace(interpreter, pinning=case.suite.pinning))
