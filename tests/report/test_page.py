@@ -226,6 +226,27 @@ def test_a_sweep_has_a_line_for_each_implementation(page, report):
 
 
 @pytest.mark.in_process
+def test_a_sweep_of_loads_shows_latency_against_throughput(page, project):
+    loads = {"inf": (90, 50, 900), 0.25: (20, 10, 100), 0.5: (40, 12, 120)}
+    keys, known = (
+        ("output_throughput", "median_tpot_ms", "p99_ttft_ms"),
+        {"model_id": "m", "num_prompts": 9, "completed": 9},
+    )
+    results = [known | {"request_rate": rate} | dict(zip(keys, values, strict=True)) for rate, values in loads.items()]
+    project.invoke("ingest", "--path", project.write("vllm.json", json.dumps(results))).expect(0)
+    open_case(page, written(project), "vllm-serve/m,request_rate=inf")
+    follow(page, "the sweep of vllm-serve")
+    assert len(texts(page, "#latency .mark")) == 3
+    assert texts(page, "#values td:first-child") == ["0.25", "0.5", "inf"]
+    follow_keys(page, "#latency", "Home", "ArrowRight")
+    assert texts(page, ".readout")[0] == "vllm-serve/m,request_rate=0.5: 12 ms at 40 tok/s"
+    page.get_by_role("button", name="p99_ttft_ms").click()
+    page.get_by_role("heading", name="p99_ttft_ms (ms) against output_throughput (tok/s)").wait_for()
+    follow_keys(page, "#latency", "End")
+    assert texts(page, ".readout")[0].endswith("inf: 900 ms at 90 tok/s")
+
+
+@pytest.mark.in_process
 def test_a_store_of_comparisons_alone_shows_their_pairs_intervals_and_causes(page, project):
     store_comparison(project.results)
     follow(load(page, written(project)), "nightly at")

@@ -4,10 +4,13 @@ import { choices, link } from "./address.js";
 import { chartWithReadout, legendEntry } from "./chart.js";
 import { hasFailed, metricsOf, ownPoints, report, seriesOf } from "./data.js";
 import { cells, distinct, el, groupedBy, heading, section, table } from "./dom.js";
-import { extent } from "./scales.js";
+import { extent, numberTicks } from "./scales.js";
 import { amount, counted, dayOf, metricTitle } from "./words.js";
 
 const ONE_NIGHT = 6 * 3600;
+// The first that a suite has is taken.
+const THROUGHPUTS = [/^(output[_ ])?throughput$/i, /throughput/i, /\b(tok(en)?s?|req(uest)?s?)(\/| per )s|\b[qr]ps\b/i];
+const LATENCIES = [/^(time per token|median_tpot_ms)$/, /latency|ttft|tpot|itl|time (to|per) |\bp\d\d/i];
 
 function casesOf(suite) {
   return report.cases.filter((one) => one.suite === suite);
@@ -25,6 +28,18 @@ function areNumbers(texts) {
   return texts.every((text) => text.trim() && Number.isFinite(Number(text)));
 }
 
+/** A load generator writes `inf` for a rate without a limit. */
+function areLevels(texts) {
+  return areNumbers(texts.filter((text) => text !== "inf"));
+}
+
+function inOrder(texts) {
+  const level = (text) => (text === "inf" ? Infinity : Number(text));
+  return texts.toSorted(
+    areLevels(texts) ? (a, b) => level(a) - level(b) : (a, b) => a.localeCompare(b, "en", { numeric: true }),
+  );
+}
+
 function varying(cases) {
   const names = distinct(cases.flatMap((one) => one.params.map(([name]) => name)));
   return names.filter((name) => valuesOf(cases, name).length > 1);
@@ -34,8 +49,8 @@ function varying(cases) {
 export function sweepAxes(suite) {
   const cases = casesOf(suite);
   const axes = varying(cases).map((name) => ({ name, values: valuesOf(cases, name) }));
-  const drawable = axes.filter(({ values }) => areNumbers(values) || axes.length > 1);
-  drawable.sort((a, b) => areNumbers(b.values) - areNumbers(a.values) || b.values.length - a.values.length);
+  const drawable = axes.filter(({ values }) => areLevels(values) || axes.length > 1);
+  drawable.sort((a, b) => areLevels(b.values) - areLevels(a.values) || b.values.length - a.values.length);
   return drawable.map(({ name }) => name);
 }
 
@@ -88,13 +103,76 @@ function sweepLines(points, axis) {
   }));
 }
 
-function sweepChart(found, axis, address) {
-  const texts = valuesOf(
-    found.map((point) => point.one),
-    axis,
+function levelsOf(points, axis) {
+  return inOrder(
+    valuesOf(
+      points.map((point) => point.one),
+      axis,
+    ),
   );
+}
+
+function legendOf(lines) {
+  return el(
+    "p.legend",
+    {},
+    lines.map((line) => legendEntry(line.name, line.colour)),
+  );
+}
+
+function firstMatching(series, patterns) {
+  const fits = (pattern, one) =>
+    pattern.test(one.metric.replaceAll("_", " ")) || pattern.test(one.metric) || pattern.test(one.unit);
+  return patterns.flatMap((pattern) => series.filter((one) => fits(pattern, one)))[0];
+}
+
+/** What each load costs in latency, and brings in throughput. The chosen metric is drawn if it is a latency. */
+function latencyChart(cases, setting, axis, chosen) {
+  const series = cases
+    .flatMap((one) => one.lines.filter((line) => line.setting === setting))
+    .flatMap((line) => line.series);
+  const costs = series.filter((one) => one.better !== "higher");
+  const rate = firstMatching(
+    series.filter((one) => one.better === "higher"),
+    THROUGHPUTS,
+  );
+  const latency =
+    firstMatching(
+      costs.filter((one) => one.metric === chosen),
+      LATENCIES,
+    ) ?? firstMatching(costs, LATENCIES);
+  if (!(rate && latency)) return null;
+  const measured = ({ metric, unit }) =>
+    newestPoints(cases, setting, metric).filter((point) => point.value !== null && point.series.unit === unit);
+  const rates = new Map(measured(rate).map((point) => [point.one, point.value]));
+  const found = measured(latency).filter((point) => rates.has(point.one));
+  if (found.length < 2) return null;
+  const levels = levelsOf(found, axis);
+  const byLevel = found.map((point) => ({ ...point, x: levels.indexOf(parameter(point.one, axis)), y: point.value }));
+  const lines = sweepLines(byLevel, axis).map((line) => ({
+    ...line,
+    points: line.points.map((point) => ({
+      ...point,
+      x: rates.get(point.one),
+      mark: point.flags.length ? "flagged" : "dot",
+    })),
+  }));
+  const title = [latency, rate].map(({ metric, unit }) => metricTitle({ metric, unit })).join(" against ");
+  const describe = ({ one, x, y }) => `${one.title}: ${amount(y, latency.unit)} at ${amount(x, rate.unit)}`;
+  const options = { id: "latency", title, lines, range: [0, 1.05 * Math.max(...rates.values())], ticks: numberTicks };
+  const caption = el("span.quiet", {}, `a point for each ${axis}, on ${dayOf(found[0].run)}`);
+  return el(
+    "div.card.above",
+    {},
+    el("div.toolbar", {}, el("h2", {}, title), caption),
+    chartWithReadout(options, describe),
+    legendOf(lines),
+  );
+}
+
+function sweepChart(found, axis, address) {
+  const texts = levelsOf(found, axis);
   const isNumeric = areNumbers(texts);
-  texts.sort(isNumeric ? (a, b) => a - b : (a, b) => a.localeCompare(b, "en", { numeric: true }));
   const ticks = texts.map((text, index) => [isNumeric ? Number(text) : index, text]);
   const points = found.map((point) => {
     const mark = hasFailed(point) ? "failed" : point.flags.length ? "flagged" : undefined;
@@ -118,18 +196,13 @@ function sweepChart(found, axis, address) {
   });
   const { run } = points[0];
   const caption = el("span.quiet", {}, `over ${axis}, on ${dayOf(run)}`, run.line && ` (${run.line})`);
-  const legend = el(
-    "p.legend",
-    {},
-    lines.map((line) => legendEntry(line.name, line.colour)),
-  );
   return [
     el(
       "div.card",
       {},
       el("div.toolbar", {}, el("h2", {}, title), caption),
       chartWithReadout(options, describe),
-      legend,
+      legendOf(lines),
     ),
     !points.every(fits) && el("p.notice", {}, "Values in another unit are in the table only."),
     section("Values", table("values", [axis, ...lines.map((line) => line.name)], rows)),
@@ -144,11 +217,8 @@ export function sweepView(suite, state) {
   const metric = metrics.includes(state.metric) ? state.metric : metrics[0];
   const axis = axes.includes(state.over) ? state.over : axes[0];
   const setting = settings.find((number) => report.settings[number].id === state.env) ?? settings[0];
-  const points = newestPoints(
-    cases.filter((one) => parameter(one, axis) !== undefined),
-    setting,
-    metric,
-  );
+  const swept = cases.filter((one) => parameter(one, axis) !== undefined);
+  const points = newestPoints(swept, setting, metric);
   const environments = settings.map((number) => [report.settings[number].name, { env: report.settings[number].id }]);
   return [
     el("p.eyebrow", {}, "Sweep"),
@@ -170,6 +240,7 @@ export function sweepView(suite, state) {
           axes.indexOf(axis),
         ),
     ),
+    latencyChart(swept, setting, axis, metric),
     points.length
       ? sweepChart(points, axis, { metric, env: report.settings[setting].id })
       : el("p.card.quiet", {}, "The newest run has no value of this."),

@@ -1,6 +1,7 @@
 """The page's cases, each with a line of values for every environment, and the runs that they come from."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from nightbench.report.verdicts import sight
 from nightbench.specs.documents import as_text
 
 _Note = tuple[str, str, tuple[tuple[str, str], ...]]  # a status, an error, and flags
+_LOAD = re.compile(r"(?:^|[,/])(request_rate|max_concurrency|concurrency|step)=([^,/]+)")  # as the readers name it
 
 
 def lasting_id(thing: object) -> str:
@@ -155,7 +157,7 @@ def _with_all_flags(points: list[Point]) -> list[Point]:
 
 
 def _case(history: CaseHistory, namesakes: list[CaseHistory]) -> dict[str, Any]:
-    params = {key: as_text(value) for key, value in history.params.items()}
+    params = dict(_LOAD.findall(history.key.case)) | {key: as_text(value) for key, value in history.params.items()}
     own = [key for key, value in history.params.items() if any(other.params.get(key) != value for other in namesakes)]
     differences = ", ".join(f"{key}={params[key]}" for key in own)
     return {
