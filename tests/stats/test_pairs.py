@@ -156,3 +156,31 @@ def test_brief_pairs_do_not_count_once_a_longer_one_has_found_stalls():
     assert Pairs.of([side(*base), side(*head)], "lower", ERROR_RATE, 0.02).differences == [math.log(2)]
     cleared = Pairs.of([side(*base, (long, 1)), side(*head, (long, 1))], "lower", ERROR_RATE, 0.02)
     assert len(cleared.differences) == 4
+
+
+def verdict_on_servers(chance, luck, change, sweeps):
+    """Each start has luck of its own, and the sweeps on it add little noise."""
+    sides = [[], []]
+    for start in range(0, 12 * sweeps, sweeps):
+        for side, level in zip(sides, (luck(chance), luck(chance) + change), strict=True):
+            entries = (as_case(pair=start + sweep, server_start=start) for sweep in range(sweeps))
+            side += [Process(entry, [math.exp(level + chance.gauss(0, 0.002))]) for entry in entries]
+        pairs = Pairs.of(sides, "lower", ERROR_RATE, 0.02)
+        if (verdict := pairs.finding().verdict) != "inconclusive":
+            break
+    return verdict, len(pairs.differences)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("luck", [LUCK["normal"], lambda chance: chance.choice([0, 0.1])], ids=["normal", "either-or"])
+def test_the_luck_of_a_server_is_not_taken_for_a_change(luck):
+    chance = random.Random(29)
+    verdicts = [verdict_on_servers(chance, luck, 0, sweeps=3)[0] for _ in range(100)]
+    assert sum(verdict.is_news for verdict in verdicts) <= 3
+
+
+def test_a_slower_server_is_found_in_few_starts():
+    chance = random.Random(29)
+    found = [verdict_on_servers(chance, LUCK["normal"], math.log(1.2), sweeps=1) for _ in range(20)]
+    assert {verdict for verdict, _ in found} == {"regressed"}
+    assert 4 == min(starts for _, starts in found) <= statistics.median(starts for _, starts in found) <= 6

@@ -97,7 +97,9 @@ class Server:
         finally:
             self.visits[case.title] += 1
         if (problem := self.address.wait(self._child, _RECOVERY_SECONDS)) or not measurement:
-            return self._fail(f"hangs under load: it {problem}" if self._child.is_alive else f"{problem} under load")
+            return self._fail(
+                f"stopped being ready under load: it {problem}" if self._child.is_alive else f"{problem} under load"
+            )
         self._take_stock()
         if measurement.status is Status.TIMEOUT:  # the requests that were left behind would load the next case
             self.failure = measurement

@@ -1,5 +1,6 @@
 """The files of load generators: vLLM's `bench serve`, SGLang's `bench_serving`, and GuideLLM."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +43,8 @@ _FEWEST_FOR_A_TAIL = 100  # requests. Among fewer, the 99th percentile is just t
 
 
 def _load_of(result: Mapping[str, Any]) -> dict[str, str]:
-    return {key: setting_text(result[key]) for key in _SERVE_LOAD if result.get(key) is not None}
+    given = {key: result[key] for key in _SERVE_LOAD if result.get(key) is not None}
+    return {key: "inf" if value == math.inf else setting_text(value) for key, value in given.items()}
 
 
 def _named(name: str, load: Mapping[str, str]) -> str:

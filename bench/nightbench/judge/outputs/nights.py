@@ -134,9 +134,9 @@ def judge_outputs(line: Line, read: ReadOutput, mended: float = 0) -> tuple[Verd
 
 def with_equal_work(line: Line) -> Line | None:
     """Without the runs whose work was other than the newest run's. None for a case that counts no work."""
-    points = _with_outputs([*line.baseline, *line.points])
-    if not (points and Output.of_work_in(points[-1].output)):
+    if not Output.of_work_in(next((point.output for point in reversed(line.points) if point.status is Status.OK), "")):
         return None
+    points = _with_outputs([*line.baseline, *line.points])
     if not (judged := level_of(points, lambda _, digest: Output.of_work_in(digest))):
         return None
     level, works = judged[0], {digest: Output.of_work_in(digest) for digest in {point.output for point in points}}
