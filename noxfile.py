@@ -35,8 +35,11 @@ def lowest(session: nox.Session) -> None:
     """Run the tests on the lowest versions that pyproject.toml allows."""
     declared = nox.project.load_toml(ROOT / "pyproject.toml")
     lines = [*declared["project"]["dependencies"], *declared["project"]["optional-dependencies"]["slurm"]]
-    session.install(*(re.sub(r">=([^,]+).*", r"==\1", line) for line in lines), *declared["dependency-groups"]["dev"])
-    session.run("python", *PYTEST, *session.posargs)
+    tools = [
+        line for line in declared["dependency-groups"]["dev"] if not line.startswith("guidellm")
+    ]  # it needs newer ones
+    session.install(*(re.sub(r">=([^,]+).*", r"==\1", line) for line in lines), *tools)
+    session.run("python", *PYTEST, "--ignore=tests/workloads/test_serving.py", *session.posargs)
 
 
 @nox.session(name="newest-torch", venv_backend="venv", default=False)

@@ -46,15 +46,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         note(json.dumps(request.get("messages") or request["prompt"]))
-        if MOOD.get("refuses") in request:
-            return self.answer(422)
         count = round(request["max_tokens"] * MOOD.get("tokens", 100) / 100)
         self.answer(200, kind="text/event-stream")
         for _ in range(count):
             time.sleep(TOKEN_SECONDS)
             self.send_chunk({"choices": [{"index": 0, "text": "a ", "delta": {"content": "a "}}]})
         self.send_chunk({"choices": [], "usage": {"prompt_tokens": 24, "completion_tokens": count}})
-        return self.wfile.write(b"data: [DONE]\n\n")
+        self.wfile.write(b"data: [DONE]\n\n")
 
     def answer(self, status, content=None, kind="application/json"):
         self.send_response(status)

@@ -15,6 +15,9 @@ from nightbench.machine.tuning import describe_plan, plan_tuning, standing_tunin
 from nightbench.measure.measure import earlier_runs
 from nightbench.measure.plan import Plan, check_plan_fits, locate_models, surroundings
 from nightbench.specs.documents import as_text
+from nightbench.workloads.base import Case
+from nightbench.workloads.placeholders import fill_in, server_of
+from nightbench.workloads.server import server_key
 
 
 def preview_chain(
@@ -36,6 +39,7 @@ def preview_chain(
         "environment": environment,
         "checkpoints": [say(source) for source in sources.values() for say in (describe_fetch, describe_conversion)],
         "machine": [*_tuning(plan, runtime), *([f"take the cores {spell_cpus(pinned)}"] if pinned else [])],
+        "servers": list({server_key(case): _server(case) for case in plan.cases if server_key(case)}.values()),
         "cases": [
             f"{case.title}, for up to {case.timeout:g} s: "
             + " ".join(f"{key}={as_text(value)}" for key, value in case.params.items() if value is not None)
@@ -45,6 +49,12 @@ def preview_chain(
         "results": [f"store in {runtime.settings.results}", *(f"upload to {to}" for to in destinations)],
         "cleanup": ["end every child process, restore what was tuned, remove temporary files"],
     }
+
+
+def _server(case: Case) -> str:
+    server, values = server_of(case.suite), {key: as_text(value) for key, value in case.params.items()}
+    assert server
+    return fill_in(f"start {' '.join(server.run)}, and wait for {server.ready}", values)
 
 
 def _tuning(plan: Plan, runtime: Runtime) -> Iterator[str]:

@@ -119,7 +119,7 @@ def _preview(base: Request, head: Request, call: Call) -> dict[str, list[str]]:
         laid = [f"lay {plan.package.label} over it"] if plan.package else []
         steps[f"{name} ({plan.request.label})"] = checkout + preview["environment"] + laid
     pairs = f"in random order, until each case is clear or {call.runtime.settings.budget:g} s are spent"
-    return steps | {key: preview[key] for key in ("checkpoints", "machine", "cases")} | {"pairs": [pairs]}
+    return steps | {key: preview[key] for key in ("checkpoints", "machine", "servers", "cases")} | {"pairs": [pairs]}
 
 
 def explain(options: Explain, call: Call) -> object:

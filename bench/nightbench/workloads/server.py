@@ -56,7 +56,7 @@ class Server:
         assert file and isinstance(workload, UsersWorkload)
         self.key, self.port, self.log = server_key(case), free_port(), places.out.with_name("log.txt")
         fill = workload.filler_at(case, places._replace(port=self.port), case.params)
-        cwd = Path(case.on_own_side(case.suite.folder / fill(file.cwd)))
+        self.cwd = cwd = Path(case.on_own_side(case.suite.folder / fill(file.cwd)))
         self._command = interpreter.command(
             list(map(fill, file.run)), filled_variables(case, fill, runtime.driver), cwd
         )

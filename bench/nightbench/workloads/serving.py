@@ -43,14 +43,10 @@ class Load(Model):
         """Each `occasion` has prompts of its own, so that no server finds them in its cache."""
         requests = self.requests or max(_FEWEST_REQUESTS, _WAVES * self.concurrency)
         # GuideLLM drops what is None. Not every server knows `max_completion_tokens`.
-        body = {"max_tokens": self.output_tokens, "max_completion_tokens": None, "temperature": 0}
+        body = {"max_tokens": self.output_tokens, "max_completion_tokens": None, "ignore_eos": self.ignore_eos or None}
         backend = {"target": target, "model": self.model, "request_format": _PATHS[self.api], "validate_backend": False}
         return {
-            "backend": {
-                "kind": "openai_http",
-                **backend,
-                "extras": {"body": body | {"ignore_eos": self.ignore_eos or None}},
-            },
+            "backend": {"kind": "openai_http", **backend, "extras": {"body": body | {"temperature": 0}}},
             "profile": {"kind": "concurrent", "streams": [self.concurrency]},
             "constraints": [{"kind": "max_requests", "count": requests}],
             "tokenizer": {"kind": "huggingface_auto", "model": self.tokenizer or self.model},
@@ -89,7 +85,7 @@ class ServingWorkload(UsersWorkload):
         server, fill, report = context.server, self.filler(case, context, {}), context.out / "guidellm.json"
         assert server and context.load_generator
         load = Load.among({k: fill(v) if isinstance(v, str) else v for k, v in case.params.items()}, case.title)
-        if (folder := case.suite.folder / (load.tokenizer or load.model)).is_dir():
+        if (folder := case.suite.folder / load.tokenizer if load.tokenizer else server.cwd / load.model).is_dir():
             load = load.model_copy(update={"tokenizer": case.on_own_side(folder)})
         loads = {f"{case.title} {server.visits[case.title]}": load}
         if not server.visits:

@@ -131,8 +131,8 @@ def _cases_of(suite: Suite, assignments: Mapping[str, Any]) -> list[Case]:
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or timeout <= 0:
             raise BadInput(f"--set: 'timeout' should be a positive number of seconds, not {timeout!r}")
     for key, value in overrides.items():
-        # Built-in workloads have no list parameters, so a list can only mean an axis.
-        if key in matrix or (isinstance(value, list) and workload.parameters):
+        # No parameter of nightbench's own is a list, so a list can only mean an axis.
+        if key in matrix or (isinstance(value, list) and (workload.parameters or key in workload.reserved_parameters)):
             matrix[key] = value if isinstance(value, list) else [value]
         else:
             params[key] = value

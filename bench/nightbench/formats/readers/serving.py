@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nightbench.formats.readers.documents import objects_with
@@ -95,23 +95,23 @@ def read_sglang(document: Any) -> list[Report] | None:
 def _add_served(reading: Reading, result: dict[str, Any], asked: float | None) -> None:
     if asked is None or (completed := number(result["completed"])) is None:
         fail(reading, "it does not say how many requests completed")
-    elif _has_lost(
-        reading, max(asked - completed, number(result.get("failed")) or 0), asked, completed, result.get("errors")
-    ):
         return
-    else:
-        for key in (key for key in _figures_of(result) if result[key] is not None):
-            add(reading, key, [result[key]], _SERVE_UNITS.get(key))
-        _add_work(reading, {name: result.get(key) for key, name in _SERVE_WORK.items()})
-
-
-def _has_lost(reading: Reading, lost: float, asked: float, completed: float, errors: list[object] | None) -> bool:
-    """Then it fails: the requests that did complete had the server to themselves, and would read as an improvement."""
+    lost = max(asked - completed, number(result.get("failed")) or 0)
     if lost or not completed:
-        cause = next(filter(None, map(text, errors or ())), "").rpartition("\n")[2][:300]
-        count = f"{lost:.0f} of {asked:.0f} requests failed, and {completed:.0f} completed"
-        fail(reading, (count if lost else "no request completed") + (cause and f": {cause}"))
-    return bool(lost or not completed)
+        _fail_for_lost_requests(reading, lost, asked, completed, result.get("errors") or ())
+        return
+    for key in (key for key in _figures_of(result) if result[key] is not None):
+        add(reading, key, [result[key]], _SERVE_UNITS.get(key))
+    _add_work(reading, {name: result.get(key) for key, name in _SERVE_WORK.items()})
+
+
+def _fail_for_lost_requests(
+    reading: Reading, lost: float, asked: float, completed: float, errors: Iterable[object]
+) -> None:
+    """The requests that did complete had the server to themselves, so their figures would read as an improvement."""
+    cause = next(filter(None, map(text, errors)), "").rpartition("\n")[2][:300]
+    count = f"{lost:.0f} of {asked:.0f} requests failed, and {completed:.0f} completed"
+    fail(reading, (count if lost else "no request completed") + (cause and f": {cause}"))
 
 
 def _add_work(reading: Reading, counts: Mapping[str, object]) -> None:
@@ -128,9 +128,15 @@ def read_guidellm(document: Any) -> list[Report] | None:
     for step, benchmark in enumerate(benchmarks, 1):
         config = benchmark.get("config") or benchmark["args"]  # the latter up to 0.3
         model = text((config.get("backend") or {}).get("model") or (benchmark.get("worker") or {}).get("backend_model"))
-        _add_benchmark(
-            report.reading_of(",".join(filter(None, [model, _guidellm_load(config, step)]))), benchmark, config
-        )
+        reading = report.reading_of(",".join(filter(None, [model, _guidellm_load(config, step)])))
+        totals = benchmark["metrics"].get("request_totals") or benchmark["request_totals"]
+        if totals["errored"] or not totals["successful"]:
+            errors = ((each.get("info") or each).get("error") for each in benchmark["requests"]["errored"])
+            _fail_for_lost_requests(reading, totals["errored"], totals["total"], totals["successful"], errors)
+        else:
+            _add_figures(reading, benchmark["metrics"], totals["successful"])
+            _add_work(reading, _guidellm_work(benchmark, config, totals["successful"]))
+        add(reading, FAILED_REQUESTS, [totals["errored"]])
     return [report]
 
 
@@ -144,31 +150,22 @@ def _guidellm_load(config: dict[str, Any], step: int) -> str:
     return f"concurrency={setting_text(streams)}" if streams else str(strategy["type_"])
 
 
-def _add_benchmark(reading: Reading, benchmark: dict[str, Any], config: dict[str, Any]) -> None:
-    totals = benchmark["metrics"].get("request_totals") or benchmark["request_totals"]
-    done, errors = (
-        totals["successful"],
-        [(each.get("info") or each).get("error") for each in benchmark["requests"]["errored"]],
-    )
+def _add_figures(reading: Reading, metrics: dict[str, Any], requests: int) -> None:
+    add(reading, THROUGHPUT, [metrics["output_tokens_per_second"]["successful"]["mean"]], "tok/s")
+    times = [(name, metrics[key]["successful"], unit) for name, (key, unit) in _GUIDELLM_TIMES.items()]
+    times = [(name, found, unit) for name, found, unit in times if found["median"]]  # one token has no time per token
+    for name, found, unit in times:
+        add(reading, name, [found["median"]], unit)
+    for name, found, unit in times:
+        add(reading, tail := f"{name} (p99)", [found["percentiles"]["p99"]], unit)
+        if requests < _FEWEST_FOR_A_TAIL and tail in reading.metrics:
+            reading.metrics[tail].better = None
 
-    def of(key: str) -> Any:
-        return benchmark["metrics"][key]["successful"]
 
-    if not _has_lost(reading, totals["errored"], totals["total"], done, errors):
-        add(reading, THROUGHPUT, [of("output_tokens_per_second")["mean"]], "tok/s")
-        times = {name: (of(key), unit) for name, (key, unit) in _GUIDELLM_TIMES.items() if of(key)["median"]}
-        for name, (found, unit) in times.items():
-            add(reading, name, [found["median"]], unit)
-        for name, (found, unit) in times.items():
-            add(reading, tail := f"{name} (p99)", [found["percentiles"]["p99"]], unit)
-            if done < _FEWEST_FOR_A_TAIL and tail in reading.metrics:
-                reading.metrics[tail].better = None
-        # In a load that is cut off by the clock, a quicker server completes more requests.
-        is_timed = config.get("max_duration") or re.search(
-            "max_(duration|seconds)", " ".join(config.get("constraints", ()))
-        )
-        counts = {f"{name} per request": of(key)["mean"] for key, name in _GUIDELLM_WORK.items()}
-        # Its scheduler also counts a last request whose figures came too late for the report.
-        completed = (benchmark.get("scheduler_state") or {}).get("successful_requests", done)
-        _add_work(reading, counts if is_timed else counts | {REQUESTS: completed})
-    add(reading, FAILED_REQUESTS, [totals["errored"]])
+def _guidellm_work(benchmark: dict[str, Any], config: dict[str, Any], requests: int) -> dict[str, object]:
+    metrics = benchmark["metrics"]
+    counts = {f"{name} per request": metrics[key]["successful"]["mean"] for key, name in _GUIDELLM_WORK.items()}
+    if config.get("max_duration") or {"max_duration", "max_seconds"}.intersection(config.get("constraints", ())):
+        return counts  # where the clock ends a load, a quicker server completes more requests
+    # Its scheduler also counts a last request whose figures came too late for the report.
+    return counts | {REQUESTS: (benchmark.get("scheduler_state") or {}).get("successful_requests", requests)}

@@ -139,14 +139,11 @@ def with_equal_work(line: Line) -> Line | None:
     points = _with_outputs([*line.baseline, *line.points])
     if not (judged := level_of(points, lambda _, digest: Output.of_work_in(digest))):
         return None
-    level, works = judged[0], {digest: Output.of_work_in(digest) for digest in {point.output for point in points}}
-    members = {member.point.output for member in level.members}
+    level, other = judged[0], set[str]()
     outputs, samples = distinct(level.outputs), level.outputs[-MOST_SAMPLES:] if level.members[1:] else level.witnesses
-    other = {
-        d
-        for d, work in works.items()
-        if work and d not in members and weigh(outputs, work, samples).fit > Fit.SCATTERED
-    }
+    for digest in {point.output for point in points}.difference(member.point.output for member in level.members):
+        if (work := Output.of_work_in(digest)) and weigh(outputs, work, samples).fit > Fit.SCATTERED:
+            other.add(digest)
     own, baseline = ([point for point in each if point.output not in other] for each in (line.points, line.baseline))
     return replace(line, points=own, baseline=baseline)
 
