@@ -3,9 +3,15 @@
 import json
 import random
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
+from nightbench.judge.outputs.gaps import Fit, weigh
+from nightbench.judge.outputs.nights import level_of
+from nightbench.model.run import Output
+from nightbench.model.series import Point
+from support.fingerprinting import output_of
 from support.histories import checked
 from support.readings import readings, reports, summary
 
@@ -157,3 +163,45 @@ def test_a_count_with_a_direction_is_a_figure(project):
         project.write(f"nights/2026-01-0{day}.json", json.dumps({"requests": count}))
     project.invoke("ingest", "--path", "nights", "--better", "higher").expect(0)
     assert all("output" not in run["cases"][0] for run in project.runs())
+
+
+@pytest.mark.in_process
+@pytest.mark.parametrize(
+    ("usual", "tonight", "reason"),
+    [
+        ([10, 10, 10, 100, 100], [10] * 5, "output tokens are 50 instead of 230"),
+        ([10] * 10, [10] * 5, "output tokens are 50 instead of 100"),
+        (500, None, "output tokens are no longer counted"),
+    ],
+)
+def test_work_is_the_sum_of_a_list_and_must_stay_known(project, usual, tonight, reason):
+    ingest_nights(project, [{"total_ms": 9, "completed": 5, "output_tokens": each} for each in (usual, usual, tonight)])
+    project.invoke("check").expect(9, reason)
+
+
+def first_nights_of_changes(counts):
+    """Of a history that has these counts."""
+    outputs = [Output(calls={}, work={"tokens": count}) for count in counts]
+    runs = [SimpleNamespace(time=night) for night in range(1, len(counts) + 1)]
+    level, _ = level_of([Point(run, "ok", {}, {}, output=o.digest) for run, o in zip(runs, outputs, strict=True)], None)
+    nights = []
+    while level.before:
+        nights.insert(0, level.members[0].point.run.time)
+        level = level.before
+    return nights
+
+
+def test_work_that_varies_by_itself_hides_no_cut_and_no_drift():
+    chance = random.Random(29)
+
+    def noisy(level, nights):
+        return [round(level * chance.gauss(1, 0.03)) for _ in range(nights)]
+
+    assert sum(bool(first_nights_of_changes(noisy(20_000, 30))) for _ in range(100)) <= 3
+    assert sum(first_nights_of_changes(noisy(20_000, 20) + noisy(14_000, 7)) == [21] for _ in range(100)) >= 90
+    assert first_nights_of_changes([20_000 * 0.992**night for night in range(28)])[0] <= 15
+
+
+def test_a_function_s_counts_are_judged_beside_its_values():
+    base, head = (output_of("done").model_copy(update={"work": {"tokens": count}}) for count in (100, 25))
+    assert weigh([base], head, [base, base])[:2] == (Fit.BEYOND, "the work differs: tokens are 25 instead of 100")

@@ -55,12 +55,14 @@ def test_a_function_finds_the_port_in_its_parameters(project, served):
     script = """
         from urllib.request import urlopen
         def setup(params, device):
-            return lambda: urlopen(params["url"]).read()
+            return {"run": lambda: urlopen(params["url"]).read(), "metrics": lambda: {"output_tokens": 7}}
     """
     server, params = {"run": SERVER["run"]}, {"url": "http://127.0.0.1:{port}/work/1"}
     [case] = project.bench(*project.function_suite(script, 0.05, server=server, params=params)).expect(0).json["cases"]
     assert case["params"]["url"] == params["url"]
     assert case["metrics"]["time"]["better"] == "lower"
+    assert case["output"]["calls"]
+    assert case["output"]["work"] == {"output tokens": 7}
     assert len(served.events("start")) == 1 < len(served.events("1"))
 
 
@@ -104,6 +106,7 @@ def test_a_client_that_would_wait_for_ever_ends_with_its_server(project, served)
         ({"ready": SERVER["ready"]}, "server.run"),
         (SERVER | {"ready": "127.0.0.1:{port}"}, "should be http://HOST:PORT/PATH"),
         (SERVER | {"ready": "http://127.0.0.1:8000/"}, "{port} belongs both"),
+        (SERVER | {"run": ["serve", "{prot}"]}, "unknown placeholder {prot}. Did you mean 'port'"),
         (SERVER | {"run": ["serve"]}, "{port} belongs both"),
         (SERVER | {"run": ["serve", "{port}", "{levle}"]}, "Did you mean 'level'"),
     ],
@@ -167,6 +170,15 @@ def test_equal_servers_are_the_same_and_less_work_is_no_gain(project, served):
     assert "not comparable: the work differs" in result.output
 
 
+@in_process
+@pytest.mark.parametrize("start", [2, 4])
+def test_a_crash_by_chance_is_not_put_down_to_the_other_server(project, served, start):
+    served.command_suite([1])
+    result = served.compare({"crashes_at_start": start}, {"crashes_at_start": start})
+    assert "one after the other" not in result.output
+    assert [case["status"] for run in project.runs() for case in run["cases"]].count("failed") == 1
+
+
 class SmallCard(Driver):
     """Each live server holds most of it."""
 
@@ -194,7 +206,7 @@ def test_servers_that_cannot_both_be_up_alternate(project, served, obstacle):
     result = served.compare(mood, mood | {"token_ms": 4}, 600, "--tune", "off")
     result.expect(9, "one after the other", "do not fit in memory" if obstacle == "card" else "beside the first")
     assert verdicts(result) == ["regressed"] * 2
-    assert len(served.events("start")) <= 2 * 3 + 2  # finding a lock or a port costs up to two
+    assert len(served.events("start")) <= 2 * 3 + 3  # finding a lock or a port costs up to three
     if obstacle == "card":
         case = project.runs()[0]["cases"][0]
         assert case["metrics"]["server GPU memory"]["samples"] == [6]

@@ -72,7 +72,10 @@ def spin():
 
 note("start")
 print("loading", *ARGUMENTS, flush=True)
-if MOOD.get("crashes"):
+starts = [
+    event for event in map(json.loads, Path(os.environ["EVENTS"]).read_text().splitlines()) if event["event"] == "start"
+]
+if MOOD.get("crashes") or MOOD.get("crashes_at_start") == len(starts):
     sys.exit("no such model")
 if lock := MOOD.get("lock"):
     fcntl.flock(os.open(lock, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)

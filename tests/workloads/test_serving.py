@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from support.served import Served
+from support.served import SERVER, Served
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +49,10 @@ def test_both_sides_get_the_same_new_prompts_and_a_shorter_answer_is_found(proje
 
 @pytest.mark.in_process
 def test_the_plan_has_each_start(project):
+    project.write(
+        "suites/own.toml", {"workload": "serving", "server": SERVER, "params": {"model": "m", "output_tokens": 8}}
+    )
+    assert "Did you mean" not in project.bench("--suite=own", "--plan").expect(0).output
     plan = project.bench("--suite=serving", "--set=model=['a','b']", "--plan", "--json").expect(0).json["plan"]
     assert [line.split()[5] for line in plan["servers"]] == ["a", "b"]
     assert len(plan["cases"]) == 6
@@ -57,7 +61,12 @@ def test_the_plan_has_each_start(project):
 @pytest.mark.in_process
 @pytest.mark.parametrize(
     ("flag", "error"),
-    [("concurrency=0", "concurrency"), ("requests=2", "never reach"), ("api=grpc", "api"), ("server.run=serve", "run")],
+    [
+        ("concurrency=0", "concurrency"),
+        ("requests=2", "never reach"),
+        ("api=grpc", "api"),
+        ("server.timout=3", "Did you mean"),
+    ],
 )
 def test_a_bad_load_is_refused(project, flag, error):
     project.bench("--suite=serving", "--set", flag).expect(2, error)

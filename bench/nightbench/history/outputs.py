@@ -15,8 +15,6 @@ class StoredOutputs:
         self._runtime, self._read, self._outputs = runtime, set[str](), dict[str, Output]()
 
     def __call__(self, run: RunInfo, digest: str) -> Output | None:
-        if work := Output.of_work_in(digest):
-            return work
         if digest not in self._outputs and run.id not in self._read:
             self._read.add(run.id)
             with suppress(BadInput, UploadFailure):

@@ -97,7 +97,7 @@ def measure_again(good: RunRef, bad: RunRef, suspects: Sequence[Change], runtime
 
 def with_trails(stored: Comparison, verdicts: list[Verdict], runtime: Runtime) -> tuple[Comparison, list[Verdict]]:
     """Two nights do not show which operator has changed an output. So their builds run again, if they can."""
-    computed = {case.title for case in stored.head.cases if case.output and not case.output.work}
+    computed = {case.title for case in stored.head.cases if case.output and not case.output.is_only_work}
     if not (changed := [v for v in verdicts if v.verdict is Outcome.CHANGED and v.title in computed]):
         return stored, verdicts
     try:

@@ -126,7 +126,9 @@ class Judge:
         elif good[1]:
             paired = [[entry for entry in side if entry.pair is not None] for side in good]
             figures, outputs = self._metrics(*(paired if all(paired) else good)), list(self._output(*good))
-            of_work = outputs[0].verdict if outputs and any(e.output and e.output.work for e in good[1]) else None
+            of_work = (
+                outputs[0].verdict if outputs and any(e.output and e.output.is_only_work for e in good[1]) else None
+            )
             for judged in figures:
                 verdict = beside_work(judged.verdict, of_work) if of_work else judged.verdict
                 yield judged if verdict is judged.verdict else Judged(verdict)

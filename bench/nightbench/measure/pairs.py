@@ -157,7 +157,7 @@ class SharedCase:
     def record_trails(self) -> None:
         """For `explain`."""
         base, self.has_trails = self._first_entry(0).output, True
-        for side in [] if base and base.work else [1] if base and base.variants else [0, 1]:
+        for side in [] if base and base.is_only_work else [1] if base and base.variants else [0, 1]:
             self._record_trail(side)
 
     def _record_trail(self, side: int) -> Measurement:

@@ -140,7 +140,7 @@ def _near_misses(case: Case) -> Iterator[str]:
     own = [*file.params, *file.matrix]
     unused = [key for key in case.workload.reserved_parameters if key not in case.params]
     for key, value in case.params.items():
-        if key not in own and (near := nearest(key, own, 0.7)):
+        if key in case.overridden and key not in own and (near := nearest(key, own, 0.7)):
             yield f"--set {key} adds a new parameter to {name}. Did you mean '{near}'?"
         elif near := nearest(key, unused, 0.9):
             yield f"{name}: '{key}' is only passed on to your code. Did you mean '{near}'?"

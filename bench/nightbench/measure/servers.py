@@ -1,5 +1,6 @@
 """Decides which servers are up: one for each side where both fit, and only the one that is asked is awake."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +27,7 @@ class Servers:
             if isinstance(case.workload, ServingWorkload)
         }
         self._up: dict[Path, Server] = {}
-        self._broken: set[tuple[Path, object]] = set()  # sides and keys whose last start failed with nothing beside it
+        self._settled: set[object] = set()  # the keys whose failures are known not to come from the other side's server
         self._apart: dict[object, str] = {}  # by key, why the sides' servers cannot both be up
         self.start_seconds = 0.0  # of all starts so far
 
@@ -51,21 +52,33 @@ class Servers:
         return self._up.get(side)
 
     def _start(self, side: Path, key: object, new_server: Callable[[], Server]) -> None:
+        """A failure beside the other side's server is blamed on that only if it comes again, and not when alone."""
         other, refusal = next(iter(self._up.values()), None), None
         if other and not other.leaves_room_for_another:
             self._apart.setdefault(key, "both servers do not fit in memory")
         if other and key not in self._apart:
-            server = self._started(side, new_server(), _TIMES_THE_OTHER * other.start_seconds + _SPARE_SECONDS)
-            if not server.failure or (side, key) in self._broken:
+            seconds = math.inf if key in self._settled else _TIMES_THE_OTHER * other.start_seconds + _SPARE_SECONDS
+            first = self._started(side, new_server(), seconds)
+            if not first.failure or key in self._settled or self._fails_by_chance(side, first, new_server, seconds):
+                self._settled.add(key)
                 return
-            refusal = str(server.failure.error).partition("\n")[0][:200]
+            refusal = str(first.failure.error).partition("\n")[0][:200]
         self.stop()
         if self._started(side, new_server()).failure:
-            self._broken.add((side, key))
+            self._settled.add(key)
         elif refusal:
             self._apart[key] = f"the second server does not start beside the first ({refusal})"
 
-    def _started(self, side: Path, server: Server, most_seconds: float = float("inf")) -> Server:
+    def _fails_by_chance(self, side: Path, failed: Server, new_server: Callable[[], Server], seconds: float) -> bool:
+        """Then its failure stands. One that ran out of the shortened time is tried alone."""
+        failed.stop()
+        if failed.start_seconds >= seconds or (again := self._started(side, new_server(), seconds)).failure:
+            return False
+        again.stop()
+        self._up[side] = failed
+        return True
+
+    def _started(self, side: Path, server: Server, most_seconds: float = math.inf) -> Server:
         self._up[side] = server
         server.start(min(server.patience, most_seconds))
         self.start_seconds += server.start_seconds

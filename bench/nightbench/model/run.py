@@ -140,26 +140,30 @@ class Output(Record):
     rtol: float | None = None  # the user's
     variants: list["Output"] = []  # from probes: the same calls run eagerly, and then disturbed
     probe_error: str | None = None
-    work: dict[str, float] = {}  # as in `output tokens`. Then it has no calls
+    work: dict[str, float] = {}  # counts, such as `output tokens`
 
     @classmethod
     def of_work_in(cls, digest: str) -> Self | None:
-        """Work is so short that its digest holds all of it."""
+        """Work alone is so short that its digest holds all of it."""
         return cls.model_validate_json(digest) if digest.startswith("{") else None
+
+    @property
+    def is_only_work(self) -> bool:
+        return bool(self.work and not self.calls)
 
     def of(self, call: str) -> list[OutputPart]:
         return self.calls.get(call, self.calls.get("first", []))
 
     @property
     def digest(self) -> str:
-        if self.work:
+        if self.is_only_work:
             return self.model_dump_json(include={"calls", "work", "rtol"})
         if not any(self.calls.values()):
             return NO_OUTPUT
         calls = [
             (call, [(p.name, p.kind, p.exact, p.scale, p.sums) for p in parts]) for call, parts in self.calls.items()
         ]
-        return hashlib.blake2b(ascii([calls, self.rtol]).encode(), digest_size=8).hexdigest()
+        return hashlib.blake2b(ascii([calls, self.rtol, *self.work.items()]).encode(), digest_size=8).hexdigest()
 
 
 class CodeRecord(Record):

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+import sys
 from collections.abc import Mapping, Sequence
 
 from nightbench.model.run import NO_OUTPUT, CaseRecord, Output
@@ -22,12 +23,16 @@ def as_output(counts: Mapping[str, Sequence[float]]) -> Output | None:
 
 
 def take_work_from_metrics(case: CaseRecord) -> None:
-    """For a case without another output: its counts of tokens or requests that no one has given a direction."""
-    if case.output is None or case.output.digest == NO_OUTPUT:
-        named = {words_in(name): metric for name, metric in case.metrics.items() if not metric.better}
-        if output := as_output({name: metric.samples for name, metric in named.items() if _COUNT.fullmatch(name)}):
-            case.output = output
+    """Its counts of tokens or requests that no one has given a direction. A list may have one for each request."""
+    named = {words_in(name): metric for name, metric in sorted(case.metrics.items()) if not metric.better}
+    if work := {
+        name: min(sum(metric.samples), sys.float_info.max) for name, metric in named.items() if _COUNT.fullmatch(name)
+    }:
+        if not case.output or case.output.digest == NO_OUTPUT:
+            case.output = Output(calls={}, work=work)
+        elif not case.output.work:
+            case.output.work = work
 
 
-def tolerance_of(count: str) -> float:
-    return TOLERANCE if "tokens" in count else 0.0
+def tolerance_of(count: str, rtol: float | None) -> float:
+    return rtol if rtol is not None else TOLERANCE if "tokens" in count else 0.0

@@ -90,6 +90,11 @@ class CommandWorkload(UsersWorkload):
     def measure(self, case: Case, context: "CaseContext") -> Measurement:
         file, fill = _file(case.suite), self.filler(case, context, case.params)
         variables = filled_variables(case, fill, context.runtime.driver)
+        if context.server and not (file.results or file.stdout or file.metrics):
+            context.runtime.console.warn(
+                f"{case.suite.name}: nothing is judged, as the wall time of a server's client is not. "
+                'Give the suite `results`, or set better = "lower" in [metrics."wall time"]'
+            )
         argv, cwd = list(map(fill, file.run)), _cwd(case, fill)
         finished, printed = context.run(argv, variables, cwd, keep_stdout=bool(file.stdout)), None
         if file.stdout:

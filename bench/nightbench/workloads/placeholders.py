@@ -102,10 +102,7 @@ class UsersWorkload(Workload):
         return self.placeholders(suite, params) | placeholders_of_server(suite).difference(params)
 
     def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
-        placeholders = self._unfilled(suite, params)
-        if server := server_of(suite):
-            _check_server(server, suite, params)
-            placeholders -= {"port"}
+        placeholders = self._unfilled(suite, params) - ({"port"} if (server := server_of(suite)) else set())
         if others := placeholders_in(chain(*build_commands(suite) or ())) - {"python", "project"}:
             raise BadInput(f"{suite.path}: 'build' takes only {{python}} and {{project}}, not {{{min(others)}}}")
         if any(_INSTALLS.search(" ".join(words)) for words in build_commands(suite) or ()):
@@ -118,6 +115,8 @@ class UsersWorkload(Workload):
             raise BadInput(f"{suite.path}: unknown placeholder {{{name}}}. {advice}")
         if "checkpoint" in placeholders and not isinstance(params.get("model"), str):
             raise BadInput(f"{suite.path}: {{checkpoint}} needs a 'model' parameter")
+        if server:
+            _check_server(server, suite, params)
         return dict(params)
 
     def check_case(self, case: Case, has_checkout: bool) -> None:
@@ -148,12 +147,9 @@ def with_port(text: str, port: int) -> str:
 
 def _check_server(server: ServerFile, suite: Suite, params: Mapping[str, object]) -> None:
     values = {name: as_text(value) for name, value in params.items()}
-    ready, told = (
-        fill_in(server.ready, values),
-        (fill_in(text, values) for text in (*server.run, *suite.file.env.values())),
-    )
-    if not placeholders_in([ready]) - {"port"}:  # an unknown one has a message of its own
-        Address.parse(with_port(ready, 1), f"{suite.path}: [server] 'ready'")
+    ready = fill_in(server.ready, values)
+    told = (fill_in(text, values) for text in (*server.run, *suite.file.env.values()))
+    Address.parse(with_port(ready, 1), f"{suite.path}: [server] 'ready'")
     if ("port" in placeholders_in([ready])) != ("port" in placeholders_in(told)):
         raise BadInput(f"{suite.path}: {{port}} belongs both in the server's 'run' (or in [env]) and in its 'ready'")
 

@@ -108,6 +108,8 @@ class Server:
     def _fail(self, what_it_did: str) -> Measurement:
         assert self._child
         self.stop()
+        if self._child.ended and self._child.ended.code == 0:
+            what_it_did += " (it must stay in the foreground)"
         end = last_lines(self._child.printed)
         said = f": {last_lines(end, 1)}\nThe end of its log:\n{end}" if end else ". It printed nothing"
         self.failure = Measurement(

@@ -29,7 +29,6 @@ from nightbench.workloads.torchao import read_torchao_config
 MOST_CASES = 100_000
 _GIVEN_TO_CASES = {"params", "matrix", "env", "run", "args", "build", "server"}
 _CHECKOUT_KEYS = ("checkout.repo", "checkout.ref")
-_SERVER_KEYS = tuple(f"server.{key}" for key in ServerFile.model_fields)
 
 
 def load_suite(given: str, root: Path) -> Suite:
@@ -107,8 +106,8 @@ def load_cases(
 def _takes(suite: Suite, key: str) -> bool:
     if key in _CHECKOUT_KEYS:
         return suite.checkout is not None
-    if key in _SERVER_KEYS:
-        return server_of(suite) is not None
+    if key.startswith("server.") and server_of(suite):
+        return True
     names = suite.workload.parameter_names()
     return key == "timeout" or names is None or key in names
 
@@ -120,8 +119,8 @@ def _cases_of(suite: Suite, assignments: Mapping[str, Any]) -> list[Case]:
     if changes and suite.checkout:
         checkout = validate(Checkout, suite.checkout.model_dump() | changes, "--set").relative_to(Path.cwd())
         suite = dataclasses.replace(suite, file=suite.file.model_copy(update={"checkout": checkout}))
-    changes = {key.partition(".")[2]: overrides.pop(key) for key in _SERVER_KEYS if key in overrides}
-    if changes and (server := server_of(suite)):
+    if (server := server_of(suite)) and (keys := [key for key in overrides if key.startswith("server.")]):
+        changes = {key.partition(".")[2]: overrides.pop(key) for key in keys}
         server = validate(ServerFile, server.model_dump() | changes, "--set server")
         suite = dataclasses.replace(suite, file=suite.file.model_copy(update={"server": server}))
     overrides = {**workload.assignments_from_variables(overrides), **overrides}

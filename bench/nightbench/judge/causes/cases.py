@@ -116,7 +116,7 @@ def explain_case(verdict: Verdict, base: Witness, head: Witness) -> ExplainedCas
 
 def _of_output(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], str]:
     causes, note = [], "To find the first operator that differs, measure both sides again: give --suite."
-    if any(entry.output and entry.output.work for entry in head.entries):
+    if any(entry.output and entry.output.is_only_work for entry in head.entries):
         note = ""
     elif base.trail and head.trail:
         is_compiled = any(entry.details.get("graphs") for entry in (*base.entries, *head.entries))

@@ -5,6 +5,7 @@ import base64
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -17,6 +18,8 @@ ENOUGH_SAMPLES, MOST_SAMPLES = 5, 8
 # By their number: how many times the largest gap between some samples a further one must be away. Chance alone takes
 # a single number that far about once in a thousand times.
 _FACTORS = {2: 3000, 3: 20, 4: 7, ENOUGH_SAMPLES: 4}
+# Likewise for a count of work, in typical steps from one sample to the next.
+_STEPS_BEYOND, _STEPS_WITHIN, _MOST_COUNTS = {2: 3000, 3: 300, 4: 40, 6: 20, 8: 14, 12: 9, 20: 6}, 3, 30
 _CALLS = {"first": "", "second": " of the second call", "third": " of the third call", "timed": " of a timed call"}
 _BLOCK = 5  # numbers: its norm, and four sums
 _IN_A_BLOCK = 3  # times the tolerance. Four sums give a block's error only roughly
@@ -103,11 +106,29 @@ def _gap(old: OutputPart, new: OutputPart, name: str, rtol: float | None) -> Gap
     return Gap((whole, abs(sizes[1] - sizes[0]) / size, worst, worst if is_lone else 0.0), limits, text, old.count)
 
 
-def _gap_in_work(name: str, old: float, new: float, rtol: float | None) -> Gap:
+def _gap_in_work(name: str, old: float, head: Output) -> Gap:
     """The error is a share of the smaller count, so that a tenth is as far off as ten times as much."""
-    error = abs(new - old) / (min(abs(old), abs(new)) or 1)
+    if (new := head.work.get(name)) is None:
+        return Gap.in_kind(f"the work may differ: {name} are no longer counted")
+    error = abs(new - old) / max(min(old, new), 1)
     text = f"the work differs: {name} are {figure(new)} instead of {figure(old)}"
-    return Gap((error, 0.0, 0.0, 0.0), (tolerance_of(name) if rtol is None else rtol, 1.0, 1.0, 1.0), text)
+    return Gap((error, 0.0, 0.0, 0.0), (tolerance_of(name, head.rtol), 1.0, 1.0, 1.0), text)
+
+
+def _weigh_count(name: str, bases: Sequence[Output], head: Output, samples: Sequence[Output]) -> Weighed:
+    """Against the first bases, and with the noise from one sample to the next, so that a slow drift adds up."""
+    counts = (base.work[name] for base in bases if name in base.work)
+    gap = _gap_in_work(name, statistics.median_low(itertools.islice(counts, MOST_SAMPLES)), head)
+    if (error := gap.errors[0]) == math.inf:
+        return Weighed(Fit.BEYOND, gap.text)
+    if gap.excess <= 1:
+        return Weighed(Fit.SAME, error=error)
+    logs = [math.log(max(each.work[name], 1)) for each in samples[-_MOST_COUNTS:] if name in each.work]
+    if not (steps := [abs(after - before) for before, after in itertools.pairwise(logs)]):
+        return Weighed(Fit.UNSURE, gap.text, error)
+    step, factor = statistics.median_low(steps), min(f for count, f in _STEPS_BEYOND.items() if len(logs) >= count)
+    fit = Fit.SCATTERED if math.log1p(error) <= _STEPS_WITHIN * step else Fit.UNSURE
+    return Weighed(Fit.BEYOND if math.log1p(error) > factor * step else fit, gap.text, error)
 
 
 def _place(part: OutputPart, block: int, blocks: int) -> str:
@@ -119,8 +140,8 @@ def _place(part: OutputPart, block: int, blocks: int) -> str:
 
 
 def _gaps(base: Output, head: Output, calls: Sequence[str], rtol: float | None) -> Iterator[tuple[object, Gap]]:
-    for name in (name for name in base.work if name in head.work):
-        yield name, _gap_in_work(name, base.work[name], head.work[name], rtol)
+    for name in (name for name in base.work if name in head.work):  # a probe counts none
+        yield name, _gap_in_work(name, base.work[name], head)
     for call in calls:
         before, after = base.of(call), head.of(call)
         if (old := [part.name for part in before]) != (new := [part.name for part in after]):
@@ -146,6 +167,9 @@ def distinct(outputs: Sequence[Output]) -> list[Output]:
 
 def weigh(bases: Sequence[Output], head: Output, samples: Sequence[Output]) -> Weighed:
     """The head against the nearest of the bases. The `samples` show how far the base moves by itself."""
+    if head.is_only_work and bases[-1].is_only_work and all(base.work != head.work for base in bases[-MOST_SAMPLES:]):
+        counts = (_weigh_count(name, bases, head, samples) for name in bases[-1].work)
+        return max(counts, key=lambda found: (found.fit, found.error or 0))
     bases = distinct(bases)
     if any(base.digest == head.digest for base in bases):
         return Weighed(Fit.SAME, error=0.0)
@@ -172,7 +196,7 @@ def weigh(bases: Sequence[Output], head: Output, samples: Sequence[Output]) -> W
             return Fit.SCATTERED
         return Fit.BEYOND if max(times) > _FACTORS.get(min(len(samples), ENOUGH_SAMPLES), math.inf) else Fit.UNSURE
 
-    worst = max(over, key=lambda key: (fit(key), over[key].errors[0] if head.work else 0))
+    worst = max(over, key=fit)
     hidden = sum(gap.values for key, gap in nearest.items() if _FACTORS[ENOUGH_SAMPLES] * spread(key)[0] >= _BLIND)
     is_blind = 2 * hidden >= sum(gap.values for gap in nearest.values())
     error = over[worst].errors[0]

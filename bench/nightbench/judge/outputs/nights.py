@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nightbench.base.words import counted
-from nightbench.judge.outputs.gaps import MOST_SAMPLES, Fit, Weighed, distinct, draws_differ, weigh
+from nightbench.judge.outputs.gaps import MOST_SAMPLES, Fit, Weighed, draws_differ, weigh
 from nightbench.judge.outputs.sides import OTHER_DRAWS, changed, concluded, suspected
 from nightbench.judge.shifts import Line
 from nightbench.model.incident import Change, Kind
@@ -45,6 +45,8 @@ class Level:
     def weigh(self, output: Output) -> Weighed:
         """Where the last two agree, the earlier scatter was rather a change that nothing could prove then."""
         own = self.outputs
+        if output.is_only_work:
+            return weigh(own, output, [*self.witnesses, *own])
         samples = own[-MOST_SAMPLES:] if own[1:] else self.witnesses
         if (found := weigh(own, output, samples)).fit in (Fit.SAME, Fit.BEYOND):
             return found
@@ -56,9 +58,11 @@ def _is_beyond(found: Weighed) -> bool:
 
 
 def _recent(points: Sequence[Point], read: ReadOutput) -> list[Seen]:
-    groups = [list(group) for _, group in itertools.groupby(points, lambda point: point.output)][-_MOST_READ:]
-    newest = {group[0].output: group[-1].run for group in groups}
-    outputs = {digest: read(run, digest) for digest, run in newest.items()}
+    groups = [list(group) for _, group in itertools.groupby(points, lambda point: point.output)]
+    newest = {group[0].output: group[-1].run for group in groups[-_MOST_READ:]}
+    outputs = {digest: Output.of_work_in(digest) for digest in {point.output for point in points}}  # however old
+    outputs |= {digest: outputs[digest] or read(run, digest) for digest, run in newest.items()}
+    groups = groups if points and Output.of_work_in(points[-1].output) else groups[-_MOST_READ:]
     return [Seen(point, output) for group in groups for point in group if (output := outputs[point.output])]
 
 
@@ -71,7 +75,8 @@ def level_of(points: Sequence[Point], read: ReadOutput, accepted_until: float = 
         found = level.weigh(now.output)
         if found.fit is not Fit.SAME and (back := _earlier_level(level, now.output)):
             level, found = back, back.weigh(now.output)
-        elif following and found.fit is not Fit.SAME:  # that it stays so shows that it does not vary by itself
+        elif following and found.fit is not Fit.SAME and not (now.output.is_only_work and level.members[1:]):
+            # That it stays so shows that it does not vary by itself.
             found = max(found, weigh(level.outputs, now.output, [now.output, following.output]), key=_is_beyond)
         witnesses = level.outputs[-MOST_SAMPLES:] if level.members[1:] else []
         if found.fit is not Fit.BEYOND:
@@ -136,15 +141,10 @@ def with_equal_work(line: Line) -> Line | None:
     """Without the runs whose work was other than the newest run's. None for a case that counts no work."""
     if not Output.of_work_in(next((point.output for point in reversed(line.points) if point.status is Status.OK), "")):
         return None
-    points = _with_outputs([*line.baseline, *line.points])
-    if not (judged := level_of(points, lambda _, digest: Output.of_work_in(digest))):
-        return None
-    level, other = judged[0], set[str]()
-    outputs, samples = distinct(level.outputs), level.outputs[-MOST_SAMPLES:] if level.members[1:] else level.witnesses
-    for digest in {point.output for point in points}.difference(member.point.output for member in level.members):
-        if (work := Output.of_work_in(digest)) and weigh(outputs, work, samples).fit > Fit.SCATTERED:
-            other.add(digest)
-    own, baseline = ([point for point in each if point.output not in other] for each in (line.points, line.baseline))
+    points = [point for point in _with_outputs([*line.baseline, *line.points]) if Output.of_work_in(point.output)]
+    judged = level_of(points, lambda *_: None)
+    other = {point.run for point in points}.difference(each.point.run for each in (judged[0].members if judged else ()))
+    own, baseline = ([point for point in each if point.run not in other] for each in (line.points, line.baseline))
     return replace(line, points=own, baseline=baseline)
 
 

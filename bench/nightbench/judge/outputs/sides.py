@@ -1,5 +1,6 @@
 """The verdict on the outputs of two sides, and what must still be measured to settle it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from nightbench.model.verdict import Doubt, Outcome, Verdict
 from nightbench.model.work import TOLERANCE
 
 _FEWEST_PROCESSES, _MOST_PAIRS = 3, 10
+_GAIN_OVER_GAP = 3  # times the difference in work, from which on that cannot account for a gain
 OTHER_DRAWS = "it draws other random numbers"
 
 
@@ -45,7 +47,7 @@ def judge_in_pairs(blank: Verdict, bases: Sequence[Output], heads: Sequence[Outp
         return Judged(suspected(blank, found, doubt), need=Need.PAIR if count < _MOST_PAIRS else None)
     probed = next((base for base in bases if base.variants or base.probe_error), bases[0])
     is_random = draws_differ(bases[0], head)
-    if not is_random and (head.rtol is not None or found.error is None or head.work):
+    if not is_random and (head.rtol is not None or found.error is None or head.is_only_work):
         return Judged(changed(blank, found))
     if probed.probe_error:
         why = f"{OTHER_DRAWS}, and a probe failed: {probed.probe_error}"
@@ -78,7 +80,8 @@ def beside_work(verdict: Verdict, of_work: Verdict) -> Verdict:
     if of_work.verdict is Outcome.CHANGED:
         unknown = replace(verdict, ratio=None, interval=None, since=None)
         return unknown.held_back(f"not comparable: {of_work.reason}", Doubt.NOT_COMPARABLE)
-    if verdict.verdict is Outcome.IMPROVED and (of_work.difference or 0) > TOLERANCE:
+    gap = of_work.difference or 0
+    if verdict.verdict is Outcome.IMPROVED and gap > TOLERANCE and verdict.severity < _GAIN_OVER_GAP * math.log1p(gap):
         return verdict.held_back(f"it looks better, but {of_work.reason}", Doubt.OTHER_OUTPUT)
     return verdict
 
