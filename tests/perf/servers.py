@@ -43,7 +43,7 @@ def _trial(new_project, slower, budget):
 
 def measure(new_project):
     for _ in range(3):
-        _, verdicts, seconds, starts = _trial(new_project, 0.2, 1800)
+        _, verdicts, seconds, starts = _trial(new_project, 0.2, 500)
         found = [verdict for verdict in verdicts if verdict["verdict"] == "regressed"]
         levels = len({verdict["case"] for verdict in found})
         text = f"20% slower: found at {levels} of 3 levels, in {len(found)} of 12 figures, after {starts} starts"
