@@ -25,7 +25,7 @@ def _started(new_project, task):
     commit_all(project.root)
     served.behave(has_engine=True, token_ms=4)
     process = project.start("invoke", task, "--python", sys.executable, *suite, *TASKS[task])
-    wait_until(lambda: any(project.state.glob("journal-*/*")))
+    wait_until(lambda: any(project.results.glob("*/servers")))  # until then there is none to leave behind
     return served, process
 
 

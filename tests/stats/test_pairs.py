@@ -6,10 +6,11 @@ import statistics
 
 import pytest
 
+from nightbench.judge.judging import Judge
 from nightbench.judge.pairs import Pairs, Process
 from nightbench.stats import comparison
 from nightbench.stats.comparison import ERROR_RATE
-from support.histories import as_case
+from support.histories import as_case, as_run, case
 
 LUCK = {
     "normal": lambda chance: chance.gauss(0, 0.03),
@@ -184,3 +185,17 @@ def test_a_slower_server_is_found_in_few_starts():
     found = [verdict_on_servers(chance, LUCK["normal"], math.log(1.2), sweeps=1) for _ in range(20)]
     assert {verdict for verdict, _ in found} == {"regressed"}
     assert 4 == min(starts for _, starts in found) <= statistics.median(starts for _, starts in found) <= 6
+
+
+@pytest.mark.parametrize(("main", "expected"), [(1.2, ["regressed"] * 2), (1.0, ["same", "inconclusive"])])
+def test_a_server_s_other_metrics_are_judged_less_strictly_once_one_has_regressed(main, expected):
+    def run(ratios):
+        def metrics(values):
+            return {
+                name: {"unit": "ms", "better": "lower", "samples": [x]} for name, x in zip("ab", values, strict=True)
+            }
+
+        return as_run(cases=[case("x", 0, metrics=metrics(x), pair=n, server_start=n) for n, x in enumerate(ratios)])
+
+    base, head = run([(1, 1)] * 6), run([(main, other) for other in (1.12, 1.15, 1.19, 1.19, 1.25, 1.28)])
+    assert [verdict.verdict for verdict in Judge(base, head, 0.02).verdicts()] == expected

@@ -18,7 +18,7 @@ from nightbench.model.metrics import COMPILE_TIME, OF_COMPILING, OUTPUT, comes_a
 from nightbench.model.run import NO_OUTPUT, CaseRecord, Metric, Output, Run, Status
 from nightbench.model.series import SeriesKey, Setting
 from nightbench.model.verdict import Doubt, Finding, Outcome, Verdict, any_matches, differing_packages
-from nightbench.stats.comparison import MUCH_WORSE, error_shares, judge_exact, judge_runs
+from nightbench.stats.comparison import ERROR_RATE, MUCH_WORSE, error_shares, judge_exact, judge_runs
 
 # A case's key and a metric give the series' noise between runs, and from how many runs it is known.
 NoiseOf = Callable[[str, str], tuple[float, int]]
@@ -125,7 +125,7 @@ class Judge:
             yield Judged(replace(verdict, error=said if broken[0] else None).held_back(reason, Doubt.NO_BASE))
         elif good[1]:
             paired = [[entry for entry in side if entry.pair is not None] for side in good]
-            figures, outputs = self._metrics(*(paired if all(paired) else good)), list(self._output(*good))
+            figures, outputs = self._figures(*(paired if all(paired) else good)), list(self._output(*good))
             of_work = (
                 outputs[0].verdict if outputs and any(e.output and e.output.is_only_work for e in good[1]) else None
             )
@@ -151,7 +151,14 @@ class Judge:
             bases = [*self.earlier_outputs(head[-1].key), *old]
             yield Judged(judge_stored(blank, bases, new[0], is_same_build(self.base, self.head)))
 
-    def _metrics(self, base: list[CaseRecord], head: list[CaseRecord]) -> Iterator[Judged]:
+    def _figures(self, base: list[CaseRecord], head: list[CaseRecord]) -> list[Judged]:
+        """Once one shows that two servers differ, the others can raise no false alarm, and need no further starts."""
+        found = list(self._metrics(base, head))
+        if head[-1].server_start is not None and any(each.verdict.verdict is Outcome.REGRESSED for each in found):
+            return list(self._metrics(base, head, whole_rate=True))
+        return found
+
+    def _metrics(self, base: list[CaseRecord], head: list[CaseRecord], whole_rate: bool = False) -> Iterator[Judged]:
         metrics: dict[str, Metric] = {}
         for entry in (*head, *base):
             metrics |= {name: metric for name, metric in entry.metrics.items() if name not in metrics}
@@ -161,7 +168,8 @@ class Judge:
             chosen.insert(len(steady), COMPILE_TIME)
         # All times of compiling count from the start, so that no share of the error rate changes on the way.
         count = len(steady) if steady == chosen else len(steady) + len(OF_COMPILING)
-        for name, share in zip(chosen, error_shares(self._cases, count or 1), strict=False):
+        shares = [ERROR_RATE] * count if whole_rate else error_shares(self._cases, count or 1)
+        for name, share in zip(chosen, shares, strict=False):
             old, new = _measured(base, head, name), _measured(head, base, name)
             on_base, on_head = (any(name in entry.metrics for entry in side) for side in (base, head))
             if old and new:
