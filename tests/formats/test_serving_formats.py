@@ -89,6 +89,11 @@ def test_guidellm_s_cases_are_named_by_what_was_asked_for(keys, name):
     assert list(summary(guidellm(**keys))) == [f"acme/m,{name}"]
 
 
+@pytest.mark.parametrize("document", [sglang(request_rate=4), guidellm(), guidellm(errors=["gone"])])
+def test_numbers_that_were_saved_as_text_give_the_same(document):
+    assert readings(json.loads(json.dumps(document), parse_int=str, parse_float=str)) == readings(document)
+
+
 def test_requests_are_no_work_where_the_clock_ends_the_load():
     assert "completed requests" in readings(guidellm())[0].work
     assert "completed requests" not in readings(guidellm(constraint="max_duration"))[0].work

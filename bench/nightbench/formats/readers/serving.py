@@ -39,6 +39,7 @@ _GUIDELLM_TIMES = {
     REQUEST_LATENCY: ("request_latency", "s"),
 }
 _GUIDELLM_WORK = {"prompt_token_count": INPUT_TOKENS, "output_token_count": OUTPUT_TOKENS}
+_UNCOUNTED = "it does not say how many requests completed"
 _FEWEST_FOR_A_TAIL = 100  # requests. Among fewer, the 99th percentile is just the slowest
 
 
@@ -94,7 +95,7 @@ def read_sglang(document: Any) -> list[Report] | None:
 
 def _add_served(reading: Reading, result: dict[str, Any], asked: float | None) -> None:
     if asked is None or (completed := number(result["completed"])) is None:
-        fail(reading, "it does not say how many requests completed")
+        fail(reading, _UNCOUNTED)
         return
     lost = max(asked - completed, number(result.get("failed")) or 0)
     if lost or not completed:
@@ -130,13 +131,16 @@ def read_guidellm(document: Any) -> list[Report] | None:
         model = text((config.get("backend") or {}).get("model") or (benchmark.get("worker") or {}).get("backend_model"))
         reading = report.reading_of(",".join(filter(None, [model, _guidellm_load(config, step)])))
         totals = benchmark["metrics"].get("request_totals") or benchmark["request_totals"]
-        if totals["errored"] or not totals["successful"]:
+        lost, completed, asked = (number(totals[key]) for key in ("errored", "successful", "total"))
+        if lost is None or completed is None or asked is None:
+            fail(reading, _UNCOUNTED)
+        elif lost or not completed:
             errors = ((each.get("info") or each).get("error") for each in benchmark["requests"]["errored"])
-            _fail_for_lost_requests(reading, totals["errored"], totals["total"], totals["successful"], errors)
+            _fail_for_lost_requests(reading, lost, asked, completed, errors)
         else:
-            _add_figures(reading, benchmark["metrics"], totals["successful"])
-            _add_work(reading, _guidellm_work(benchmark, config, totals["successful"]))
-        add(reading, FAILED_REQUESTS, [totals["errored"]])
+            _add_figures(reading, benchmark["metrics"], completed)
+            _add_work(reading, _guidellm_work(benchmark, config, completed))
+        add(reading, FAILED_REQUESTS, [lost])
     return [report]
 
 
@@ -150,10 +154,12 @@ def _guidellm_load(config: dict[str, Any], step: int) -> str:
     return f"concurrency={setting_text(streams)}" if streams else str(strategy["type_"])
 
 
-def _add_figures(reading: Reading, metrics: dict[str, Any], requests: int) -> None:
+def _add_figures(reading: Reading, metrics: dict[str, Any], requests: float) -> None:
     add(reading, THROUGHPUT, [metrics["output_tokens_per_second"]["successful"]["mean"]], "tok/s")
     times = [(name, metrics[key]["successful"], unit) for name, (key, unit) in _GUIDELLM_TIMES.items()]
-    times = [(name, found, unit) for name, found, unit in times if found["median"]]  # one token has no time per token
+    times = [
+        (name, found, unit) for name, found, unit in times if number(found["median"])
+    ]  # one token has no time per token
     for name, found, unit in times:
         add(reading, name, [found["median"]], unit)
     for name, found, unit in times:
@@ -162,7 +168,7 @@ def _add_figures(reading: Reading, metrics: dict[str, Any], requests: int) -> No
             reading.metrics[tail].better = None
 
 
-def _guidellm_work(benchmark: dict[str, Any], config: dict[str, Any], requests: int) -> dict[str, object]:
+def _guidellm_work(benchmark: dict[str, Any], config: dict[str, Any], requests: float) -> dict[str, object]:
     metrics = benchmark["metrics"]
     counts = {f"{name} per request": metrics[key]["successful"]["mean"] for key, name in _GUIDELLM_WORK.items()}
     if config.get("max_duration") or {"max_duration", "max_seconds"}.intersection(config.get("constraints", ())):
