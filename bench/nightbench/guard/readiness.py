@@ -15,7 +15,8 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_SHARE = 0.005, 0.25, 0.02  # seconds, an
 
 
 def free_port() -> int:
-    with socket.create_server(("", 0)) as taken:
+    with socket.socket() as taken:
+        taken.bind(("", 0))
         return int(taken.getsockname()[1])
 
 
@@ -53,7 +54,7 @@ class Address(NamedTuple):
                 with connection.getresponse() as response:
                     return None if response.status < 400 else f"HTTP {response.status}"
         except (OSError, UnicodeError, http.client.HTTPException) as error:
-            return getattr(error, "strerror", None) or str(error)[:100].strip()
+            return getattr(error, "strerror", None) or repr(error)[:100]
 
     def wait(self, server: BackgroundChild, seconds: float) -> str | None:
         """None once the server is ready. Else why it is not, as in `exited with code 1`."""
