@@ -90,10 +90,6 @@ class EntryWorkload(UsersWorkload):
         (source, name), project = _entry(case), context.runtime.settings.root
         return {"source": source, "name": name, "folder": str(case.suite.folder), "project": str(project)}
 
-    def filled(self, case: Case, context: CaseContext, params: Mapping[str, Any]) -> dict[str, Any]:
-        fill = self.filler(case, context, {})
-        return {key: fill(value) if isinstance(value, str) else value for key, value in params.items()}
-
 
 class FunctionWorkload(EntryWorkload):
     version_on_gpu = 2  # the time leaves out the host's launch, and the peak memory cuBLAS's workspaces

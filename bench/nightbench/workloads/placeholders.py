@@ -126,6 +126,10 @@ class UsersWorkload(Workload):
     def model(self, case: Case) -> ModelRef | None:
         return case.model_ref if "checkpoint" in self._unfilled(case.suite, case.params) else None
 
+    def filled(self, case: Case, context: CaseContext, params: Mapping[str, Any]) -> dict[str, Any]:
+        fill = self.filler(case, context, {})
+        return {key: fill(value) if isinstance(value, str) else value for key, value in params.items()}
+
     def filler(self, case: Case, context: CaseContext, params: Mapping[str, object]) -> Fill:
         root, port = context.runtime.settings.root, context.server.port if context.server else 0
         places = Places(context.python, context.out, context.device, root, context.checkout, context.sources, port)

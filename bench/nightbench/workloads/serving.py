@@ -82,9 +82,9 @@ class ServingWorkload(UsersWorkload):
     def measure(self, case: Case, context: CaseContext) -> Measurement:
         from nightbench.formats.readers import read_results
 
-        server, fill, report = context.server, self.filler(case, context, {}), context.out / "guidellm.json"
+        server, report = context.server, context.out / "guidellm.json"
         assert server and context.load_generator
-        load = Load.among({k: fill(v) if isinstance(v, str) else v for k, v in case.params.items()}, case.title)
+        load = Load.among(self.filled(case, context, case.params), case.title)
         if (folder := case.suite.folder / load.tokenizer if load.tokenizer else server.cwd / load.model).is_dir():
             load = load.model_copy(update={"tokenizer": case.on_own_side(folder)})
         loads = {f"{case.title} {server.visits[case.title]}": load}
