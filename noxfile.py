@@ -35,9 +35,8 @@ def lowest(session: nox.Session) -> None:
     """Run the tests on the lowest versions that pyproject.toml allows."""
     declared = nox.project.load_toml(ROOT / "pyproject.toml")
     lines = [*declared["project"]["dependencies"], *declared["project"]["optional-dependencies"]["slurm"]]
-    tools = [
-        line for line in declared["dependency-groups"]["dev"] if not line.startswith("guidellm")
-    ]  # it needs newer ones
+    # GuideLLM needs newer ones.
+    tools = [line for line in declared["dependency-groups"]["dev"] if not line.startswith("guidellm")]
     session.install(*(re.sub(r">=([^,]+).*", r"==\1", line) for line in lines), *tools)
     session.run("python", *PYTEST, "--ignore=tests/workloads/test_serving.py", *session.posargs)
 

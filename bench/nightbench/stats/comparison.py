@@ -177,6 +177,13 @@ def standard_error(differences: Sequence[float]) -> float:
     return spread_of(differences) / math.sqrt(len(differences))
 
 
+def _by_student(differences: Sequence[float], error_rate: float) -> tuple[float, float, float]:
+    """The mean, and the ends of its interval for normal noise."""
+    count, mean = len(differences), statistics.fmean(differences)
+    reach = t_quantile(error_rate, count - 1) * statistics.stdev(differences) / math.sqrt(count)
+    return mean, mean - reach, mean + reach
+
+
 def _least_large(pairs: int) -> float:
     return min((size for count, size in _LARGE.items() if pairs >= count), default=math.inf)
 
@@ -190,9 +197,8 @@ def large_slowdown(differences: Sequence[float], error_rate: float) -> tuple[flo
         return None
     first = differences[: max(_LOOKS)]
     one_sided = _EXTRA_ERROR * error_rate * _LOOKS[len(first)]
-    reach = t_quantile(2 * one_sided, len(first) - 1) * statistics.stdev(first) / math.sqrt(len(first))
-    mean = statistics.fmean(first)
-    return (mean - reach, mean + reach) if mean > reach else None
+    _, low, high = _by_student(first, 2 * one_sided)
+    return (low, high) if low > 0 else None
 
 
 def judge_pairs(differences: Sequence[float], error_rate: float, min_change: float, evidence: str = "") -> Finding:
@@ -220,26 +226,21 @@ def judge_starts(differences: Sequence[float], error_rate: float, min_change: fl
     if finding.verdict is not Outcome.INCONCLUSIVE:
         return finding
 
-    def by_student(rate: float, looks: range) -> Iterator[Finding]:
+    def look(rate: float, looks: range) -> Iterator[Finding]:
         if len(first := differences[: looks[-1]]) in looks:
-            reach = t_quantile(rate / 2 / len(looks), len(first) - 1) * statistics.stdev(first) / math.sqrt(len(first))
-            mean = statistics.fmean(first)
-            yield from_interval(mean, mean - reach, mean + reach, min_change, evidence)
+            yield from_interval(*_by_student(first, rate / 2 / len(looks)), min_change, evidence)
 
-    changes = (each for each in by_student(error_rate, _STARTS_FOR_A_CHANGE) if each.verdict.is_news)
-    equal = (each for each in by_student(ERROR_RATE, _STARTS_FOR_SAME) if each.verdict is Outcome.SAME)
+    changes = (each for each in look(error_rate, _STARTS_FOR_A_CHANGE) if each.verdict.is_news)
+    equal = (each for each in look(ERROR_RATE, _STARTS_FOR_SAME) if each.verdict is Outcome.SAME)
     return next(changes, None) or next(equal, finding)
 
 
 def judge_steady(differences: Sequence[float], error_rate: float, min_change: float) -> Finding | None:
     """For a metric that is no time, such as memory. If its pairs hardly differ, Student's test on a few settles it."""
     count, least = len(differences), min(_LARGE)
-    if count < least or (scatter := statistics.stdev(differences)) > max(
-        _STEADY * min_change, _STEADY**2 * abs(differences[0])
-    ):
+    if count < least or statistics.stdev(differences) > max(_STEADY * min_change, _STEADY**2 * abs(differences[0])):
         return None
-    reach, mean = t_quantile(error_rate, count - 1) * scatter / math.sqrt(count), statistics.fmean(differences)
-    finding = from_interval(mean, mean - reach, mean + reach, min_change, f"in {count} pairs that hardly differ")
+    finding = from_interval(*_by_student(differences, error_rate), min_change, f"in {count} pairs that hardly differ")
     return None if finding.verdict is Outcome.INCONCLUSIVE else finding
 
 
