@@ -17,6 +17,7 @@ from support.gpus import A100, HERE, build_simulator
 from support.in_process import InProcess
 from support.models import LAYOUTS, save_model
 from support.project import Project
+from support.quick_sides import import_torch_once
 from support.s3 import S3Server
 from support.servers import Hub, PackageIndex
 
@@ -87,6 +88,11 @@ def shared_headers(project):
     usual = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
     usual.mkdir(exist_ok=True)
     (project.tmp / usual.name).symlink_to(usual)
+
+
+@pytest.fixture
+def one_import(monkeypatch):
+    import_torch_once(monkeypatch)
 
 
 @pytest.fixture

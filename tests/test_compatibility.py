@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import jsonschema
+import pytest
 
 from nightbench.base.files import sha256_of
 from nightbench.guard.journal import boot_id
@@ -16,6 +17,7 @@ from support.wheels import add_wheel
 FORMAT_1 = Path(__file__).with_name("format1")
 
 
+@pytest.mark.in_process
 def test_a_run_opens_and_its_lock_rebuilds(project, index):
     stored = json.loads((FORMAT_1 / "run/run.json").read_text())
     jsonschema.validate(stored, schema_of("run"))

@@ -25,9 +25,9 @@ def register_sessions(root: str | os.PathLike[str] = ".") -> None:
 
 def task_namespace() -> "Collection":
     """The invoke tasks. In tasks.py: `namespace = task_namespace()`."""
-    from nightbench.cli import invoking
+    from nightbench.cli import program
 
-    return invoking.namespace()
+    return program.namespace()
 
 
 def chain() -> "Chain":
@@ -43,4 +43,4 @@ def load_runs(results: str | os.PathLike[str] = "benchmark-results") -> list[dic
 
     from nightbench.history.store import readable_runs
 
-    return [run.as_json() for _, run in readable_runs(Path(results))]
+    return [run.as_json() for run in readable_runs(Path(results))]

@@ -69,6 +69,16 @@ def test_names_with_a_dot_stay_whole_and_merge_knows_their_runs(project):
     project.invoke("merge", "--path=artifacts").expect(0, "python-llama3.1")
 
 
+@pytest.mark.in_process
+def test_two_env_specs_of_one_name_are_refused_and_two_spellings_of_one_are_one_cell(project):
+    suite = project.script_suite("quick", "")
+    for folder in ("envspecs", "other"):
+        project.write(f"{folder}/x.toml", {"torch": "torch"})
+    project.invoke("matrix", *suite, "--env=x", "--env=other/x.toml").expect(2, "two env specs are named 'x'")
+    cells = project.invoke("matrix", *suite, "--env=x", "--env=envspecs/x.toml", "--json").expect(0).json["include"]
+    assert [cell["name"] for cell in cells] == ["x-quick"]
+
+
 def start_step(project, job, name, **variables):
     (project.bin / "nightbench").write_text(
         f'#!/bin/sh\nPYTHONPATH="{REPOSITORY}/bench" exec {sys.executable} -m nightbench "$@"'

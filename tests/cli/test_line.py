@@ -10,7 +10,7 @@ import pytest
 from invoke import Context, Program
 
 import nightbench
-from nightbench.cli.invoking import check_words
+from nightbench.cli.program import check_words
 from nightbench.tasks.catalogue import TASKS
 from support.histories import case, store_nights, store_run
 from support.in_process import inside

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+from pathlib import Path
 
 import jsonschema
 import pytest
 
 from nightbench.guard.command import MOST_LOG_BYTES
 from support.channels import stock, write_spec
-from support.project import REPOSITORY, Result, commit_all, git
+from support.project import REPOSITORY, Result, commit_all
 from support.wheels import add_wheel
 
 
@@ -39,34 +40,38 @@ def test_installed_from_git_the_tutorial_goes_from_init_to_a_cause_and_writes_no
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(source)
     shutil.rmtree(project.root)
-    project.write("bench.py", "raise SystemExit('the user has a bench.py of their own')")
-    installed = set(site.rglob("*"))
+    project.root.mkdir()
+    installed, folder = set(site.rglob("*")), project.root
+    no_identity = project.write("gitconfig", "[user]\nuseConfigOnly = true\n")
+    project.env |= {"GIT_CONFIG_GLOBAL": str(no_identity), "GIT_CONFIG_NOSYSTEM": "1"}
 
     def run(*words):
-        done = subprocess.run(
-            [venv / "bin/nightbench", *words],
-            env=project.env,
-            cwd=project.root,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
+        done = subprocess.run(words, env=project.env, cwd=folder, capture_output=True, text=True, check=False)
         return Result(done.returncode, done.stdout, done.stderr)
 
-    run("--version").expect(0, "nightbench 0.")
-    run("matrix", "--env=triton", "--suite=llama").expect(0, "triton-llama")
-    git(project.root, "init", "--initial-branch=main")
-    project.env |= {f"GIT_{who}_{key}": "test" for who in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")}
-    project.env["OMP_NUM_THREADS"] = "1"  # beside other tests, two threads are so noisy that a verdict takes long
-    expected = {"init": (0, "wrote suites/example.py"), "bench": (0, "example/length=256")}
-    expected |= {"compare": (9, "regressed"), "explain": (0, "float64"), "report": (0, "report.html")}
-    for line in "".join(re.findall(r"(?s)```sh\n(.*?)```", (REPOSITORY / "docs/start.md").read_text())).splitlines():
+    nightbench = venv / "bin/nightbench"
+    run(nightbench, "--version").expect(0, "nightbench 0.")
+    run(nightbench, "matrix", "--env=triton", "--suite=llama").expect(0, "triton-llama")
+    cause = "aten::_scaled_dot_product_flash_attention_for_cpu runs in float64 instead of float32"
+    expected = {
+        "init": (0, "wrote suites/example.py"),
+        "bench": (0, "example/length=256"),
+        "compare": (9, "(time): regressed"),
+        "explain": (0, f"1. {cause}"),
+        "report": (0, "report.html"),
+    }
+    page = (REPOSITORY / "docs/start.md").read_text()
+    assert f"1. {cause}" in " ".join(page.split())
+    installing, *steps = re.findall(r"(?s)```sh\n(.*?)```", page)
+    assert installing.endswith("pip install SOURCE\n")  # done above, without its downloads
+    for line in "".join(steps).splitlines():
         tool, task, *flags = shlex.split(line)
         if tool != "nightbench":
-            subprocess.run(line, shell=True, cwd=project.root, env=project.env, check=True, capture_output=True)
+            folder = Path(run("sh", "-c", f"{line} && pwd").expect(0).stdout.splitlines()[-1])
+            (folder / "bench.py").write_text("raise SystemExit('the user has a bench.py of their own')")
         else:  # on the torch that is here, to spare its download
             here = [] if task in ("init", "report") else ["--python", sys.executable, "--suite=example"]
-            run(task, *flags, *here).expect(*expected.pop(task))
+            run(nightbench, task, *flags, *here).expect(*expected.pop(task))
     assert not expected
     assert set(site.rglob("*")) == installed
 
@@ -152,6 +157,7 @@ def test_the_schemas_take_what_is_shipped_and_refuse_a_typo(project):
         assert len(paths) > 6
         for path in paths:
             jsonschema.validate(tomllib.loads(path.read_text()), schemas[kind])
+    jsonschema.validate({"workload": "micro", "env": {"OMP_NUM_THREADS": 1}}, schemas["suite"])
     jsonschema.validate(project.bench(*project.script_suite("quick", ""), "--json").expect(0).json, schemas["run"])
     for kind, wrong in (("env", {"torhc": "torch"}), ("suite", {"workload": "llama", "matrix": {"complie": [True]}})):
         with pytest.raises(jsonschema.ValidationError):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightbench.base.errors import BadInput
-from nightbench.formats.readers import plain, tables
+from nightbench.formats.readers.report import LIMITS
 from support.readings import readings, reports, samples, summary
 
 
@@ -313,12 +313,9 @@ def test_a_header_with_no_rows_is_named_as_such(text):
         reports(text)
 
 
-@pytest.mark.parametrize(
-    ("module", "limit", "what"),
-    [(tables, "MOST_VALUES", "cells"), (plain, "MOST_CASES", "cases"), (plain, "MOST_METRICS", "series")],
-)
-def test_a_table_past_a_limit_is_refused_with_it(monkeypatch, module, limit, what):
-    monkeypatch.setattr(module, limit, 2)
+@pytest.mark.parametrize("what", ["cells", "cases", "series"])
+def test_a_table_past_a_limit_is_refused_with_it(monkeypatch, what):
+    monkeypatch.setitem(LIMITS, what, 2)
     with pytest.raises(BadInput, match=f"more than 2 {what}, the limit"):
         reports(table("name,t_ms / a,1 / b,2 / c,3"))
 

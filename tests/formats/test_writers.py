@@ -41,6 +41,7 @@ def hud(path, benchmark):
 
 
 @pytest.mark.slow
+@pytest.mark.in_process
 @pytest.mark.xdist_group("s3")
 def test_v3_loads_into_clickhouse_and_the_huds_filters_find_our_numbers(project, model, bucket, tmp_path):
     project.env["NIGHTBENCH_EVIDENCE"] = "false"

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,8 +24,9 @@ SCRIPT = """
 
 
 @pytest.fixture
-def remote(project):
-    """The project is a shallow clone of it, and git knows no user."""
+def remote(project, monkeypatch):
+    """The project is a shallow clone of it, and git knows no user. A refused push is repeated without a pause."""
+    monkeypatch.setattr("nightbench.stores.branch.random", SimpleNamespace(uniform=lambda low, high: low))
     project.script_suite("mine", SCRIPT, ["{out}"], results="out.json")
     commit_all(project.root)
     git(project.folder, "clone", "--bare", project.root, remote := project.folder / "remote.git")

@@ -77,7 +77,7 @@ def test_two_dates_are_measured_in_random_pairs_until_clear(project, index, nigh
     assert 6 <= len(base["cases"]) == len(head["cases"]) <= 12
     assert main_verdict(project.invoke("compare", "--base", base["id"], "--head", head["id"], "--json"), 9) == verdict
     assert main_verdict(project.invoke(*flags, f"--head=date:{day(1)}"), 0)["verdict"] == "same"
-    assert main_verdict(project.invoke(*flags, "--budget=0"), 0)["reason"].endswith("in 1 pair")
+    assert main_verdict(project.invoke(*flags, "--budget=0", "--metric=time_ms"), 0)["reason"].endswith("in 1 pair")
     runs = project.runs()
     firsts = {
         a["started"] < b["started"]

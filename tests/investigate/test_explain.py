@@ -31,6 +31,7 @@ MODEL = f"""
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_import")
 def test_stored_runs_are_explained_and_reported_from_their_evidence(project):
     project.env["API_TOKEN"] = SECRET
     project.write("suites/model.py", MODEL)

@@ -2,11 +2,12 @@
 
 import os
 import shlex
+import signal
 
 import pytest
 
 from nightbench.measure import rounds
-from support.project import commit_all
+from support.project import commit_all, wait_until
 from support.quick_sides import bare_python
 
 REPORT = """
@@ -59,7 +60,7 @@ def test_an_undecided_slowdown_is_loud_and_resuming_settles_it(project, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(rounds, "MOST_PAIRS", 4)
         first = project.invoke(*flags, "--budget=5m").expect(0)
-    assert "warning: undecided: cost (time_ms) looks 10% worse, and about" in first.stderr
+    assert "warning: undecided: cost (time_ms) looks 10.0% worse, and about" in first.stderr
     assert f"compare --resume {first.json['head']}" in first.stderr
 
     project.write("costs", "10 100\n")
@@ -83,6 +84,18 @@ def test_the_suggested_command_resumes_it_and_keeps_its_comment(project, github,
     suggested = first.stderr.partition("add pairs with `")[2].partition("`")[0]
     project.invoke(*shlex.split(suggested), "--budget=5m", "--notify=github").expect(9)
     assert ["regressed" in comment["body"] for comment in github.comments] == [True]
+
+
+def test_ctrl_c_names_the_command_that_finishes_the_comparison(project):
+    hold, flags = project.folder / "hold", change(project, "10 100", "22 100")
+    project.env["HOLD"] = str(hold)
+    project.write("suites/cost.sh", f'{REPORT}    mkdir "$HOLD" && sleep 600\n    true')
+    process = project.start("nightbench", *flags)
+    wait_until(hold.exists)
+    process.send_signal(signal.SIGINT)
+    suggested = project.finish(process).expect(130).stderr.partition("Finish it with `")[2].partition("`")[0]
+    assert words(project.invoke(*shlex.split(suggested), "--json").expect(9)) == ["regressed", "same"]
+    assert [run["status"] for run in project.runs()] == ["ok", "ok"]
 
 
 @pytest.mark.slow

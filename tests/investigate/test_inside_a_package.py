@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 
 from nightbench.investigate.bisection.commit_search import CommitSearch
-from nightbench.investigate.bisection.file_search import _bringing_the_change
+from nightbench.investigate.bisection.culprit import _bringing_the_change
 from nightbench.investigate.bisection.trials import OutOfTime
 from nightbench.judge.causes.suspects import likeliest_first
 from nightbench.model.bisection import Bisection, Mark, Trial
+from support.browser import report_in_browser
 from support.channels import CHANNEL, write_spec
 from support.project import commit_all
 from support.quick_sides import cost_suite
@@ -53,6 +54,9 @@ def test_two_builds_of_one_version_lead_to_the_files_and_the_commit(project, sui
     }
     assert "skipped" in {trial["mark"] for trial in found["trials"]}  # a.py alone does not import
     assert Bisection.model_validate(found).as_json() == found
+    with report_in_browser(project) as page:
+        assert page.inner_text("h1").startswith("Slower: cost")
+        assert f"{guilty[:10]} of toy: Share the cost · in toy/a.py, toy/c.py" in page.inner_text("#findings")
     assert (contents(good) | contents(bad) == before, project.leftovers()) == (True, [])
 
 
@@ -227,6 +231,11 @@ def test_triage_tells_of_the_nightly_and_goes_on_to_its_commit_on_main(project, 
     found, title = triage()
     assert (found["finished"], found["culprit"]["commit"], found["subject"]) == (True, guilty, "Slow the optimizer")
     assert f"the commit {guilty[:10]} of torch" in title
+    with report_in_browser(project) as page:
+        assert f"the commit {guilty[:10]} of torch: Slow the optimizer · in torch/optim.py" in page.inner_text(
+            ".incident"
+        )
+        assert page.inner_text(".incident h3 a").lower() in title.lower()
 
 
 def test_bad_sources_and_refs_are_named(project, suite):

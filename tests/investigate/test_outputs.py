@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
+from support.browser import follow, has_all, open_case, report_in_browser, texts
 from support.project import commit_all
 
-pytestmark = [pytest.mark.in_process, pytest.mark.slow, pytest.mark.usefixtures("probe_in_process")]
+pytestmark = [pytest.mark.in_process, pytest.mark.slow, pytest.mark.usefixtures("probe_in_process", "one_import")]
 
 BENCHMARK = """
     import torch, lib
@@ -164,7 +165,10 @@ def test_a_night_that_changed_an_output_is_seen_bisected_explained_and_told(proj
     assert (incident["status"], incident["bisect"]["first_bad"]["commit"]) == ("explained", guilty)
     assert (guilty[:10] in issue["title"], "aten::mul" in issue["body"]) == (True, True)
     assert max(len(run["cases"]) for run in project.runs() if run.get("purpose") == "bisect") == 3
-    project.invoke("report", "--out", project.folder / "page").expect(0)
+    with report_in_browser(project) as page:
+        assert has_all(page.inner_text("#incidents"), "Changed: own", "differs by 50%", guilty[:10], "aten::mul at lib")
+        open_case(page, project.root / "report.html", "own")
+        assert texts(page, "#history .shift")[0].startswith("output changed on")
 
 
 COMPILED = """\
@@ -192,8 +196,13 @@ def test_slower_tracing_fails_a_comparison_in_a_few_pairs(project):
         "compile",
         "tracing",
     )
+    with report_in_browser(project) as page:
+        row = follow(page, "git:HEAD").locator("#causes .phases tr", has_text="tracing, by dynamo").first
+        base, head = (float(text.split()[0]) for text in row.locator("td + td").all_inner_texts())
+        assert head > base + 1
 
 
+@pytest.mark.thorough
 def test_a_base_from_the_cache_is_compiled_cold_after_all(project, shared_headers):
     flags = change(project, ["changes_its_graph"], COMPILED)
     project.write("lib.py", COMPILED.format(is_head=False))

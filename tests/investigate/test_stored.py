@@ -108,7 +108,7 @@ def test_a_flag_excuses_the_head_only_if_it_is_the_machines(project, flag, code)
 
 def test_an_undecided_slowdown_is_a_warning(project):
     result = compare(project, [timed(10)], [timed(11.2)]).expect(0)
-    assert "warning: undecided: s/a (time) looks 12% worse, and measuring both in pairs" in result.stderr
+    assert "warning: undecided: s/a (time) looks 12.0% worse, and measuring both in pairs" in result.stderr
 
 
 def test_a_quiet_history_lets_a_small_change_be_seen(project):

@@ -133,7 +133,7 @@ SHIPPED = {
 
 @pytest.mark.slow
 @pytest.mark.in_process
-@pytest.mark.usefixtures("model", "shared_headers")
+@pytest.mark.usefixtures("model", "shared_headers", "one_import")
 @pytest.mark.parametrize(
     "suite",
     SHIPPED,

@@ -210,3 +210,10 @@ def test_another_build_of_python_is_a_cause_only_if_all_python_moved():
     base = evidence(MM, function("forward", 6), build={"interpreter": "3.11 with --with-lto"})
     head = evidence(MM, function("forward", 9), build={"interpreter": "3.11 with no optimizations"})
     assert [explain(base, head | {"yardstick": pace}).causes[0].name for pace in (1.5, 1)] == ["interpreter", "forward"]
+
+
+def test_a_kernel_whose_evidence_has_the_same_facts_is_still_explained():
+    verdict = Verdict("s", "s", "c/gemm", "registers", Outcome.REGRESSED, "by an exact count", 2.0, exact=True)
+    kernels = ({"name": "gemm", "facts": {"registers": 32}, "arguments": {"BLOCK": size}} for size in ("64", "128"))
+    found = explain_case(verdict, *(Witness(as_run(), [Evidence(kernels=[kernel])]) for kernel in kernels))
+    assert found.causes[0].text == "BLOCK is 128 instead of 64"

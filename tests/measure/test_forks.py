@@ -105,7 +105,8 @@ def test_no_template_or_fork_outlives_the_task(project, how):
 
 @pytest.mark.parametrize("shares_python", [True, False])
 def test_each_pair_draws_new_luck_and_both_sides_the_same_hash_seed(project, shares_python):
-    set_up = """line = [params["n"], hash("a"), id(torch), id(bytes(3000)) % 4096, os.environ.get("PYTHONHASHSEED")]
+    set_up = """data = [bytes(3000) for _ in range(300)]  # the first ones fill holes, which no padding moves
+        line = [params["n"], hash("a"), id(torch), id(data[-1]) % 4096, os.environ.get("PYTHONHASHSEED")]
         print(__import__("json").dumps(line), file=open(os.environ["IMPORTS"] + ".luck", "a"), flush=True)"""
     flags = suite(project, set_up, matrix={"n": [1, 2]})
     sides = [f"--{side}={bare_python(project, 'bare' if shares_python else side)}" for side in ("base", "head")]

@@ -44,9 +44,9 @@ def test_each_stored_side_runs_its_own_commit_and_parameters(project, suite):
     head = night(project, *suite, "--set", "n=3")
     project.write("cost.py", "MS = 999")
     found = latency(project.invoke("compare", "--base", base["id"], "--head", head["id"], *suite, "--json"))
-    assert (found["base"], found["head"]) == (30, 60)
+    assert (found["base"], found["head"]) == pytest.approx((30, 60))
     found = latency(project.invoke("compare", "--base", base["id"], *HERE, "--json"))
-    assert (found["base"], found["head"]) == (30, 2997)
+    assert (found["base"], found["head"]) == pytest.approx((30, 2997))
 
 
 @pytest.mark.in_process

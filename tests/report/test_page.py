@@ -6,26 +6,25 @@ import shutil
 import pytest
 
 from support import eventful
-from support.browser import DESKTOP, PHONE, address_of, chromium, load, new_page, swipe
+from support.browser import (
+    address_of,
+    follow,
+    follow_keys,
+    has_all,
+    load,
+    middle,
+    on_a_phone,
+    on_both,
+    open_case,
+    swipe,
+    texts,
+    written,
+)
 from support.eventful import DRIFT, FASTER, HOSTILE, NIGHTS, SLOWER, date_of, store_comparison, store_eventful
 from support.histories import case, days_ago, store_nights, store_run
 from support.in_process import InProcess
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
-on_both = pytest.mark.parametrize("page", [DESKTOP, PHONE], ids=["desktop", "phone"], indirect=True)
-on_a_phone = pytest.mark.parametrize("page", [PHONE], ids=["phone"], indirect=True)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def page(browser, request):
-    with new_page(browser, getattr(request, "param", DESKTOP)) as opened:
-        yield opened
 
 
 @pytest.fixture(scope="module")
@@ -39,35 +38,6 @@ def report(tmp_path_factory, simulator):
     return written(project)
 
 
-def written(project, *flags):
-    project.invoke("report", *flags).expect(0, "report.html")
-    return project.root / "report.html"
-
-
-def follow(page, name):
-    page.get_by_role("link", name=name).first.click()
-    return page
-
-
-def open_case(page, report, title):
-    load(page, report).locator("#cases th").get_by_role("link", name=title, exact=True).click()
-    page.locator("#history .line").first.wait_for(state="attached")
-
-
-def texts(page, selector):
-    page.locator(selector).first.wait_for(state="attached")
-    return page.locator(selector).all_text_contents()
-
-
-def has_all(text, *parts):
-    return all(part in text for part in parts)
-
-
-def middle(page, selector):
-    box = page.locator(selector).bounding_box()
-    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-
-
 @on_both
 def test_one_screen_tells_how_the_night_went(page, report):
     load(page, report)
@@ -77,7 +47,7 @@ def test_one_screen_tells_how_the_night_went(page, report):
     assert has_all(pinned, "did not build: no wheel")
     assert has_all(silent, "missing", f"its newest run is of {date_of(NIGHTS - 2)}")
     _, failed, drift, six = texts(page, "#incidents li")
-    assert has_all(failed, f"Failed: s/{HOSTILE}", f"Since {date_of(NIGHTS - 2)}", "has a log")
+    assert has_all(failed, f"Failed: s/{HOSTILE}", f"Since {date_of(NIGHTS - 2)}", "log")
     assert has_all(drift, "+21.", f"Gradually since {date_of(DRIFT + 1)}", f"torch 2.{DRIFT} → 2.{DRIFT + 1}")
     assert has_all(six, "Slower: 6 cases, up to +18.", "10 ms → 11.8", date_of(SLOWER), "triton 3.8 → 3.9")
     box = page.locator("#incidents").bounding_box()
@@ -86,9 +56,9 @@ def test_one_screen_tells_how_the_night_went(page, report):
 
 @on_both
 def test_every_view_fits_the_width_keeps_text_as_text_and_has_an_address(page, report):
-    for name in ("Failed: s/", "Slower: 6 cases", "s/twin (size=16)", "nightly at", "matmul/impl=fused,n=64"):
+    for name in ("Failed: s/", "Slower: 6 cases", "s/twin (size=16)", "nightly at", "6 cases over n", "s/faster"):
         title = follow(load(page, report), name).inner_text("h1")
-        assert name in title
+        assert {"nightly at": "Slower: s/a", "6 cases over n": "matmul"}.get(name, name) in title
         assert page.reload() and page.inner_text("h1") == title
         assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
         assert page.locator("img").count() == 0
@@ -98,7 +68,7 @@ def test_every_view_fits_the_width_keeps_text_as_text_and_has_an_address(page, r
 def test_another_branch_is_named_and_kept_apart(page, report):
     load(page, report)
     assert has_all(page.inner_text("#branches"), "s/disturbed, +40.", "on feature")
-    assert page.inner_text("#tally") == "Series: 7 regressed, 2 failed, 11 same"
+    assert page.inner_text("#tally") == "Series in the history: 7 regressed, 2 failed, 11 same"
     open_case(page, report, "s/disturbed")
     assert page.locator("#history .branch").count() == 1
     assert "feature" in page.inner_text(".legend")
@@ -113,7 +83,7 @@ def test_flags_verdicts_packages_and_parameters_can_be_searched(page, report):
         "twin size=64": ["s/twin (size=64)"],
     }.items():
         page.fill("#filter", query)
-        assert texts(page, "#cases tbody th") == titles
+        assert texts(page, "#cases tbody th a") == titles
 
 
 def test_the_address_holds_the_filter_and_the_zoom_and_back_undoes_them(page, report):
@@ -132,7 +102,7 @@ def test_the_address_holds_the_filter_and_the_zoom_and_back_undoes_them(page, re
     page.go_back()
     assert texts(page, "#history .shift") and texts(page, "#history .y") == whole
     page.go_back()
-    assert (page.input_value("#filter"), texts(page, "#cases tbody th")) == ("faster", ["s/faster"])
+    assert (page.input_value("#filter"), texts(page, "#cases tbody th a")) == ("faster", ["s/faster"])
     page.go_back()
     assert (page.input_value("#filter"), len(texts(page, "#cases tbody th"))) == ("", 18)
 
@@ -142,12 +112,8 @@ def test_zooming_fits_the_vertical_range_to_what_is_in_sight(page, report):
     assert min(map(float, texts(page, "#history .y"))) <= 10
     follow_keys(page, "#zoom", "Enter", "Enter")
     assert min(map(float, texts(page, "#history .y"))) > 11
-
-
-def follow_keys(page, selector, *keys):
-    page.focus(selector)
-    for key in keys:
-        page.keyboard.press(key)
+    follow_keys(page, "#zoom-out", *["Enter"] * 4)
+    assert "from=" not in address_of(page)
 
 
 def test_a_link_lasts_into_a_later_report_and_marks_what_it_names(page, report):
@@ -208,7 +174,9 @@ def test_a_finger_scrolls_over_a_chart_reads_a_run_and_chooses_a_range(page, rep
 
 
 def test_a_log_is_cut_between_lines_says_so_and_has_no_colour_codes(page, report):
-    open_case(page, report, f"s/{HOSTILE}")
+    load(page, report).get_by_role("link", name="log", exact=True).click()
+    assert page.locator("#log pre").evaluate("log => log.scrollTop + log.clientHeight > log.scrollHeight - 2")
+    assert 0 <= page.locator("#log").bounding_box()["y"] < page.viewport_size["height"] - 400
     assert "Earlier lines are left out" in page.inner_text("#log h3")
     *steps, last = page.inner_text("#log pre").splitlines()
     assert steps == [f"step {number}: all is well" for number in range(400 - len(steps), 400)]
@@ -249,7 +217,7 @@ def test_a_sweep_of_loads_shows_latency_against_throughput(page, project):
 @pytest.mark.in_process
 def test_a_store_of_comparisons_alone_shows_their_pairs_intervals_and_causes(page, project):
     store_comparison(project.results)
-    follow(load(page, written(project)), "nightly at")
+    follow(load(page, written(project)), "Slower: s/a, +20.0%")
     assert "the driver is 512 instead of 510" in page.inner_text("#causes")
     page.click("#pairs-0 summary")
     assert has_all(page.inner_text("#compared"), "+20.0%", "+15.0% to +25.0%", "4 pairs", "10.3 ms\t12.3 ms\t+19.4%")
@@ -262,7 +230,7 @@ def test_show_more_and_a_new_theme_keep_what_is_open_and_the_focus(page, project
         store_run(
             project.results, night, [case(f"c{n}", 1, status="ok" if n >= night else "failed") for n in range(60)]
         )
-    load(page, written(project)).click("#incidents-rest summary")
+    load(page, written(project)).click("#incidents-rest > summary")
     follow_keys(page, "#cases-more", "Enter")
     assert page.evaluate("document.activeElement.textContent") == "s/c50"
     background = "getComputedStyle(document.body).backgroundColor"
@@ -271,6 +239,7 @@ def test_show_more_and_a_new_theme_keep_what_is_open_and_the_focus(page, project
     assert page.evaluate(background) != light
     assert page.locator("#incidents-rest li").is_visible()
     assert page.reload() and len(texts(page, "#cases tbody tr")) == 60
+    assert page.locator("#incidents-rest li").is_visible()
 
 
 @pytest.mark.in_process
@@ -282,7 +251,7 @@ def test_what_triage_found_is_at_the_top(page, project):
     bisection |= {"workaround": {}, "commits": None, "explanation": None, "subject": "Use float64"}
 
     def note(reason, **content):
-        verdict = found["verdicts"][0] | {"reason": reason}
+        verdict = found["verdicts"][0] | {"reason": reason, "base": 20, "head": 31, "ratio": 1.4}
         content["measured"] = {verdict["series"]: verdict}
         written_note = {"format": 1, "subject": found["incidents"][0]["id"], "number": 1, "content": content}
         project.write("benchmark-results/triage/note.json", json.dumps(written_note))
@@ -290,12 +259,14 @@ def test_what_triage_found_is_at_the_top(page, project):
 
     note("confirmed: worse in 5 pairs", traced=found["verdicts"][0]["series"], bisection=bisection)
     assert has_all(page.inner_text("#incidents"), "explained", "Came with the commit bbbbbbbbbb: Use float64")
+    assert has_all(page.inner_text("#incidents"), "Slower: s/a, +40.0%", "20 ms → 28 ms")
+    project.invoke("check").expect(9, "slower: s/a, +40.0%", "20 ms  ->  28 ms  +40.0%", "The stored runs show +")
     assert "worse in 5 pairs" in follow(page, "Slower").inner_text("pre")
     older, newest = (run["id"] for run in project.runs()[-2:])
     note("not confirmed: within 2%", heads={found["verdicts"][0]["series"]: older})
     assert has_all(page.inner_text(".night"), "1 incident", "unconfirmed")  # the newest build is not yet cleared
     note("not confirmed: within 2%", heads={found["verdicts"][0]["series"]: newest})
-    assert has_all(page.inner_text(".night"), "No incident", "Series: 1 inconclusive", "1 dismissed by triage")
+    assert has_all(page.inner_text(".night"), "No incident", "history: 1 inconclusive", "1 dismissed by triage")
 
 
 @pytest.mark.in_process

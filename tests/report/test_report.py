@@ -41,7 +41,7 @@ def test_secrets_are_masked_and_a_log_outside_its_run_is_not_read(project):
     (project.results / name / "inside.txt").write_text("the token is hunter2hunter2")
     (project.results / name / "outside.txt").symlink_to(project.write("private.txt", "private"))
     project.invoke("report").expect(0)
-    logs = [one["lines"][0]["detail"]["log"] for one in data_of(project)["cases"]]
+    logs = [one["lines"][0]["details"][0]["log"] for one in data_of(project)["cases"]]
     assert [log and log["text"] for log in logs] == ["the token is ***", None]
 
 
@@ -64,7 +64,7 @@ def test_a_fresh_runner_fetches_the_records_that_the_page_needs(project, bucket)
     project.env["NIGHTBENCH_CACHE_DIR"] = str(project.folder / "another cache")
     project.invoke("report", "--results", bucket.url).expect(0)
     data = data_of(project)
-    assert data["cases"][0]["lines"][0]["detail"]["samples"]
+    assert data["cases"][0]["lines"][0]["details"][0]["samples"]
     assert data["comparisons"][0]["tally"] == "1 regressed"
 
 

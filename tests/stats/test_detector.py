@@ -154,3 +154,12 @@ def test_slowdowns_on_two_nights_running_keep_the_first_as_their_start(first, th
     for seed in range(10):
         costs = noisy([10] * 30 + [first] + [then] * 30, 0.005, seed)
         assert {judged(costs[:night]).unmended[0].start for night in (31, 32, 33, 35, 40, 60)} == {30}
+
+
+@pytest.mark.parametrize("noise", [0.002, 0.015])
+def test_a_large_gain_is_improved_until_it_is_the_level_and_never_the_same_with_a_large_change(noise):
+    chance = random.Random(1)
+    costs = [chance.gauss(math.log(0.7) if night >= 30 else 0, noise) for night in range(40)]
+    findings = [judge_history(costs[:end], 1, 0.02, True).finding for end in range(31, 41)]
+    assert [finding.verdict for finding in findings[:3]] == ["improved"] * 3
+    assert all(abs(finding.change) < 0.05 for finding in findings[3:])

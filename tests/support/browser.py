@@ -3,10 +3,14 @@
 import shutil
 from contextlib import contextmanager
 
+import pytest
+
 from support.needs import missing
 
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
 PHONE = {"viewport": {"width": 390, "height": 760}, "has_touch": True, "is_mobile": True}
+on_both = pytest.mark.parametrize("page", [DESKTOP, PHONE], ids=["desktop", "phone"], indirect=True)
+on_a_phone = pytest.mark.parametrize("page", [PHONE], ids=["phone"], indirect=True)
 
 
 @contextmanager
@@ -45,6 +49,48 @@ def load(page, path, address=""):
 def address_of(page):
     """From the page itself: `page.url` is Playwright's copy, which learns of a change a moment later."""
     return page.evaluate("location.hash")
+
+
+def written(project, *flags):
+    project.invoke("report", *flags).expect(0, "report.html")
+    return project.root / "report.html"
+
+
+@contextmanager
+def report_in_browser(project):
+    """For a test that has made real runs for another purpose."""
+    with chromium() as browser, new_page(browser, DESKTOP) as page:
+        yield load(page, written(project))
+
+
+def follow(page, name):
+    page.get_by_role("link", name=name).first.click()
+    return page
+
+
+def open_case(page, report, title):
+    load(page, report).locator("#cases th").get_by_role("link", name=title, exact=True).click()
+    page.locator("#history .line").first.wait_for(state="attached")
+
+
+def texts(page, selector):
+    page.locator(selector).first.wait_for(state="attached")
+    return page.locator(selector).all_text_contents()
+
+
+def has_all(text, *parts):
+    return all(part in text for part in parts)
+
+
+def middle(page, selector):
+    box = page.locator(selector).bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def follow_keys(page, selector, *keys):
+    page.focus(selector)
+    for key in keys:
+        page.keyboard.press(key)
 
 
 def swipe(page, start, end, steps=8):

@@ -1,7 +1,9 @@
 """Interpreters that start in a few milliseconds, for tests that measure many pairs."""
 
 import sys
+from unittest import mock
 
+from nightbench.guard.forks import Forks
 from support.wheels import TINY_TORCH
 
 # Enough of torch for the `function` workload.
@@ -14,6 +16,19 @@ cuda = types.SimpleNamespace(is_available=lambda: False, is_initialized=lambda: 
 sys.modules["torch.distributed"] = distributed = types.ModuleType("distributed")
 sys.modules["torch.utils._pytree"] = types.SimpleNamespace(tree_flatten=lambda value: ([value], None))
 """
+
+
+def import_torch_once(monkeypatch):
+    """Where no verdict rests on a template's luck, one import of torch serves all rounds of a comparison."""
+    prepare, renew, close = Forks.prepare, Forks.renew, Forks.close
+
+    def close_as_usual(forks):
+        with mock.patch.object(Forks, "renew", renew):
+            close(forks)
+
+    monkeypatch.setattr(Forks, "prepare", lambda forks, commands, ahead=False: prepare(forks, commands))
+    monkeypatch.setattr(Forks, "renew", lambda forks: None)
+    monkeypatch.setattr(Forks, "close", close_as_usual)
 
 
 def bare_python(project, name="bare"):

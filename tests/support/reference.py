@@ -69,7 +69,7 @@ def reference():
         parts += [f"### {name}", summary, f"```text\nnightbench {example}\n```"]
         parts += _flags(flag for flag in task.options.flags() if flag not in Options.flags())
     settings = Layer.model_json_schema()["properties"]
-    parts += ["## Settings", "[Tasks](tasks.md#settings) says where to put them."]
+    parts += ["## Settings", "[Settings](ci.md#settings) says where to put them."]
     parts += [
         _table(
             ["key", "default", "meaning"],

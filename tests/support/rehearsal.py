@@ -22,7 +22,10 @@ SCRIPT = """
 """
 # Without a pool, the other tests' load must not flag a night, which would hold its verdict back.
 COMMAND = """
-    import os, nightbench.machine.host as host
+    import os, sys, nightbench.machine.host as host
+    if "triage" in sys.argv:
+        import nightbench.notify.github_api as api
+        api._BETWEEN_WRITES_SECONDS = 0
     if "CPU_NAME" in os.environ:
         host.cpu_model = lambda: os.environ["CPU_NAME"]
     else:

@@ -22,7 +22,7 @@ from nightbench.model.run import Run
 from nightbench.model.verdict import Outcome, Verdict
 from nightbench.worker import evidence, symbols, traces
 from nightbench.worker.calls import Calls
-from nightbench.worker.stacks import Sampler
+from nightbench.worker.traces import Sampler
 from support import traces as real
 
 

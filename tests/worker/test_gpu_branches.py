@@ -10,11 +10,16 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 from nightbench.checkpoints.config import read_architecture
-from nightbench.worker import compiling, evidence, llama, micro, quantization
+from nightbench.worker import compiling, evidence, llama, micro, protocol, quantization
 from nightbench.worker.protocol import Skip
 from support.fitted import params_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.in_process]
+
+
+def answer(job, *arguments):
+    protocol.flags.clear()
+    return job(*arguments) | {"flags": dict(protocol.flags)}
 
 
 @pytest.fixture
@@ -24,13 +29,13 @@ def run_llama(project, tiny_llama):
 
     def run(card, *assignments, device="cuda"):
         params = params_on(card, "llama", "max_new_tokens=3", *assignments)
-        return llama.run(params, device, str(tiny_llama / "model.pth"), architecture, [1, 2])
+        return answer(llama.run, params, device, str(tiny_llama / "model.pth"), architecture, [1, 2])
 
     return run
 
 
 def run_micro(card, *assignments):
-    return micro.run(params_on(card, "micro", "max_seconds=0.001", *assignments), "cuda")
+    return answer(micro.run, params_on(card, "micro", "max_seconds=0.001", *assignments), "cuda")
 
 
 @pytest.mark.parametrize("card", ["T4"], indirect=True)

@@ -7,8 +7,8 @@ import statistics
 import pytest
 import torch
 
-from nightbench.worker import allocations, evidence, protocol, sampling, timing
-from nightbench.worker.memory import Memory
+from nightbench.worker import evidence, protocol, sampling, timing
+from nightbench.worker.memory import Memory, _events
 from nightbench.worker.protocol import Skip
 from nightbench.worker.timers import kernel_timer, wall_timer
 from support.virtual_cuda import EPOCH, VirtualCuda
@@ -157,8 +157,9 @@ def test_peak_memory_leaves_out_a_workspace_that_each_product_takes(cuda, monkey
         cuda.allocate(-35 * megabytes)
         return result
 
-    events = allocations._events
-    monkeypatch.setattr(allocations, "_events", lambda roots, _, *rest, **more: events(roots, "cpu", *rest, **more))
+    monkeypatch.setattr(
+        "nightbench.worker.memory._events", lambda roots, _, *rest, **more: _events(roots, "cpu", *rest, **more)
+    )
     memory = Memory(product, "cuda")
     assert memory.metrics("MB")["peak memory"] == timing.metric("MB", "lower", [35]) | {"basis": "with workspaces"}
     memory.trace()

@@ -88,9 +88,11 @@ def test_compiled_greedy_tokens_match(converted):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("shared_headers")
+@pytest.mark.thorough
 def test_the_real_smollm2_matches_eager_and_compiled(project):
     from tokenizers import Tokenizer
 
+    project.env["NIGHTBENCH_EVIDENCE"] = "false"  # the tiny models' tests take profiles
     run = project.bench(*GREEDY, "--json").expect(0).json
     folder = project.cache / "checkpoints" / SMOLLM2
     expected = reference(folder)

@@ -26,17 +26,17 @@ def in_a_thread():
 
 @pytest.mark.parametrize(("work", "reset"), [(lambda: time.sleep(0.002), None), (in_a_thread, None), (int, compute)])
 def test_work_that_sleeps_or_has_help_or_is_mostly_reset_keeps_its_wall_time(work, reset):
-    with timers.Watched(timers.wall_timer(work, "cpu", reset)).reader() as read:
+    with timers.reader_of(timers.wall_timer(work, "cpu", reset)) as read:
         readings = [read(1) for _ in range(5)]
     assert (timers.running_shares(readings), [reading.running_share for reading in readings]) == ({}, [None] * 5)
 
 
 def test_a_thread_that_ran_for_a_quarter_of_its_sample_says_so(monkeypatch):
     clocks = {"perf_counter": 0.0, "thread_time": 0.0, "process_time": 0.0}
-    watched = timers.Watched(lambda calls: clocks.update(perf_counter=8, thread_time=2, process_time=2) or 4)
     monkeypatch.setattr(timers, "time", type("Clocks", (), {name: lambda n=name: clocks[n] for name in clocks}))
-    monkeypatch.setattr(watched, "_times_blocked", lambda: 0)
-    with watched.reader() as read:
+    monkeypatch.setattr(timers, "has_thread_clock", lambda: True)
+    monkeypatch.setattr(timers, "_times_blocked", lambda: 0)
+    with timers.reader_of(lambda calls: clocks.update(perf_counter=8, thread_time=2, process_time=2) or 4) as read:
         reading = read(2)
     assert (reading, timers.running_shares([reading])) == ((4, 3, 0.25, None), {"running_share": [0.25]})
 

@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from nightbench.worker.steadiness import Stalls, drift
+from nightbench.worker.sampling import Stalls, drift
 from nightbench.worker.timers import Reading
 
 

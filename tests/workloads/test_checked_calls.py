@@ -16,6 +16,7 @@ def cases(project, script, kinds, **keys):
 
 def errors(project, script, expected, **keys):
     """`expected` has, for each kind, a phrase of its error, or None where it must work."""
+    project.env["NIGHTBENCH_EVIDENCE"] = "false"  # it comes after all checks, and takes longer than they do
     found, _ = cases(project, script, expected, **keys)
     said = {kind: case["error"] for kind, case in found.items()}
     assert {
@@ -57,7 +58,7 @@ REFERENCES = """
             torch.mul(x[:32], 2, out=out[:32])
             return out
         def half_of_new():
-            new = torch.empty_like(x)
+            new = torch.empty_like(x).nan_to_num_()
             new[:32] = x[:32] * 2
             return new
         fill, double, turn = lambda: torch.mul(x, 2, out=out), lambda: x * 2, [0]

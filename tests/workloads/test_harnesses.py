@@ -179,6 +179,7 @@ def harness_suite(project, workload, text):
     project.write(".gitignore", "__pycache__\nbenchmark-results\n")
 
 
+@pytest.mark.usefixtures("one_import")
 @pytest.mark.parametrize("workload", TURNS)
 def test_benchmarks_take_turns_keep_their_fixed_calls_and_are_explained(project, workload, monkeypatch):
     monkeypatch.setattr(rounds, "_MOST_IN_OVERTIME", 0)

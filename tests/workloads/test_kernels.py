@@ -10,7 +10,8 @@ import sys
 import pytest
 import torch
 
-from nightbench.worker.absent_autograd import Engine
+from nightbench.worker.absent_gpu import AutogradEngine
+from support.browser import follow, has_all, open_case, report_in_browser
 from support.in_process import InProcess
 from support.project import HERE, REPOSITORY, commit_all
 
@@ -93,6 +94,7 @@ def test_what_cannot_run_fails_with_its_reason_and_hides_no_other_kernel(entries
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_import")
 def test_one_process_of_each_commit_settles_it_and_the_cause_is_in_the_code(project):
     suite = [*suite_of(project, "plain", arch="SM80"), "--python", sys.executable]
     commit_all(project.root)
@@ -112,6 +114,13 @@ def test_one_process_of_each_commit_settles_it_and_the_cause_is_in_the_code(proj
         ["sm_80"] * 2
     ] * 2
     project.invoke("compare", f"--base={document['base']}", f"--head={document['head']}").expect(9, "exact count")
+    with report_in_browser(project) as page:
+        follow(page, "git:HEAD").get_by_text("What changed in").first.click()
+        assert has_all(
+            page.inner_text("main"), "More instructions", "exact", "MUFU 0 → ", "+    tl.store(out + place, tl.exp"
+        )
+        open_case(page, project.root / "report.html", f"{case['suite']}/{case['case']}")
+        assert has_all(page.inner_text("#run"), "spills", "shared memory", "instructions")
 
 
 @pytest.mark.slow
@@ -152,7 +161,7 @@ def test_our_backward_pass_gives_torchs_gradients(monkeypatch):
         return [*inner, x.grad, layer.weight.grad, layer.bias.grad]
 
     expected = gradients()
-    monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", Engine(None))
+    monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", AutogradEngine(None))
     torch.testing.assert_close(gradients(), expected)
 
 

@@ -127,8 +127,7 @@ def test_calls_that_get_slower_are_flagged(project):
     project.invoke("bench", *flags).expect(0, "drifting: the calls got steadily slower")
 
 
-def test_compiled_code_that_runs_eagerly_is_flagged_and_a_graph_break_is_not(project, worker_in_process, monkeypatch):
-    monkeypatch.setattr(sys.modules["torch._dynamo.config"], "suppress_errors", True)
+def test_compiled_code_that_runs_eagerly_is_flagged_and_a_graph_break_is_not(project, worker_in_process):
     script = """
         import torch
         def broken(graph, inputs):
@@ -152,7 +151,9 @@ def test_compiled_code_that_runs_eagerly_is_flagged_and_a_graph_break_is_not(pro
             return lambda: compiled(x, "a" * length)
     """
     flags = suite(project, script, matrix={"kind": ["limit", "error", "gives_up", "breaks", "whole"]})
-    limit, error, gives_up, *fine = (case["flags"].get("eager") for case in project.bench(*flags).json["cases"])
+    with sys.modules["torch._dynamo.config"].patch(suppress_errors=True):  # monkeypatch would delete it afterwards
+        cases = project.bench(*flags).json["cases"]
+    limit, error, gives_up, *fine = (case["flags"].get("eager") for case in cases)
     assert ("recompile limit" in limit, "no such kernel" in error, "no graph" in gives_up) == (True,) * 3
     assert fine == [None, None]
 

@@ -38,7 +38,7 @@ class Console:
             self._write(self._stream, f"==> {title}", _BOLD)
 
     def end_group(self) -> None:
-        """GitHub folds a step's lines away. Results and errors must stay in sight."""
+        """End the step that GitHub's log folds away, so that results and errors stay in sight."""
         if self._in_group:
             self._in_group = False
             self._command(self._stream, "endgroup", "")
@@ -74,11 +74,11 @@ class Console:
         _append_to_file_in("GITHUB_STEP_SUMMARY", _inert(markdown))
 
     def step_output(self, name: str, lines: Sequence[str]) -> None:
-        """For the job's later steps, under GitHub Actions."""
+        """Set an output for the job's later steps, under GitHub Actions."""
         _append_to_file_in("GITHUB_OUTPUT", "\n".join([f"{name}<<{_END_OF_OUTPUT}", *lines, _END_OF_OUTPUT]))
 
     def document(self, document: object, indent: int | None = 1) -> None:
-        """JSON has no infinity or NaN, so those become null."""
+        """Print JSON to stdout. It has no infinity or NaN, so those become null."""
         plain = json.loads(json.dumps(mask_document(document)), parse_constant=lambda _: None)
         _emit(sys.stdout, json.dumps(plain, indent=indent).replace("##[", r"#\u0023["))
 
@@ -121,7 +121,7 @@ class Console:
 
 
 def _inert(text: str) -> str:
-    """Also outside GitHub Actions, since a later step may print the file that this output went to."""
+    """Mask secrets and defuse commands. Also outside GitHub Actions, as a later step may print this output."""
     return _WORKFLOW_COMMAND.sub(r"\1 ", _CONTROL.sub("?", mask(text)))
 
 

@@ -1,4 +1,4 @@
-"""The CPUs that this process may run on."""
+"""The CPUs that this process may run on, and what the kernel says of them."""
 
 import os
 from contextlib import suppress
@@ -10,8 +10,8 @@ def usable_cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def instruction_sets() -> list[str]:
-    """What code that was compiled for this very CPU may use. Empty where the system does not say."""
+def cpu_info(*keys: str) -> str:
+    """The first value that /proc/cpuinfo has under one of `keys`. Empty where the system does not say."""
     with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
-        return next((line.partition(":")[2].split() for line in lines if line.startswith(("flags", "Features"))), [])
-    return []
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith(keys)), "")
+    return ""

@@ -30,7 +30,7 @@ class EnvironmentFailure(Failure):
 
 
 class IndexUnreachable(EnvironmentFailure):
-    """Says nothing about the build that was asked for."""
+    """A package index did not answer. That says nothing about the build that was asked for."""
 
 
 class GpuFailure(Failure):
@@ -52,7 +52,7 @@ class RunFailure(Failure):
 
 
 class GuardianLost(RunFailure):
-    """Unlike other failures of its code, this one stops a chain."""
+    """The guardian process was killed. Unlike other failures with exit code 6, this one stops a chain."""
 
 
 class UploadFailure(Failure):
@@ -104,7 +104,7 @@ def failing_as(kind: type[Failure], doing: str) -> Iterator[None]:
 
 
 def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """Letter case does not count."""
+    """The valid name that is most like `name`, ignoring letter case. None if none is close."""
     by_lower_case = {choice.lower(): choice for choice in valid}
     found = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=cutoff)
     return by_lower_case[found[0]] if found else None

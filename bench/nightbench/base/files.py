@@ -45,7 +45,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def write_where_named(path: Path, text: str) -> None:
-    """For a path that the user gave. A link is followed, and a pipe or a device such as /dev/stdout is written to."""
+    """Write to a path that the user gave, which may be a link, a pipe or a device such as /dev/stdout."""
     if path.exists() and not path.is_file():
         path.write_text(text, "utf-8")
     else:

@@ -136,7 +136,7 @@ class StreamMasker:
 
 
 def _mask_gzipped(path: Path) -> None:
-    """It is packed anew only if it holds a secret."""
+    """Mask the content of a gzip file. It is written again only if it holds a secret."""
 
     def chunks() -> Iterator[tuple[bytes, bytes]]:
         masker = StreamMasker()

@@ -18,7 +18,7 @@ def retried(
     pauses: Sequence[float],
     say: Callable[[str], object] = lambda text: None,
 ) -> T:
-    """One more try after each of the `pauses`. The last error is raised as it is."""
+    """Call `request`, and after a passing error again, once for each of the `pauses`. The last error is raised."""
     for pause in pauses:
         try:
             return request()
@@ -39,7 +39,7 @@ def is_passing_http_error(error: BaseException) -> bool:
 
 
 def _wait_asked_by(error: Exception) -> float:
-    """Reads the response that an error of httpx2 or huggingface_hub carries."""
+    """The seconds that the server asks us to wait, from the response in an error of httpx2 or huggingface_hub."""
     headers: Mapping[str, str] = getattr(getattr(error, "response", None), "headers", {})
     text = headers.get("retry-after", "").strip()
     if text.isdecimal():

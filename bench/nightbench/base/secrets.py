@@ -41,7 +41,7 @@ _OFTEN_ESCAPED = re.compile(r"""[^ -~]|["'\\]""")
 
 
 def looks_secret(name: str, value: str) -> bool:
-    """For a variable, a parameter or a flag. Where the name leaves doubt, as TOKEN_BUDGET does, the value decides."""
+    """Whether a variable, parameter or flag is secret. For a doubtful name like TOKEN_BUDGET, the value decides."""
     parts = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).upper()
     if _EVIDENT.search(value) or _KEY_IN_TEXT.search(value) or (_HOOK_NAME.search(parts) and "://" in value):
         return True
@@ -65,23 +65,17 @@ def spellings(secret: str) -> set[str]:
 
 def _escaped(secret: str) -> Iterator[str]:
     raw = os.fsencode(secret)
-    for literal in (
-        repr(secret),
-        ascii(secret),
-        repr(raw)[1:],
-        json.dumps(secret),
-        json.dumps(secret, ensure_ascii=False),
-    ):
-        yield literal[1:-1]
+    in_python = (repr(secret), ascii(secret), repr(raw)[1:])
+    in_json = (json.dumps(secret), json.dumps(secret, ensure_ascii=False), json.dumps(secret).replace("/", r"\/"))
+    yield from (literal[1:-1] for literal in (*in_python, *in_json))
     yield repr(f'"{secret}')[2:-1]  # inside a longer string, which has both kinds of quote
-    yield json.dumps(secret).replace("/", r"\/")[1:-1]
     yield from (quote(raw), quote(raw, safe=""), quote_plus(raw), html.escape(secret), html.escape(secret, quote=False))
     yield shlex.quote(f" {secret}")[2:-1]
     yield from (secret.replace("'", r"'\''"), re.sub(r'(["\\$`])', r"\\\1", secret), secret.replace('"', '""'))
 
 
 def _in_base64(secret: str) -> Iterator[str]:
-    """At each of the three places where it may begin, without the characters that depend on its neighbours."""
+    """The secret's base64 at each of the three offsets, without the characters that depend on its neighbours."""
     for before, mixed in enumerate((0, 2, 3)):
         raw = bytes(before) + os.fsencode(secret)
         for encode in (base64.b64encode, base64.urlsafe_b64encode):

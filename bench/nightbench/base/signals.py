@@ -50,7 +50,7 @@ def _raise_if_due() -> None:
 
 @contextmanager
 def handled() -> Iterator[None]:
-    """After a signal the handlers stay until `forget`, so that a second one finds the cleanup protected."""
+    """Install our handlers. After a signal they stay until `forget`, so that a second one cannot end the cleanup."""
     if _state.previous or threading.current_thread() is not threading.main_thread():
         yield
         return

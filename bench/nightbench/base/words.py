@@ -27,5 +27,5 @@ def figure(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Rounded up."""
+    """Return "40 s" or "12 min", rounded up."""
     return f"{math.ceil(seconds)} s" if seconds < 300 else f"{math.ceil(seconds / 60)} min"

@@ -25,7 +25,7 @@ class Rope:
     short_context: int | None = None
 
 
-class _Settings(Model):
+class _RopeSettings(Model):
     model_config = ConfigDict(extra="ignore")
 
     rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
@@ -75,7 +75,7 @@ def _read_rope(config: Mapping[str, object], head_dim: int, where: str) -> Rope:
     return Rope(_slowed(plain, [1 - _ramp(count, low, high) for count in turns], settings.factor), 1.0, context)
 
 
-def _read_settings(config: Mapping[str, object], where: str) -> _Settings:
+def _read_settings(config: Mapping[str, object], where: str) -> _RopeSettings:
     table = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(table, dict):
         raise ValueError(f"the RoPE settings should be a JSON object, not {table!r}")
@@ -86,7 +86,7 @@ def _read_settings(config: Mapping[str, object], where: str) -> _Settings:
     is_phi3 = config.get("model_type") == "phi3"
     if is_phi3 and given.get("rope_type") in ("su", "yarn"):  # its first releases' names
         given["rope_type"] = "longrope"
-    settings = validate(_Settings, given, where)
+    settings = validate(_RopeSettings, given, where)
     if settings.partial_rotary_factor != 1 and not is_phi3:
         raise ValueError("partial rotary embeddings are not supported")
     return settings
@@ -101,7 +101,7 @@ def _slowed(frequencies: list[float], shares: list[float], factor: float) -> lis
     return [f * (1 - share + share / factor) for f, share in zip(frequencies, shares, strict=True)]
 
 
-def _longrope(plain: list[float], settings: _Settings) -> Rope:
+def _longrope(plain: list[float], settings: _RopeSettings) -> Rope:
     if not len(settings.short_factor) == len(settings.long_factor) == len(plain):
         raise ValueError(f"longrope needs a 'short_factor' and a 'long_factor' of {len(plain)} numbers each")
     short, long = (
@@ -114,7 +114,7 @@ def _longrope(plain: list[float], settings: _Settings) -> Rope:
     return Rope(short, amplitude, context, long, trained)
 
 
-def _yarn(plain: list[float], settings: _Settings) -> Rope:
+def _yarn(plain: list[float], settings: _RopeSettings) -> Rope:
     factor = settings.factor or settings.max_position_embeddings / settings.trained_context
 
     def pair_that_turns(times: float) -> float:
@@ -210,8 +210,10 @@ def read_architecture(content: bytes, where: str) -> Architecture:
         return _architecture(json.loads(content), where)
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise CheckpointFailure(f"{where} is not valid JSON: {error}") from error
-    except (BadInput, ValueError) as error:
-        raise CheckpointFailure(str(error) if isinstance(error, BadInput) else f"{where}: {error}") from error
+    except BadInput as error:
+        raise CheckpointFailure(str(error)) from error
+    except ValueError as error:
+        raise CheckpointFailure(f"{where}: {error}") from error
 
 
 def _architecture(document: object, where: str) -> Architecture:

@@ -1,4 +1,7 @@
-"""Converts Hugging Face weights to model.pth: streamed, atomic, and skipped when already done."""
+"""Converts Hugging Face weights to model.pth: streamed, atomic, and skipped when already done.
+
+The safetensors library only validates: it would return whole tensors, and needs torch for bfloat16.
+"""
 
 import math
 import os
@@ -37,7 +40,7 @@ class StoredTensor:
         return replace(self, shape=(count, *self.shape[1:]), start=self.start + first * self.size // self.shape[0])
 
     def chunks(self, chunk_bytes: int = _CHUNK_BYTES) -> Iterator[memoryview]:
-        """Each is valid until the next is taken. The package has no such reader, and needs torch for bfloat16."""
+        """The bytes, each chunk valid until the next. safetensors has no such reader, and needs torch for bfloat16."""
         buffer = memoryview(bytearray(min(chunk_bytes, self.size)))
         with self.path.open("rb") as file:
             file.seek(self.start)

@@ -14,6 +14,7 @@ from nightbench.checkpoints.ref import MAIN, ModelRef
 from nightbench.specs.documents import Model, read_stored
 
 MANIFEST = "nightbench-download.json"
+_LOCK = ".nightbench.lock"
 
 
 class Download(Model):
@@ -42,7 +43,7 @@ class RemoteFile:
 
     @property
     def sha256(self) -> str | None:
-        """The Hub gives it as the ETag of large files."""
+        """The checksum, which the Hub gives as the ETag of large files."""
         return self.etag if re.fullmatch(r"[0-9a-f]{64}", self.etag) else None
 
     def partial_in(self, folder: Path) -> Path:
@@ -118,16 +119,14 @@ def writing_in(folder: Path, doing: str, console: Console) -> Iterator[None]:
     """Creates the folder, and keeps other runs from writing in it."""
     with failing_as(CheckpointFailure, doing):
         folder.mkdir(parents=True, exist_ok=True)
-        with files.locked(
-            folder / ".nightbench.lock", lambda: console.say(f"waiting for another run to leave {folder}")
-        ):
+        with files.locked(folder / _LOCK, lambda: console.say(f"waiting for another run to leave {folder}")):
             yield
 
 
 def download(
     origin: Origin, wanted: list[RemoteFile], ref: ModelRef, folder: Path, others: Iterable[Path], console: Console
 ) -> None:
-    """`others` are folders with other commits of the model, whose weights are often the same."""
+    """Bring the files into `folder`. `others` hold other commits of the model, whose weights are often the same."""
     (folder / MANIFEST).unlink(missing_ok=True)
     if isinstance(origin, LocalCopy):
         console.say(f"taking {ref.model} at {origin.commit} from {origin.folder}")
@@ -151,7 +150,8 @@ def download(
 
 def _take_equal(file: RemoteFile, places: list[Path], folder: Path) -> bool:
     """Share a file with the same checksum from one of `places`. Returns whether there was one."""
-    found = next((place for place in places if file.sha256 and file.matches(place / file.name)), None)
-    if found:
-        share(found / file.name, folder / file.name)
-    return found is not None
+    for place in places:
+        if file.sha256 and file.matches(place / file.name):
+            share(place / file.name, folder / file.name)
+            return True
+    return False

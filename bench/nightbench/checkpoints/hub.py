@@ -10,6 +10,7 @@ from typing import BinaryIO, TypeVar
 import httpx2
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import get_hf_file_metadata
 from huggingface_hub.utils import build_hf_headers, http_backoff, http_stream_backoff  # type: ignore[attr-defined]
 
 from nightbench.base import files
@@ -25,8 +26,8 @@ _PAUSES = (0.5, 1, 2)
 _RESUME_PAUSES = (1, 1, 2, 4, 8)
 
 
-def _patiently(request: Callable[[], T]) -> T:
-    """For the calls that huggingface_hub does not repeat by itself."""
+def _with_retries(request: Callable[[], T]) -> T:
+    """Retry a call that huggingface_hub does not repeat by itself."""
 
     def is_passing(error: BaseException) -> bool:
         return is_passing_http_error(error) and not isinstance(error, httpx2.TimeoutException)  # that took long enough
@@ -41,7 +42,7 @@ class HubRepository:
         self.repo, self._asked_revision, self._token = repo, revision, huggingface_hub.get_token()
         declare_secret(self._token)
         with self._explained():
-            info = _patiently(lambda: huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS))
+            info = _with_retries(lambda: huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS))
         self.commit = info.sha or revision or "main"
         self.names = {sibling.rfilename for sibling in info.siblings or []}
 
@@ -53,13 +54,11 @@ class HubRepository:
 
     def describe(self, name: str) -> RemoteFile:
         with self._explained():
-            found = huggingface_hub.get_hf_file_metadata(
-                self._url(name), timeout=_TIMEOUT_SECONDS, retry_on_errors=True
-            )
+            found = get_hf_file_metadata(self._url(name), timeout=_TIMEOUT_SECONDS, retry_on_errors=True)
         return RemoteFile(name, found.size, found.etag or self.commit)
 
     def download(self, remote: RemoteFile, folder: Path, console: Console) -> None:
-        """hf_hub_download starts afresh in every process, so the partial file is kept here."""
+        """Download a file, resuming an earlier process's partial one. hf_hub_download would start afresh."""
         if (remote.size or 0) > (limit := huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE):
             raise CheckpointFailure(
                 f"{remote.name} of {self.repo} is over {files.human_size(limit)}, which the Hub does not serve by "
@@ -72,7 +71,7 @@ class HubRepository:
             while remote.size is None or file.tell() < remote.size:
                 before = file.tell()
                 retried(
-                    lambda: self._send_rest(remote, file, progress),
+                    lambda: self._receive_rest(remote, file, progress),
                     lambda error: isinstance(error, httpx2.TransportError),
                     _RESUME_PAUSES,
                 )
@@ -85,8 +84,8 @@ class HubRepository:
             raise CheckpointFailure(f"{remote.name} of {self.repo} arrived damaged (wrong checksum). Run again")
         unfinished.replace(folder / remote.name)
 
-    def _send_rest(self, remote: RemoteFile, file: BinaryIO, progress: Callable[[int], None]) -> None:
-        """Returns early if the connection breaks after some bytes, so that only fruitless tries are counted."""
+    def _receive_rest(self, remote: RemoteFile, file: BinaryIO, progress: Callable[[int], None]) -> None:
+        """Append the file's rest. A break after some bytes is no error, so that only fruitless tries are counted."""
         start = file.tell() if remote.size else 0
         headers = build_hf_headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
         with http_stream_backoff(
@@ -146,7 +145,7 @@ class HubRepository:
 
 
 def _limit_waiting(request: httpx2.Request) -> None:
-    """list_models takes no timeout, and overrides the session's."""
+    """Give a request our timeout: list_models takes none, and overrides the session's."""
     request.extensions["timeout"] = httpx2.Timeout(_TIMEOUT_SECONDS).as_dict()
 
 
@@ -157,7 +156,7 @@ def most_downloaded(count: int) -> list[str]:
     hooks.append(_limit_waiting)
     try:
         ask = partial(huggingface_hub.list_models, pipeline_tag="text-generation", filter="transformers", limit=count)
-        models = _patiently(lambda: [model.id for model in ask(sort="downloads")])
+        models = _with_retries(lambda: [model.id for model in ask(sort="downloads")])
     except (httpx2.HTTPError, OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise CheckpointFailure(f"BENCHMARK_TOP_N: the Hub did not list its models ({reason}). {advice}") from error

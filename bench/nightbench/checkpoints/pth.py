@@ -1,4 +1,7 @@
-"""Writes a torch.save archive without torch, one chunk at a time: a zip of raw tensors and one pickle."""
+"""Writes a torch.save archive without torch, one chunk at a time: a zip of raw tensors and one pickle.
+
+The checksum is zlib-ng's, as zipfile's own takes as long as the copy.
+"""
 
 import math
 import pickle
@@ -60,7 +63,7 @@ class PthWriter(zipfile.ZipFile):
         self._add_entry("data.pkl", [pickle.PROTO + b"\x02" + state_dict + pickle.STOP])
 
     def _add_entry(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        """Not through `ZipFile.open`: zlib's checksum would take as long as the copying, and zlib-ng's does not."""
+        """Add an aligned entry. `ZipFile.open` would use zlib's checksum, which takes as long as the copying."""
         info, file = zipfile.ZipInfo(f"{_FOLDER}/{name}"), self._file
         info.header_offset, info.CRC = file.tell(), 0
         padding = -(file.tell() + len(info.FileHeader(zip64=True)) + 4) % _ALIGNMENT

@@ -80,7 +80,7 @@ class _Revisions:
 
 
 def locate(ref: ModelRef, settings: Settings, may_update: bool = False) -> Source:
-    """With `may_update`, the revision `main` also becomes the one of runs that name none."""
+    """Find a model, fetching no weights. With `may_update`, `main` becomes the revision of runs that name none."""
     with failing_as(CheckpointFailure, f"read the model {ref.model}"):
         return _local(ref, settings) if ref.is_local else _on_hub(ref, settings, may_update and ref.revision == MAIN)
 
@@ -103,7 +103,7 @@ def _local(ref: ModelRef, settings: Settings) -> Source:
 
 
 def _on_hub(ref: ModelRef, settings: Settings, update: bool) -> Source:
-    """A finished download stays as it is: a push to the model's repository must not move a benchmark."""
+    """Find a Hub model. A finished download stays as it is: a push to its repository must not move a benchmark."""
     here, folder, remote = _Revisions(settings, ref.model), None, None
     if ref.revision is None and here.default in here.finished:
         folder = here.default
@@ -209,7 +209,7 @@ def fetch(source: Source, runtime: Runtime) -> None:
 
 
 def _keep_commit(folder: Path, old: Download, own_folder: Path) -> None:
-    """Stored runs ask for the commit that is about to be replaced."""
+    """Keep the commit that is about to be replaced in a folder of its own, since stored runs ask for it."""
     own_folder.mkdir(parents=True, exist_ok=True)
     for name in (*old.files, "model.pth", "model.pth.json", MANIFEST):
         if (folder / name).exists():
@@ -217,7 +217,7 @@ def _keep_commit(folder: Path, old: Download, own_folder: Path) -> None:
 
 
 def snapshot_folder(ref: ModelRef, settings: Settings) -> Path:
-    """Holds every revision of the model."""
+    """The folder that holds every revision of the model for transformers."""
     return Path(ref.model) if ref.is_local else settings.checkpoint_dir / ".transformers" / ref.model
 
 

@@ -1,4 +1,7 @@
-"""Runs cells through submitit: as one job array on Slurm, or all at once on this machine."""
+"""Runs cells through submitit: as one job array on Slurm, or all at once on this machine.
+
+submitit starts its children outside the guardian, so the journal holds the job array's name.
+"""
 
 import fnmatch
 import importlib.util
@@ -19,9 +22,7 @@ from nightbench.base import files, signals
 from nightbench.base.errors import BadInput, EnvironmentFailure, RunFailure, failing_as, suggest
 from nightbench.base.launch import module_command
 from nightbench.base.masking import public_variables
-from nightbench.ci import merge
-from nightbench.ci.cells import Cell
-from nightbench.ci.merge import CellOutcome, CellStatus
+from nightbench.ci.cells import Cell, CellOutcome, CellStatus, copy_runs, find_runs, outcome_of
 from nightbench.guard.command import Command
 from nightbench.guard.journal import RunCommand, run_command
 from nightbench.guard.runtime import Runtime
@@ -200,7 +201,7 @@ class Submission(BaseModel):
             files.write_json(self.folder / _FILE, self.model_dump(mode="json"))
 
     def outcome(self, cell: Cell) -> CellOutcome:
-        return next((found for found in self.outcomes if found.cell == cell.name), merge.outcome_of(cell.name, []))
+        return next((found for found in self.outcomes if found.cell == cell.name), outcome_of(cell.name, []))
 
     def cells_named(self, patterns: Sequence[str]) -> list[Cell]:
         for pattern in patterns:
@@ -219,12 +220,12 @@ class Submission(BaseModel):
     def collect(self, logs: dict[str, Path], runtime: Runtime) -> None:
         """Moves what the cells have made into the store. `logs` are those of the cells that have just run."""
         for cell in self.cells:
-            found = merge.find_runs([self.folder / "cells" / cell.name], runtime)
+            found = find_runs([self.folder / "cells" / cell.name], runtime)
             if any(run.status is RunStatus.RUNNING for run in found.values()):
                 raise BadInput(f"the cell {cell.name} is still running. Wait for it, or cancel its job")
             if found or cell.name in logs:
-                merge.copy_runs(found, runtime)
-                outcome = merge.outcome_of(cell.name, list(found.values()))
+                copy_runs(found, runtime)
+                outcome = outcome_of(cell.name, list(found.values()))
                 if outcome.status is not CellStatus.OK and cell.name in logs and logs[cell.name].exists():
                     runtime.console.line(f"The log of {cell.name} is {logs[cell.name]}")
                 self.outcomes = [*(other for other in self.outcomes if other.cell != cell.name), outcome]

@@ -1,4 +1,7 @@
-"""One nox session per env spec. Imports only nox and the standard library."""
+"""One nox session per env spec. Imports only nox and the standard library.
+
+They use no virtualenv of nox's: `nox -R` would reuse a half-built one, and nox skips a missing Python without failing.
+"""
 
 import atexit
 import os

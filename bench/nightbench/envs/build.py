@@ -20,7 +20,7 @@ from nightbench.base.masking import declare_secret, declare_secrets_in
 from nightbench.envs import cache, clones, container
 from nightbench.envs.cache import MANIFEST
 from nightbench.envs.checkouts import Repository
-from nightbench.envs.environment import CheckedOut, Environment, Interpreter, Inventory, compile_caches, setup_log
+from nightbench.envs.environment import CheckedOut, Environment, Interpreter, Inventory, setup_log
 from nightbench.envs.installer import installer_for
 from nightbench.envs.jobs import Imports
 from nightbench.envs.lock import require_locked_archives
@@ -41,7 +41,7 @@ class Surroundings:
     folders: Sequence[Path] = ()
 
 
-def base_interpreter(spec: EnvSpec, runtime: Runtime) -> Interpreter:
+def base_interpreter(spec: EnvSpec) -> Interpreter:
     """The spec's variables and secrets, with no Python chosen yet."""
     for name in spec.file.secrets:
         declare_secret(os.environ.get(name) or spec.file.env.get(name))
@@ -50,7 +50,7 @@ def base_interpreter(spec: EnvSpec, runtime: Runtime) -> Interpreter:
 
 
 def temporary_folder(runtime: Runtime) -> Path:
-    """In the cache, not in TMPDIR, which is often small and cannot share files with the cache."""
+    """A folder for this task. It lies in the cache, as TMPDIR is often small and cannot share files with that."""
     folder = runtime.settings.cache_dir / "temporary" / files.unique_id()
     runtime.guard.remove_at_end(folder)
     folder.mkdir(parents=True)
@@ -58,17 +58,16 @@ def temporary_folder(runtime: Runtime) -> Path:
 
 
 def with_own_caches(environment: Environment, runtime: Runtime) -> Environment:
-    """The same packages, for another side."""
+    """The same environment with other compile caches, for another side."""
     folder = cache.folder_for_caches(files.short_digest(str(environment.folder)), runtime)
-    interpreter = environment.interpreter.with_variables(compile_caches(folder))
-    return replace(environment, interpreter=interpreter, folder=folder, reused=False)
+    return replace(environment, interpreter=environment.interpreter.with_caches_in(folder), folder=folder, reused=False)
 
 
 def linked_copy(environment: Environment, runtime: Runtime) -> Environment:
     """A temporary copy with its own compile caches. It shares its files, so they may be replaced but not edited."""
     folder = temporary_folder(runtime)
     clones.copy_prefix(Path(environment.inventory.prefix), folder / "venv", link=True)
-    interpreter = environment.interpreter.in_prefix(folder / "venv").with_variables(compile_caches(folder))
+    interpreter = environment.interpreter.in_prefix(folder / "venv").with_caches_in(folder)
     return replace(environment, interpreter=interpreter, folder=folder, reused=False)
 
 
@@ -79,7 +78,7 @@ def build_environment(spec: EnvSpec, needs: Needs, surroundings: Surroundings, r
         if spec.file.base:
             environment = _temporary_environment(spec, needs, surroundings, runtime)
         else:
-            base = _activated(base_interpreter(spec, runtime), spec, runtime)
+            base = _activated(base_interpreter(spec), spec, runtime)
             python = find_python(spec.file.python, base, runtime, fetch=True)
             assert python
             installer = installer_for(replace(base, python=python.path), runtime, runtime.guard.scratch / "resolve.log")
@@ -101,16 +100,19 @@ def _activated(interpreter: Interpreter, spec: EnvSpec, runtime: Runtime) -> Int
 
 
 def _temporary_environment(spec: EnvSpec, needs: Needs, surroundings: Surroundings, runtime: Runtime) -> Environment:
-    """For a spec with `from`."""
-    folder, guard, base = temporary_folder(runtime), runtime.guard, base_interpreter(spec, runtime)
+    """Build a spec that has `from`, in a clone or a container. It is not cached."""
+    folder, guard, base = temporary_folder(runtime), runtime.guard, base_interpreter(spec)
     runtime.console.say(f"starting from {spec.file.base}")
-    if spec.base[0] == "image":
+    kind, name = spec.base
+    if kind == "image":
         ours, projects = [folder, guard.scratch], [runtime.settings.root, *spec.folders]
         argv = container.start_command(spec, surroundings.gpus, [*ours, *surroundings.folders], runtime)
         started = container.start_container(argv, ours, projects, guard, setup_log(folder))
         interpreter = _activated(replace(base, container=started), spec, runtime)
+    elif kind == "conda":
+        interpreter = clones.clone_conda(name, _activated(base, spec, runtime), folder / "venv", runtime)
     else:
-        interpreter = clones.clone(*spec.base, _activated(base, spec, runtime), folder, runtime)
+        interpreter = clones.clone_venv(name, _activated(base, spec, runtime), folder / "venv", runtime)
     inventory = Inventory.of(interpreter, guard)
     if interpreter.container and inventory.search_path:  # so that adding to it does not replace it
         interpreter = interpreter.with_variables({"PYTHONPATH": inventory.search_path})
@@ -136,7 +138,7 @@ def find_interpreter(python: str) -> Interpreter:
 
 
 def existing_environment(python: str, needs: Needs, runtime: Runtime) -> Environment:
-    """For `--python`, which is used as it is: nothing is installed into it."""
+    """The environment of `--python`, which is used as it is: nothing is installed into it."""
     interpreter, checkouts = find_interpreter(python), []
     with failing_as(EnvironmentFailure, f"use {python}"):
         inventory = Inventory.of(interpreter, runtime.guard)
@@ -148,7 +150,7 @@ def existing_environment(python: str, needs: Needs, runtime: Runtime) -> Environ
                 runtime.console.warn(f"--python installs nothing, so the set-up of {checkout.label} was not run")
             repository, folder = Repository(checkout, runtime), temporary_folder(runtime) / "checkout"
             checkouts.append(CheckedOut(checkout, repository.check_out(repository.resolve(), folder), folder))
-    return Environment("python", interpreter.with_variables(compile_caches(caches)), inventory, caches, None, checkouts)
+    return Environment("python", interpreter.with_caches_in(caches), inventory, caches, None, checkouts)
 
 
 def require_packages(packages: list[str], inventory: Inventory, python: str) -> None:
@@ -161,7 +163,7 @@ def require_packages(packages: list[str], inventory: Inventory, python: str) -> 
 def check_torch(
     environment: Environment, device: str, variables: Mapping[str, str], runtime: Runtime, imports: Imports | None
 ) -> dict[str, Any]:
-    """Returns the answer of the worker's `probe` job."""
+    """Prove that torch imports and works on the device. Returns the answer of the worker's `probe` job."""
     with failing_as(EnvironmentFailure, "check torch"):
         memo, circumstances = environment.folder / "checked.json", _circumstances(environment, device)
         earlier = files.read_json_object(memo) if environment.reused and not variables else None
@@ -174,7 +176,7 @@ def check_torch(
 
 
 def _circumstances(environment: Environment, device: str) -> str:
-    """While these stay the same, an unchanged environment is not checked again on a CPU."""
+    """A digest of what could break torch. While it stays the same, a reused environment is not checked on a CPU."""
     variables = environment.interpreter.all_variables()
     relevant = {k: v for k, v in variables.items() if k.startswith(("LD_", "OMP_", "MKL_", "PYTHON", "CUDA_", "TORCH"))}
     top_level = Path(environment.inventory.site_packages, "torch").glob("*")
@@ -191,14 +193,12 @@ def _probe(
     if installed:
         failure = f"torch {installed} does not work in {where}"
     torch: dict[str, Any] = interpreter.ask(runtime.guard, "probe", {"device": device}, failure, imports=imports)
+    if not (environment.installs_torch and installed):
+        return torch
     is_editable = inventory.origins.get("torch", {}).get("dir_info", {}).get("editable")
     in_place = is_editable or interpreter.container or Path(torch["file"]).is_relative_to(inventory.prefix)
     is_laid_over = environment.overlay and Path(torch["file"]).is_relative_to(environment.overlay.folder)
-    if (
-        environment.installs_torch
-        and installed
-        and not (is_laid_over or (in_place and _same_build(torch["version"], installed)))
-    ):
+    if not (is_laid_over or (in_place and _same_build(torch["version"], installed))):
         (environment.folder / MANIFEST).unlink(missing_ok=True)  # so that it is not reused
         raise EnvironmentFailure(
             f"{where} has torch {installed}, but `import torch` gives {torch['version']} from {torch['file']}. "
@@ -208,7 +208,7 @@ def _probe(
 
 
 def _same_build(imported: str, installed: str) -> bool:
-    """PyPI's wheels report a local part, such as +cu130, that their metadata lacks."""
+    """Compare two versions. PyPI's wheels report a local part, such as +cu130, that their metadata lacks."""
     try:
         found, wanted = Version(imported), Version(installed)
     except InvalidVersion:
@@ -217,7 +217,7 @@ def _same_build(imported: str, installed: str) -> bool:
 
 
 def preview_environment(spec: EnvSpec, needs: Needs, surroundings: Surroundings, runtime: Runtime) -> Iterator[str]:
-    base, (kind, name) = base_interpreter(spec, runtime), spec.base
+    base, (kind, name) = base_interpreter(spec), spec.base
     if kind == "image":
         yield f"start {shlex.join(container.start_command(spec, surroundings.gpus, surroundings.folders, runtime))}"
     if spec.file.activate:

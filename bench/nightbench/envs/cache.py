@@ -36,7 +36,7 @@ _PROJECT_METADATA = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.tx
 
 
 class _Manifest(Model):
-    """Its file's time says when the slot was last used. The slot of a `--python` has only compile caches."""
+    """Marks a finished slot. Its file's time is the slot's last use. A `--python`'s slot has no `contents`."""
 
     format: Literal[2] = 2
     key: str
@@ -55,7 +55,7 @@ class _Slot:
         return read_stored(_Manifest, self.folder / MANIFEST)
 
     def finish(self, manifest: _Manifest) -> None:
-        """In place, so that a kill leaves no temporary file. JSON that is cut off reads as missing."""
+        """Write the manifest in place, so that a kill leaves no temporary file. Cut-off JSON reads as missing."""
         (self.folder / MANIFEST).write_text(manifest.model_dump_json(), "utf-8")
 
     def discard(self) -> None:
@@ -94,12 +94,13 @@ def _slots(runtime: Runtime) -> list[_Slot]:
 
 
 def _take_slot(name: str, key: str, runtime: Runtime) -> _Slot:
-    """Ours until the task ends. A task that runs beside us gets a copy of its own."""
-    copies = (_Slot(runtime.settings.cache_dir / "envs" / f"{files.slug(name)}-{key}-{n}") for n in itertools.count())
-    while (lock := (slot := next(copies)).try_lock()) is None:
-        pass
-    runtime.guard.hold(lock)
-    os.close(lock)
+    """Lock a slot until the task ends. A task that runs beside us gets another number."""
+    for number in itertools.count():
+        slot = _Slot(runtime.settings.cache_dir / "envs" / f"{files.slug(name)}-{key}-{number}")
+        if (lock := slot.try_lock()) is not None:
+            runtime.guard.hold(lock)
+            os.close(lock)
+            break
     return slot
 
 
@@ -115,7 +116,7 @@ def folder_for_caches(key: str, runtime: Runtime) -> Path:
 
 
 def cached_environment(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> Environment:
-    runtime, written = installer.runtime, _written_key(spec, needs, python, installer)
+    runtime, written = installer.runtime, _unresolved_key(spec, needs, python, installer)
     offline_key = files.short_digest([written, needs.day])
     if runtime.settings.offline:
         built = (slot.manifest() for slot in reversed(_slots(runtime)))
@@ -159,7 +160,7 @@ def _build(slot: _Slot, populator: Populator, manifest: _Manifest) -> None:
 
 
 def _current_manifest(slot: _Slot, populator: Populator) -> _Manifest | None:
-    """The slot's, unless someone has changed its packages or an index has newer ones. The populator then goes on."""
+    """The slot's manifest, loaded into the populator. None if its packages were changed or an index has newer ones."""
     if not ((manifest := slot.manifest()) and manifest.contents and os.path.exists(populator.interpreter.python)):
         return None
     populator.contents = manifest.contents
@@ -176,8 +177,8 @@ def _installed(contents: Contents) -> list[str]:
     return []
 
 
-def _written_key(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> str:
-    """Of the inputs that are known without asking any index."""
+def _unresolved_key(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> str:
+    """A digest of the inputs that are known without asking any index."""
     runtime, settings = installer.runtime, installer.runtime.settings
     sources = [installer.config.options.get(key) for key in (*SOURCE_KEYS, "constraint", "pre")]
 

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -39,10 +39,8 @@ class Repository:
             self._variables |= {"GIT_CONFIG_COUNT": str(index + 1), f"GIT_CONFIG_VALUE_{index}": plain}
             self._variables[f"GIT_CONFIG_KEY_{index}"] = f"url.{secret}.insteadOf"
 
-    def _run(
-        self, folder: Path, *arguments: str, timeout: float | None = None, variables: Mapping[str, str] | None = None
-    ) -> Finished:
-        command = Command(["git", *arguments], {**self._variables, **(variables or {})}, folder)
+    def _run(self, folder: Path, *arguments: str, timeout: float | None = None, **variables: str) -> Finished:
+        command = Command(["git", *arguments], self._variables | variables, folder)
         return self._runtime.guard.run(command, log=self._log, capture_stdout=True, timeout=timeout)
 
     def _git(self, folder: Path, *arguments: str, check: bool = True) -> Finished:
@@ -83,11 +81,8 @@ class Repository:
 
 def content_digest(folder: Path, runtime: Runtime) -> str:
     """Identifies a source folder by content. git knows which files are build output; without it we guess."""
-    command = Command(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=folder)
-    listed = runtime.guard.run(command, capture_stdout=True)
-    names = set(filter(None, listed.stdout.split("\0"))) if listed.ok else set()
     digests = {}
-    for name in names or itertools.filterfalse(_USUALLY_IGNORED.search, _walk(folder, runtime)):
+    for name in _git_files(folder, runtime) or itertools.filterfalse(_USUALLY_IGNORED.search, _walk(folder, runtime)):
         if _BUILD_OUTPUT.search(name) or _is_our_output(path := folder / name, folder, runtime):
             continue
         if path.is_file():
@@ -97,30 +92,30 @@ def content_digest(folder: Path, runtime: Runtime) -> str:
     return files.short_digest(digests)
 
 
+def _git_files(folder: Path, runtime: Runtime, *pathspecs: str) -> list[str]:
+    """The files that git does not ignore, tracked or not. Empty outside a repository."""
+    argv = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *pathspecs]
+    listed = runtime.guard.run(Command(argv, cwd=folder), capture_stdout=True)
+    return sorted(set(listed.stdout.split("\0")) - {""}) if listed.ok else []
+
+
 def build_inputs(folder: Path, interpreter: Interpreter, runtime: Runtime) -> str:
-    """Taken before a build, so that an edit made meanwhile is not missed."""
-    variables = build_variables(interpreter)
-    return files.short_digest([content_digest(folder, runtime), variables, *_sources_beside(folder, runtime)])
+    """A digest of all that a folder is built from. Take it before the build, or an edit made meanwhile is missed."""
+    inputs: list[object] = [content_digest(folder, runtime), build_variables(interpreter)]
+    # The code elsewhere in its repository counts too, as bindings in python/ are built from ../csrc.
+    for name in _git_files(folder, runtime, ":/", ":!."):
+        path = Path(os.path.normpath(folder / name))
+        if name.endswith((*_CODE, *_BUILD_FILES)) and path.is_file() and not _is_our_output(path, folder, runtime):
+            inputs.append((name, files.sha256_of(path)))
+    return files.short_digest(inputs)
 
 
 def build_variables(interpreter: Interpreter) -> dict[str, str]:
     return {name: value for name, value in interpreter.all_variables().items() if _BUILD_VARIABLE.match(name)}
 
 
-def _sources_beside(folder: Path, runtime: Runtime) -> list[tuple[str, str]]:
-    """The code elsewhere in the folder's repository, as bindings in python/ are built from ../csrc."""
-    argv = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", ":/", ":!."]
-    listed = runtime.guard.run(Command(argv, cwd=folder), capture_stdout=True)
-    names = sorted(set(listed.stdout.split("\0"))) if listed.ok else []
-    paths = {name: Path(os.path.normpath(folder / name)) for name in names if name.endswith((*_CODE, *_BUILD_FILES))}
-    sources = {
-        name: path for name, path in paths.items() if path.is_file() and not _is_our_output(path, folder, runtime)
-    }
-    return [(name, files.sha256_of(path)) for name, path in sources.items()]
-
-
 def code_stamp(folder: Path, runtime: Runtime) -> str:
-    """Taken after a build. It covers code that git ignores, such as an extension that another torch built in place."""
+    """A digest of sizes and times, taken after a build. It covers code that git ignores, such as a built extension."""
     stamps = {}
     for name in _walk(folder, runtime):
         with suppress(OSError):

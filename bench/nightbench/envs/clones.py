@@ -13,13 +13,8 @@ from nightbench.guard.runtime import Runtime
 _LARGEST_SCRIPT = 1 << 20
 
 
-def clone(kind: str, name: str, base: Interpreter, folder: Path, runtime: Runtime) -> Interpreter:
-    """Copy the environment that `from` names into `folder`."""
-    target = folder / "venv"
-    if kind == "conda":
-        base = _clone_conda(name, base, target, runtime)
-    else:
-        copy_prefix(find_venv(name, runtime.settings.root), target, link=False)
+def clone_venv(name: str, base: Interpreter, target: Path, runtime: Runtime) -> Interpreter:
+    copy_prefix(find_venv(name, runtime.settings.root), target, link=False)
     return base.in_prefix(target)
 
 
@@ -31,7 +26,7 @@ def find_venv(name: str, root: Path) -> Path:
 
 
 def copy_prefix(source: Path, target: Path, link: bool) -> None:
-    """`link` shares the files, for a copy that only an installer will change: it never edits in place."""
+    """Copy an environment. `link` shares the files, which is safe with installers: they never edit in place."""
     try:
         shutil.copytree(source, target, symlinks=True, copy_function=files.link_or_copy if link else shutil.copy2)
     except shutil.Error as error:
@@ -62,7 +57,7 @@ def _rewrite_script(path: Path, source: Path, target: Path) -> None:
         path.chmod(mode)
 
 
-def _clone_conda(name: str, base: Interpreter, target: Path, runtime: Runtime) -> Interpreter:
+def clone_conda(name: str, base: Interpreter, target: Path, runtime: Runtime) -> Interpreter:
     variables = base.all_variables()
     candidates = filter(None, (variables.get("CONDA_EXE"), variables.get("MAMBA_EXE"), "conda", "mamba", "micromamba"))
     if not (program := next(filter(None, (shutil.which(c, path=variables.get("PATH")) for c in candidates)), "")):
@@ -88,11 +83,11 @@ def _clone_conda(name: str, base: Interpreter, target: Path, runtime: Runtime) -
         source = by_name[name]
     conda("create", "--yes", "--quiet", "--prefix", str(target), "--clone", str(source))
     _copy_pip_packages(source, target)
-    return base.activated(runtime, str(target), launcher=[program, "run", "--prefix", str(target)])
+    return base.activated(runtime, str(target), launcher=[program, "run", "--prefix", str(target)]).in_prefix(target)
 
 
 def _copy_pip_packages(source: Path, target: Path) -> None:
-    """micromamba clones only what it installed itself, and a nightly torch usually came from pip."""
+    """Complete a clone: micromamba copies only what it installed itself, and a nightly torch usually came from pip."""
     for packages in {path.resolve() for path in source.glob("lib/python*/site-packages")}:
         copy = target / packages.relative_to(source.resolve())
         if set(os.listdir(packages)) - {"__pycache__"} != set(os.listdir(copy)) - {"__pycache__"}:

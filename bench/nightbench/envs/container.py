@@ -112,7 +112,7 @@ def _volume(mount: str, root: Path) -> str:
 
 
 def start_container(argv: list[str], ours: list[Path], projects: list[Path], guard: Guard, log: Path) -> Container:
-    """The container's root may leave files in `ours`, and in the user's `projects`."""
+    """Journal and start a container. The cleanup hands back what its root leaves in `ours` and in `projects`."""
     engine, name, theirs = argv[0], f"nightbench-{files.unique_id()}", dict.fromkeys(map(str, projects), time.time())
     entry = guard.record("container", engine=engine, name=name, written=list(map(str, ours)), projects=theirs)
     finished = guard.run(Command([*argv[:2], "--name", name, *argv[2:]]), log=log)

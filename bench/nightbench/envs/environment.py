@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
-from nightbench.base.cpus import instruction_sets
+from nightbench.base.cpus import cpu_info
 from nightbench.base.errors import EnvironmentFailure, Failure
 from nightbench.base.files import short_digest
 from nightbench.base.masking import declare_secrets_in, is_secret, public_variables
@@ -50,6 +50,14 @@ class Interpreter:
     def with_variables(self, variables: Mapping[str, str]) -> Self:
         return replace(self, variables={**self.variables, **variables})
 
+    def with_caches_in(self, folder: Path) -> Self:
+        """With compile caches of its own. The user's are never touched."""
+        # torch would run code that it compiled for another CPU, and a cache can lie on a shared disk.
+        cpu = short_digest([cpu_info("flags", "Features").split(), os.environ.get("ATEN_CPU_CAPABILITY")])
+        root = folder / "compile-cache" / cpu
+        caches = {"TORCHINDUCTOR_CACHE_DIR": f"{root}/inductor", "TRITON_CACHE_DIR": f"{root}/triton"}
+        return self.with_variables(caches)
+
     def starting_with(self, folder: Path) -> Self:
         return replace(self, startup=[folder, *self.startup])
 
@@ -81,8 +89,7 @@ class Interpreter:
         return Command(argv, variables, cwd, pinning=self.pinning)
 
     def command_for(self, job: Job, cwd: Path, *more_arguments: str) -> Command:
-        argv = [*job.argv(self.python), *more_arguments]
-        return self.forking(self.command(argv, {}, cwd), job.imports)
+        return self.forking(self.command([*job.argv(self.python), *more_arguments], {}, cwd), job.imports)
 
     def forking(self, command: Command, imports: Imports | None) -> Command:
         """A worker's command, with the template from which it can be forked."""
@@ -102,7 +109,7 @@ class Interpreter:
         without: tuple[str, ...] = (),
         **options: Any,
     ) -> Finished:
-        """By default in the task's scratch folder. `options` are those of `Guard.run`."""
+        """Run a command, by default in the task's scratch folder. `options` are those of `Guard.run`."""
         return self.run_command(guard, self.command(argv, variables or {}, cwd or guard.scratch, without), **options)
 
     def run_command(self, guard: Guard, command: Command, **options: Any) -> Finished:
@@ -166,7 +173,7 @@ class Inventory:
 
     @property
     def source_folders(self) -> dict[str, Path]:
-        """By package, for those that were installed from a folder."""
+        """The folder of each package that was installed from one."""
         urls = {name: origin["url"] for name, origin in self.origins.items() if "dir_info" in origin}
         return {name: Path(unquote(urlsplit(url).path)) for name, url in urls.items()}
 
@@ -211,10 +218,3 @@ class Environment:
 
 def setup_log(folder: Path) -> Path:
     return folder / "setup.log"
-
-
-def compile_caches(folder: Path) -> dict[str, str]:
-    """The variables that give a build compile caches of its own. The user's are never touched."""
-    # torch would run code that it compiled for another CPU, and a cache can lie on a shared disk.
-    caches = folder / "compile-cache" / short_digest([instruction_sets(), os.environ.get("ATEN_CPU_CAPABILITY")])
-    return {"TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"), "TRITON_CACHE_DIR": str(caches / "triton")}

@@ -77,11 +77,12 @@ def with_cpu_builds(spec: EnvSpec, uses_gpu: bool, python: str, installer: Insta
 def resolve_family(
     spec: EnvSpec, packages: list[str], day: date | None, python: str, installer: Installer
 ) -> tuple[EnvSpec, Family]:
-    """Also returns the spec, with those of the suites' `packages` that have joined its `torch` line."""
+    """Pin the torch family. Also returns the spec, whose `torch` line has gained the suites' family members."""
     if (torch := spec.torch) is None:
         return spec, Family()
     own = torch.named()
-    if channel := Channel(installer.index(torch.index_url), python) if torch.index_url else None:
+    channel = Channel(installer.index(torch.index_url), python) if torch.index_url else None
+    if channel:
         torch = replace(torch, lines=[*torch.lines, *_companions(spec, packages, channel)])
     spec = replace(spec, torch=torch)
     if torch.projects or not (torch.lines or torch.archives):
@@ -157,5 +158,5 @@ def _resolve(torch: Requirements, installer: Installer) -> Family:
 
 
 def _with_usual_sources(torch: Requirements) -> Requirements:
-    """Without `--pre`, which would take a release candidate of numpy. The family's exact pins need none."""
+    """Open the line to the usual indexes. `--pre` goes: it would take a candidate of numpy, and pins need none."""
     return replace(torch, options=[option for option in as_extra_indexes(torch.options) if option != ("--pre",)])

@@ -77,7 +77,7 @@ def parse_wheels(page: str, url: str) -> list[Wheel]:
 
 
 class _Page(NamedTuple):
-    """All is empty where there is no such page."""
+    """A page of an index. All fields are empty where there is no such page."""
 
     text: str = ""
     url: str = ""  # after redirects

@@ -85,14 +85,14 @@ class Installer(ABC):
         return Index(real_url(url, self.runtime.settings), self.config)
 
     def _with_cache(self, name: str, variables: dict[str, str]) -> dict[str, str]:
-        """A cache that the user has named is used, except by a plan."""
+        """Add the variable for the download cache. One that the user has named is used, except by a plan."""
         variable = f"{name.upper()}_CACHE_DIR"
         if self.log is None:
             return variables | {variable: str(self.runtime.guard.scratch / name)}
         return {variable: str(self.runtime.settings.cache_dir / "downloads" / name)} | variables
 
     def _arguments(self, wanted: Requirements) -> list[str]:
-        """Requirements go in private files and indexes in variables: either may hold credentials."""
+        """The command line. Requirements go in private files and indexes in variables: either may hold a login."""
         folder = self.runtime.guard.scratch_folder("install")
         options = (option for option in dict.fromkeys(wanted.options) if option[0] not in SOURCE_OPTIONS)
         arguments = [word for option in options for word in option]

@@ -42,7 +42,7 @@ class Job:
         return [python, str(WORKER / "main.py"), str(self.folder / "request.json")]
 
     def take_reply(self) -> dict[str, Any] | None:
-        """None if the worker died before it could answer."""
+        """Read the reply, and delete the job's folder. None if the worker died before it could answer."""
         reply = files.read_json_object(self.folder / "reply.json")
         files.remove(self.folder)
         return reply if reply and reply.get("format") == FORMAT else None

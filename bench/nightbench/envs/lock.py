@@ -15,7 +15,7 @@ from nightbench.specs.requirements import Requirements, parse_requirement
 
 
 def lock_text(environment: Environment, swap: Environment | None, root: Path) -> str:
-    """`environment` is the unswapped one. With `swap`, the lock rebuilds both variants."""
+    """The lock of an unswapped `environment`, as TOML. With `swap`, the lock rebuilds both variants."""
     inventory, spec = environment.inventory, environment.spec
     # What came from a folder, a file or a URL is named by the lines that install it.
     packages = {name: version for name, version in inventory.packages.items() if name not in inventory.origins}
@@ -29,22 +29,22 @@ def lock_text(environment: Environment, swap: Environment | None, root: Path) ->
         "name": environment.name,
         "commits": {checkout.spec.label: checkout.commit for checkout in environment.checkouts},
         "packages": packages,
-        **({"archives": digests} if (digests := _archive_digests(spec)) else {}),
     }
+    if spec and (digests := _archive_digests(spec)):
+        lock["archives"] = digests
     if environment.overlay and (package := environment.overlay.package):
         lock["package"] = package.model_dump(mode="json", exclude_defaults=True)
     text = without_url_credentials(tomli_w.dumps(content))
     return "\n".join(line if "${" in line else mask(line) for line in text.split("\n"))
 
 
-def _archive_digests(spec: EnvSpec | None) -> dict[str, str]:
-    archives = [path for entry in spec.entries for path in entry.archives] if spec else []
-    return {path.name: files.sha256_of(path) for path in archives if path.is_file()}
+def _archive_digests(spec: EnvSpec) -> dict[str, str]:
+    return {path.name: files.sha256_of(path) for entry in spec.entries for path in entry.archives if path.is_file()}
 
 
 def require_locked_archives(spec: EnvSpec) -> None:
-    """A wheel that is built anew each night may keep its name and its version."""
-    if locked := spec.file.lock.archives if spec.file.lock else {}:
+    """Refuse a local wheel that differs from the lock's: one that is built each night may keep its name."""
+    if spec.file.lock and (locked := spec.file.lock.archives):
         for name, digest in _archive_digests(spec).items():
             if locked.get(name, digest) != digest:
                 raise EnvironmentFailure(f"{name} has changed since {spec.path} was written, so it is another build")

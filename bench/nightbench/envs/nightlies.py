@@ -143,6 +143,6 @@ class Channel:
 
 
 def _window(name: str, builds: Mapping[Version, date], last_day: date) -> str:
-    """The lower bound keeps out ancient releases, which accept any torch."""
+    """A constraint to the last few builds up to `last_day`. Ancient releases stay out, as they accept any torch."""
     recent = [version for version, day in builds.items() if day <= last_day][-_COMPANION_BUILDS_TRIED:]
     return f"{name}>={min(recent).public},<={recent[-1].public}" if recent else ""

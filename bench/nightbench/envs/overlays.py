@@ -2,6 +2,7 @@
 
 The copy is made of links, and a folder becomes a real one only on the way to a changed file. So it takes milliseconds,
 whatever the package's size. It mirrors the whole prefix, as compiled code finds its libraries by relative paths.
+An import hook would miss data files, and change the paths by which dynamo knows torch's code.
 """
 
 import filecmp
@@ -15,7 +16,7 @@ from typing import Self
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure, failing_as
 from nightbench.envs.build import temporary_folder
-from nightbench.envs.environment import Environment, Overlay, compile_caches
+from nightbench.envs.environment import Environment, Overlay
 from nightbench.envs.trees import NATIVE_SOURCES, is_compiled
 from nightbench.guard.runtime import Runtime
 from nightbench.model.run import PackageAt
@@ -57,7 +58,7 @@ def locate(tops: Iterable[str], environment: Environment, runtime: Runtime) -> P
 
 
 def files_in(places: Places) -> dict[str, Path]:
-    """All but bytecode, by their names relative to site-packages."""
+    """All files of these modules but bytecode, by their names relative to site-packages."""
     found = {top: place for top, place in places.items() if place.is_file()}
     for top, place in places.items():
         for parent, folders, names in os.walk(place, followlinks=True):
@@ -68,12 +69,12 @@ def files_in(places: Places) -> dict[str, Path]:
 
 
 def can_be_laid_over(name: str) -> bool:
-    """In a package with compiled code. Headers must stay those of that code."""
+    """Whether a file of a package with compiled code may be replaced. Headers must stay those of that code."""
     return not name.lower().endswith((*NATIVE_SOURCES, ".pyi", ".cmake", ".in", "cmakelists.txt"))
 
 
 def differing_files(old: Mapping[str, Path], new: Mapping[str, Path], names: Iterable[str]) -> Iterator[str]:
-    """Of these names. Compiled files are left out."""
+    """Those of `names` whose file differs between the two sides. Compiled files are left out."""
     for name in names:
         paths = [side[name] for side in (old, new) if name in side and side[name].is_file()]
         is_built = not name.endswith(".py") and any(map(is_compiled, paths))
@@ -89,7 +90,7 @@ def overlaid(
     runtime: Runtime,
     package: PackageAt | None = None,
 ) -> Environment:
-    """With the modules at `places`, in which each of the `changes` is another file, or with None is removed."""
+    """The environment with the modules at `places`, in which `changes` replaces files, or with None removes them."""
     with failing_as(EnvironmentFailure, "lay files over the environment"):
         folder = temporary_folder(runtime)
         (first := folder / "site-packages").mkdir()
@@ -109,7 +110,7 @@ def overlaid(
             elif not set(os.listdir(target.parent)) - {"__pycache__"}:  # an empty folder can still be imported
                 files.remove(target.parent)
     modules = sorted({path.name.partition(".")[0] for path in first.iterdir()})
-    interpreter = environment.interpreter.starting_with(first).with_variables(compile_caches(folder))
+    interpreter = environment.interpreter.starting_with(first).with_caches_in(folder)
     below = environment.overlay  # it stays on the path
     overlay = Overlay(folder, modules, package or (below.package if below else None))
     return replace(environment, interpreter=interpreter, overlay=overlay, reused=False)

@@ -50,7 +50,7 @@ class Layout:
     is_built: bool  # it is compiled, or has a build command, which may generate Python
 
     def installed_name(self, path: str) -> str | None:
-        """Relative to site-packages. None unless the file can be laid over a build."""
+        """A repository file's name relative to site-packages. None unless it can be laid over a build."""
         inside = (top + path[len(at) :] for top, at in self.folders.items() if f"{path}/".startswith(f"{at}/"))
         return next(inside, None) if not self.is_compiled or can_be_laid_over(path) else None
 
@@ -67,18 +67,15 @@ class PackageHistory(Repository):
         """A fetch may take `seconds`."""
         super().__init__(Checkout(repo=package.repo), runtime, with_lfs=False)
         self._name, self._seconds, self._is_local = package.name, seconds, package.repo.startswith("/")
-        self._folder = (
-            Path(self._url)
-            if self._is_local
-            else runtime.settings.cache_dir / "sources" / files.short_digest(self._url)
-        )
+        fetched = runtime.settings.cache_dir / "sources" / files.short_digest(self._url)
+        self._folder = Path(self._url) if self._is_local else fetched
         self._has_a_build = bool(package.build)
         self._files: dict[str, dict[str, str]] = {}
         if self._is_local and not (self._folder.is_dir() and self._run(self._folder, "rev-parse", "--git-dir").ok):
             raise BadInput(f"the source of {package.name}, {self._folder}, is no git repository")
 
     def _read(self, *arguments: str, **variables: str) -> str:
-        if not (finished := self._run(self._folder, *arguments, variables=variables)).ok:
+        if not (finished := self._run(self._folder, *arguments, timeout=None, **variables)).ok:
             raise EnvironmentFailure(f"cannot read the history of {self._name}:\n{finished.last_lines(6)}")
         return finished.stdout
 
@@ -90,9 +87,9 @@ class PackageHistory(Repository):
         return next(filter(None, (self._parse(f"{each}{steps}") for each in names)), None)
 
     def _parse(self, ref: str) -> str:
-        """Without a protocol, git cannot begin to fetch a commit that a partial clone lacks."""
+        """A ref's commit, or empty. No protocol is allowed, or git would fetch a commit that a partial clone lacks."""
         words = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
-        return self._run(self._folder, *words, variables={"GIT_ALLOW_PROTOCOL": "none"}).stdout.strip()
+        return self._run(self._folder, *words, GIT_ALLOW_PROTOCOL="none").stdout.strip()
 
     def resolve_ref(self, ref: str) -> str:
         if commit := self.find(ref):
@@ -102,16 +99,14 @@ class PackageHistory(Repository):
         raise BadInput(f"{self._name}:{ref}: {self._url} has no such branch, tag or commit{why}")
 
     def _fetch(self, name: str) -> list[str]:
-        """Returns what the ref is called in our copy."""
+        """Fetch a ref, once in a task. Returns the names that it may have in our copy."""
         own, runtime = f"refs/fetched/{files.short_digest(name)}", self._runtime
+        is_commit = re.fullmatch(r"[0-9a-f]{6,40}", name)
+        fresh = runtime.guard.scratch / files.short_digest([self._url, name])  # exists once this task has fetched it
         self._folder.mkdir(parents=True, exist_ok=True)
         with files.locked(self._folder / "nightbench.lock", lambda: runtime.console.say(f"waiting for {self._url}")):
             self._read("init", "--quiet", "--bare")
             self._read("config", "remote.origin.url", self._url)
-            is_commit, fresh = (
-                re.fullmatch(r"[0-9a-f]{6,40}", name),
-                runtime.guard.scratch / files.short_digest([self._url, name]),
-            )
             if is_commit and self._parse(name):
                 return [name]
             if not (runtime.settings.offline or fresh.exists()):
@@ -124,11 +119,9 @@ class PackageHistory(Repository):
         return [own, name] if is_commit else [own]
 
     def _fetch_refs(self, *refs: str) -> bool:
-        """False if the server lacks one."""
+        """Returns False if the server lacks one of the refs."""
         words = ("fetch", "--quiet", "--filter=blob:none", "--no-tags", "--end-of-options", "origin", *refs)
-        finished = self._run(
-            self._folder, *words, timeout=min(self._seconds, _FETCH_SECONDS), variables={"LC_ALL": "C"}
-        )
+        finished = self._run(self._folder, *words, timeout=min(self._seconds, _FETCH_SECONDS), LC_ALL="C")
         if not (finished.ok or re.search("find remote ref|not our ref|unadvertised|invalid refspec", finished.output)):
             raise EnvironmentFailure(f"cannot fetch {self._url}: {finished.last_lines(1) or finished.ending}")
         return finished.ok
@@ -144,7 +137,7 @@ class PackageHistory(Repository):
         return sorted({path for path, _ in self.files_at(one).items() ^ self.files_at(other).items()})
 
     def layout(self, commit: str, installed: Installed) -> Layout:
-        """Each module is taken to be the least nested one of its name."""
+        """Find the package's modules in a commit. Each is taken to be the least nested one of its name."""
         paths, folders = sorted(self.files_at(commit), key=lambda path: path.count("/")), {}
         guessed = self._name.replace("-", "_")
         for top in installed.places or (guessed, f"{guessed}.py"):
@@ -177,7 +170,7 @@ class PackageHistory(Repository):
         return target
 
     def log(self, *what: str) -> Iterator[Commit]:
-        """By first parents, the newest first."""
+        """The commits of `git log --first-parent`, the newest first."""
         words = ("log", "--first-parent", "-m", "--raw", "--no-abbrev", "--no-renames", "--no-show-signature", "-z")
         for entry in self._read(*words, "--no-relative", "--format=%x01%H %P%x02%s", *what).split("\1")[1:]:
             commits, _, rest = entry.partition("\2")
@@ -186,7 +179,7 @@ class PackageHistory(Repository):
             yield Commit(commits.split()[0], commits.split()[1:], subject, before)
 
     def commits_of(self, installed: Installed) -> list[str]:
-        """Those that a build may have been made from, the newest first: the one that it names, those that have its
+        """The commits that a build may be from, the newest first: the one that it names, those that have its
         Python files, or else the one with its version's tag.
         """
         if installed.commit and (named := self.find(installed.commit)):
@@ -200,7 +193,7 @@ class PackageHistory(Repository):
         if not (installed.places and (head := self.find("HEAD"))):
             return []
         layout, found = self.layout(head, installed), list[str]()
-        own = {name: _blob_of(path) for name, path in files_in(installed.places).items() if _tells_a_commit(path)}
+        own = {name: _blob_of(path) for name, path in files_in(installed.places).items() if _identifies_a_commit(path)}
 
         def judged(blobs: Mapping[str, str]) -> dict[str, bool]:
             names = ((layout.installed_name(path), blob) for path, blob in blobs.items())
@@ -219,7 +212,7 @@ class PackageHistory(Repository):
         return {name for commit in commits for name in map(layout.installed_name, self.files_at(commit)) if name}
 
 
-def _tells_a_commit(path: Path) -> bool:
+def _identifies_a_commit(path: Path) -> bool:
     return path.suffix == ".py" and not is_version_file(path)
 
 

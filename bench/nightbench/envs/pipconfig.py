@@ -32,7 +32,7 @@ _UV_NAMES = {
 
 
 def _config_files(variables: Mapping[str, str]) -> list[Path]:
-    """In pip's order: later ones win."""
+    """The files that pip would read, in its order: later ones win."""
     named = variables.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return []
@@ -109,7 +109,7 @@ class PipConfig:
         return flags + [f"--{key}={value}" for key in ("only-binary", "no-binary") for value in self.values(key)]
 
     def for_uv(self) -> dict[str, str]:
-        """What the user set for uv itself wins; lists of further sources are joined."""
+        """The configuration as uv's variables. What the user set for uv wins; lists of further sources are joined."""
         variables = {name: " ".join(self.values(key)) for key, name in _UV_NAMES.items() if key in self.options}
         if links := [link for link in self.values("find-links") if "://" in link or os.path.exists(link)]:
             variables["UV_FIND_LINKS"] = ",".join(map(_absolute, links))

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from nightbench.base.errors import EnvironmentFailure
 from nightbench.base.masking import without_url_credentials
 from nightbench.envs.checkouts import Repository, build_inputs, code_stamp
-from nightbench.envs.environment import CheckedOut, Environment, Interpreter, Inventory, compile_caches, setup_log
+from nightbench.envs.environment import CheckedOut, Environment, Interpreter, Inventory, setup_log
 from nightbench.envs.family import is_family
 from nightbench.envs.installer import InstallerError
 from nightbench.envs.recipe import Recipe
@@ -34,7 +34,7 @@ class Contents:
 class Populator:
     def __init__(self, recipe: Recipe, interpreter: Interpreter, folder: Path) -> None:
         self.recipe, self.spec, self.folder, self.contents = recipe, recipe.spec, folder, Contents()
-        self.interpreter = interpreter.with_variables(compile_caches(folder) | self.spec.file.env)
+        self.interpreter = interpreter.with_caches_in(folder).with_variables(self.spec.file.env)
         self.installer = replace(recipe.installer, interpreter=self.interpreter, log=setup_log(folder))
         self.runtime, self.say = self.installer.runtime, self.installer.runtime.console.say
 
@@ -73,7 +73,7 @@ class Populator:
         return now != self.contents.built
 
     def rebuild_projects(self) -> None:
-        """All of them, since a later one may be compiled against an earlier one."""
+        """Build all local projects again, since a later one may be compiled against an earlier one."""
         asked, self.contents.built = list(self.contents.asked), {}
         for entry in self.spec.install:
             self._build_projects(entry)
@@ -117,7 +117,7 @@ class Populator:
         contents.from_torch, contents.asked = list(family.pins or self.packages), []
 
     def _install(self, entry: Requirements) -> None:
-        """The entry's lines and archives, without a change to what is held."""
+        """Install the entry's lines and archives, without a change to what is held."""
         if not (entry.lines or entry.archives):
             return
         held, lines = self.contents.held, entry.lines
@@ -137,7 +137,7 @@ class Populator:
         self._take_inventory(entry.text)
 
     def _take_inventory(self, culprit: str) -> None:
-        """After every change. `culprit` is blamed if a held package has moved."""
+        """List what is installed after a change, and blame `culprit` if a held package has moved."""
         self.contents.inventory = Inventory.of(self.interpreter, self.runtime.guard)
         for name, version in self.contents.held.items():
             if self.packages.get(name) != version:
@@ -150,7 +150,7 @@ class Populator:
         )
 
     def _build(self, project: LocalProject, entry: Requirements) -> None:
-        """Without isolation, which would compile an extension against some other torch."""
+        """Install a local project without isolation, which would compile an extension against some other torch."""
         self.say(f"building {project.folder}")
         is_torch, installer, uri = entry is self.spec.torch, self.installer, project.folder.as_uri()
         options = [option for option in entry.options if option[0] not in ("--no-deps", "--config-settings")]
@@ -181,7 +181,7 @@ class Populator:
             self._run_setup(command, folder)
 
     def _run_setup(self, command: list[str], folder: Path) -> None:
-        """With the installers' configuration, and with torch held."""
+        """Run a checkout's set-up command, with the installers' configuration and with torch held."""
         text, python = " ".join(command), self.interpreter.python
         self.say(f"running {text}")
         constraints = self.runtime.guard.scratch_folder("setup") / "constraints.txt"
@@ -213,7 +213,7 @@ class Populator:
 
 
 def _build_requirements(project: LocalProject) -> list[str]:
-    """Without its pins on the family: the torch to build against is the one under test."""
+    """What a project's build needs, apart from the torch family: it is built against the one under test."""
     pyproject = project.folder / "pyproject.toml"
     table = read_toml(pyproject).get("build-system", {}) if pyproject.is_file() else {}
     lines = table.get("requires", ["setuptools", "wheel"])

@@ -51,7 +51,7 @@ class Recipe:
 
 
 def resolve_recipe(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> Recipe:
-    """`python` is the version of the installer's. A spec that names none gets another if its torch needs that."""
+    """Resolve for the installer's Python version, `python`. A spec that names none gets another if torch needs it."""
     try:
         return _resolve(spec, needs, python, installer)
     except InstallerError as error:
@@ -79,7 +79,7 @@ def _resolve(spec: EnvSpec, needs: Needs, python: str, installer: Installer) -> 
 
 
 def _other_pythons(spec: EnvSpec, python: str, installer: Installer) -> list[str]:
-    """Those for which torch has a wheel, nearest first. Empty if `python` has one, as the fault then lies elsewhere."""
+    """The Pythons that torch has a wheel for, nearest first. Empty if `python` is one: the fault is then elsewhere."""
     uv = Uv(installer.interpreter, installer.runtime, installer.config, installer.log)
 
     def has_wheel(version: str) -> bool:

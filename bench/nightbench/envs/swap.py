@@ -15,7 +15,7 @@ from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure, IndexUnreachable, UnfitMachine, failing_as
 from nightbench.envs.build import Surroundings, build_environment, linked_copy
 from nightbench.envs.container import ROOT
-from nightbench.envs.environment import Environment, Inventory, compile_caches, setup_log
+from nightbench.envs.environment import Environment, Inventory, setup_log
 from nightbench.envs.index import nightly_date
 from nightbench.envs.installer import Installer, installer_for
 from nightbench.envs.jobs import WORKER
@@ -40,7 +40,7 @@ def swapped_environment(base: Environment, needs: Needs, surroundings: Surroundi
             copy = build_environment(spec, needs, surroundings, runtime)
             if copy.inventory.packages != before.packages:
                 raise EnvironmentFailure("an index changed while the two containers were built. Run again")
-            copy = replace(copy, interpreter=copy.interpreter.with_variables(compile_caches(copy.folder)))
+            copy = replace(copy, interpreter=copy.interpreter.with_caches_in(copy.folder))
         else:
             copy = linked_copy(base, runtime)
         container = copy.interpreter.container
@@ -74,7 +74,7 @@ def _upload_day(name: str, version: str, url: str | None, installer: Installer) 
 def _replace(
     wanted: Requirements, lines: list[str], to_remove: list[str], before: Inventory, installer: Installer
 ) -> tuple[Inventory, dict[str, str]]:
-    """Returns the new inventory, and the versions that were installed."""
+    """Install `lines` in the place of their rivals. Returns the new inventory, and the versions installed."""
     say, named = installer.runtime.console.say, {canonicalize_name(name) for name in (*to_remove, *wanted.named())}
     remove = [name for name in before.packages if name in named]
     while True:
@@ -106,7 +106,7 @@ def _modules_of(names: Iterable[str], inventory: Inventory) -> set[str]:
 
 
 def check_swap_fits(spec: EnvSpec | None, workloads: set[str], no_gpu: str | None) -> None:
-    """`no_gpu` says why the cases would run on the CPU. Only the user's own code can use Triton there."""
+    """Refuse a Triton swap on the CPU, where only the user's own code uses it. `no_gpu` says why there is no GPU."""
     if not (spec and (wanted := spec.swap_install) and no_gpu and workloads <= _COMPILED_BY_TORCH):
         return
     names = [*wanted.named(), *(path.name for path in wanted.archives), *(p.folder.name for p in wanted.projects)]
@@ -146,7 +146,7 @@ def why_not_mixable(one: Environment, other: Environment) -> str | None:
 
 
 def with_packages_of(base: Environment, donor: Environment, names: Collection[str], runtime: Runtime) -> Environment:
-    """The files are taken from the donor, so no index need still have them. A package that it lacks is removed."""
+    """Copy `base`, with the donor's files of these packages: no index is needed. One that it lacks is removed."""
     with failing_as(EnvironmentFailure, f"swap {', '.join(names)}"):
         copy, source = linked_copy(base, runtime), Path(donor.inventory.site_packages)
         target = copy.folder / "venv" / Path(base.inventory.site_packages).relative_to(base.inventory.prefix)
@@ -179,7 +179,7 @@ def _remove(paths: list[Path], site_packages: Path) -> None:
 
 
 def config_defaults(environment: Environment, runtime: Runtime) -> dict[str, object]:
-    """Of inductor and dynamo, by full name."""
+    """The default settings of inductor and dynamo, by full name."""
     return dict(environment.interpreter.ask(runtime.guard, "configs", {}, "cannot read torch's config"))
 
 
@@ -189,5 +189,5 @@ def with_defaults(environment: Environment, values: Mapping[str, object], runtim
         shutil.copyfile(WORKER / "preset.py", folder / "sitecustomize.py")
         files.write_json(folder / "preset.json", values)
     # Not every setting is in the keys of torch's caches.
-    interpreter = environment.interpreter.starting_with(folder).with_variables(compile_caches(folder))
+    interpreter = environment.interpreter.starting_with(folder).with_caches_in(folder)
     return replace(environment, interpreter=interpreter)

@@ -26,12 +26,12 @@ def is_compiled(path: Path) -> bool:
 
 
 def is_version_file(path: Path) -> bool:
-    """A build writes it, and it has no bearing on speed."""
+    """Whether a build writes this file to state its version, which has no bearing on speed."""
     return path.name in ("_version.py", "version.py", "__version__.py")
 
 
 def is_program(path: Path) -> bool:
-    """A file that is run or built, as data is not."""
+    """Whether a file is run or compiled, as opposed to data."""
     is_code = path.suffix.lower() in (*_SCRIPTS, *_COMPILED, *NATIVE_SOURCES)
     return os.path.isfile(path) and (is_code or os.access(path, os.X_OK))
 
@@ -48,7 +48,7 @@ def build_inputs(names: Sequence[str]) -> set[str]:
 
 
 def is_part_of(path: Path, folder: Path) -> bool:
-    """An environment or another clone inside a folder is no part of it."""
+    """Whether `path` lies in `folder`, and not in an environment or another clone inside it."""
     if not path.is_relative_to(folder):
         return False
     between = [folder / parent for parent in path.relative_to(folder).parents[:-1]]
@@ -80,7 +80,7 @@ class Tree:
         return [whole] if whole else list(re.finditer(rf"{start}[^\s'\"`;:,)]*", text))
 
     def moved(self, text: str) -> str:
-        """With this side's own files and code in the place of the working tree's. Data that it lacks stays."""
+        """Point the working tree's paths in `text` at this side's copy. Paths of data that the copy lacks stay."""
         for found in reversed(self._named(text)) if self.is_copy else ():
             path = Path(found[0])
             own = self.top / path.relative_to(self.working)

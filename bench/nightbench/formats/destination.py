@@ -1,4 +1,4 @@
-"""A destination's URL: which store, which format, and its options."""
+"""A destination's URL: which store, which format, and its options. The default format is the run as it is."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,15 +7,43 @@ from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
 
 from nightbench.base.errors import BadInput, UploadFailure, failing_as, suggest
-from nightbench.formats.writers import action, llm_perf, native, torchbench_csv, v3
+from nightbench.base.files import PARTIAL_SUFFIX
+from nightbench.formats.writers import action, llm_perf, torchbench_csv, v3
 from nightbench.formats.writers.base import Job, Options
-from nightbench.history.store import read_run
+from nightbench.history.pruning import without_telemetry
+from nightbench.history.store import RECORD, read_run
 from nightbench.model.run import Status, without_repeats
 from nightbench.specs.documents import validate
 from nightbench.stores import open_store
-from nightbench.stores.base import Item, Store
+from nightbench.stores.base import Item, Store, json_bytes, safe_key
+
+_SMALL_BYTES, _RECORD_BYTES = 100_000, 1_000_000
 
 _WRITE_FILES = ("torchbench", "torchbench-dynamo", "command")
+
+
+def _native_items(job: Job) -> list[Item]:
+    """The whole run, logs included. run.json goes last, so that half an upload never looks like a run."""
+    paths = (path for path in job.folder.rglob("*") if path.is_file() and not path.is_symlink())
+    names = [path.relative_to(job.folder) for path in paths if not path.match(f".*{PARTIAL_SUFFIX}")]
+    names.sort(key=lambda name: (name == Path(RECORD), name))
+    if job.store.never_forgets:
+        names = [name for name in names if _is_read_again(name, job.folder)]
+    run = job.run.id.replace("/", "_")
+    # In a file's name, a backslash is no separator.
+    found = [Item(safe_key(run, str(name).replace("\\", "%5C")), job.folder / name) for name in names]
+    if job.store.never_forgets and found[-1].size > _RECORD_BYTES:
+        found[-1] = Item(found[-1].key, json_bytes(without_telemetry(read_run(job.folder))))
+    return found
+
+
+def _is_read_again(name: Path, folder: Path) -> bool:
+    """A git branch keeps every byte for ever, so it takes only these files."""
+    if str(name) in (RECORD, "lock"):
+        return True
+    is_wanted = name.name.startswith("evidence") or name.suffix == ".csv"
+    is_hidden = any(part.startswith(".") for part in name.parts)
+    return is_wanted and not is_hidden and (folder / name).stat().st_size <= _SMALL_BYTES
 
 
 class Format(NamedTuple):
@@ -25,7 +53,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "native": Format(native.items, "files"),
+    "native": Format(_native_items, "files"),
     "v3": Format(v3.items, "finished case with a number"),
     "torchbench-csv": Format(torchbench_csv.items, "finished case that wrote a file named {match}", _WRITE_FILES),
     "llm-perf": Format(llm_perf.items, "finished llm-perf case", ("llm-perf",)),

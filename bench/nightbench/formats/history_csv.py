@@ -10,7 +10,7 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from nightbench.base.errors import suggest
-from nightbench.formats.readers.documents import text_of
+from nightbench.formats.readers import text_of
 from nightbench.formats.readers.report import Malformed, as_direction, moment, number
 from nightbench.formats.readers.tables import Row, parse_table
 from nightbench.model import units
@@ -63,6 +63,11 @@ def _place(run: str) -> Version | datetime | None:
         return Version(run)
     except InvalidVersion:
         return _date(run)
+
+
+def version_of(run: str) -> Version:
+    """For sorting the runs that have no date."""
+    return place if isinstance(place := _place(run), Version) else Version("0")
 
 
 def _in_order(name: str, rows: list[Row]) -> list[Row]:

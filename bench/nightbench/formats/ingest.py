@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nightbench.base import files
 from nightbench.base.errors import BadInput
-from nightbench.formats.readers.file_names import date_in, files_by_series
+from nightbench.formats.readers import date_in, files_by_series
 from nightbench.formats.readers.report import Report, as_direction
 from nightbench.history import store
 from nightbench.model import run as records

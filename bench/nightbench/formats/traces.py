@@ -74,9 +74,8 @@ def read_trace(path: Path) -> Trace:
     try:
         return _summary(path, *_spans(path))
     except EOFError:
-        raise BadInput(
-            f"{path} is cut short. Its job may have ended, or its copy failed, before it was whole"
-        ) from None
+        cause = "Its job may have ended, or its copy failed, before it was whole"
+        raise BadInput(f"{path} is cut short. {cause}") from None
     except (ValueError, zlib.error, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise BadInput(f"{path} cannot be read as a trace: {reason}") from None
@@ -146,12 +145,13 @@ def _steps(timeline: Timeline, steps: Sequence[Step]) -> Steps:
     def counts(span: Span | None) -> bool:
         return bool(timeline.work) or not (span and (span.is_operator or span.parent))
 
+    by_step = time_by_step(steps)
     evidence = {
         "device": "cuda" if timeline.work else "cpu",
-        "operators": operator_rows(steps, statistics.fmean),
+        "operators": operator_rows(steps, by_step, statistics.fmean),
         "kernels": kernel_rows(steps),
         "idle": idle_time(timeline, steps, counts),
-        "by_step": time_by_step(steps),
+        "by_step": by_step,
         "kernels_by_step": time_by_step(steps, of_kernels=True),
     }
     return Steps(

@@ -68,7 +68,7 @@ class Link:
 
     @contextmanager
     def talking(self) -> Iterator[socket.socket]:
-        """For a message to or from the guardian, which no signal may cut in two."""
+        """Yield the socket for one message to or from the guardian, and hold signals back meanwhile."""
         with signals.deferred():
             try:
                 yield self.connection
@@ -108,6 +108,8 @@ class Ticker:
 
 
 class Child(ABC):
+    _connection: socket.socket  # to the child's parent, whose report arrives when the child has ended
+
     def __init__(self, command: Command, output: Output) -> None:
         self.command, self._output = command, output
         self._tree: list[psutil.Process] = []
@@ -120,12 +122,8 @@ class Child(ABC):
         """The child and all its descendants."""
 
     @abstractmethod
-    def _ending(self) -> int:
-        """A descriptor that becomes readable when the child has ended."""
-
-    @abstractmethod
     def _take_report(self) -> dict[str, Any]:
-        """Of the ended child. When this returns, it is not `running`, and its whole process tree is gone."""
+        """Read how the child ended. When this returns, it is not `running`, and its whole process tree is gone."""
 
     @abstractmethod
     def _ask_to_stop(self) -> None: ...
@@ -150,7 +148,8 @@ class Child(ABC):
                 return
 
     def _attend(self, seconds: float | None, others: Iterable[int] = ()) -> list[int]:
-        if (ending := self._ending()) in (ready := self._output.read(seconds, [ending, *others])):
+        ready = self._output.read(seconds, [self._connection.fileno(), *others])
+        if self._connection.fileno() in ready:
             self._report = self._take_report()
         return ready
 
@@ -184,12 +183,12 @@ class Child(ABC):
 
 
 class GuardedChild(Child):
-    """One that a guardian starts."""
+    """A child that a guardian starts."""
 
     def __init__(self, link: Link, command: Command, owner: str, output: Output) -> None:
         """`owner` marks the child's processes, so that they can be found even when their guardian is dead."""
         super().__init__(command, output)
-        self._link, self._owner = link, owner
+        self._link, self._connection, self._owner = link, link.connection, owner
 
     def start(self, lingers: bool = False, stdin: int | None = None) -> None:
         """A child that `lingers` has ended only when its last descendant has."""
@@ -207,9 +206,6 @@ class GuardedChild(Child):
             return psutil.Process(self._link.guardian.pid).children(recursive=True)
         return []
 
-    def _ending(self) -> int:
-        return self._link.connection.fileno()
-
     def _take_report(self) -> dict[str, Any]:
         with self._link.talking() as connection:
             self.running = False
@@ -217,7 +213,7 @@ class GuardedChild(Child):
 
     def _ask_to_stop(self) -> None:
         with suppress(ConnectionError):  # a dead guardian is noticed in waiting for its answer
-            send(self._link.connection, order=Order.STOP)
+            send(self._connection, order=Order.STOP)
 
 
 class BackgroundChild(GuardedChild):
@@ -238,7 +234,7 @@ class BackgroundChild(GuardedChild):
 
     @property
     def ending(self) -> str:
-        """Of one that is not alive."""
+        """How it ended, as in `exited with code 1`. Ask only once it is not alive."""
         return self.ended.ending if self.ended else "lost its guardian process"
 
     def pids(self) -> list[int]:
@@ -250,7 +246,7 @@ class BackgroundChild(GuardedChild):
                 self._output.read(None)
         output = self._output.drain()
         with suppress(OSError):  # not through `talking`, which is for the main thread
-            report, _ = receive(self._link.connection)
+            report, _ = receive(self._connection)
             self.ended = Finished(report["code"], False, report["seconds"], *output)
 
     def end(self) -> None:

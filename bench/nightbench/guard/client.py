@@ -56,7 +56,7 @@ class Guard:
         self._guardian().send(Order.HOLD, [lock])
 
     def remove_at_end(self, path: Path) -> Entry:
-        """`path` must not exist yet: the cleanup deletes only what we created."""
+        """Have the cleanup delete `path`. It must not exist yet, so that only what we created is deleted."""
         if os.path.lexists(path):
             raise FileExistsError(f"{path} is in the way")
         return self.record("path", path=str(path.absolute()))
@@ -100,16 +100,25 @@ class Guard:
 
         `output` takes the options of `Output`: `capture_stdout`, `log_captured` and `echo`.
         """
-        with self._child(self._guardian, replace(command, is_timed=is_timed), log, **output) as child:
+        with self.child(replace(command, is_timed=is_timed), log, beside_others=False, **output) as child:
             child.wait(timeout or math.inf, Ticker(tick))
             child.stop()
             return child.finished()
 
     @contextmanager
-    def child(self, command: Command, log: Path | None, **output: Any) -> Iterator[Child]:
-        """A child that lives beside others, and is gone after the block."""
+    def child(self, command: Command, log: Path | None, beside_others: bool = True, **options: Any) -> Iterator[Child]:
+        """Start a child that is gone after the block. One that lives `beside_others` gets a guardian of its own."""
         with ExitStack() as stack:
-            yield stack.enter_context(self._child(lambda: self._borrow_guardian(stack), command, log, **output))
+            log_file = stack.enter_context(_opened(log, command)) if log else None
+            output = stack.enter_context(closing(Output(log_file, **options)))
+            if child := self.forks.start(command, output):
+                stack.callback(child.stop)
+            else:
+                link = self._borrow_guardian(stack) if beside_others else self._guardian()
+                child = GuardedChild(link, command, self._owner, output)
+                stack.callback(child.stop)
+                child.start()
+            yield child
 
     def _borrow_guardian(self, stack: ExitStack) -> Link:
         with signals.deferred():
@@ -121,24 +130,10 @@ class Guard:
     def _template(self, command: Command, stdin: int) -> Iterator[GuardedChild]:
         command = replace(command, cwd=self.scratch)
         with ExitStack() as stack:
-            child = GuardedChild(
-                self._borrow_guardian(stack), command, self._owner, stack.enter_context(closing(Output()))
-            )
+            link = self._borrow_guardian(stack)
+            child = GuardedChild(link, command, self._owner, stack.enter_context(closing(Output())))
             stack.callback(child.stop)
             child.start(stdin=stdin)
-            yield child
-
-    @contextmanager
-    def _child(self, link: Callable[[], Link], command: Command, log: Path | None, **options: Any) -> Iterator[Child]:
-        with ExitStack() as stack:
-            log_file = stack.enter_context(_opened(log, command)) if log else None
-            output = stack.enter_context(closing(Output(log_file, **options)))
-            if child := self.forks.start(command, output):
-                stack.callback(child.stop)
-            else:
-                child = GuardedChild(link(), command, self._owner, output)
-                stack.callback(child.stop)
-                child.start()
             yield child
 
     def start(self, command: Command, echo: Callable[[str], None]) -> BackgroundChild:
@@ -170,7 +165,7 @@ class Guard:
         return self._link
 
     def _extra_guardian(self) -> Link:
-        """A guardian ends all that is below it after each child, so children that live at once need one each."""
+        """Start a guardian. It ends all below it after a child, so children that live at once need one each."""
         return Link(self.table.guardian_module, self._on_loss)
 
     def _on_loss(self) -> None:

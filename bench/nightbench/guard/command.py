@@ -19,7 +19,7 @@ class Pinning:
 
 @dataclass(frozen=True)
 class Fork:
-    """A quicker way to start a command. Of its variables, the fork gets those that the template lacks."""
+    """How to fork a command from a template, which is quicker. The fork adds the variables that the template lacks."""
 
     template: "Command"
     modules: tuple[str, ...]  # that the template imports

@@ -2,6 +2,7 @@
 
 A template's forks share its luck: its hash seed, and where its code lies. So templates come in generations, and a
 comparison gives no case two pairs from one generation.
+multiprocessing's fork server would not do: it runs the host's Python, and gives no child an output of its own.
 """
 
 import json
@@ -33,16 +34,12 @@ _SEED = "PYTHONHASHSEED"
 StartChild = Callable[[Command, int], AbstractContextManager[GuardedChild]]  # with this descriptor as its stdin
 
 
-class Refused(Exception):
-    """The child must be started afresh. The message says why."""
-
-
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
 def _receive(connection: socket.socket) -> dict[str, Any]:
-    """Empty once the other side has gone."""
+    """The next message. Empty once the other side has gone."""
     with suppress(OSError, ValueError):
         return dict(json.loads(connection.recv(_MESSAGE_BYTES)))
     return {}
@@ -52,9 +49,8 @@ class Template:
     def __init__(self, command: Command, generation: int, seed: int, start_child: StartChild) -> None:
         self.command, self.generation, self._stack = command, generation, ExitStack()
         if command.variables.get(_SEED, "random") == "random":
-            command = replace(
-                command, variables={**command.variables, _SEED: str(seed), "NIGHTBENCH_CHOSE_THE_SEED": "1"}
-            )
+            seeded = {_SEED: str(seed), "NIGHTBENCH_CHOSE_THE_SEED": "1"}
+            command = replace(command, variables={**command.variables, **seeded})
         self.connection, theirs = _socket_pair()
         self._stack.enter_context(self.connection)
         with theirs:
@@ -78,34 +74,33 @@ class ForkedChild(Child):
         self._template = template
         self._was_stopped, self._looked = False, -math.inf
 
-    def start(self) -> None:
+    def start(self) -> str | None:
+        """Returns the template's reason, if it refuses to fork."""
         command, usual = self.command, self._template.command.variables
         assert command.fork
         variables = {name: value for name, value in command.variables.items() if name not in usual}
         variables.pop("PYTHONPATH", None)  # the worker adds to its own
         request = {"arguments": command.fork.arguments, "folders": command.fork.folders, "variables": variables}
-        self._keepers_word, theirs = _socket_pair()
-        self._keepers_word.settimeout(_FORK_SECONDS)
+        self._connection, theirs = _socket_pair()
+        self._connection.settimeout(_FORK_SECONDS)
         with signals.deferred():
             with theirs, suppress(OSError):
                 text = json.dumps(request | {"cwd": str(command.cwd)}).encode()
                 socket.send_fds(self._template.connection, [text], [theirs.fileno(), *self._output.writers])
-            said = _receive(self._keepers_word)
+            said = _receive(self._connection)
             if refusal := said.get("refusal", "the process with the imports has ended"):
-                self._keepers_word.close()
-                raise Refused(refusal)
+                self._connection.close()
+                return str(refusal)
             self._keeper, self._session, self._started = psutil.Process(said["keeper"]), said["pid"], time.monotonic()
             self.running = True
             self._output.close_writers()
         self._output.add(self._template.child.printed)
+        return None
 
     def processes(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
             return self._keeper.children(recursive=True)
         return []
-
-    def _ending(self) -> int:
-        return self._keepers_word.fileno()
 
     def _attend(self, seconds: float | None, others: Iterable[int] = ()) -> list[int]:
         if self.command.is_timed and time.monotonic() - self._looked >= _LOOK_SECONDS:
@@ -114,9 +109,9 @@ class ForkedChild(Child):
         return super()._attend(seconds, others)
 
     def _take_report(self) -> dict[str, Any]:
-        with signals.deferred(), self._keepers_word:
+        with signals.deferred(), self._connection:
             self.running, seconds = False, time.monotonic() - self._started
-            if not (report := _receive(self._keepers_word)):  # without its keeper, only the guardian can find it all
+            if not (report := _receive(self._connection)):  # without its keeper, only the guardian can find it all
                 self._template.close()
             processes.end(self.processes)
         was_paused = self.command.is_timed and (self._was_stopped or report.get("was_paused", False))
@@ -140,7 +135,7 @@ class Forks:
         return self._waited_seconds / max(1, len(self._generations_waited_for))
 
     def clock(self) -> float:
-        """It stands still while we wait for a template."""
+        """A monotonic clock that stands still while we wait for a template."""
         return time.monotonic() - self._waited_seconds
 
     def prepare(self, commands: Iterable[Command], ahead: bool = False) -> None:
@@ -162,7 +157,7 @@ class Forks:
             self._templates.pop(0).close()
 
     def _find(self, command: Command) -> Template | None:
-        """It goes last in the list, where it is the last to be ended."""
+        """This generation's template for `command`. It moves to the end of the list, to be closed last."""
         for template in self._templates:
             if (template.command, template.generation) == (command, self._generation) and template.child.running:
                 self._templates.remove(template)
@@ -171,7 +166,7 @@ class Forks:
         return None
 
     def wait(self) -> None:
-        """Until no template imports any more, as that would disturb a case."""
+        """Wait until every template has finished its imports, which would disturb a case."""
         start = time.monotonic()
         for template in self._templates:
             if template.is_starting:
@@ -180,33 +175,30 @@ class Forks:
         self._waited_seconds += time.monotonic() - start
 
     def start(self, command: Command, output: Output) -> Child | None:
-        """None if the command must be started afresh."""
+        """Fork the command from its template. None if it must be started afresh."""
         self.prepare([command])
         if command.fork or command.is_timed:
             self.wait()
         if not command.fork:
             return None
         if template := self._find(command.fork.template):
-            try:
-                if template.refusal:
-                    raise Refused(template.refusal)
-                (child := ForkedChild(template, command, output)).start()
+            child = ForkedChild(template, command, output)
+            if not (refusal := template.refusal or child.start()):
                 return child
-            except Refused as refusal:
-                self._refusals[command.fork.modules] = str(refusal)
+            self._refusals[command.fork.modules] = refusal
         reason = self._refusals.setdefault(command.fork.modules, "the imports did not finish")
         output.add(f"nightbench: not forked, as {reason if sys.platform == 'linux' else 'that needs Linux'}\n")
         return None
 
     def renew(self) -> None:
-        """Later children get new luck."""
+        """Begin the next generation, so that later children get another hash seed and other addresses."""
         self._generation += 1
         for template in [template for template in self._templates if template.generation < self._generation]:
             self._templates.remove(template)
             template.close()
 
     def close(self) -> None:
-        """For when what is installed may change. Later children get new templates."""
+        """End all templates, as before what is installed changes. Later children get new ones."""
         self._generation += _MOST_AT_ONCE
         self.renew()
         self._refusals.clear()

@@ -2,6 +2,7 @@
 
 It lives in a process session of its own, so signals to the caller's group miss it. The host talks to it over a socket,
 in JSON messages with open files attached.
+The socket's closing tells of the host's death. Unlike a pidfd, that works on macOS too.
 """
 
 import json
@@ -107,7 +108,7 @@ class Guardian:
         return self._obey() if self._host.fileno() in ready else True
 
     def _look_for_a_pause(self, child: subprocess.Popen[bytes]) -> None:
-        """The kernel tells only of the child. If we are late ourselves, we were frozen with it, as in a container."""
+        """Note whether the child or its session was stopped. If we are late, we were frozen too, as in a container."""
         late = time.monotonic() - self._next_look
         self._was_paused |= late > _FROZEN_SECONDS or processes.has_been_stopped(child)
         if late >= 0:

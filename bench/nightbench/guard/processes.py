@@ -87,7 +87,7 @@ def spawn(
 
 
 def suspend(processes: Sequence[psutil.Process]) -> None:
-    """Returns when they have stopped. Until one thread gets a core and takes the signal, all the others run on."""
+    """Stop the processes and wait for that: until one thread gets a core and takes the signal, the others run on."""
     signalled = []
     for process in processes:
         with suppress(psutil.Error):
@@ -102,14 +102,14 @@ def suspend(processes: Sequence[psutil.Process]) -> None:
 
 
 def has_been_stopped(child: subprocess.Popen[bytes]) -> bool:
-    """Since this was last asked. Ask before the child is collected."""
+    """Whether the child was stopped since this was last asked. Ask before the child is collected."""
     with suppress(ChildProcessError, AttributeError):  # macOS has `waitid` from Python 3.13 on
         return os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG) is not None
     return False
 
 
 def is_any_stopped(session: int) -> bool:
-    """Asking each process for its session is far quicker than listing a tree, and this runs beside a benchmark."""
+    """Whether a process of the session is stopped. This runs beside a benchmark, and listing a tree is far slower."""
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             if os.getsid(pid) == session and psutil.Process(pid).status() == psutil.STATUS_STOPPED:
@@ -166,7 +166,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def end(remaining: Callable[[], list[psutil.Process]]) -> list[psutil.Process]:
-    """Returns those that would not end."""
+    """Terminate, then kill, the processes that `remaining` lists, until it lists none. Returns any that survive."""
     started = time.monotonic()
     asked: set[psutil.Process] = set()
     while (processes := remaining()) and (waited := time.monotonic() - started) < _PATIENCE_SECONDS:

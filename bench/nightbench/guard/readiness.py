@@ -44,7 +44,7 @@ class Address(NamedTuple):
         return self._replace(path=None).objection(_LONGEST_ANSWER_SECONDS) is None
 
     def objection(self, seconds: float) -> str | None:
-        """None if it is ready. No proxy is asked."""
+        """Ask the server once, without a proxy. Returns why it is not ready, or None if it is."""
         try:
             with closing(http.client.HTTPConnection(self.host, self.port, timeout=seconds)) as connection:
                 connection.connect()

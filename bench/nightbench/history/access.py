@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from nightbench.base.console import Console
@@ -10,10 +10,9 @@ from nightbench.base.errors import BadInput, UploadFailure
 from nightbench.base.words import counted, listed
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
-from nightbench.history.index import Index
-from nightbench.history.mirror import Mirror, record_key
+from nightbench.history.index import Index, open_index
+from nightbench.history.mirror import Mirror, Sync, record_key
 from nightbench.history.notes import NOTE_FOLDERS
-from nightbench.history.sync import Sync
 from nightbench.model.dates import newest_run
 from nightbench.model.digest import describe, parse_rows
 from nightbench.model.run import Run, Status
@@ -41,56 +40,29 @@ def open_mirror(runtime: Runtime) -> Mirror | None:
 @contextmanager
 def open_history(runtime: Runtime) -> Iterator[Index]:
     """The index of all runs, up to date. Notes are in their folders; a remote run's files wait for `complete_run`."""
-    with ExitStack() as opened:
-        if mirror := open_mirror(runtime):
-            with mirror.held():
-                sync = Sync(mirror, opened)
-                index = _synced(sync, sync.to_download(), runtime, opened)
-            if mirror.lacking:
-                runtime.console.warn(_describe_lacking(mirror, runtime))
-        else:
-            index = opened.enter_context(
-                closing(Index(runtime.settings.results, _cache(runtime), runtime.console.warn))
+    if mirror := open_mirror(runtime):
+        with mirror.held():
+            sync = Sync(mirror)
+            index = sync.index(sync.to_download())
+    else:
+        index = open_index(runtime)
+    with closing(index):
+        if mirror and mirror.lacking:
+            command = shlex.join(["nightbench", "upload", "--lacking", *runtime.settings.results_as_flag])
+            runtime.console.warn(
+                f"{mirror.remote} lacks {counted(len(mirror.lacking), 'run')} that it had, and what it lacks is not "
+                f"judged: {listed(mirror.lacking, 3)}. Send this machine's copies again with `{command}`, "
+                f"or delete them from {mirror.folder}"
             )
         yield index
-
-
-def _describe_lacking(mirror: Mirror, runtime: Runtime) -> str:
-    command = shlex.join(["nightbench", "upload", "--lacking", *runtime.settings.results_as_flag])
-    return (
-        f"{mirror.remote} lacks {counted(len(mirror.lacking), 'run')} that it had, and what it lacks is not judged: "
-        f"{listed(mirror.lacking, 3)}. Send this machine's copies again with `{command}`, "
-        f"or delete them from {mirror.folder}"
-    )
-
-
-def _cache(runtime: Runtime) -> Path | None:
-    return runtime.settings.cache_dir if runtime.guard.journal else None  # a plan writes no index
-
-
-def _synced(sync: Sync, missing: list[str], runtime: Runtime, opened: ExitStack) -> Index:
-    index = Index(
-        runtime.settings.results, _cache(runtime), runtime.console.warn, sync.complete(missing), sync.mirror.lacking
-    )
-    opened.callback(index.close)
-    if runtime.guard.journal:
-        sync.repack(index, runtime.guard)
-    return index
-
-
-def sync_history(runtime: Runtime) -> None:
-    """Brings the notes here, for a task that needs no index."""
-    if runtime.settings.remote_results:
-        with open_history(runtime):
-            pass
 
 
 def lacking_runs(runtime: Runtime) -> list[Path]:
     """Those that the remote history has lost. The notes that went with them become unsent again."""
     mirror = open_mirror(runtime)
     assert mirror
-    with mirror.held(), ExitStack() as opened:
-        Sync(mirror, opened).to_download()
+    with mirror.held():
+        Sync(mirror).to_download()
         if runtime.guard.journal:
             mirror.take_back_lost_notes()
     return [mirror.folder / name for name in mirror.lacking]
@@ -103,8 +75,8 @@ def fetch_named(words: Iterable[str | None], runtime: Runtime) -> None:
     names = [path.name for path in paths if path.parent == results or len(path.parts) == 1]
     if not names or not (mirror := open_mirror(runtime)):
         return
-    with mirror.held(), ExitStack() as opened:
-        sync = Sync(mirror, opened)
+    with mirror.held():
+        sync = Sync(mirror)
 
         def started(name: str) -> str | None:
             sync.fetch([record_key(name)])
@@ -166,11 +138,8 @@ def runs_alike(run: Run, wanted: set[str], same_commit: bool, runtime: Runtime) 
             fits = other.likeness == own.likeness and (other.sha == own.sha or not same_commit)
             if wanted and fits and other.id not in (run.id, *index.excluded):
                 for found in index.digests([other.id]):
-                    rows, failed = (
-                        parse_rows(found.rows),
-                        {n for n, r in found.remarks.items() if r.status != Status.OK},
-                    )
-                    if any(row.measures in wanted for number, row in enumerate(rows) if number not in failed):
+                    failed = {number for number, remark in found.remarks.items() if remark.status != Status.OK}
+                    if any(row.measures in wanted for n, row in enumerate(parse_rows(found.rows)) if n not in failed):
                         fetch_records([folder := index.results / other.folder], runtime)
                         with suppress(BadInput):
                             yield store.read_run(folder)
@@ -180,9 +149,9 @@ def note_uploads(runs: Sequence[Path], runtime: Runtime) -> None:
     """The history now has these runs. They go into its index, so that no reader needs the right to write."""
     if not (mirror := open_mirror(runtime)):
         return
-    with suppress(UploadFailure), ExitStack() as opened, mirror.held():
+    with suppress(UploadFailure), mirror.held():
         mirror.note_sent([record_key(run.name) for run in runs if run.parent == mirror.folder])
-        sync = Sync(mirror, opened)
+        sync = Sync(mirror)
         sync.fetch([record_key(run.name) for run in runs])
         if len(missing := sync.to_download()) <= _MOST_AFTER_AN_UPLOAD:
-            _synced(sync, missing, runtime, opened)
+            sync.index(missing).close()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from nightbench.base import files
 from nightbench.base.errors import BadInput, failing_as
+from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.notes import excluded_runs
 from nightbench.history.upgrade import parse_json
@@ -104,9 +105,8 @@ class Index:
 
     def digests(self, ids: Collection[str]) -> Iterator[Digest]:
         """Oldest first."""
-        return self._details(
-            [name for name, head in self._heads.items() if head.id in ids], "info, numbers, rows", _digest
-        )
+        names = [name for name, head in self._heads.items() if head.id in ids]
+        return self._details(names, "info, numbers, rows", _digest)
 
     def runs(self) -> list[RunInfo]:
         """All that can be read, oldest first."""
@@ -191,6 +191,11 @@ class Index:
             self._warn(str(error))
             self.unreadable[name] = str(error)
             return None
+
+
+def open_index(runtime: Runtime, absent: Mapping[str, Source] | None = None, lacking: Collection[str] = ()) -> Index:
+    cache = runtime.settings.cache_dir if runtime.guard.journal else None  # a plan writes no index
+    return Index(runtime.settings.results, cache, runtime.console.warn, absent, lacking)
 
 
 def _sources(results: Path) -> dict[str, Source]:

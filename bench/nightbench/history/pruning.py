@@ -12,7 +12,7 @@ from nightbench.base import files
 from nightbench.base.errors import RunFailure, failing_as
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
-from nightbench.history.access import open_history, open_mirror, sync_history
+from nightbench.history.access import open_history, open_mirror
 from nightbench.history.mirror import Mirror, record_key
 from nightbench.model.run import Run
 from nightbench.stores.base import Item
@@ -20,12 +20,7 @@ from nightbench.stores.base import Item
 _LOG_OR_TRACE = re.compile(
     r"(^|/)(log\.txt|[^/]*\.(log|nsys-rep|ncu-rep|qdrep|pftrace)|([^/]*[._-])?trace([._-]?\d+)*\.json)(\.gz)?$"
 )
-
 _BATCH = 50
-
-
-def is_log_or_trace(name: str) -> bool:
-    return bool(_LOG_OR_TRACE.search(name))
 
 
 def without_telemetry(run: Run) -> object:
@@ -55,8 +50,8 @@ def find_bulk(before: datetime, runtime: Runtime) -> Bulk:
     mirror = open_mirror(runtime)
     remote = mirror.remote.keys([folder.name for folder in closed]) if mirror else []
     return Bulk(
-        here=[key for folder in closed for key in _keys_here(folder) if is_log_or_trace(key)],
-        remote=list(filter(is_log_or_trace, remote)),
+        here=[key for folder in closed for key in _keys_here(folder) if _LOG_OR_TRACE.search(key)],
+        remote=list(filter(_LOG_OR_TRACE.search, remote)),
         telemetry=[folder.name for folder, run in closed.items() if run.has_telemetry],
     )
 
@@ -74,31 +69,30 @@ def remove_bulk(bulk: Bulk, runtime: Runtime) -> None:
             mirror.remote.delete(bulk.remote)
         for key in bulk.here:
             (results / key).unlink(missing_ok=True)
-        for start in range(0, len(bulk.telemetry), _BATCH):
-            keys = list(map(record_key, bulk.telemetry[start : start + _BATCH]))
-            if mirror:
-                _slim_in_mirror(keys, mirror, runtime)
-            else:
-                _write({key: _slimmed(results / key) for key in keys}, results)
-    sync_history(runtime)
+        records = list(map(record_key, bulk.telemetry))
+        if mirror:
+            for start in range(0, len(records), _BATCH):
+                _slim_in_mirror(records[start : start + _BATCH], mirror)
+        else:
+            for key in records:
+                files.write_atomically(results / key, _slimmed(results / key))
+    if mirror:
+        with open_history(runtime):
+            pass  # this brings the remote's index up to date
 
 
-def _slim_in_mirror(keys: list[str], mirror: Mirror, runtime: Runtime) -> None:
+def _slim_in_mirror(keys: list[str], mirror: Mirror) -> None:
     with mirror.held():
         remote = mirror.fetch(keys)  # anew, so that a stale copy never replaces a record
         sent = [key for key in remote if not mirror.is_unsent(key)]
         records = {key: _slimmed(mirror.folder / key) for key in keys if key in sent or mirror.is_unsent(key)}
         if sent:
             items = [Item(key, records[key].encode()) for key in sent]
-            mirror.remote.send(items, "records without their telemetry", runtime.guard)
-        _write(records, mirror.folder)
+            mirror.remote.send(items, "records without their telemetry", mirror.runtime.guard)
+        for key, text in records.items():
+            files.write_atomically(mirror.folder / key, text)
         mirror.note_sent(sent)
 
 
 def _slimmed(record: Path) -> str:
     return json.dumps(without_telemetry(store.read_run(record.parent)), indent=1) + "\n"
-
-
-def _write(records: dict[str, str], results: Path) -> None:
-    for key, text in records.items():
-        files.write_atomically(results / key, text)

@@ -141,14 +141,14 @@ def run_folders(results: Path) -> list[Path]:
     return sorted(record.parent for record in results.glob(f"[!.]*/{RECORD}"))
 
 
-def readable_runs(results: Path) -> list[tuple[Path, Run]]:
+def readable_runs(results: Path) -> list[Run]:
     runs = []
     for folder in run_folders(results):
         try:
-            runs.append((folder, read_run(folder)))
+            runs.append(read_run(folder))
         except BadInput as error:
             warnings.warn(str(error), stacklevel=3)
-    return sorted(runs, key=lambda pair: moment(pair[1].started))
+    return sorted(runs, key=lambda run: moment(run.started))
 
 
 def find_run(name: str, results: Path) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 from nightbench.base.collector import without_collections
 from nightbench.base.errors import BadInput, NoRuns, RunFailure, UploadFailure
 from nightbench.base.words import counted
-from nightbench.formats.history_csv import read_series_table
+from nightbench.formats.history_csv import read_series_table, version_of
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import open_history
 from nightbench.history.index import Index
@@ -177,7 +177,7 @@ def _from_table(path: Path) -> Histories:
             status, values = (Status.FAILED, {}) if row.value is None else (Status.OK, {"value": row.value})
             history.points.append(Point(run, status, values, {}, row.error))
         move_strays(history)
-    return Histories(cases, sorted(runs.values(), key=lambda run: (run.time, run.id)))
+    return Histories(cases, sorted(runs.values(), key=lambda run: (run.time, version_of(run.id), run.id)))
 
 
 def add_causes(night: Night, runtime: Runtime) -> None:

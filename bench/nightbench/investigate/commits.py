@@ -54,10 +54,11 @@ class Commits:
         difference = git(self.runtime, "-c", "core.quotePath=false", "diff", *flags, "--end-of-options", good, bad)
         found, path = [], ""
         for name, number, removed, added in _FILE_OR_HUNK.findall(f"{difference or ''}\n"):
-            if not (path := name or path) or name or not is_code(Path(path)):
-                continue
-            text = added.strip() or f"removed: {removed[1:].partition(chr(10))[0].strip()}"
-            found.append(ChangedLine(path, max(1, int(number)), text))
+            if name:
+                path = name
+            elif is_code(Path(path)):
+                text = added.strip() or "removed: " + removed[1:].partition("\n")[0].strip()
+                found.append(ChangedLine(path, max(1, int(number)), text))
         return sorted(found, key=lambda line: bool(_NOT_MEASURED.search(line.path)))
 
 

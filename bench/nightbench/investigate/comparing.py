@@ -1,13 +1,15 @@
 """Two sides, measured in pairs or taken from the store, and judged."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import glob
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import open_history
 from nightbench.history.outputs import StoredOutputs
 from nightbench.history.store import read_run
+from nightbench.investigate.explaining import with_cause
 from nightbench.investigate.sides import require_one_torch
 from nightbench.judge.histories import build_histories
 from nightbench.judge.judging import EarlierOutputs, Judge, NoiseOf
@@ -16,7 +18,6 @@ from nightbench.measure.measure import measure
 from nightbench.measure.request import Request
 from nightbench.measure.runs import Runs
 from nightbench.measure.sides import Rivals, Side
-from nightbench.measure.workbench import Workbench
 from nightbench.model.digest import describe
 from nightbench.model.run import Output, Run
 from nightbench.model.verdict import IsClear, Verdict
@@ -33,11 +34,14 @@ class Comparison:
     verdicts: list[Verdict]
     folders: Sequence[Path]  # of the base and the head
 
+    def with_cause(self, verdict: Verdict, runtime: Runtime) -> Verdict:
+        return with_cause(verdict, self.folders[0], self.folders[1], runtime)
+
 
 def compare_sides(
     sides: Sequence[Side], purpose: str, is_clear: IsClear | None, adding_to: Sequence[Path] = ()
 ) -> Comparison:
-    runs = Runs(sides[1].plan.runtime, purpose, adding_pairs=adding_to)
+    runs = Runs(sides[1].runtime, purpose, adding_pairs=adding_to)
     verdicts = measure(sides, runs, is_clear)
     return Comparison(runs.opened[0].record, runs.opened[1].record, verdicts, runs.folders)
 
@@ -46,11 +50,25 @@ def compare_requests(
     base: Request, head: Request, runtime: Runtime, is_clear: IsClear | None = None, adding_to: Sequence[Path] = ()
 ) -> Comparison:
     """`adding_to` are the two runs of a stored comparison that gets more pairs."""
-    workbench, rivals = Workbench(runtime, head), Rivals()
-    sides = rivals.prepare([workbench.plan(request) for request in (base, head)])
+    sides = Rivals(head, runtime).prepare(base, head)
     if base.as_asked() == head.as_asked() and base.commit != head.commit and not (base.repeats or head.repeats):
         require_one_torch(*sides)
     return compare_sides(sides, "compare", is_clear, adding_to)
+
+
+def compare_cases(
+    sides: Sequence[Request], run: Run, verdicts: Iterable[Verdict], runtime: Runtime, is_clear: IsClear | None = None
+) -> Comparison:
+    """Measures only the cases of these verdicts, which are about the stored `run`."""
+    only = sorted(set(map(glob.escape, measuring_cases(run, verdicts))))
+    base, head = (replace(request, only=only, shard=None) for request in sides)
+    return compare_requests(base, head, runtime, is_clear)
+
+
+def measuring_cases(run: Run, verdicts: Iterable[Verdict]) -> list[str]:
+    """The titles of the cases whose processes measure those of the verdicts, which may be parts of them."""
+    cases, names = run.cases, {(verdict.suite, verdict.case) for verdict in verdicts}
+    return [cases[case.whole_index(i)].title for i, case in enumerate(cases) if (case.suite, case.name) in names]
 
 
 def _from_history(base: Run, head: Run, runtime: Runtime) -> tuple[NoiseOf, EarlierOutputs]:

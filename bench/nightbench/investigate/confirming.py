@@ -1,27 +1,33 @@
-"""Measures suspected changes again: history raises the suspicion, and pairs measured now decide."""
+"""Measures suspected changes again: history raises the suspicion, and pairs measured now decide.
 
-import dataclasses
+Once a guilty build is known, the other cases that may have changed with it are measured on it too.
+"""
+
 import functools
-import glob
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from nightbench.base.errors import CleanupIncomplete, Failure
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import fetch_records
-from nightbench.investigate.comparing import Comparison, compare_requests
+from nightbench.investigate.bisection.candidates import between_runs
+from nightbench.investigate.comparing import Comparison, compare_cases
 from nightbench.investigate.sides import OtherHardware, require_same_accelerator
+from nightbench.judge.cases import Checked
+from nightbench.judge.incidents import add_paired
 from nightbench.judge.judging import Judge
-from nightbench.judge.night import Night
+from nightbench.judge.night import Judged, Night
 from nightbench.judge.pools import is_other_machine
 from nightbench.machine.host import cpu_model
 from nightbench.measure.request import Request, stored_request
 from nightbench.model import units
 from nightbench.model.digest import describe
-from nightbench.model.incident import Change, Retest, State
+from nightbench.model.incident import Change, Incident, Kind, Retest, State
+from nightbench.model.metrics import comes_and_goes
 from nightbench.model.run import Run
 from nightbench.model.series import RunInfo, RunRef
-from nightbench.model.verdict import Doubt, Outcome, Verdict, worsening_of
+from nightbench.model.verdict import Doubt, Outcome, Verdict, percent, worsening_of
 from nightbench.report.verdicts import amount
 
 _WORSE, _MUCH_BETTER = math.log(1.1), math.log(2)  # pairs leave out noise that a night's value holds
@@ -53,11 +59,8 @@ def this_cpu(run: RunInfo) -> str:
 
 
 def require_own_pool(run: RunRef, night: Night) -> None:
-    if (
-        (known := night.histories.by_id.get(run.id))
-        and not known.gpus
-        and is_other_machine(known, cpu_model(), night.runs)
-    ):
+    known = night.histories.by_id.get(run.id)
+    if known and not known.gpus and is_other_machine(known, cpu_model(), night.runs):
         raise OtherHardware(f"it ran on the machine {known.machine}, and this is another of the matrix")
 
 
@@ -65,16 +68,14 @@ def stored_sides(good: RunRef, bad: RunRef, runtime: Runtime) -> list[Request]:
     folders = [runtime.settings.results / run.folder for run in (good, bad)]
     fetch_records(folders, runtime)
     requests = list(map(stored_request, folders))
-    assert requests[1].repeats
-    require_same_accelerator(requests[1].repeats.run, runtime)
+    require_same_accelerator(requests[1].stored_run, runtime)
     return requests
 
 
 def measure_again(good: RunRef, bad: RunRef, suspects: Sequence[Change], runtime: Runtime) -> list[Retest]:
     """In pairs of the two runs' own builds."""
     requests = stored_sides(good, bad, runtime)
-    assert requests[1].repeats
-    cpu = this_cpu(describe(requests[1].repeats.run))
+    cpu = this_cpu(describe(requests[1].stored_run))
     wanted = {(c.verdict.suite, c.verdict.case, c.verdict.metric): c.verdict for c in suspects}
 
     def is_clear(verdicts: list[Verdict]) -> bool:
@@ -82,8 +83,7 @@ def measure_again(good: RunRef, bad: RunRef, suspects: Sequence[Change], runtime
         return all(v.verdict is not Outcome.INCONCLUSIVE or _rules_out(v, suspect) for v, suspect in pairs)
 
     def measure(cases: Iterable[Verdict]) -> list[Verdict]:
-        base, head = (narrowed(request, requests[1], cases) for request in requests)
-        return compare_requests(base, head, runtime, is_clear).verdicts
+        return compare_cases(requests, requests[1].stored_run, cases, runtime, is_clear).verdicts
 
     measured, retests = measure(wanted.values()), []
     others = functools.cache(lambda: _other_cases(requests, list(wanted.values()), measure))
@@ -104,9 +104,7 @@ def with_trails(stored: Comparison, verdicts: list[Verdict], runtime: Runtime) -
         if not all(map(_can_be_repeated, (stored.base, stored.head))):
             raise Failure("they are not of commits")
         require_same_accelerator(stored.head, runtime)
-        requests = list(map(stored_request, stored.folders))
-        base, head = (narrowed(request, requests[1], changed) for request in requests)
-        again = compare_requests(base, head, runtime)
+        again = compare_cases(list(map(stored_request, stored.folders)), stored.head, changed, runtime)
     except CleanupIncomplete:
         raise
     except Failure as failure:
@@ -121,14 +119,6 @@ def with_trails(stored: Comparison, verdicts: list[Verdict], runtime: Runtime) -
 def _can_be_repeated(run: Run) -> bool:
     """Only a commit says what the user's own code was."""
     return bool(run.source.sha and not run.source.dirty) or not any(case.code for case in run.cases)
-
-
-def narrowed(request: Request, bad: Request, verdicts: Iterable[Verdict]) -> Request:
-    assert bad.repeats
-    cases, names = bad.repeats.run.cases, {(verdict.suite, verdict.case) for verdict in verdicts}
-    wholes = [cases[case.whole_index(i)] for i, case in enumerate(cases) if (case.suite, case.name) in names]
-    only = sorted({glob.escape(whole.title) for whole in wholes})
-    return dataclasses.replace(request, only=only, shard=None, skip_finished=False)
 
 
 def _worsening(stored: Verdict, again: Verdict) -> float:
@@ -163,7 +153,7 @@ def _other_cases(
     requests: list[Request], suspects: list[Verdict], measure: Callable[[list[Verdict]], list[Verdict]]
 ) -> list[float]:
     """The `_worsening` of a few other timed cases. Those that changed least that night speak for the machine."""
-    good, bad = (request.repeats.run for request in requests if request.repeats)
+    good, bad = (request.stored_run for request in requests)
     stored: dict[str, Verdict] = {}
     for verdict in Judge(good, bad, min_change=0.02).verdicts():
         if verdict.ratio and worsening_of(verdict) == "slower" and all(verdict.title != s.title for s in suspects):
@@ -186,14 +176,14 @@ def _decide(suspect: Verdict, measured: list[Verdict]) -> tuple[State, Verdict]:
         return State.DISMISSED, suspect.held_back(f"not confirmed: {own.reason}", Doubt.CLEARED)
     if own is None or own.doubt in (Doubt.NOT_COMPARABLE, Doubt.NO_BASE, Doubt.NO_WORK):
         return State.OPEN, _not_measured(suspect, own.reason if own else "the case did not run on both sides")
-    figures = dataclasses.replace(suspect, ratio=own.ratio, interval=own.interval, base=own.base, head=own.head)
+    figures = replace(suspect, ratio=own.ratio, interval=own.interval, base=own.base, head=own.head)
     if own.verdict is suspect.verdict:
-        return State.CONFIRMED, dataclasses.replace(figures, reason=f"confirmed: {own.reason}")
+        return State.CONFIRMED, replace(figures, reason=f"confirmed: {own.reason}")
     if own.verdict in (Outcome.SAME, Outcome.IMPROVED):
         cleared = figures.held_back(f"not confirmed: {own.reason}", Doubt.CLEARED)
-        return State.DISMISSED, dataclasses.replace(cleared, verdict=own.verdict)
+        return State.DISMISSED, replace(cleared, verdict=own.verdict)
     if _rules_out(own, suspect):
-        reason = f"not confirmed: pairs rule out the suspected ratio of {suspect.ratio:.3f}"
+        reason = f"not confirmed: pairs rule out the suspected {percent(suspect.ratio)}"
         return State.DISMISSED, figures.held_back(reason, Doubt.CLEARED)
     return State.OPEN, suspect.noting("pairs neither confirmed nor cleared it")
 
@@ -202,3 +192,72 @@ def _rules_out(measured: Verdict, suspect: Verdict) -> bool:
     if not (measured.interval and suspect.ratio):
         return False
     return suspect.ratio > measured.interval[1] if suspect.better == "lower" else suspect.ratio < measured.interval[0]
+
+
+def _traced(incident: Incident, night: Night) -> tuple[Change, RunInfo, RunInfo] | None:
+    """The slowdown that has a culprit, and the runs between which that was found, while the history has them."""
+    found = incident.findings.bisection
+    change = next((change for change in incident.open if change.series == incident.findings.traced), None)
+    if not (found and change and change.kind is Kind.WORSE and not found.is_spread):
+        return None
+    good, bad = (night.histories.by_id.get(run.id) for run in incident.ends_of(change))
+    return (change, good, bad) if good and bad else None
+
+
+def other_suspects(incident: Incident, night: Night) -> list[Checked]:
+    """The incident's other cases, and those of its bad run that neither the history nor pairs have cleared."""
+    if not ((ends := _traced(incident, night)) and (found := incident.findings.bisection)):
+        return []
+    traced, good, bad = ends
+
+    def is_suspect(checked: Checked, judged: Judged) -> bool:
+        own = checked.own
+        if own.head is None or own.muted or own.title == traced.series.title or comes_and_goes(own.metric or ""):
+            return False
+        if member := _member(incident, checked):
+            return not member.paired or len(found.steps) > 2  # else pairs have compared these very builds
+        others = (c for _, c in night.changes_in_pool(judged, own.metric) if c.state is not State.MENDED)
+        is_unclear = not traced.paired if own.blind else own.verdict is Outcome.INCONCLUSIVE
+        return is_unclear and not any(change.bad_end.time > good.time for change in others)
+
+    return [
+        checked
+        for judged in night.judged.values()
+        if any(p.run is bad and p.values for p in judged.line.points)
+        and any(p.run is good for p in judged.pooled_points)
+        for checked in judged.checks
+        if is_suspect(checked, judged) and night.chooses(judged.line.history, checked.own.metric)
+    ]
+
+
+def _member(incident: Incident, checked: Checked) -> Change | None:
+    return next((change for change in incident.open if change in checked.changes and change.kind is Kind.WORSE), None)
+
+
+def measure_on_culprit(incident: Incident, suspects: list[Checked], night: Night, runtime: Runtime) -> None:
+    """What is slower there is confirmed, and joins the incident if it was not in it."""
+    ends, found = _traced(incident, night), incident.findings.bisection
+    assert ends and found
+    (_, good, bad), margin = ends, math.log1p(night.rules.min_change)
+    require_own_pool(bad, night)
+    stored, results = stored_sides(good, bad, runtime), runtime.settings.results
+    between = between_runs(results / good.folder, results / bad.folder, Request(), runtime)
+    candidates = {each.label: each for each in between}
+    sides = [candidates.get(found.last_good.side, stored[0]), candidates.get(found.first_bad.side, stored[1])]
+    wanted = {(checked.own.title, checked.own.metric): checked for checked in suspects}
+
+    def is_clear(verdicts: list[Verdict]) -> bool:
+        own = (verdict for verdict in verdicts if (verdict.title, verdict.metric) in wanted)
+        return all(verdict.verdict is not Outcome.INCONCLUSIVE or verdict.worst_case < margin for verdict in own)
+
+    compared = compare_cases(sides, stored[1].stored_run, [checked.own for checked in suspects], runtime, is_clear)
+    incident.findings.on_culprit = [v for v in compared.verdicts if (v.title, v.metric) in wanted]
+    for measured in (verdict for verdict in incident.findings.on_culprit if verdict.verdict is Outcome.REGRESSED):
+        checked = wanted[measured.title, measured.metric]
+        verdict = replace(compared.with_cause(measured, runtime), series=checked.own.series, where=checked.own.where)
+        if not (member := _member(incident, checked)):
+            checked.changes.append(new := checked.line.change(Kind.WORSE, verdict, good, bad, bad))
+            new.min_change = night.rules.min_change
+            add_paired(night, night.judged[checked.line.history, checked.line.branch], new, this_cpu(bad), incident)
+        elif incident.state_of(member) is not State.CONFIRMED:
+            incident.findings.note(Retest(member.series, State.CONFIRMED, verdict, bad, this_cpu(bad)))

@@ -20,10 +20,10 @@ from nightbench.guard.runtime import Runtime
 from nightbench.machine.leftovers import leftover_entries
 from nightbench.machine.other_processes import Neighbours
 from nightbench.machine.selection import Selection, select_gpus
-from nightbench.measure.copies import tree_at
 from nightbench.measure.plan import Plan, check_machine_fits, locate_models, make_plan, surroundings
 from nightbench.measure.request import Request
 from nightbench.measure.upload import checked_destinations
+from nightbench.measure.workbench import tree_at
 from nightbench.model.driver import POWER_CAP, Driver, Gpu
 
 # A CPU torch takes 1 GB. A CUDA one takes 7, and as much again in the download cache.
@@ -131,7 +131,7 @@ def _headers(plan: Plan, runtime: Runtime) -> str:
     """Triton and inductor compile against Python.h, which Debian and others package apart."""
     if not plan.spec:
         python = find_interpreter(str(plan.python)).python
-    elif found := find_python(plan.spec.file.python, base_interpreter(plan.spec, runtime), runtime, False):
+    elif found := find_python(plan.spec.file.python, base_interpreter(plan.spec), runtime, False):
         python = found[0]
     else:
         return "they come with the Python that uv will fetch"
@@ -146,7 +146,7 @@ def _headers(plan: Plan, runtime: Runtime) -> str:
 def _index(plan: Plan) -> str:
     spec, runtime = plan.spec, plan.runtime
     assert spec
-    config = installer_for(base_interpreter(spec, runtime), runtime, None).config
+    config = installer_for(base_interpreter(spec), runtime, None).config
     # Asked once first, as the installer would spend half a minute on retries.
     for entry in (spec.torch, spec.swap_install):
         if entry and entry.index_url:

@@ -27,7 +27,7 @@ from nightbench.measure.request import Stored
 from nightbench.model.bisection import ExplainedCase, Explanation
 from nightbench.model.evidence import Evidence, Trail
 from nightbench.model.run import CaseRecord, Run, Status
-from nightbench.model.verdict import CauseKind, Outcome, Verdict
+from nightbench.model.verdict import CauseKind, Doubt, Outcome, Verdict
 
 _MOST_PROCESSES = 3
 
@@ -88,8 +88,9 @@ def _worst_first(verdict: Verdict) -> tuple[int, float]:
 
 
 def with_cause(verdict: Verdict, base: Path | None, head: Path | None, runtime: Runtime) -> Verdict:
-    """A regression or a changed output gets its first cause. Any other verdict stays as it is, and costs nothing."""
-    if not (base and head and verdict.verdict in (Outcome.REGRESSED, Outcome.CHANGED) and has_causes(verdict)):
+    """A change that fails a task gets its first cause. Any other verdict stays as it is, and costs nothing."""
+    fails = verdict.verdict in (Outcome.REGRESSED, Outcome.CHANGED) or verdict.doubt is Doubt.LOOKS_MUCH_WORSE
+    if not (base and head and fails and has_causes(verdict)):
         return verdict
     try:
         [found] = explain_runs(open_run(base, runtime), open_run(head, runtime), [verdict], runtime).cases

@@ -13,12 +13,12 @@ from nightbench.guard.runtime import Runtime
 from nightbench.investigate.commits import Commits
 from nightbench.investigate.explaining import open_run
 from nightbench.model.incident import Change, End, Incident, Kind, State
-from nightbench.model.verdict import CauseKind, Outcome, Verdict
+from nightbench.model.verdict import CauseKind, Outcome, Verdict, percent
 from nightbench.notify.message import Item
 from nightbench.report import incidents
 from nightbench.report.explanations import describe_culprit, guilty_versions
 from nightbench.report.triage import not_done
-from nightbench.report.verdicts import amount, describe_packages, name_of, percent
+from nightbench.report.verdicts import amount, describe_packages, interval_of, levels, name_of
 
 _MOST_CHANGES, _MOST_LINES, _LONGEST_LINE = 8, 3, 120
 _ENDS = {
@@ -30,14 +30,11 @@ _ENDS = {
 
 
 def _size(verdict: Verdict) -> str:
-    """As in `+20.0% (+18.1% to +22.3%), from 10 ms`. On a busy machine, a second value would contradict the ratio."""
+    """As in `+20.0% (+18.1% to +22.3%), from 10 ms to 12 ms`."""
     if verdict.head is None:
         return verdict.reason
-    was = f"from {amount(verdict.base, verdict.unit)}"
-    if not verdict.ratio:
-        return f"{was} to {amount(verdict.head, verdict.unit)}"
-    interval = f" ({' to '.join(map(percent, verdict.interval))})" if verdict.interval else ""
-    return f"{percent(verdict.ratio)}{interval}, {was}"
+    values, interval = "from {} to {}".format(*levels(verdict)), interval_of(verdict)
+    return f"{percent(verdict.ratio)}{interval and f' ({interval})'}, {values}" if verdict.ratio else values
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class Messages:
         return Commits(self.incident.changes[0].series.setting.repo, self.runtime)
 
     def title(self) -> str:
-        headline = f"nightbench: {incidents.headline(self.incident, is_measured=True)}"
+        headline = f"nightbench: {incidents.headline(self.incident)}"
         if bisection := self.incident.findings.bisection:
             return f"{headline}, from {describe_culprit(bisection).replace('->', 'to')}"
         return f"{headline} (confirmed)" if self.incident.state is State.CONFIRMED else headline
@@ -74,9 +71,9 @@ class Messages:
         yield from (Item("Triage", [text]) for text in not_done(incident)[-_MOST_CHANGES:])
 
     def _change(self, change: Change) -> Item:
-        verdict, is_confirmed = self.incident.verdict_of(change), self.incident.state_of(change) is State.CONFIRMED
-        size = _size(verdict if change.kind is Kind.WORSE else change.verdict)
-        words = [name_of(verdict), size, "(confirmed side by side)" if is_confirmed else "(unconfirmed)"]
+        verdict = incidents.best_verdict(self.incident, change)
+        is_confirmed = self.incident.state_of(change) is State.CONFIRMED
+        words = [name_of(verdict), _size(verdict), "(confirmed side by side)" if is_confirmed else "(unconfirmed)"]
         for there in self.incident.findings.on_culprit or ():
             if (there.title, there.metric) == (verdict.title, verdict.metric):
                 is_worse = there.verdict is Outcome.REGRESSED

@@ -12,13 +12,14 @@ from nightbench.envs.package_commits import source_of
 from nightbench.envs.package_history import PackageHistory
 from nightbench.envs.swap import BASE, SWAPPED
 from nightbench.guard.runtime import Runtime
-from nightbench.history.access import complete_run, fetch_records, open_history
+from nightbench.history.access import fetch_records, open_history
 from nightbench.history.store import find_run, read_run, run_folders
 from nightbench.machine.host import cpu_model
 from nightbench.measure.plan import requested_suites
 from nightbench.measure.request import DEFAULT_ENV, Request, stored_request
 from nightbench.measure.sides import Side
 from nightbench.measure.source import commit_to_repeat, git, resolve_ref
+from nightbench.measure.workbench import with_lock_of
 from nightbench.model.run import JudgedBy, PackageAt, Run, RunStatus
 from nightbench.specs.documents import is_path
 from nightbench.specs.envspec import SpecFile, read_spec_file
@@ -68,12 +69,11 @@ def two_sides(base: str | None, head: str | None, shared: Request, runtime: Runt
 
 def _repeating(folder: Path, given: Request, runtime: Runtime) -> Request:
     request = stored_request(folder)
-    assert request.repeats
-    had = {case.suite for case in request.repeats.run.cases}
+    had = {case.suite for case in request.stored_run.cases}
     if not had.issuperset(Path(name).stem for name in given.suites):
         request = replace(request, assignments=(), only=(), shard=None)  # they were meant for other suites
     request = request.overridden_by(replace(given, env=None, python=None))
-    return replace(request, suites=requested_suites(request, runtime.settings.root), skip_finished=False)
+    return replace(request, suites=requested_suites(request, runtime.settings.root))
 
 
 def parse_side(word: str | None, shared: Request, runtime: Runtime) -> Request:
@@ -157,14 +157,8 @@ def as_judged_before(head: Path, runtime: Runtime) -> Runtime:
 
 def request_again(folder: Path, runtime: Runtime) -> Request:
     """For more pairs. A side that repeated a stored run has its own suites; any other ran the head's."""
-    request = replace(stored_request(folder), skip_finished=False)
-    assert request.repeats
-    run = request.repeats.run
-    if run.request.repeats:
+    request = stored_request(folder)
+    if (run := request.stored_run).request.repeats:
         return request
-    commit = run.request.commit or commit_to_repeat(run, runtime)
-    request = replace(request, commit=commit, repeats=None)
-    if request.python:
-        return request
-    complete_run(folder, runtime, ["lock"])
-    return replace(request, env=str(folder / "lock"), date=None)
+    request = replace(request, commit=run.request.commit or commit_to_repeat(run, runtime), repeats=None)
+    return request if request.python else with_lock_of(folder, request, runtime)

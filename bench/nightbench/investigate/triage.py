@@ -9,8 +9,7 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history.notes import IncidentNotes
 from nightbench.investigate.bisection.halving import NothingToFind
 from nightbench.investigate.bisection.search import trace_between
-from nightbench.investigate.confirming import measure_again, require_own_pool
-from nightbench.investigate.other_cases import measure_on_culprit, other_suspects
+from nightbench.investigate.confirming import measure_again, measure_on_culprit, other_suspects, require_own_pool
 from nightbench.judge.incidents import join_by_culprit
 from nightbench.judge.night import Night
 from nightbench.machine.host import cpu_model
@@ -32,13 +31,9 @@ class Triage:
 
     def to_bisect(self) -> list[Incident]:
         """Also those whose package is known, and whose search inside it has not ended. They come last."""
-        shown = self._night.shown
-        begun = [i for i in shown if i.state is State.EXPLAINED and i.findings.progress]
-        return [
-            i
-            for i in (*(i for i in shown if i.state is State.CONFIRMED), *begun)
-            if _to_trace(i) and not i.findings.dead_end
-        ]
+        confirmed = [i for i in self._night.shown if i.state is State.CONFIRMED]
+        begun = [i for i in self._night.shown if i.state is State.EXPLAINED and i.findings.progress]
+        return [i for i in (*confirmed, *begun) if _to_trace(i) and not i.findings.dead_end]
 
     def seconds_for_watching(self) -> float:
         """An incident that waits keeps a part of the budget."""
@@ -127,9 +122,8 @@ class Triage:
             found = trace_between(good, bad, change.verdict, runtime, findings.progress, save, self._left())
         except NothingToFind as failure:
             if is_other_cpu:
-                raise Failure(
-                    f"this machine has another CPU model than the one that confirmed it, and {failure}"
-                ) from None
+                why = "this machine has another CPU model than the one that confirmed it"
+                raise Failure(f"{why}, and {failure}") from None
             findings.dead_end = f"could not bisect it: {failure}"
         else:
             if not (found.finished or found.culprit.packages):
@@ -161,9 +155,5 @@ def _unmeasured(incident: Incident) -> list[Change]:
         is_own_model_now = retest.cpu not in ("", retest.bad.hardware) and cpu_model() == retest.bad.hardware
         return incident.is_outdated(change) or (is_own_model_now and not change.verdict.blind)
 
-    suspects = (
-        change
-        for change in incident.shown
-        if change.last_good and change.kind in (Kind.WORSE, Kind.CHANGED, Kind.FAILED)
-    )
-    return list(filter(is_due, suspects))
+    kinds = (Kind.WORSE, Kind.CHANGED, Kind.FAILED)
+    return [change for change in incident.shown if change.last_good and change.kind in kinds and is_due(change)]

@@ -3,14 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from nightbench.base.errors import CleanupIncomplete, Failure, GuardianLost, UploadFailure
 from nightbench.guard.runtime import Runtime
 from nightbench.history.notes import IncidentNotes
-from nightbench.investigate.comparing import compare_requests
-from nightbench.investigate.confirming import narrowed, require_own_pool, stored_sides, this_cpu
-from nightbench.investigate.explaining import with_cause
+from nightbench.investigate.comparing import compare_cases
+from nightbench.investigate.confirming import require_own_pool, stored_sides, this_cpu
 from nightbench.investigate.sides import OtherHardware
 from nightbench.judge.night import Night
 from nightbench.judge.watch import Due, due_series
@@ -22,18 +20,14 @@ from nightbench.report.triage import Paired
 _MOST_CASES = 8  # in one comparison. With more, a short budget would settle none of them, night after night
 
 
-@dataclass
 class Watch:
-    night: Night
-    notes: IncidentNotes
-    runtime: Runtime
-    measured: list[Paired] = field(default_factory=list)
-    not_judged: dict[str, str] = field(default_factory=dict)  # by series, why
-    has_news: bool = False  # for the incidents
-
-    def __post_init__(self) -> None:
-        self._watchlist, self._failed_at = self.notes.watchlist(), dict[Due, float]()
-        self.due = due_series(self.night, self._watchlist)
+    def __init__(self, night: Night, notes: IncidentNotes, runtime: Runtime) -> None:
+        self._night, self._notes, self._runtime = night, notes, runtime
+        self.measured: list[Paired] = []
+        self.not_judged: dict[str, str] = {}  # by series, why
+        self.has_news = False  # for the incidents
+        self._watchlist, self._failed_at = self._notes.watchlist(), dict[Due, float]()
+        self.due = due_series(self._night, self._watchlist)
 
     def run(self, seconds_left: Callable[[], float]) -> None:
         waiting = list(self.due)
@@ -43,9 +37,9 @@ class Watch:
                 settled = self._judge(batch, seconds if batch == waiting else seconds / 2)
                 waiting = [due for due in waiting if due not in batch or (due in settled and due.base)]
         finally:
-            self.notes.save_watchlist(self._watchlist, self.night.histories.by_id)
+            self._notes.save_watchlist(self._watchlist, self._night.histories.by_id)
         self.not_judged |= {due.own.series: "the budget did not reach it" for due in waiting}
-        send_unsent(self.runtime)
+        send_unsent(self._runtime)
 
     def _next_batch(self, waiting: list[Due]) -> list[Due]:
         def sides(due: Due) -> tuple[str, str]:
@@ -61,7 +55,7 @@ class Watch:
         base, head, settled = batch[0].base, batch[0].tonight, []
         assert base
         try:
-            verdicts, why = self._compare(base, batch, self.runtime.with_settings(budget=seconds)), ""
+            verdicts, why = self._compare(base, batch, self._runtime.with_settings(budget=seconds)), ""
         except (CleanupIncomplete, GuardianLost, UploadFailure):
             raise
         except OtherHardware as failure:
@@ -70,7 +64,7 @@ class Watch:
         except Failure as failure:
             verdicts, why = [], str(failure).partition("\n")[0]
         finally:
-            self.runtime.guard.end_task()  # frees the environments
+            self._runtime.guard.end_task()  # frees the environments
         for due in batch:
             of_case = [v for v in verdicts if v.title == due.own.title and v.metric in (None, due.own.metric)]
             verdict = next(iter(of_case), None)
@@ -87,19 +81,19 @@ class Watch:
                 self.measured.append((base, head, dataclasses.replace(verdict, series=due.own.series)))
             else:
                 self.not_judged[due.own.series] = f"against the run {base.id}, {verdict.reason}"
-            settled += [due] if is_settled else []
-        self.has_news |= self.notes.save_changed(self.night.incidents, with_findings=True)
+            if is_settled:
+                settled.append(due)
+        self.has_news |= self._notes.save_changed(self._night.incidents, with_findings=True)
         return settled
 
     def _compare(self, base: RunRef, batch: list[Due], runtime: Runtime) -> list[Verdict]:
         head, wanted = batch[0].tonight, {(due.own.title, due.own.metric): due for due in batch}
-        require_own_pool(head, self.night)
+        require_own_pool(head, self._night)
         requests = stored_sides(base, head, runtime)
         runtime.console.step(f"The history is blind, so {head.id} is measured against {base.id}")
 
         def is_clear(verdicts: list[Verdict]) -> bool:
             return all(due.is_clear(v) for v in verdicts if (due := wanted.get((v.title, v.metric))))
 
-        old, new = (narrowed(request, requests[1], [due.own for due in batch]) for request in requests)
-        found = compare_requests(old, new, runtime, is_clear)
-        return [with_cause(verdict, found.folders[0], found.folders[1], runtime) for verdict in found.verdicts]
+        found = compare_cases(requests, requests[1].stored_run, [due.own for due in batch], runtime, is_clear)
+        return [found.with_cause(verdict, runtime) for verdict in found.verdicts]

@@ -1,5 +1,6 @@
 """Compile time is judged cold against cold: which processes count for it, and when another cold pair is worth it."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +16,13 @@ def entries_for(metric: str, side: Sequence[CaseRecord]) -> list[CaseRecord]:
     if metric != COMPILE_TIME:
         return warm or cold
     return cold or [e for e in warm if e.pair is None or not e.details.get("compile_phases", {}).get("inductor")]
+
+
+def compile_phases(entries: Sequence[CaseRecord]) -> dict[str, float]:
+    """Each phase's median seconds. Empty where nothing was compiled."""
+    timed = [found for entry in entries if (found := entry.details.get("compile_phases"))]
+    names = dict.fromkeys(name for phases in timed for name in phases)
+    return {name: statistics.median(phases.get(name, 0) for phases in timed) for name in names}
 
 
 def without_cold_pairs(blank: Verdict, base: Sequence[CaseRecord], head: Sequence[CaseRecord]) -> Judged:

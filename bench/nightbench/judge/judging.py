@@ -17,7 +17,7 @@ from nightbench.model.digest import LARGEST_VALUE
 from nightbench.model.metrics import COMPILE_TIME, OF_COMPILING, OUTPUT, comes_and_goes, is_chosen
 from nightbench.model.run import NO_OUTPUT, CaseRecord, Metric, Output, Run, Status
 from nightbench.model.series import SeriesKey, Setting
-from nightbench.model.verdict import Doubt, Finding, Outcome, Verdict, any_matches, differing_packages
+from nightbench.model.verdict import Doubt, Finding, Outcome, Verdict, any_matches, differing_packages, percent
 from nightbench.stats.comparison import ERROR_RATE, MUCH_WORSE, error_shares, judge_exact, judge_runs
 
 # A case's key and a metric give the series' noise between runs, and from how many runs it is known.
@@ -207,7 +207,11 @@ class Judge:
             )
         elif pairs:
             finding = pairs.finding()
-            verdict = replace(verdict, base=pairs.levels[0], head=pairs.levels[1]).found(finding, min(base, head) > 0)
+            verdict = verdict.found(finding, min(base, head) > 0)
+            base, head = pairs.levels
+            # The machine moves both levels from pair to pair. The ratio is free of that, so it gives the head's level.
+            head = float(f"{base * verdict.ratio:.12g}") if verdict.ratio else head
+            verdict = replace(verdict, base=base, head=head)
         else:
             noise = self.noise_of(new[-1].key, name) if self.noise_of else (0.0, 0)
             finding = judge_runs(
@@ -275,6 +279,6 @@ def _with_advice(verdict: Verdict, finding: Finding, min_change: float, remedy: 
     """An undecided verdict that looks worse must not pass in silence."""
     if finding.verdict is not Outcome.INCONCLUSIVE or (finding.change or 0.0) < math.log1p(min_change):
         return verdict
-    size = f"{math.expm1(verdict.severity):.0%} " if verdict.ratio else ""
+    size = f"{percent(verdict.ratio).lstrip('+-')} " if verdict.ratio else ""
     advice = f"looks {size}worse, and {remedy()} would settle it"
     return replace(verdict.held_back(f"{advice}: {verdict.reason}", Doubt.LOOKS_WORSE), advice=advice)

@@ -142,6 +142,9 @@ class Night:
             branch = line.points[-1].run.branch if line.points else line.branch
         return judged.is_current and self.rules.where.allows({"branch": branch})
 
+    def chooses_run(self, run: RunInfo) -> bool:
+        return self.rules.where.allows({"branch": run.branch if run.line else self._defaults.get(run.repo)})
+
     def judged_for(self, change: Change) -> Judged:
         """The case of a stored change, even if the history has none of its runs any more."""
         key = change.series.for_metric(None)

@@ -18,7 +18,7 @@ from nightbench.model.verdict import Doubt, Outcome, Verdict, differing_packages
 from nightbench.stats.drift import all_shifts
 from nightbench.stats.exact import exact_shifts, judge_exact_history
 from nightbench.stats.history import FEWEST_RUNS, WINDOW, Scale, costs_of, floor_for, judge_history, smallest_visible
-from nightbench.stats.steps import SHORTEST_LEVEL
+from nightbench.stats.steps import SHORTEST_LEVEL, Shift
 from nightbench.stats.sudden import noise
 
 _NOISES = 2  # within so many of a level, a value is at that level
@@ -88,7 +88,6 @@ class LabelledShift(NamedTuple):
     base: float
     head: float
     gradual: bool
-    worse: bool
 
 
 def _scale(values: Sequence[float], about: Metric) -> Scale:
@@ -96,19 +95,34 @@ def _scale(values: Sequence[float], about: Metric) -> Scale:
     return dataclasses.replace(scale, size=1.0) if about.is_exact else scale
 
 
-def shifts_of(history: CaseHistory, metric: str, min_change: float) -> list[LabelledShift]:
-    """Every shift on the default branch, oldest first: also those that were mended or accepted."""
-    measured = [point for point in history.points if point.run.line is None and metric in point.values]
-    points, about = [point for point in with_unusual_flags(measured) if not point.flags], history.metrics[metric]
+def shifts_of(line: Line, metric: str, min_change: float, told: Sequence[tuple[Verdict, bool]]) -> list[LabelledShift]:
+    """Every shift of a line, oldest first: also those that were mended or accepted. Each has its own two levels.
+
+    `told` are today's verdicts, each with whether it is gradual. One of them may be too young to be found as a step.
+    """
+    about, points = line.history.metrics[metric], [p for p in line.measured if metric in p.values and not p.flags]
+    values, least = [point.values[metric] for point in points], about.min_change or min_change
     if len(points) <= (1 if about.is_exact else FEWEST_RUNS):
         return []
-    scale = _scale(values := [point.values[metric] for point in points], about)
-    found, costs, least = [], scale.costs(values), about.min_change or min_change
-    for shift in exact_shifts(costs, least) if about.is_exact else all_shifts(costs, math.log1p(least)):
-        before, first = points[shift.start - 1].run, points[shift.start].run
-        levels = scale.value(shift.before), scale.value(shift.after)
-        found.append(LabelledShift(before, first, *levels, shift.gradual, shift.change > 0))
-    return found
+    scale = _scale(values, about)
+    costs = scale.costs(values)
+    found = exact_shifts(costs, least) if about.is_exact else all_shifts(costs, math.log1p(least))
+    shifts, places = {shift.start: shift for shift in found}, {point.run.id: at for at, point in enumerate(points)}
+    for verdict, gradual in told:
+        if (start := places.get(verdict.since or "")) and verdict.base is not None and verdict.head is not None:
+            own = shifts.get(start)
+            if gradual and (drifts := [shift.start for shift in shifts.values() if shift.gradual]):
+                own = shifts.pop(min(drifts, key=lambda other: abs(other - start)))  # two fits of one drift
+            before, now = scale.costs([verdict.base, verdict.head])
+            reached = own.after if own else median(costs[start : start + SHORTEST_LEVEL])
+            # A verdict tells what is left of a shift today. Where that is still the shift's size, the two agree.
+            gap = reached - now if gradual else abs(reached - now)
+            after = reached if gap > line.tolerance(metric, least) else now
+            shifts[start] = Shift(start, before, after, gradual)
+    return [
+        LabelledShift(points[at - 1].run, points[at].run, scale.value(s.before), scale.value(s.after), s.gradual)
+        for at, s in sorted(shifts.items())
+    ]
 
 
 @dataclass
@@ -189,7 +203,7 @@ class MetricJudge:
             exact=about.is_exact,
         ).found(result.finding)
         if scale.size:
-            verdict = dataclasses.replace(verdict, ratio=verdict.ratio and _ratio(verdict), interval=None)
+            verdict = dataclasses.replace(verdict, ratio=verdict.ratio and plain_ratio(verdict), interval=None)
         if result.start is not None and not result.unmended:  # it has improved
             verdict = line.change(Kind.WORSE, verdict, runs[result.start - 1], runs[result.start], runs[-1]).verdict
         changes: list[Change] = []
@@ -198,7 +212,7 @@ class MetricJudge:
             if changes:
                 own = dataclasses.replace(verdict, base=scale.value(shift.before), head=scale.value(shift.after))
                 reason = "it is not mended, and a later shift came on top of it"
-                own = dataclasses.replace(own, ratio=_ratio(own), interval=None, reason=reason)
+                own = dataclasses.replace(own, ratio=plain_ratio(own), interval=None, reason=reason)
                 newest = runs[(end := max(shift.start + 1, result.unmended[-len(changes)].start)) - 1]
             change = line.change(Kind.WORSE, own, runs[shift.start - 1], runs[shift.start], newest)
             change.gradual, change.min_change = shift.gradual, min_change
@@ -208,7 +222,7 @@ class MetricJudge:
         return changes[-1].verdict if changes else verdict, changes
 
 
-def _ratio(verdict: Verdict) -> float | None:
+def plain_ratio(verdict: Verdict) -> float | None:
     base, head = verdict.base, verdict.head
     return head / base if base and head and min(base, head) > 0 and head / base < math.inf else None
 

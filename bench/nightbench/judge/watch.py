@@ -32,23 +32,27 @@ def due_series(night: Night, watchlist: dict[str, Watched]) -> list["Due"]:
             name = files.short_digest([dataclasses.asdict(key), judged.newest.machine])[:16]
             stored, followed = watchlist.get(name), list(_followed(judged, own, night))
             is_unseen = own.blind or judged.line.measured[-1].flags
-            if is_unseen or followed or (stored and stored.is_owed):
-                series = Due(night, judged, own, followed, stored)
-                if series.base or stored:
-                    watchlist[name], series.state.is_owed = series.state, bool(series.base)
-                    due += [series] if series.base else []
+            if not (is_unseen or followed or (stored and stored.is_owed)):
+                continue
+            series = Due(night, judged, own, followed, stored)
+            if series.base or stored:
+                watchlist[name], series.state.is_owed = series.state, bool(series.base)
+            if series.base:
+                due.append(series)
     return sorted(due, key=lambda series: series.waiting_since)
 
 
-def _candidates(judged: Judged, night: Night) -> Iterator[Verdict]:
-    """Compile times depend on the state of a cache, and would make every machine measure."""
+def _candidates(judged: Judged, night: Night) -> list[Verdict]:
+    """The case's series that pairs could judge."""
     line = judged.line
     if line.branch or not line.points or judged.has_ended or judged.elsewhere or not night.shows(judged):
-        return
+        return []
     newest = line.points[-1]
-    for own in (checked.own for checked in judged.checks if newest.status is Status.OK and not newest.run.ingested):
-        if own.metric in newest.values and not (own.muted or comes_and_goes(own.metric)):
-            yield from [own] if newest.run.build and night.chooses(line.history, own.metric) else []
+    if newest.status is not Status.OK or newest.run.ingested or not newest.run.build:
+        return []
+    # Compile times depend on the state of a cache, and would make every machine measure.
+    metrics = [name for name in newest.values if not comes_and_goes(name) and night.chooses(line.history, name)]
+    return [checked.own for checked in judged.checks if checked.own.metric in metrics and not checked.own.muted]
 
 
 def _confirmed(judged: Judged, own: Verdict, night: Night) -> Iterator[tuple[Incident, Change]]:
@@ -105,11 +109,12 @@ class Due:
         return state
 
     def _newest_clean(self) -> RunInfo:
-        """That a history which is not blind has judged. With an open incident it may not have seen the mend."""
+        """The newest run that a history which is not blind has judged. It may not have seen an incident's mend."""
         measured = self._judged.line.measured[: -1 if self._followed else None]
         return next((p.run for p in reversed(measured) if not p.flags and p.run.id in self._runs), self.tonight)
 
     def _newest_alike(self, name: str) -> RunInfo:
+        """The newest run of the same build as the named one."""
         return next(run for run in reversed(self._runs.values()) if run.build == self._runs[name].build)
 
     @property
@@ -234,9 +239,8 @@ class Due:
             state.anchor, state.drift, state.steps = state.last, 0.0, 0
         elif not self._needs_anchor:
             change = self._to_recheck[0][1]
-            is_undone = (
-                move and move.verdict is Outcome.IMPROVED and change.verdict.severity - move.severity < self._margin
-            )
+            gain = move.severity if move and move.verdict is Outcome.IMPROVED else None
+            is_undone = gain is not None and change.verdict.severity - gain < self._margin
             if is_undone:
                 self._mend(change)
             if is_undone or self._may_give_up:

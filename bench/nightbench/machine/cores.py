@@ -16,7 +16,7 @@ NODES = Path("/sys/devices/system/node")
 
 
 def parse_cpus(text: str) -> list[int]:
-    """As `taskset -c` takes them: `0-3,8`, or `0-15:2` for every second."""
+    """Parse a list of cores as `taskset -c` takes it: `0-3,8`, or `0-15:2` for every second."""
     cpus: set[int] = set()
     for part in re.split(r"\s*,\s*|\s+", re.sub(r"\s*([-:])\s*", r"\1", text.strip())):
         found = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4})(?::([1-9][0-9]{0,3}))?)?", part)
@@ -32,7 +32,7 @@ def spell_cpus(cpus: Collection[int]) -> str:
 
 
 def pinning_for(cpus: str | None, numa_node: int | None, where: object) -> Pinning:
-    """A node alone means those of its cores that we may use."""
+    """Check a suite's `cpus` and `numa_node`. A node alone means those of its cores that we may use."""
     if cpus is None and numa_node is None:
         return Pinning()
     if not NODES.parent.is_dir():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from nightbench.base.cpus import usable_cpus
+from nightbench.base.cpus import cpu_info, usable_cpus
 from nightbench.base.errors import GpuFailure
 from nightbench.guard.journal import boot_id
 from nightbench.guard.runtime import Runtime
@@ -25,11 +25,7 @@ _BUSY_CORES, _BUSY_SHARE, _BUSY_STEAL_PERCENT = 0.5, 0.1, 5.0
 
 
 def cpu_model() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return cpu_info("model name") or platform.processor() or platform.machine()
 
 
 def describe_machine(gpus: Sequence[Gpu], driver: Driver) -> MachineRecord:
@@ -93,7 +89,7 @@ def _busy_and_stolen_seconds(cpus: list[int]) -> tuple[float, float]:
 
 
 def our_cpu_seconds() -> float:
-    """Of this process and all below it. One that has ended counts in its parent's figure."""
+    """The CPU time of this process and all below it. One that has ended counts in its parent's figure."""
     total, this = 0.0, psutil.Process()
     for process in (this, *this.children(recursive=True)):
         with suppress(psutil.Error):
@@ -110,7 +106,7 @@ def _governor(cpu: int) -> str | None:
 
 class LoadWatch:
     def __init__(self, in_container: bool, claim: CpuClaim | None = None, cpus: Sequence[int] = ()) -> None:
-        """The CPU time of a case inside a container is unknown, and so is the others' share."""
+        """Begin to watch the CPUs. In a container a case's CPU time is unknown, and so is the others' share."""
         self._cpus, self._claim = list(cpus) or usable_cpus(), claim
         self._arrivals = claim and claim.arrivals()
         self._began_shared = bool(claim and claim.is_shared())

@@ -1,7 +1,7 @@
 """Restores GPU settings from the journal, and finishes the journals of tasks that died with their guardians."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,18 +38,17 @@ def leftover_entries(state_dir: Path) -> Iterator[Entry]:
 def finish_leftovers(
     guard: Guard, state_dir: Path, wanted: Callable[[Entry], bool] = lambda _: True, standing: bool = False
 ) -> Outcome:
-    """`standing` includes what `tune-gpu` set. The settings of a GPU must not move under a run that is using it."""
+    """Undo what dead tasks left, and with `standing` what `tune-gpu` set. A GPU that a run is using is left alone."""
     outcome = Outcome()
     for journal in dead_journals(state_dir):
         entries = list(filter(wanted, journal.entries() if standing else journal.due()))
         cards = {entry.data["uuid"]: Path(entry.data["lock_dir"]) for entry in entries if entry.kind == "gpu"}
         with ExitStack() as held:
-            locks = {uuid: held.enter_context(closing(DeviceLock(folder, uuid))) for uuid, folder in cards.items()}
-            holders = {uuid: lock.holder for uuid, lock in locks.items() if lock.holder}
+            holders = {uuid: DeviceLock(folder, uuid, held).holder for uuid, folder in cards.items()}
             for entry in entries:
                 if holder := holders.get(entry.data.get("uuid", "")):
                     outcome.postponed.append(f"{guard.table.describe(entry)}: {holder} is using the GPU")
-            outcome.extend(guard.undo([entry for entry in entries if entry.data.get("uuid") not in holders]))
+            outcome.extend(guard.undo([entry for entry in entries if not holders.get(entry.data.get("uuid", ""))]))
     return outcome
 
 

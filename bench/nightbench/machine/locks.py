@@ -1,4 +1,7 @@
-"""One lock per GPU or pinned core, and a note of a GPU's standing tuning, in a folder that all users share."""
+"""One lock per GPU or pinned core, and a note of a GPU's standing tuning, in a folder that all users share.
+
+They are plain flocks, and not filelock's, as their descriptors are passed to the guardian.
+"""
 
 import fcntl
 import getpass
@@ -7,7 +10,7 @@ import os
 import stat
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -59,13 +62,14 @@ def _overwrite(descriptor: int, content: object) -> None:
 
 
 class DeviceLock:
-    """Takes the lock if it is free. Else `holder` says who has it."""
+    """Takes the lock if it is free, until `held` is closed. Else `holder` says who has it."""
 
-    def __init__(self, lock_dir: Path, name: str) -> None:
+    def __init__(self, lock_dir: Path, name: str, held: ExitStack) -> None:
         self._path = lock_dir / f"{name}.lock"
         with failing_as(GpuFailure, "open a lock"):
             self.descriptor = open_shared(self._path)
         self._is_owner = files.try_lock(self.descriptor)
+        held.callback(self._close)
         self.holder = None
         if self._is_owner:
             _held_here.add(self._path)
@@ -86,7 +90,7 @@ class DeviceLock:
         # Closing alone would not do: the guardian has the same file open.
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self.release()
         os.close(self.descriptor)
 
@@ -104,6 +108,6 @@ def standing_tuning(lock_dir: Path, uuid: str) -> Tuning | None:
 
 
 def note_standing_tuning(lock_dir: Path, uuid: str, fields: Mapping[str, object] | None) -> None:
-    """`fields` are those of a `Tuning`, as the journal holds them."""
+    """Write the note that `standing_tuning` reads, or with None clear it. `fields` are those of a `Tuning`."""
     with open(open_shared(lock_dir / f"{uuid}.tuned")) as file:
         _overwrite(file.fileno(), fields and {**fields, "boot_id": boot_id()})

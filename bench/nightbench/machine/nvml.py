@@ -29,14 +29,9 @@ _IDLE_BYTES, _IDLE_BYTES_WITH_RESERVE = 256 << 20, 1 << 30
 _unanswered: dict[str, str] = {}  # the last error of each query that gave None
 
 
-class _NvmlError(Refused):
-    def __init__(self, code: int, text: str) -> None:
-        super().__init__(text)
-        self.code = code
-
-
 def _code_of(error: Refused) -> int | None:
-    return error.code if isinstance(error, _NvmlError) else None
+    """NVML's error code, if NVML was what refused."""
+    return getattr(error.__cause__, "value", None)
 
 
 def _invoke(function: str, *arguments: object, **options: object) -> Any:
@@ -47,9 +42,8 @@ def _invoke(function: str, *arguments: object, **options: object) -> Any:
     except (AttributeError, pynvml.NVMLLibraryMismatchError) as error:  # an old pynvml, or an old driver
         raise NotAvailable("Function Not Found") from error
     except pynvml.NVMLError as error:
-        if error.value in _NOT_AVAILABLE:
-            raise NotAvailable(str(error)) from error
-        raise _NvmlError(error.value, str(error)) from error
+        kind = NotAvailable if error.value in _NOT_AVAILABLE else Refused
+        raise kind(str(error)) from error
 
 
 @cache
@@ -63,7 +57,7 @@ def _call(uuid: str, function: str, *arguments: object, **options: object) -> An
 
 
 def _ask(uuid: str, function: str, *arguments: object, **options: object) -> Any:
-    """None where this card or driver does not answer."""
+    """Query a card. None where this card or driver does not answer."""
     try:
         return _call(uuid, function, *arguments, **options)
     except Refused as error:

@@ -49,7 +49,7 @@ class Neighbour:
 
 
 class Neighbours:
-    """Looks for them on one card. This process and all below it are ours, and never neighbours."""
+    """Looks for other programs on one card. This process and all below it are ours, and never neighbours."""
 
     def __init__(self, gpu: Gpu, driver: Driver, in_container: bool = False) -> None:
         self.gpu, self.driver, self._in_container = gpu, driver, in_container
@@ -84,7 +84,7 @@ class Neighbours:
         return any(self._is_ours(process.pid) for process in self.usage().processes)
 
     def between_cases(self) -> Neighbour | None:
-        """A server or a waiting worker of ours may be on the card even then."""
+        """Look for a neighbour while no case runs. A server or a waiting worker of ours may be on the card then."""
         usage = self.usage()
         owners = {process.pid: self._is_ours(process.pid) for process in usage.processes}
         is_busy = (usage.percent or 0) > IDLE_PERCENT
@@ -103,7 +103,7 @@ class Neighbours:
         return Neighbour(f"it was {usage.percent}% busy", computes) if is_busy else None
 
     def settled(self, patience: Patience | None = None) -> Neighbour | None:
-        """The one that remains once the card has had time to settle. With `patience`, its work is waited out."""
+        """The neighbour that remains once the card has settled. With `patience`, wait until its work has ended."""
         quiet_since = time.monotonic()
         while neighbour := self.between_cases():
             if neighbour.computes and patience:
@@ -131,8 +131,8 @@ def _beyond_idle(usage: Usage, accounted: int = 0) -> int:
 
 
 def _unaccounted(usage: Usage) -> str | None:
-    """Known only if every process's share is. A sandbox's process 1 may stand for any number of ours."""
-    sizes = [process.memory_bytes or 0 if process.pid > 1 else 0 for process in usage.processes]
+    """Describe memory that no listed process holds, if all shares are known. A sandbox's pid 1 may stand for many."""
+    sizes = [(process.memory_bytes or 0) if process.pid > 1 else 0 for process in usage.processes]
     if sizes and all(sizes) and (rest := _beyond_idle(usage, sum(sizes))):
         return f"{human_size(rest)} of its memory belonged to no visible process"
     return None

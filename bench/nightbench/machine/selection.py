@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -33,13 +33,13 @@ class Selection:
         return Selection(gpus) if gpus or not parts else parts[-1]
 
     def within(self, gpus: Sequence[Gpu]) -> "Selection":
-        """Gives up the spares, after trading for those of them that are among `gpus`."""
+        """The same number of cards without spares, preferring those that are among `gpus`."""
         own = sorted((*self.gpus, *self.spares), key=lambda gpu: gpu not in gpus)
         return Selection(own[: len(self.gpus)]) if self.spares else self
 
     @property
     def names(self) -> list[str]:
-        """As CUDA knows them."""
+        """The UUIDs by which CUDA knows the cards or MIG instances."""
         return [gpu.instance or gpu.uuid for gpu in self.gpus]
 
     @property
@@ -137,19 +137,16 @@ def exclusive(selection: Selection, runtime: Runtime, wait_for_work: bool = True
 def holding(names: Mapping[str, str], runtime: Runtime, way_out: str) -> Iterator[None]:
     """Takes what no driver knows, such as cores: all or none. `names` gives each one's lock, by its title."""
     patience = Patience(runtime, way_out)
-    while True:
-        with ExitStack() as held:
-            files = {title: f"{name}-{boot_id()}" for title, name in names.items()}  # machines may share the folder
-            taken = {
-                title: held.enter_context(closing(locks.DeviceLock(runtime.settings.lock_dir, file)))
-                for title, file in files.items()
-            }
-            if not (
-                obstacles := [f"{title} is in use by {lock.holder}" for title, lock in taken.items() if lock.holder]
-            ):
-                yield
-                return
-        patience.wait(obstacles[0], may_be_settling=False)
+    files = {title: f"{name}-{boot_id()}" for title, name in names.items()}  # machines may share the folder
+    with ExitStack() as held:
+        while True:
+            tried = {title: locks.DeviceLock(runtime.settings.lock_dir, file, held) for title, file in files.items()}
+            obstacles = [f"{title} is in use by {lock.holder}" for title, lock in tried.items() if lock.holder]
+            if not obstacles:
+                break
+            held.close()
+            patience.wait(obstacles[0], may_be_settling=False)
+        yield
 
 
 def _take(selection: Selection, runtime: Runtime, wait_for_work: bool, held: ExitStack) -> list[Gpu]:
@@ -157,7 +154,7 @@ def _take(selection: Selection, runtime: Runtime, wait_for_work: bool, held: Exi
     while True:
         taken, obstacles = {}, {}
         for gpu in _in_order_of_preference(selection, runtime):
-            lock = held.enter_context(closing(locks.DeviceLock(runtime.settings.lock_dir, gpu.uuid)))
+            lock = locks.DeviceLock(runtime.settings.lock_dir, gpu.uuid, held)
             if lock.holder:
                 obstacles[gpu] = f"is in use by {lock.holder}"
             elif wait_for_work and (other := Neighbours(gpu, runtime.driver).between_cases()) and other.computes:

@@ -49,9 +49,8 @@ def choose_tuning(gpu: Gpu, asked: Clocks, driver: Driver, earlier: EarlierRuns)
         if not steps:
             tuning.reasons.append(f"the card lists no steps, so the {what} of {wanted} MHz is passed on as it is")
         elif step != wanted:
-            tuning.reasons.append(
-                f"{wanted} MHz is not one of the card's {what} steps: snapped to the nearest, {step} MHz"
-            )
+            problem = f"{wanted} MHz is not one of the card's {what} steps"
+            tuning.reasons.append(f"{problem}: snapped to the nearest, {step} MHz")
         return step
 
     if watts := asked.power_limit:
@@ -87,7 +86,7 @@ def lock_instead_of_app_clocks(tuning: Tuning) -> None:
 
 
 def nearest_step(wanted: float, steps: list[int]) -> int:
-    """Of two equally near, the lower: it is the easier to hold."""
+    """The step nearest to `wanted`. Of two equally near, the lower: it is the easier to hold."""
     return min(steps, key=lambda step: (abs(step - wanted), step), default=int(wanted))
 
 
@@ -130,7 +129,7 @@ Tunings = dict[Gpu, Tuning]
 
 
 def clock_policy(tunings: Mapping[Gpu, Tuning]) -> str:
-    """Part of a series' key: runs under different policies are not compared."""
+    """The tunings in words. It is part of a series' key: runs under different policies are not compared."""
     return "; ".join(sorted(set(map(str, tunings.values())))) or UNTUNED
 
 
@@ -190,7 +189,7 @@ def _accept_standing(gpu: Gpu, note: Tuning, runtime: Runtime, earlier: EarlierR
 
 
 def tune_and_hold(selection: Selection, runtime: Runtime, earlier: EarlierRuns, ends_with_chain: bool) -> Tunings:
-    """Locked and tuned until the guard closes. Later runs find the note, and leave the GPUs so.
+    """Lock and tune the GPUs until the guard closes. Later runs find the note, and leave the GPUs so.
 
     Unless it `ends_with_chain`, the tuning outlasts the guard. Until the journal says so, any ending undoes all of it.
     """
@@ -252,7 +251,7 @@ def _journal(gpu: Gpu, setting: str, previous: object, runtime: Runtime) -> Entr
 
 
 def _restore(runtime: Runtime) -> None:
-    """What fails here stays in the journal, and is tried once more and reported when the task ends."""
+    """Undo this task's GPU settings. What fails stays in the journal, to be tried again when the task ends."""
     with signals.deferred():
         entries = [entry for entry in runtime.guard.entries_of_task() if entry.kind == "gpu"]
         if entries and not runtime.guard.undo(entries).failed:

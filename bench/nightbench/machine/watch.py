@@ -34,7 +34,7 @@ class Moment:
 
     @property
     def is_busy(self) -> bool:
-        """An idle card lowers its clock, and nothing is lost by that."""
+        """Whether the card had work. An idle card lowers its clock, and nothing is lost by that."""
         if self.sensors.slowdowns:
             return True
         return not self.sensors.idle and (self.percent is None or self.percent > IDLE_PERCENT)
@@ -109,7 +109,7 @@ class GpuSampler:
         self._shared = self._shared or self._neighbours.during_a_case(usage)
 
     def finish(self, timed: Sequence[Sequence[float]]) -> dict[str, str]:
-        """Returns the flags."""
+        """Judge the samples, and return the reason for each flag that the case gets."""
         if not self.moments:
             self.sample()
         gpu, set_mhz, flags = self._neighbours.gpu, self._tuning.sm_mhz, {}

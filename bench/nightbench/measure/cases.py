@@ -21,8 +21,8 @@ from nightbench.base.secrets import looks_secret
 from nightbench.envs.environment import Interpreter
 from nightbench.history import evidence
 from nightbench.history.store import OpenRun, timestamp
-from nightbench.measure.own_code.loaded import Witness
-from nightbench.measure.servers import Servers
+from nightbench.measure.own_code.loaded import Role, Witness
+from nightbench.measure.servers import Servers, by_server
 from nightbench.measure.sides import Side
 from nightbench.model.metrics import CACHED_COMPILE_TIME, COMPILE_TIME, OUTPUT
 from nightbench.model.run import CaseRecord, Metric, Reading, Status
@@ -31,7 +31,6 @@ from nightbench.model.work import as_output, take_work_from_metrics
 from nightbench.report.table import headline
 from nightbench.specs.documents import as_text
 from nightbench.workloads.base import Case, CaseContext, Measurement, Paused, RunJob, Suite
-from nightbench.workloads.placeholders import Places
 from nightbench.workloads.server import Server, server_key
 
 _MOST_ATTEMPTS = 3
@@ -63,14 +62,12 @@ class CaseRunner:
     servers: Servers = field(default_factory=Servers)  # shared with the other side
 
     def run_unfinished(self) -> None:
-        cases, console = self.side.plan.cases, self.side.plan.runtime.console
+        cases, console = self.side.plan.cases, self.side.runtime.console
         if any(case.status.is_unfinished for case in self.run.record.cases):
             variant = self.run.record.variant
             console.step(f"Cases, {variant} variant" if variant else "Cases")
-        by_server: dict[object, list[int]] = {}
-        for index, case in enumerate(cases):
-            by_server.setdefault(server_key(case) or index, []).append(index)
-        for number, index in enumerate(itertools.chain(*by_server.values()), 1):
+        groups = by_server(range(len(cases)), lambda index: server_key(cases[index]))
+        for number, index in enumerate(itertools.chain(*groups), 1):
             if self.run.record.cases[index].status.is_unfinished:
                 console.say(f"[{number}/{len(cases)}] {(case := cases[index]).title}")
                 self.store(index, self.attempt(index, case))
@@ -104,54 +101,58 @@ class CaseRunner:
         if not pair:  # a repeat that is cut short leaves nothing to resume
             self.run.store_case(index, record)
         caches = self._fresh_caches(device, is_cold) if pair is not None else []
-        with_evidence = with_evidence or case.workload.only_compiles  # it costs nothing, and no other process follows
         with self._variables_for(self.run.folder / folder, caches, with_evidence) as variables:
             for _ in range(_MOST_ATTEMPTS):
                 before = self.servers.start_seconds
-                server = self._server_for(case, device, caches, is_repeat=bool(pair))
-                context = self._context(case, self.run.folder / folder, device, variables, server)
-                context = self.witness.watching(case, replace(context, is_repeat=bool(pair)))
+                context = self._context(case, self.run.folder / folder, variables, caches, is_repeat=bool(pair))
                 start = time.monotonic() - (self.servers.start_seconds - before)  # without any wait for the GPU
                 try:
                     measurement = _measure(case, replace(context, run_in_turns=run_in_turns))
                 except Paused:
-                    self.side.plan.runtime.console.say(f"{case.title} was paused, so it is measured again")
+                    self.side.runtime.console.say(f"{case.title} was paused, so it is measured again")
                     measurement = Measurement(Status.FAILED, _ALWAYS_PAUSED)
                 else:
-                    if server and self.servers.makes_room_for(server):
+                    if context.server and self.servers.makes_room_for(context.server):
                         continue
                     may_retry = measurement.status.has_failed and variables != variables | evidence.NONE_WANTED
                     if not (may_retry and evidence.may_have_broken_the_case(context.log.parent)):
                         break
                     variables |= evidence.NONE_WANTED
                 run_in_turns = None
-        if threads := measurement.details.pop("threads", None):
-            record.threads = threads
         if pair and COMPILE_TIME in measurement.metrics and caches == [_INDUCTOR]:
             measurement.metrics[CACHED_COMPILE_TIME] = measurement.metrics.pop(COMPILE_TIME)
         if _TRITON in caches:
             measurement.details["cold"] = True
-        if server:
-            measurement.details["server_log"] = str(server.log.relative_to(self.run.folder))
+        entries = self._entries(record, index, case, context, measurement)
+        record.seconds = round(time.monotonic() - start, 3)
+        return entries
+
+    def _entries(
+        self, record: CaseRecord, index: int, case: Case, context: CaseContext, measurement: Measurement
+    ) -> list[CaseRecord]:
+        """Fills in the record of a case that has run, and adds those of its parts."""
+        if threads := measurement.details.pop("threads", None):
+            record.threads = threads
+        if context.server:
+            measurement.details["server_log"] = str(context.server.log.relative_to(self.run.folder))
         if measurement.output:
             record.output = measurement.output
         record.status, record.error, record.details = measurement.status, measurement.error, measurement.details
         telemetry = context.watch.finish(record)
-        record.flags = measurement.flags if case.workload.only_compiles else record.flags | measurement.flags
+        record.flags = measurement.flags if record.is_only_compiled else record.flags | measurement.flags
         if measurement.status is Status.OK and (code := self.witness.record(case, context)):
             record.code = code
         elif measurement.status is Status.FAILED:
             self.witness.explain_failure(case)
-        parts = [_part_record(record, index, reading) for reading in measurement.parts]
+        entries = [record, *(_part_record(record, index, reading) for reading in measurement.parts)]
         record.metrics, record.telemetry = measurement.metrics, telemetry
-        record.seconds = round(time.monotonic() - start, 3)
-        for entry in (record, *parts):
+        for entry in entries:
             _apply_metric_options(entry, case.suite)
-        return [record, *parts]
+        return entries
 
     @contextmanager
     def _variables_for(self, folder: Path, caches: list[str], with_evidence: bool) -> Iterator[dict[str, str]]:
-        runtime = self.side.plan.runtime
+        runtime = self.side.runtime
         variables = evidence.variables(folder) if with_evidence and runtime.settings.evidence else {}
         folders = {name: runtime.guard.scratch_folder("cache") for name in caches}
         try:
@@ -163,51 +164,46 @@ class CaseRunner:
 
     def probe(self, case: Case, **task: int) -> Measurement:
         """Makes only the first calls, in a process that leaves no entry. worker/probing.py has the tasks."""
-        folder, device = self.side.plan.runtime.guard.scratch_folder("probe"), self.side.placement.device_for(case)
-        context = self._context(case, folder, device, {}, self._server_for(case, device, [], True), probe=task)
+        folder = self.side.runtime.guard.scratch_folder("probe")
+        context = self._context(case, folder, {}, [], is_repeat=True, probe=task)
         try:
-            return _measure(case, self.witness.watching(case, replace(context, is_repeat=True, minds_stops=False)))
+            return _measure(case, replace(context, minds_stops=False))
         except Paused:
             return self.probe(case, **task)
         finally:
             self.servers.stop()
             files.remove(folder)
 
-    def _server_for(self, case: Case, device: str, caches: list[str], is_repeat: bool) -> Server | None:
-        return self.servers.for_case(self.run.folder, case, partial(self._new_server, case, device, caches, is_repeat))
-
-    def _new_server(self, case: Case, device: str, caches: list[str], is_repeat: bool) -> Server:
-        side, runtime, logs = self.side, self.side.plan.runtime, self.run.folder / "servers"
+    def _new_server(self, case: Case, caches: list[str], is_repeat: bool) -> Server:
+        side, runtime, logs = self.side, self.side.runtime, self.run.folder / "servers"
         out = logs / f"{len(list(logs.glob('*'))) + 1:03}-{slug(mask(case.suite.name))}" / "out"
         out.mkdir(parents=True)
-        scratch, checkout = runtime.guard.scratch_folder("server"), side.environment.checkout_for(case.suite.checkout)
-        interpreter = self._interpreter(case, device, {name: str(scratch / name) for name in caches})
-        places = Places(interpreter.python, out, device, runtime.settings.root, checkout, side.sources)
-        watched = self.witness.watching_server(case, interpreter, is_repeat)
-        server = Server(case, watched, places, side.placement.cards_for(case, device).gpus, runtime)
+        scratch = runtime.guard.scratch_folder("server")
+        interpreter = self._interpreter(case, {name: str(scratch / name) for name in caches}, "server", is_repeat)
+        server = Server(case, interpreter, side.places_for(case, out), side.placement.cards_for(case).gpus, runtime)
         server.until_stopped.callback(files.remove, scratch)
         server.until_stopped.callback(_tidy, out)
         if not is_repeat:
-            runtime.console.say(f"starting the server{side.label and f' of {side.label}'}")
+            runtime.console.say(f"starting the server of {side.label}" if side.label else "starting the server")
         return server
 
     def _fresh_caches(self, device: str, is_cold: bool) -> list[str]:
         """The variables of the compile caches that a process of a comparison finds empty."""
-        named = [glob for glob in self.side.plan.runtime.settings.judged_metrics if glob.startswith("compile")]
+        named = [glob for glob in self.side.runtime.settings.judged_metrics if glob.startswith("compile")]
         if is_cold or any_matches([COMPILE_TIME], named):
             return [_INDUCTOR, _TRITON]
         # Inductor's keeps the winner of an autotuning, whose luck would repeat in every pair.
         return [_INDUCTOR] if device == "cuda" else []
 
-    def _interpreter(self, case: Case, device: str, variables: dict[str, str]) -> Interpreter:
-        interpreter = self.side.environment.interpreter.with_secrets(case.suite.file.secrets).with_variables(
-            case.workload.variables(case) | self.side.placement.variables(case, device) | variables
-        )
-        return replace(interpreter, pinning=case.suite.pinning)
+    def _interpreter(self, case: Case, variables: dict[str, str], role: Role, is_repeat: bool) -> Interpreter:
+        variables = case.workload.variables(case) | self.side.placement.variables(case) | variables
+        return self.witness.watching(case, self.side.interpreter_for(case, variables), role, is_repeat)
 
     def _context(
-        self, case: Case, folder: Path, device: str, variables: dict[str, str], server: Server | None, **more: object
+        self, case: Case, folder: Path, variables: dict[str, str], caches: list[str], is_repeat: bool, **more: object
     ) -> CaseContext:
+        """Starts the case's server if it needs one, and waits for its cards."""
+        server = self.servers.for_case(self.run.folder, case, partial(self._new_server, case, caches, is_repeat))
         if options := case.suite.file.options_for(OUTPUT) | more:
             variables = variables | {"NIGHTBENCH_OUTPUT": json.dumps(options)}
         # An interrupted attempt's log stays; its output must not pass for this attempt's.
@@ -215,16 +211,17 @@ class CaseRunner:
         (folder / "out").mkdir(parents=True)
         (folder / "log.txt").touch()
         return CaseContext(
-            runtime=self.side.plan.runtime,
-            interpreter=self._interpreter(case, device, variables),
-            device=device,
+            runtime=self.side.runtime,
+            interpreter=self._interpreter(case, variables, "case", is_repeat),
+            device=self.side.placement.device_for(case),
             sources=self.side.sources,
             checkout=self.side.environment.checkout_for(case.suite.checkout),
             out=folder / "out",
             log=folder / "log.txt",
             timeout=case.timeout,
             entries=self.run.record.cases,
-            watch=self.side.placement.watch(case, device, self.side.plan.runtime),
+            watch=self.side.placement.watch(case, self.side.runtime),
+            is_repeat=is_repeat,
             server=server,
             load_generator=self.servers.load_generators.get(case.suite.name),
         )

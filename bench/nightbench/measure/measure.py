@@ -34,7 +34,7 @@ _USUAL_OF, _FEWEST_FOR_USUAL = 9, 2
 
 def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) -> list[Verdict]:
     """Two sides are also compared, until `is_clear` says so of each case."""
-    runtime, verdicts = sides[-1].plan.runtime, []
+    runtime, verdicts = sides[-1].runtime, []
     with runs.of(sides), closing(runtime.guard.forks):
         # After the slow downloads, and before the upload: the GPUs are held for as short a time as can be.
         runtime.console.step(f"Pairs of {sides[0].label} and {sides[1].label}" if runs.purpose else "Machine")
@@ -49,7 +49,7 @@ def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) 
             if len(runners) == 2:
                 from nightbench.measure.rounds import Pairing  # NumPy is slow to import
 
-                verdicts = runs.opened[1].record.verdicts = Pairing(runners, runtime, is_clear).compare()
+                verdicts = runs.opened[1].record.verdicts = Pairing(runners, is_clear).compare()
             for run in runs.opened:
                 run.finish(runtime.console.warnings)
     return verdicts
@@ -58,13 +58,13 @@ def measure(sides: Sequence[Side], runs: Runs, is_clear: IsClear | None = None) 
 def _name_withheld_variables(side: Side) -> None:
     to_all = set.intersection(*({*case.suite.file.secrets, *case.suite.file.env} for case in side.plan.cases))
     if note := withheld_note([*side.environment.interpreter.secrets, *to_all], "the cases"):
-        side.plan.runtime.console.say(f"{note}. To pass one on, list it in the suite's `secrets`")
+        side.runtime.console.say(f"{note}. To pass one on, list it in the suite's `secrets`")
 
 
 @contextmanager
 def on_the_machine(sides: Sequence[Side]) -> Iterator[list[Side]]:
     """Takes and tunes the cards, and takes the pinned cores. Yields the sides, each placed on those that it got."""
-    runtime, wanted = sides[-1].plan.runtime, _on_the_same_cards(sides)
+    runtime, wanted = sides[-1].runtime, _on_the_same_cards(sides)
     whole = next((selection for selection in wanted if selection.spares), Selection.union(wanted))
     cases = [(case.suite.pinning, side.placement.device_for(case)) for side in sides for case in side.plan.runnable]
     used = {cpu for pinning, device in set(cases) if device == "cpu" for cpu in pinning.cpus or usable_cpus()}
@@ -128,7 +128,7 @@ def earlier_runs(runtime: Runtime) -> EarlierRuns:
 def _runner(run: OpenRun, witness: Witness, servers: Servers) -> CaseRunner:
     side = witness.side
     if side.placement.selection.gpus and not any(tuning.sm_mhz for tuning in side.placement.tunings.values()):
-        side = side.placed(usual_clocks=_usual_clocks(run.record, earlier_runs(side.plan.runtime)))
+        side = side.placed(usual_clocks=_usual_clocks(run.record, earlier_runs(side.runtime)))
     return CaseRunner(run, side, witness, servers)
 
 

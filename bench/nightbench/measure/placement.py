@@ -91,12 +91,14 @@ class Placement:
         """Where torch computes on a card that our driver does not see."""
         return self.torch if self.device != "cpu" and not self.selection.gpus else None
 
-    def cards_for(self, case: Case, device: str) -> Selection:
-        return _cards_of(case, self.driver) or self.selection if device == "cuda" else Selection()
+    def cards_for(self, case: Case) -> Selection:
+        if self.device_for(case) != "cuda":
+            return Selection()
+        return _cards_of(case, self.driver) or self.selection
 
-    def variables(self, case: Case, device: str) -> dict[str, str]:
-        cards = self.cards_for(case, device)
-        if device == "cpu" and self.driver.inventory().gpus:
+    def variables(self, case: Case) -> dict[str, str]:
+        cards = self.cards_for(case)
+        if self.device_for(case) == "cpu" and self.driver.inventory().gpus:
             return self.driver.variables([])  # it must not wander onto a GPU that it has not locked
         # Some programs cannot read a UUID. Our workers find their card by it.
         wants_indexes = self.commands_get_indexes or case.suite.file.env.keys() & {_ORDER, VISIBLE}
@@ -107,15 +109,15 @@ class Placement:
     def _index_of(self, gpu: Gpu) -> int:
         return sum(other.index < gpu.index for other in self.in_container) if self.in_container else gpu.index
 
-    def watch(self, case: Case, device: str, runtime: Runtime) -> MachineWatch:
+    def watch(self, case: Case, runtime: Runtime) -> MachineWatch:
         """Waits until no one else computes on the case's cards, and begins to watch them."""
-        gpus, contained, patience = self.cards_for(case, device).gpus, self.in_container is not None, Patience(runtime)
+        gpus, contained, patience = self.cards_for(case).gpus, self.in_container is not None, Patience(runtime)
         usual = self.usual_clocks.get(case.title)
         samplers = [
             GpuSampler(Neighbours(gpu, self.driver, contained), self.tunings.get(gpu, Tuning()), usual, patience)
             for gpu in gpus
         ]
-        load = LoadWatch(contained, self.cpu_claim if device == "cpu" else None, case.suite.pinning.cpus)
+        load = LoadWatch(contained, self.cpu_claim if self.device_for(case) == "cpu" else None, case.suite.pinning.cpus)
         return MachineWatch(samplers, load, on_first_gpu=not gpus or self._index_of(gpus[0]) == 0)
 
 
@@ -136,7 +138,10 @@ def place(environment: Environment, cases: list[Case], selection: Selection, run
             runtime.console.say(f"torch {torch.version} has no CUDA, so the GPU is left alone")
             selection = Selection(why_none=f"torch {torch.version} was built without CUDA")
         elif torch.device != "cpu" and not selection.gpus:
-            _warn_of_unwatched(torch, runtime)
+            runtime.console.warn(
+                f"{torch.device_name} is neither tuned nor sampled: nightbench does that only for the NVIDIA cards "
+                "that NVML shows. Its cases get series of their own"
+            )
             selection = Selection(why_none=f"NVML does not show {torch.device_name}")
     return Placement(runtime.driver, selection, torch, in_container, indexes)
 
@@ -160,10 +165,3 @@ def _probe(environment: Environment, cases: list[Case], selection: Selection, ru
     with exclusive(Selection() if device == "cpu" else selection, runtime) as taken:
         variables = (taken if taken.gpus else selection).variables(runtime.driver)
         return TorchRecord.model_validate(check_torch(environment, device, variables, runtime, imports)).without("file")
-
-
-def _warn_of_unwatched(torch: TorchRecord, runtime: Runtime) -> None:
-    runtime.console.warn(
-        f"{torch.device_name} is neither tuned nor sampled: nightbench does that only for the NVIDIA cards that "
-        "NVML shows. Its cases get series of their own"
-    )

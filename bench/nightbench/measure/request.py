@@ -51,6 +51,11 @@ class Request:
     is_resumed: bool = False  # then it goes on in its own project, wherever the task was started
     repeats: Stored | None = None  # the run whose packages and code are to be measured again
 
+    @property
+    def stored_run(self) -> Run:
+        assert self.repeats
+        return self.repeats.run
+
     def as_asked(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ASKED}
 
@@ -87,7 +92,7 @@ def stored_request(folder: Path) -> Request:
     revisions = {model["model"]: model["revision"] for model in models} | environment.checkpoints
     used = ",".join(gpu.uuid for gpu in run.machine.gpus)
     return Request(
-        **{name: getattr(asked, name) for name in _ASKED},
+        **{name: getattr(asked, name) for name in _ASKED if name != "skip_finished"},
         label=folder.name,
         package=asked.package,
         variant=SWAPPED if environment.swapped or run.variant == SWAPPED else BASE,

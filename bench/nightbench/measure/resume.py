@@ -1,9 +1,9 @@
 """`--resume` and `--skip-finished`: what was measured before counts only while all that it depends on is unchanged."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
@@ -36,17 +36,15 @@ _WRITTEN_AFTER_A_RUN = (".html", ".md", ".log")
 def resumed_request(folder: Path, given: Request) -> Request:
     """The run's own request on today's working tree, except where a flag is given again."""
     stored = stored_request(folder)
-    assert stored.repeats
-    run = stored.repeats.run
+    run = stored.stored_run
     if run.status is RunStatus.RUNNING:
         raise BadInput(f"the run {run.id} is still going on. Wait for it to end")
     if run.purpose is not None:
         raise BadInput(f"the run {run.id} is one side of a `{run.purpose}`. Run that task again")
     env, python = (name and absolute_if_found(name) for name in (given.env, given.python))
-    given = dataclasses.replace(given, env=env, python=python, suites=list(map(absolute_if_found, given.suites)))
-    return dataclasses.replace(
-        stored.overridden_by(given), label="", variant=run.variant, repeats=None, is_resumed=True
-    )
+    given = replace(given, env=env, python=python, suites=list(map(absolute_if_found, given.suites)))
+    stored = replace(stored, label="", variant=run.variant, skip_finished=run.request.skip_finished)
+    return replace(stored.overridden_by(given), repeats=None, is_resumed=True)
 
 
 def continued(earlier: Run, now: Run) -> Run:
@@ -60,9 +58,8 @@ def continued(earlier: Run, now: Run) -> Run:
     cases = [c for c in without_repeats(earlier.cases) if c.part_of is None], now.cases
     before, after = ([(c.key, c.workload, c.workload_version) for c in side] for side in cases)
     if before != after:
-        changed = next(
-            (c.title for c, old in zip(earlier.cases, before, strict=False) if old not in after), "one was added"
-        )
+        gone = (case.title for case, old in zip(earlier.cases, before, strict=False) if old not in after)
+        changed = next(gone, "one was added")
         raise BadInput(f"cannot resume {earlier.id}, as its cases have changed ({changed}). Start a new run")
     earlier.status, earlier.error, earlier.finished = RunStatus.RUNNING, None, None
     earlier.resumed = [*earlier.resumed, now.started]
@@ -104,7 +101,7 @@ def _circumstances(run: Run) -> dict[str, object]:
 
 def skip_finished(runs: Sequence[OpenRun], sides: Sequence[Side]) -> None:
     """Of two sides, a case is skipped on both or on neither: a comparison needs both."""
-    runtime = sides[0].plan.runtime
+    runtime = sides[0].runtime
     finished = [_finished(run.record, side) for run, side in zip(runs, sides, strict=True)]
     for run, own in zip(runs, finished, strict=True):
         cases = run.record.cases
@@ -142,12 +139,12 @@ def _finished(now: Run, side: Side) -> dict[tuple[object, ...], str]:
     found: dict[tuple[object, ...], str] = {}
     runnable = {case.title for case in side.plan.runnable}
     revisions = {
-        _key(entry, now): case.workload.revision(case, side.plan.runtime)
+        _key(entry, now): case.workload.revision(case, side.runtime)
         for entry, case in zip(now.cases, side.plan.cases, strict=False)
         if entry.status is Status.PENDING and case.title in runnable
     }
     wanted = {str(key[0]) for key in revisions}
-    for run in islice(runs_alike(now, wanted, own_code, side.plan.runtime), _MOST_RUNS_READ):
+    for run in islice(runs_alike(now, wanted, own_code, side.runtime), _MOST_RUNS_READ):
         if run.finished and not run.is_ingested and _premises(run, own_code) == premises and has_seen_them(run):
             for case in run.cases:
                 key, revision = _key(case, run), case.details.get("checkpoint", {}).get("revision")
@@ -160,7 +157,7 @@ def _finished(now: Run, side: Side) -> dict[tuple[object, ...], str]:
 
 def _loose_files(side: Side, own_code: bool) -> Iterator[Path]:
     """What a case may read that neither a commit nor a package's version stands for."""
-    runtime, cases, environment = side.plan.runtime, side.plan.cases, side.environment
+    runtime, cases, environment = side.runtime, side.plan.cases, side.environment
     models = {case.model_ref for case in cases if isinstance(case.params.get("model"), str)}
     yield from files_under((Path(ref.model) for ref in models if ref.is_local and os.path.exists(ref.model)), runtime)
     if own_code:

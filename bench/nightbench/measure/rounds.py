@@ -3,17 +3,16 @@
 import math
 import shlex
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from nightbench.base.errors import Interrupted
 from nightbench.base.words import duration
-from nightbench.guard.runtime import Runtime
 from nightbench.judge.judging import Judge, entries_of
-from nightbench.judge.pairs import MOST_FOR_COMPILING, Judged, Need, Pairs
+from nightbench.judge.pairs import MOST_FOR_COMPILING, Need
 from nightbench.measure.cases import CaseRunner
 from nightbench.measure.own_code.check import OwnCodeCheck
-from nightbench.measure.pairs import SharedCase
-from nightbench.measure.server_pairs import measure_on_new_servers
+from nightbench.measure.pairs import SharedCase, measure_on_new_servers
+from nightbench.measure.servers import by_server
 from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.model.verdict import IsClear, Outcome, Verdict
 from nightbench.report.verdicts import warnings_for
@@ -22,18 +21,7 @@ from nightbench.stats.comparison import MOST_PAIRS
 _USUAL_PAIRS, _FEWEST_TO_GO = 15, 3  # for a verdict on a suspect
 _PAIRS_OF_A_SUSPECT = 30  # after these it waits its turn, so that one near the margin cannot starve the others
 _MOST_IN_OVERTIME = 20
-_MOST_STARTS_AFTER_A_REGRESSION = 6  # for the sake of a case's other metrics
 _PROGRESS_SECONDS = 10
-
-
-def open_metrics(metrics: list[Judged], is_named: Callable[[Verdict], bool]) -> list[Pairs]:
-    """The main metric must be decided, as must those of --metric. Another counts only while it may have changed."""
-    return [
-        pairs[0]
-        for place, (verdict, pairs, _) in enumerate(metrics)
-        if pairs and verdict.verdict is Outcome.INCONCLUSIVE
-        if place == 0 or is_named(verdict) or (not pairs[0].is_cold and pairs[0].may_have_changed(pairs[1]))
-    ]
 
 
 def next_round(waiting: Sequence[SharedCase], seconds_left: float, import_seconds: float) -> list[SharedCase]:
@@ -59,12 +47,8 @@ def next_round(waiting: Sequence[SharedCase], seconds_left: float, import_second
     return chosen
 
 
-def _by_server(cases: Sequence[SharedCase]) -> list[list[SharedCase]]:
-    """A case without a server is a group of its own."""
-    groups: dict[object, list[SharedCase]] = {}
-    for case in cases:
-        groups.setdefault(case.server_keys if case.has_server else case, []).append(case)
-    return list(groups.values())
+def _by_server(cases: Iterable[SharedCase]) -> list[list[SharedCase]]:
+    return by_server(cases, lambda case: case.server_keys)
 
 
 def _by_title_of_whole(run: Run) -> dict[str, list[CaseRecord]]:
@@ -74,65 +58,66 @@ def _by_title_of_whole(run: Run) -> dict[str, list[CaseRecord]]:
     return found
 
 
-@dataclass
 class Pairing:
-    runners: Sequence[CaseRunner]
-    runtime: Runtime
-    is_clear: IsClear | None
-
-    def __post_init__(self) -> None:
-        base, head = (runner.side.plan.cases for runner in self.runners)
+    def __init__(self, runners: Sequence[CaseRunner], is_clear: IsClear | None) -> None:
+        self._runners, self._runtime, self._is_clear = runners, runners[1].side.runtime, is_clear
+        base, head = (runner.side.plan.cases for runner in runners)
         on_base = {case.title: place for place, case in enumerate(base)}
         places = [(on_base[case.title], place) for place, case in enumerate(head) if case.title in on_base]
-        self._records = [runner.run.record for runner in self.runners]
-        entries, stored = list(map(_by_title_of_whole, self._records)), self._records[0].cases
-        self._cases = [
-            SharedCase(self.runners, both, [side[stored[both[0]].title] for side in entries]) for both in places
-        ]
-        self._waiting = list(self._cases)
+        self._records = [runner.run.record for runner in runners]
+        entries = list(map(_by_title_of_whole, self._records))
+        self._cases = self._waiting = [SharedCase(runners, both, entries) for both in places]
         self._start = self._last_line = time.monotonic()
         self._said_apart: set[str] = set()
-        self._own_code = OwnCodeCheck([runner.witness for runner in self.runners])
-        self._forks = self.runtime.guard.forks
+        self._own_code = OwnCodeCheck([runner.witness for runner in self._runners])
+        self._forks = self._runtime.guard.forks
         # Bisect and triage take an undecided case for what it is, and keep to their time.
-        is_a_search = self.is_clear or self._records[1].purpose == "bisect"
-        self._is_a_gate = Outcome.REGRESSED in self.runtime.settings.fail_on and not is_a_search
+        self._is_a_search = bool(is_clear) or self._records[1].purpose == "bisect"
+        self._is_a_gate = Outcome.REGRESSED in self._runtime.settings.fail_on and not self._is_a_search
 
     def compare(self) -> list[Verdict]:
+        try:
+            self._begin()
+            return self._go_on()
+        except Interrupted:
+            self._offer_to_resume("Finish it", self._runtime.console.line)
+            raise
+
+    def _begin(self) -> None:
         if self._records[1].purpose:
             # Every case gets one pair, whatever the budget. One that a side lacks runs once.
-            is_a_glance = len(self._cases) > 1 and self.runtime.settings.budget > 0
-            for group in _by_server([c for c in self._cases if any(status.is_unfinished for status in c.statuses())]):
+            is_a_glance = len(self._cases) > 1 and self._runtime.settings.budget > 0
+            for group in _by_server(c for c in self._cases if any(status.is_unfinished for status in c.statuses())):
                 for case in group:
-                    self.runtime.console.say(f"[{self._cases.index(case) + 1}/{len(self._cases)}] {case.case().title}")
+                    self._runtime.console.say(f"[{self._cases.index(case) + 1}/{len(self._cases)}] {case.case().title}")
                 self._pair(group, len(self._cases), is_first=True, is_a_glance=is_a_glance)
-            for runner in self.runners:
+            for runner in self._runners:
                 runner.run_unfinished()
         else:  # a swap's first pass ran one side after the other, on cold caches, so it counts as no pair
-            self.runtime.console.step("Comparison")
+            self._runtime.console.step("Comparison")
         self._own_code.verify()
-        return self._go_on()
 
     def _pair(
         self,
         group: list[SharedCase],
-        of_so_many: int,
+        among: int,
         is_first: bool = False,
         is_a_glance: bool = False,
         is_cold: bool = False,
     ) -> None:
-        if (case := group[0]).has_server:
-            measure_on_new_servers(group, self.runners, is_first, is_cold)
+        """`among` is the number of cases that share the round's import."""
+        if (case := group[0]).server_keys:
+            measure_on_new_servers(group, self._runners, is_first, is_cold)
         else:
-            case.measure_pair(self._forks.seconds_per_generation / of_so_many, is_first, is_a_glance, is_cold)
+            case.measure_pair(self._forks.seconds_per_generation / among, is_first, is_a_glance, is_cold)
         if case.why_apart and case.statuses() == {Status.OK}:
             text = f"{case.case().suite.name}: the sides run one after the other, not in turns,\n  as {case.why_apart}"
             if text not in self._said_apart:
                 self._said_apart.add(text)
-                self.runtime.console.say(text)
+                self._runtime.console.say(text)
 
     def _go_on(self) -> list[Verdict]:
-        settings, (base, head) = self.runtime.settings, self._records
+        settings, (base, head) = self._runtime.settings, self._records
         judge = Judge(base, head, settings.min_change, metrics=settings.judged_metrics)
         judge.require_metrics()
         self._assess(self._cases, judge)
@@ -147,7 +132,7 @@ class Pairing:
             self._own_code.verify()
             self._assess(measured, judge)
         self._compile_cold(judge)
-        verdicts = judge.verdicts(hides_gains=not self.is_clear)
+        verdicts = judge.verdicts(hides_gains=not self._is_clear)
         if self._waiting:
             self._say_what_is_open(verdicts)
         return verdicts
@@ -162,7 +147,7 @@ class Pairing:
                 return
             if not number:
                 doubt = "a large slowdown" if slower else "a changed output"
-                self.runtime.console.say(f"the time is up, but {doubt} is not ruled out, so measuring goes on")
+                self._runtime.console.say(f"the time is up, but {doubt} is not ruled out, so measuring goes on")
             yield chosen, True
 
     def _compile_cold(self, judge: Judge) -> None:
@@ -172,7 +157,7 @@ class Pairing:
                 return
             self._forks.renew()
             for case in chosen:
-                self.runtime.console.say(f"{case.case().title}: compiling both sides with empty caches")
+                self._runtime.console.say(f"{case.case().title}: compiling both sides with empty caches")
                 self._pair([case], len(chosen), is_a_glance=True, is_cold=True)
             self._assess(chosen, judge)
 
@@ -185,7 +170,7 @@ class Pairing:
 
     def _with_their_servers_cases(self, chosen: list[SharedCase]) -> list[SharedCase]:
         """A start is dear, so it serves all its cases that are still open."""
-        keys = {case.server_keys for case in chosen if case.has_server}
+        keys = {case.server_keys for case in chosen if case.server_keys}
         return [*chosen, *(case for case in self._below_the_limit() if case.server_keys in keys)]
 
     def _with_baselines(self, chosen: list[SharedCase]) -> list[SharedCase]:
@@ -198,47 +183,13 @@ class Pairing:
         return list(dict.fromkeys(ordered))
 
     def _seconds_left(self) -> float:
-        return self.runtime.settings.budget - (time.monotonic() - self._start)
+        return self._runtime.settings.budget - (time.monotonic() - self._start)
 
     def _assess(self, cases: list[SharedCase], judge: Judge) -> None:
-        entries, is_open = list(map(_by_title_of_whole, self._records)), dict.fromkeys(self._waiting, True)
+        entries = list(map(_by_title_of_whole, self._records))
         for case in cases:
-            base, head = (side[self._records[0].cases[case.places[0]].title] for side in entries)
-            parts = list(judge.entries(base, head))
-            while Need.PROBE in self._needs(case, parts, judge):
-                case.probe()
-                parts = list(judge.entries(base, head))
-            case.needs, verdicts = self._needs(case, parts, judge), [each.verdict for part in parts for each in part]
-            is_changed = any(verdict.verdict is Outcome.CHANGED for verdict in verdicts)
-            if is_changed and self.runtime.settings.evidence and not case.has_trails:
-                case.record_trails()
-            case.open = [pairs for metrics in parts for pairs in open_metrics(metrics, judge.is_named)]
-            case.has_regressed = any(verdict.verdict is Outcome.REGRESSED for verdict in verdicts)
-            case.first_pass = [each.verdict for part in parts for each in part[:1] if not case.pairs]
-            is_clear = not case.open or (
-                case.has_server and case.has_regressed and case.pairs >= _MOST_STARTS_AFTER_A_REGRESSION
-            )
-            if self.is_clear:
-                paired = (
-                    [e.verdict for e in part if e.pairs and (judge.is_named(e.verdict) or not e.pairs[0].is_cold)]
-                    for part in parts
-                )
-                is_clear = all(self.is_clear(own) for own in paired if own)
-            is_clear = is_clear and Need.PAIR not in case.needs
-            is_open[case] = case.statuses() == {Status.OK} and not ((case.pairs or case.is_exact) and is_clear)
-        self._waiting = [case for case in self._cases if is_open.get(case)]
-
-    def _needs(self, case: SharedCase, parts: list[list[Judged]], judge: Judge) -> set[Need]:
-        """Of the verdicts that someone has asked for. A gain asks for the output, without which it is none."""
-
-        def is_asked(verdict: Verdict, others: list[Judged]) -> bool:
-            if self.is_clear:
-                return not self.is_clear([verdict])
-            has_gain = any(other.verdict.verdict is Outcome.IMPROVED for other in others)
-            return not (judge.metrics and verdict.is_of_output) or judge.is_named(verdict) or has_gain
-
-        needs = {each.need for part in parts for each in part if each.need and is_asked(each.verdict, part)}
-        return needs if case.statuses() == {Status.OK} else set()
+            case.assess(entries, judge, self._is_clear)
+        self._waiting = [case for case in self._cases if case.is_open]
 
     def _seconds_needed(self) -> float:
         """Likely, to decide all that is open or to reach its limit of pairs."""
@@ -256,16 +207,19 @@ class Pairing:
             if not is_overtime:
                 needed, left = self._seconds_needed(), max(0.0, self._seconds_left())
                 text += f"; about {duration(needed)} to go" if needed < left else f"; at most {duration(left)} to go"
-            self.runtime.console.say(text)
+            self._runtime.console.say(text)
 
     def _say_what_is_open(self, verdicts: list[Verdict]) -> None:
-        console, head = self.runtime.console, self._records[1]
+        console = self._runtime.console
         limit = "the budget is spent" if self._below_the_limit() else f"{MOST_PAIRS} pairs are the limit"
         console.say(f"{limit}, with {len(self._waiting)} of {len(self._cases)} cases not yet clear")
-        if self.is_clear:  # the caller has asked another question, and tells its answer itself
+        if self._is_clear:  # the caller has asked another question, and tells its answer itself
             return
         for warning in (warnings := warnings_for(verdicts)):
             console.warn(warning)
-        if (head.purpose or "compare") == "compare":
-            command = shlex.join(["compare", "--resume", head.id, *self.runtime.settings.results_as_flag])
-            (console.warn if warnings else console.say)(f"add pairs with `{command}`")
+        self._offer_to_resume("add pairs", console.warn if warnings else console.say)
+
+    def _offer_to_resume(self, what: str, tell: Callable[[str], None]) -> None:
+        if not self._is_a_search:
+            command = shlex.join(["compare", "--resume", self._records[1].id, *self._runtime.settings.results_as_flag])
+            tell(f"{what} with `{command}`")

@@ -129,6 +129,7 @@ def _new_record(plan: Plan, environment: EnvironmentRecord, selection: Selection
         conditions=runtime.settings.stored(),
         definitions=plan.definitions,
         variables=variables_digest(own_code=any(case.workload.parameters is None for case in plan.cases)),
+        label=request.label,
         commit=request.commit,
         repeats=request.repeats.run.id if request.repeats else None,
     )

@@ -1,9 +1,9 @@
 """Decides which servers are up: one for each side where both fit, and only the one that is asked is awake."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from nightbench.measure.sides import Side
 from nightbench.workloads.base import Case
@@ -14,6 +14,15 @@ from nightbench.workloads.serving import ServingWorkload
 
 # Beside the other side's server it may wait for a lock for ever. After so long it is tried alone.
 _TIMES_THE_OTHER, _SPARE_SECONDS = 3, 10
+Item = TypeVar("Item")
+
+
+def by_server(items: Iterable[Item], key_of: Callable[[Item], object]) -> list[list[Item]]:
+    """Groups the cases that share a server. One without a key is a group of its own."""
+    groups: dict[object, list[Item]] = {}
+    for index, item in enumerate(items):
+        groups.setdefault(key_of(item) or index, []).append(item)
+    return list(groups.values())
 
 
 class Servers:
@@ -30,6 +39,7 @@ class Servers:
         self._settled: set[object] = set()  # the keys whose failures are known not to come from the other side's server
         self._apart: dict[object, str] = {}  # by key, why the sides' servers cannot both be up
         self.start_seconds = 0.0  # of all starts so far
+        self.sweeps_per_start: dict[object, float] = {}  # by both sides' keys: how many take as long as their start
 
     def why_apart(self, case: Case) -> str | None:
         return self._apart.get(server_key(case))
@@ -104,5 +114,4 @@ class Servers:
 def _load_generator(side: Side, case: Case) -> LoadGenerator:
     """Of the suite's variables, it gets those that are the same for all cases."""
     variables = {name: text for name, text in case.workload.variables(case).items() if not placeholders_in([text])}
-    interpreter = side.environment.interpreter.with_secrets(case.suite.file.secrets).with_variables(variables)
-    return LoadGenerator(replace(interpreter, pinning=case.suite.pinning))
+    return LoadGenerator(side.interpreter_for(case, variables))

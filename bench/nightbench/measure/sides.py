@@ -1,10 +1,9 @@
 """A side is one request made ready: its environment built and proven, and its checkpoints in place."""
 
-import dataclasses
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from nightbench.checkpoints.convert import Unpickle, make_pth
 from nightbench.checkpoints.ref import ModelRef
 from nightbench.checkpoints.source import Source, fetch
 from nightbench.envs.build import Surroundings, build_environment, existing_environment, with_own_caches
-from nightbench.envs.environment import Environment
+from nightbench.envs.environment import Environment, Interpreter
 from nightbench.envs.lock import lock_text
 from nightbench.envs.overlays import Installed, overlaid
 from nightbench.envs.package_commits import with_package_at
@@ -25,20 +24,16 @@ from nightbench.machine.leftovers import finish_earlier_cleanups
 from nightbench.machine.selection import Selection, exclusive
 from nightbench.measure.placement import Placement, place, shared_imports
 from nightbench.measure.plan import Plan, check_plan_fits, locate_models, surroundings
+from nightbench.measure.request import Request
+from nightbench.measure.workbench import Workbench
 from nightbench.workloads.base import Case
 from nightbench.workloads.harness import Harness, ListedCase, is_unlisted
 from nightbench.workloads.placeholders import Places, build_commands, fill_in, filled_variables
 from nightbench.workloads.suite import choose_listed
 
 _BUILD_SECONDS = 4 * 3600
+_BUSY = "the machine is busy, so on both sides threads sleep while they wait for each other"
 _Built = list[tuple[Plan, Environment]]
-
-
-def prepare_checkpoints(sources: dict[ModelRef, Source], environment: Environment, runtime: Runtime) -> None:
-    for source in sources.values():
-        runtime.console.step(f"Checkpoint {source.ref.model}")
-        fetch(source, runtime)
-        make_pth(source, runtime, unpickler(environment, runtime))
 
 
 def unpickler(environment: Environment, runtime: Runtime) -> Unpickle:
@@ -60,17 +55,27 @@ class Side:
     sources: dict[ModelRef, Source]
     lock: str = ""
     failed_swap: EnvironmentFailure | None = None  # this variant is still worth measuring
-    sources_read: set[str] = dataclasses.field(default_factory=set)  # by its cases so far, of those that are compiled
-    imported: set[str] = dataclasses.field(
-        default_factory=set
-    )  # likewise, as in `torch/nn/init.py`, where it is watched
+    sources_read: set[str] = field(default_factory=set)  # by its cases so far, of those that are compiled
+    imported: set[str] = field(default_factory=set)  # likewise, as in `torch/nn/init.py`, where it is watched
 
     @property
     def label(self) -> str:
         return self.plan.request.label
 
+    @property
+    def runtime(self) -> Runtime:
+        return self.plan.runtime
+
     def placed(self, **changes: Any) -> "Side":
-        return dataclasses.replace(self, placement=dataclasses.replace(self.placement, **changes))
+        return replace(self, placement=replace(self.placement, **changes))
+
+    def interpreter_for(self, case: Case, variables: dict[str, str]) -> Interpreter:
+        interpreter = self.environment.interpreter.with_secrets(case.suite.file.secrets).with_variables(variables)
+        return replace(interpreter, pinning=case.suite.pinning)
+
+    def places_for(self, case: Case, out: Path) -> Places:
+        python, checkout = self.environment.interpreter.python, self.environment.checkout_for(case.suite.checkout)
+        return Places(python, out, self.placement.device_for(case), self.runtime.settings.root, checkout, self.sources)
 
 
 def prepare(plan: Plan) -> list[Side]:
@@ -81,20 +86,19 @@ def prepare(plan: Plan) -> list[Side]:
 class Rivals:
     """Prepares sides that will be measured against each other. Those with the same packages share an installation."""
 
-    def __init__(self) -> None:
-        self._load, self._built = LoadWatch(in_container=False), _Built()
+    def __init__(self, head: Request, runtime: Runtime) -> None:
+        self._workbench, self._load, self._built = Workbench(runtime, head), LoadWatch(in_container=False), _Built()
         self._is_busy: bool | None = None  # decided once, as all sides must get the same
 
-    def prepare(self, plans: Sequence[Plan]) -> list[Side]:
+    def prepare(self, *requests: Request) -> list[Side]:
+        plans = list(map(self._workbench.plan, requests))
         begun, runtime = [_with_environment(plan, self._built) for plan in plans], plans[-1].runtime
         for package in (plan.package for plan in plans if plan.package):
             begun = [(plan, _laid_out_alike(built, plan, package.name), sources) for plan, built, sources in begun]
         if self._is_busy is None:
             self._is_busy = not any(plan.selection.gpus for plan in plans) and self._load.has_seen_others()
             if self._is_busy:
-                runtime.console.say(
-                    "the machine is busy, so on both sides threads sleep while they wait for each other"
-                )
+                runtime.console.say(_BUSY)
         if self._is_busy:
             begun = [(plan, _without_spinning(environment), sources) for plan, environment, sources in begun]
         if len(plans) > 1:
@@ -119,9 +123,7 @@ def _start_imports(begun: Sequence[tuple[Plan, Environment, object]], runtime: R
 def _without_spinning(environment: Environment) -> Environment:
     """A thread that spins for one that has lost its core makes a call up to a hundred times as long, at random."""
     policy = environment.interpreter.all_variables().get("OMP_WAIT_POLICY", "passive")
-    return dataclasses.replace(
-        environment, interpreter=environment.interpreter.with_variables({"OMP_WAIT_POLICY": policy})
-    )
+    return replace(environment, interpreter=environment.interpreter.with_variables({"OMP_WAIT_POLICY": policy}))
 
 
 def _with_environment(plan: Plan, built: _Built) -> tuple[Plan, Environment, dict[ModelRef, Source]]:
@@ -145,13 +147,12 @@ def _may_share(plan: Plan, other: Plan) -> bool:
     if plan.package or other.package:  # it leaves the environment below it as it is
         first, second = ((p.python, p.spec, p.needs, p.selection, p.request.commit) for p in (plan, other))
         return first == second
-    if not (plan.spec and other.spec) or dataclasses.replace(plan.spec, path=other.spec.path) != other.spec:
+    if not (plan.spec and other.spec) or replace(plan.spec, path=other.spec.path) != other.spec:
         return False
     spec, builds = plan.spec, any(build_commands(case.suite) for case in (*plan.cases, *other.cases))
-    is_own = (
-        spec.folders or spec.file.base or spec.file.activate or spec.swap_install or plan.needs.checkouts_with(spec)
-    )
-    return not (is_own or builds) and (plan.needs, plan.selection) == (other.needs, other.selection)
+    if builds or spec.folders or spec.file.base or spec.file.activate or spec.swap_install:
+        return False
+    return not plan.needs.checkouts_with(spec) and (plan.needs, plan.selection) == (other.needs, other.selection)
 
 
 def _in_environment(plan: Plan, environment: Environment, sources: dict[ModelRef, Source]) -> list[Side]:
@@ -160,11 +161,14 @@ def _in_environment(plan: Plan, environment: Environment, sources: dict[ModelRef
     placement = place(environment, plan.cases, plan.selection, runtime)
     if placement.torch and placement.device == "cpu":
         check_swap_fits(plan.spec, plan.workloads, f"torch {placement.torch.version} runs on the CPU")
-    plan = dataclasses.replace(plan, cases=_fitted(plan.cases, placement), runnable=_fitted(plan.runnable, placement))
+    plan = replace(plan, cases=_fitted(plan.cases, placement), runnable=_fitted(plan.runnable, placement))
     _build(plan, _on_own_tree(environment, plan))
     sides = _variants(Side(plan, environment, placement, sources), around)
-    sides = [dataclasses.replace(side, environment=_on_own_tree(side.environment, plan)) for side in sides]
-    prepare_checkpoints(sources, sides[0].environment, runtime)
+    sides = [replace(side, environment=_on_own_tree(side.environment, plan)) for side in sides]
+    for source in sources.values():
+        runtime.console.step(f"Checkpoint {source.ref.model}")
+        fetch(source, runtime)
+        make_pth(source, runtime, unpickler(sides[0].environment, runtime))
     for case in plan.runnable:
         case.workload.prepare(case, runtime)
     return list(map(_with_listed_cases, sides))
@@ -189,7 +193,7 @@ def _on_own_tree(environment: Environment, plan: Plan) -> Environment:
     variables = {name: os.pathsep.join(map(plan.tree.moved, text.split(os.pathsep))) for name, text in paths.items()}
     # torch keeps an extension that it builds on the fly under its name alone, which both sides share.
     variables["TORCH_EXTENSIONS_DIR"] = str(plan.runtime.guard.scratch_folder("extensions"))
-    return dataclasses.replace(environment, interpreter=environment.interpreter.with_variables(variables))
+    return replace(environment, interpreter=environment.interpreter.with_variables(variables))
 
 
 def _build(plan: Plan, environment: Environment) -> None:
@@ -227,18 +231,18 @@ def _environment(plan: Plan, around: Surroundings) -> Environment:
 def _variants(base: Side, around: Surroundings) -> list[Side]:
     plan, root = base.plan, base.plan.runtime.settings.root
     if not (plan.spec and plan.spec.swap_install):
-        return [dataclasses.replace(base, lock=lock_text(base.environment, None, root))]
+        return [replace(base, lock=lock_text(base.environment, None, root))]
     only, swap = plan.request.variant, None
-    base = dataclasses.replace(base, environment=dataclasses.replace(base.environment, variant=BASE))
+    base = replace(base, environment=replace(base.environment, variant=BASE))
     try:
         swap = None if only == BASE else _swapped(base, around)
     except EnvironmentFailure as error:
         if only == SWAPPED:
             raise
-        base = dataclasses.replace(base, failed_swap=error)
+        base = replace(base, failed_swap=error)
         plan.runtime.console.warn(f"only the first variant will run: {str(error).splitlines()[0]}")
     lock = lock_text(base.environment, swap.environment if swap else None, root)
-    sides = [dataclasses.replace(side, lock=lock) for side in (base, swap) if side]
+    sides = [replace(side, lock=lock) for side in (base, swap) if side]
     return [side for side in sides if only in (None, side.environment.variant)]
 
 
@@ -253,7 +257,7 @@ def _swapped(base: Side, around: Surroundings) -> Side:
         swapped = with_package_at(swapped, plan.package, runtime)
     if "torch" in swapped.swapped:
         placement = place(swapped, plan.cases, placement.selection, runtime)
-    return dataclasses.replace(base, environment=swapped, placement=placement)
+    return replace(base, environment=swapped, placement=placement)
 
 
 def _with_listed_cases(side: Side) -> Side:
@@ -265,23 +269,22 @@ def _with_listed_cases(side: Side) -> Side:
     cases = choose_listed(cases, plan.request.only, plan.request.shard)
     could_run = {case.title for case in plan.runnable}
     runnable = [case for case in cases if isinstance(case, ListedCase) or case.title in could_run]
-    return dataclasses.replace(side, plan=dataclasses.replace(plan, cases=cases, runnable=runnable))
+    return replace(side, plan=replace(plan, cases=cases, runnable=runnable))
 
 
 def _listed(cell: Case, side: Side) -> Iterator[Case]:
-    harness, runtime, environment, placement = cell.workload, side.plan.runtime, side.environment, side.placement
+    harness, runtime, selection = cell.workload, side.runtime, side.placement.selection
     assert isinstance(harness, Harness)
-    root, scratch, device = runtime.settings.root, runtime.guard.scratch_folder("listing"), placement.device_for(cell)
-    checkout = environment.checkout_for(cell.suite.checkout)
-    places = Places(environment.interpreter.python, scratch, device, root, checkout, side.sources)
+    places = side.places_for(cell, runtime.guard.scratch_folder("listing"))
     fill = harness.filler_at(cell, places, cell.params)
-    whole = ListedCase(**vars(cell), imports=_own_code([harness.cwd(cell, fill), root], environment), scratch=scratch)
+    imports = _own_code([harness.cwd(cell, fill), runtime.settings.root], side.environment)
+    whole = ListedCase(**vars(cell), imports=imports, scratch=places.out)
     arguments, failure = harness.arguments(whole, fill), "cannot list the benchmarks"
     # Importing them may touch the GPU, and what it finds there may decide their parameters.
-    with exclusive(placement.selection if device == "cuda" else Selection(), runtime) as taken:
-        placed = side.placed(selection=placement.selection.within(taken.gpus)).placement
-        variables = filled_variables(cell, fill, runtime.driver) | placed.variables(cell, device)
-        interpreter = environment.interpreter.with_secrets(cell.suite.file.secrets).with_variables(variables)
+    with exclusive(selection if places.device == "cuda" else Selection(), runtime) as taken:
+        placed = replace(side.placement, selection=selection.within(taken.gpus))
+        variables = filled_variables(cell, fill, runtime.driver) | placed.variables(cell)
+        interpreter = side.environment.interpreter.with_secrets(cell.suite.file.secrets).with_variables(variables)
         try:
             entries = interpreter.ask(runtime.guard, harness.job, arguments, failure, _Unlisted, cell.timeout)
         except _Unlisted as error:
@@ -290,7 +293,7 @@ def _listed(cell: Case, side: Side) -> Iterator[Case]:
         if entry.get("is_mistake") and not side.plan.request.commit:  # another commit may just lack the files
             raise BadInput(f"{cell.suite.path}: {entry['error']}")
         name = "/".join(filter(None, (cell.name if cell.name != cell.suite.name else "", entry["name"]))) or cell.name
-        yield dataclasses.replace(whole, name=name, params=whole.params | {"benchmark": entry["name"]}, entry=entry)
+        yield replace(whole, name=name, params=whole.params | {"benchmark": entry["name"]}, entry=entry)
 
 
 class _Unlisted(RunFailure):
@@ -302,6 +305,4 @@ def _own_code(folders: list[Path], environment: Environment) -> tuple[Path, ...]
     installed = {folder.resolve() for folder in environment.inventory.source_folders.values()}
     wanted = (folder for folder in dict.fromkeys(folder.resolve() for folder in folders) if folder not in installed)
     paths = (path for folder in wanted for path in (folder, folder / "src"))
-    return tuple(
-        path for path in paths if path.is_dir() and not (path.name == "src" and (path / "__init__.py").exists())
-    )
+    return tuple(p for p in paths if p.is_dir() and not (p.name == "src" and (p / "__init__.py").exists()))

@@ -103,9 +103,8 @@ def describe_source(runtime: Runtime) -> SourceRecord:
     # Untracked files do not count as dirty: CI leaves plenty of them in a checkout.
     status = (git(runtime, "status", "--porcelain=v2", "--branch", "--untracked-files=no") or "").splitlines()
     heads = dict(line.split(" ", 2)[1:] for line in status if line.startswith("# branch."))
-    branch, sha = (
-        None if (name := heads.get(f"branch.{key}", "(")).startswith("(") else name for key in ("head", "oid")
-    )
+    named = {key: name for key, name in heads.items() if not name.startswith("(")}  # as in `(detached)`
+    branch, sha = named.get("branch.head"), named.get("branch.oid")
     remote = git(runtime, "config", "--get", "remote.origin.url") if status else None
     dirty = any(not line.startswith("#") for line in status)
     source = SourceRecord(
@@ -163,10 +162,10 @@ def runs_own_code(run: Run) -> bool:
 def commit_to_repeat(run: Run, runtime: Runtime) -> str | None:
     """The commit that holds the run's code. None where the working tree does, with all that git does not track."""
     then, now = run.source, describe_source(runtime)
-    if not runs_own_code(run) and (then.dirty or not then.sha):
-        return None
     if runs_own_code(run):
         _require_untracked_code(run, runtime)
+    elif then.dirty or not then.sha:
+        return None
     if not then.sha:
         runtime.console.warn(
             f"the run {run.id} has no commit, so today's files are measured in its place. "

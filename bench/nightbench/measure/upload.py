@@ -43,7 +43,7 @@ def upload_runs(runs: list[Path], destinations: list[Destination], runtime: Runt
     problems = []
     for destination in destinations:
         try:
-            _send(runs, destination, uploads, runtime)
+            uploads += _send(runs, destination, runtime)
             if runs and _is_history(destination, runtime):
                 send_unsent(runtime)
         except UploadFailure as failure:
@@ -59,7 +59,7 @@ def send_unsent(runtime: Runtime) -> None:
         return
     with mirror.held():
         runs = mirror.unsent_runs()
-    _send(runs, Destination(mirror.remote), [], runtime)
+    _send(runs, Destination(mirror.remote), runtime)
     with mirror.held():
         if keys := mirror.unsent_notes():
             mirror.remote.send([Item(key, mirror.folder / key) for key in keys], keys[-1], runtime.guard)
@@ -70,8 +70,8 @@ def _is_history(destination: Destination, runtime: Runtime) -> bool:
     return str(destination) == (runtime.settings.remote_results or "").rstrip("/")
 
 
-def _send(runs: list[Path], destination: Destination, uploads: list[dict[str, object]], runtime: Runtime) -> None:
-    arrived, problems = [], []
+def _send(runs: list[Path], destination: Destination, runtime: Runtime) -> list[dict[str, object]]:
+    arrived, uploads, problems = [], [], []
     for run in runs:
         again = ""
         try:
@@ -89,3 +89,4 @@ def _send(runs: list[Path], destination: Destination, uploads: list[dict[str, ob
         note_uploads(arrived, runtime)
     if problems:
         raise UploadFailure("\n".join(problems))
+    return uploads

@@ -73,7 +73,8 @@ def describe(run: Run, folder: str = "") -> RunInfo:
     suites = list(dict.fromkeys(case.suite for case in run.cases))
     asked = sorted(suites) if run.is_ingested else [request.suites, request.assignments, request.only, request.shard]
     track = [environment.name, run.variant, machine.gpu_models or machine.cpu, asked, request.python]
-    build = files.short_digest([environment.packages, source.sha, source.untracked, source.dirty and run.id])
+    changes = source.dirty and (source.changes or run.id)
+    build = files.short_digest([environment.packages, source.sha, source.untracked, changes])
     has_run = any(case.device or case.status is not Status.FAILED for case in run.cases)
     return RunInfo(
         **run.model_dump(include={"id", "started", "group", "status", "error", "purpose"}),
@@ -123,9 +124,8 @@ def digest(run: Run, folder: str = "") -> Digest:
             settings[alike] = Setting.of(run, case)
         flags = case.flags if case.status is Status.OK else {}
         output = case.output.digest if case.output else ""
-        if (
-            remark := Remark(case.status, flags, case.error, case.clock_mhz, bool(case.finished_in), output)
-        ) != Remark():
+        remark = Remark(case.status, flags, case.error, case.clock_mhz, bool(case.finished_in), output)
+        if remark != Remark():
             found.remarks[number] = remark
         medians = _medians(entries) if case.status is Status.OK else {}
         found.values += medians.values()

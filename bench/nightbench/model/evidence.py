@@ -39,6 +39,11 @@ class Row(Record):
     function: str = ""  # the innermost function of those samples, by its key in `Calls`
     site: int | None = None  # of an operator: the one in `Calls` that it is most often called from
 
+    @property
+    def inputs(self) -> str:
+        """As in `float32 [8,8]`."""
+        return f"{', '.join(dict.fromkeys(self.dtypes.split(', ')))} {self.shapes[:100]}".strip()
+
 
 class Wait(Record):
     """A call in which the host waits for the GPU."""
@@ -117,6 +122,12 @@ class Line(Record):
 class Site(Line):
     phase: str = ""  # of a training step, as in `in the backward pass`
 
+    @property
+    def where(self) -> str:
+        """As in ` at train.py:20, in the backward pass`."""
+        place = f" at {self.place}" if self.place else ""
+        return f"{place}, {self.phase}" if self.phase else place
+
 
 class Origin(StrEnum):
     OWN = "own"  # the user's
@@ -130,6 +141,10 @@ class Function(Record):
     line: int
     digest: str  # of its source
     is_wrapper: bool = False  # it takes any arguments, as a decorator's function does
+
+    @property
+    def is_of_a_library(self) -> bool:
+        return self.origin in (Origin.PACKAGE, Origin.STANDARD)
 
 
 class Calls(Record):

@@ -1,4 +1,4 @@
-"""A run as it is stored, in format 1. docs/results.md describes each field."""
+"""A run as it is stored, in format 1. docs/results.md describes the main fields."""
 
 import hashlib
 import json
@@ -281,6 +281,7 @@ class RequestRecord(Record):
     conditions: dict[str, object] = {}  # from flags, variables or pyproject.toml; see `Conditions.stored`
     definitions: dict[str, str] = {}  # by suite, a digest of how its cases run
     variables: str | None = None  # a digest of the shell's
+    label: str = ""  # of a side of a comparison, as in `git:HEAD`
     commit: str | None = None
     package: PackageAt | None = None  # laid over the environment, whose `packages` has the installed version
     repeats: str | None = None  # the run that this side of a comparison measured again

@@ -9,9 +9,18 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
+from nightbench.base.words import figure
 from nightbench.model import units
 
 _LARGEST_LOG = 700  # of a float
+# The packages that most often move a benchmark, the likeliest first.
+_MAIN_PACKAGES = (
+    "torch",
+    r"(pytorch-)?triton(-rocm|-xpu)?",
+    "torchao",
+    "transformers",
+    r"nvidia-(cudnn|cublas)(-cu\d+)?",
+)
 
 
 class Outcome(StrEnum):
@@ -132,6 +141,11 @@ class Verdict:
         return self.metric is not None and self.doubt not in (Doubt.NO_BASE, Doubt.NOT_COMPARABLE, Doubt.NO_WORK)
 
     @property
+    def looks_worse(self) -> bool:
+        """It is undecided, and must not pass in silence."""
+        return self.doubt in (Doubt.LOOKS_WORSE, Doubt.LOOKS_MUCH_WORSE)
+
+    @property
     def title(self) -> str:
         return self.case if self.suite in ("", self.case) else f"{self.suite}/{self.case}"
 
@@ -194,10 +208,31 @@ def worsening_of(verdict: Verdict) -> str:
     return "more memory" if is_memory and verdict.better == "lower" else "worse"
 
 
+def on_figures(verdicts: Sequence[Verdict]) -> Sequence[Verdict]:
+    """Without those on outputs, unless there are no others."""
+    return [verdict for verdict in verdicts if not verdict.is_of_output] or verdicts
+
+
 def with_mutes(verdicts: Sequence[Verdict], globs: Sequence[str]) -> list[Verdict]:
     return [dataclasses.replace(verdict, muted=True) if verdict.matches(globs) else verdict for verdict in verdicts]
 
 
+def package_rank(name: str) -> float:
+    """Infinite for all but the main ones."""
+    return next((rank for rank, pattern in enumerate(_MAIN_PACKAGES) if re.fullmatch(pattern, name)), math.inf)
+
+
 def differing_packages(base: Mapping[str, str], head: Mapping[str, str]) -> dict[str, list[str | None]]:
-    names = sorted({name for name, _ in base.items() ^ head.items()}, key=lambda name: (name != "torch", name))
-    return {name: [base.get(name), head.get(name)] for name in names}
+    """The likeliest to blame first: the main ones, and then those that both sides have."""
+    names = {name for name, _ in base.items() ^ head.items()}
+    ordered = sorted(names, key=lambda name: (package_rank(name), name not in base or name not in head, name))
+    return {name: [base.get(name), head.get(name)] for name in ordered}
+
+
+def percent(ratio: float | None) -> str:
+    """A ratio as people read it everywhere: `+20.0%` or `+1,100%`. Only an absurd one is a factor."""
+    if ratio is None:
+        return "-"
+    if ratio < 11:
+        return f"{ratio - 1:+z.1%}"
+    return f"{ratio - 1:+,.0%}" if ratio < 1e4 else f"{figure(ratio)}x"

@@ -1,4 +1,7 @@
-"""How much a case has served. Where that differs, its figures are not comparable."""
+"""How much a case has served. Where that differs, its figures are not comparable.
+
+Work is an `Output`, so incidents, acceptances and `bisect` need no second kind of change.
+"""
 
 import re
 import statistics

@@ -10,22 +10,23 @@ from nightbench.model.bisection import Bisection, CommitRange, ExplainedCase
 from nightbench.model.evidence import TraceTotals
 from nightbench.model.metrics import OF_COMPILING, OF_KERNELS, OF_MEMORY
 from nightbench.model.run import Run
-from nightbench.model.verdict import Outcome, differing_packages
+from nightbench.model.verdict import Outcome, differing_packages, percent
 from nightbench.report.markdown import escape, table
-from nightbench.report.verdicts import amount, describe_packages
+from nightbench.report.verdicts import describe_packages, levels
 
 _MOST_CASES, _MOST_PACKAGES, _MOST_SUSPECTS = 10, 12, 20  # an issue's body may have 65,536 characters
 _STATES = {Outcome.REGRESSED: "is slower", Outcome.IMPROVED: "is faster"}
+_OTHER_STATES = {Outcome.SAME: "has not changed", Outcome.FAILED: "fails", Outcome.CHANGED: "gives another output"}
 
 
 def _figures(case: ExplainedCase) -> str:
     if case.base is None or case.head is None:
         return f"{case.verdict}, {case.metric}" if case.metric else case.verdict
-    text = f"{case.verdict}, {case.metric} {amount(case.base, case.unit)} -> {amount(case.head, case.unit)}"
+    text = "{}, {} {} -> {}".format(case.verdict, case.metric, *levels(case))
     if case.ratio:
-        text += f", ratio {case.ratio:.3f}"
+        text += f", {percent(case.ratio)}"
     if case.interval and case.interval[0] != case.interval[1]:
-        text += " ({:.3f} to {:.3f})".format(*case.interval)
+        text += " ({} to {})".format(*map(percent, case.interval))
     return text
 
 
@@ -75,11 +76,7 @@ def _cause_blocks(case: ExplainedCase) -> Iterator[str]:
 def findings_page(base: Run, head: Run, cases: Sequence[ExplainedCase], commits: CommitRange | None) -> Iterator[str]:
     """The first blocks of the page: the figures, the causes and the versions."""
     worst, shown, old, new = cases[0], cases[:_MOST_CASES], _facts(base), _facts(head)
-    states = _STATES | {
-        Outcome.SAME: "has not changed",
-        Outcome.FAILED: "fails",
-        Outcome.CHANGED: "gives another output",
-    }
+    states = _STATES | _OTHER_STATES
     if worst.metric in (*OF_MEMORY, *OF_COMPILING, *OF_KERNELS):
         states |= {Outcome.REGRESSED: f"has more {worst.metric}", Outcome.IMPROVED: f"has less {worst.metric}"}
     state = states.get(worst.verdict, "may have changed")
@@ -87,7 +84,7 @@ def findings_page(base: Run, head: Run, cases: Sequence[ExplainedCase], commits:
         state += f" with torch {new['torch']} than with {old['torch']}"
     yield f"# {escape(f'{worst.title} {state}')}"
     rows = [[case.title, _figures(case).replace(" -> ", " to ")] for case in shown]
-    yield table(["case", "base and head, with the ratio's interval"], rows)
+    yield table(["case", "base and head, with the change and its interval"], rows)
     if len(cases) > _MOST_CASES:
         yield f"And {len(cases) - _MOST_CASES} more cases."
     if all(case.is_only_compiled for case in head.cases):
@@ -165,9 +162,10 @@ def describe_culprit(found: Bisection) -> str:
 
 def describe_bisection(found: Bisection, store_flags: Sequence[str]) -> Iterator[str]:
     """`store_flags` are those with which a command finds the runs."""
-    for title, step in (("Last good", found.last_good), ("First bad", found.first_bad)) if found.traced else ():
-        torch = f" (torch {step.packages['torch']})" if "torch" in step.packages else ""
-        yield f"{title}: {step.side}{torch}"
+    if found.traced:
+        for title, step in (("Last good", found.last_good), ("First bad", found.first_bad)):
+            torch = f" (torch {step.packages['torch']})" if "torch" in step.packages else ""
+            yield f"{title}: {step.side}{torch}"
     is_inside = bool(found.culprit.commit and found.culprit.packages)
     if found.subject and not is_inside:
         yield f"  {found.subject}"

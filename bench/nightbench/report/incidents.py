@@ -1,18 +1,19 @@
 """What `check` found, as text: the incidents first, then other news. What did not change is only counted."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
-from nightbench.base.words import counted
+from nightbench.base.words import counted, listed
 from nightbench.judge.night import Night
 from nightbench.model.incident import Change, Incident, Kind
-from nightbench.model.verdict import Outcome, Verdict
+from nightbench.model.verdict import Outcome, Verdict, on_figures, percent
 from nightbench.report import markdown
 from nightbench.report import verdicts as text
 
 _MOST_ROWS = 10  # of one incident, in the terminal
-_MOST_INCIDENTS, _MOST_UNCLEAR, _MOST_BLIND = 30, 5, 10
+_MOST_INCIDENTS, _MOST_UNCLEAR, _MOST_BLIND, _MOST_KINDS = 30, 5, 10, 3
 
 
 def environment_of(incident: Incident) -> str:
@@ -21,7 +22,7 @@ def environment_of(incident: Incident) -> str:
     return " ".join(filter(None, (worst.series.setting.env, variants, worst.apart and f"({worst.apart})")))
 
 
-def _machine_of(incident: Incident) -> str:
+def machine_of(incident: Incident) -> str:
     return incident.shown[0].series.setting.hardware or incident.shown[0].first_bad.hardware
 
 
@@ -31,33 +32,60 @@ def commits_of(incident: Incident) -> list[str | None] | None:
     return [good.sha, bad.sha] if good and good.sha != bad.sha else None
 
 
+def best_verdict(incident: Incident, change: Change) -> Verdict:
+    """A slowdown that pairs have confirmed is told with their figures, wherever it is told."""
+    measured = incident.verdict_of(change)
+    if change.kind is not Kind.WORSE or measured is change.verdict:
+        return change.verdict
+    figures = {name: getattr(measured, name) for name in ("ratio", "interval", "base", "head", "unit", "reason")}
+    return dataclasses.replace(change.verdict, **figures)
+
+
 def worst_first(incident: Incident) -> list[Change]:
-    """By what pairs have measured, where they have."""
-    return sorted(incident.shown, key=lambda change: (change.rank[0], -incident.verdict_of(change).severity))
+    return sorted(incident.shown, key=lambda change: (change.rank[0], -best_verdict(incident, change).severity))
 
 
-def headline(incident: Incident, is_measured: bool = False) -> str:
+def by_word(incident: Incident) -> dict[str, list[Change]]:
+    """What has gone wrong in one way, as `failed` or `slower`, stands together. The worst first."""
+    found: dict[str, list[Change]] = {}
+    for change in worst_first(incident):
+        found.setdefault(change.word, []).append(change)
+    return found
+
+
+def what_happened(incident: Incident) -> str:
+    """As in `failed: llama/eager; slower: 6 cases, up to +18.0%`."""
+
+    def describe(word: str, changes: list[Change]) -> str:
+        worst, cases = best_verdict(incident, changes[0]), {change.series.for_metric(None) for change in changes}
+        said = f"{word}: {text.title(worst) if len(cases) == 1 else counted(len(cases), 'case')}"
+        size = text.size_of(worst)
+        return f"{said}, {'up to ' if len(changes) > 1 else ''}{size}" if size else said
+
+    return listed((describe(*each) for each in by_word(incident).items()), _MOST_KINDS, "; ")
+
+
+def headline(incident: Incident) -> str:
     """As in `slower: 6 cases, up to +18.0%, since 2026-01-21 in nightly on A100`."""
-    changes, first = worst_first(incident) if is_measured else incident.shown, incident.earliest.first_bad
-    worst, cases = changes[0], {change.series.for_metric(None) for change in changes}
-    parts = [text.title(worst.verdict) if len(cases) == 1 else counted(len(cases), "case")]
-    if ratio := (incident.verdict_of(worst) if is_measured else worst.verdict).ratio:
-        parts.append(f"up to {text.percent(ratio)}" if len(changes) > 1 else text.percent(ratio))
+    first, branch = incident.earliest.first_bad, incident.shown[0].branch
     place = [f"since {first.started[:10] or f'the run {first.id}'}"]
-    for form, value in (("in {}", environment_of(incident)), ("on {}", _machine_of(incident)), ("({})", worst.branch)):
+    for form, value in (("in {}", environment_of(incident)), ("on {}", machine_of(incident)), ("({})", branch)):
         if value:
             place.append(form.format(value))
-    return f"{' and '.join(dict.fromkeys(change.word for change in changes))}: {', '.join(parts)}, {' '.join(place)}"
+    return f"{what_happened(incident)}, {' '.join(place)}"
 
 
-def details(incident: Incident) -> Iterator[str]:
+def details(incident: Incident, with_packages: bool = True) -> Iterator[str]:
     """What changed with it, and what is known of its cause: one sentence each."""
     good, bad = incident.earliest.last_good, incident.earliest.first_bad
     if incident.shown[0].kind is Kind.OVERDUE:
         yield f"Last run: {bad.id}"
     else:
         yield f"First bad run: {bad.id}" + (f"; last good: {good.id}" if good else "")
-    if packages := incident.earliest.verdict.packages:
+    worst = worst_first(incident)[0]
+    if best_verdict(incident, worst).ratio != worst.verdict.ratio:
+        yield f"The figures are from pairs. The stored runs show {percent(worst.verdict.ratio)} for the worst"
+    if with_packages and (packages := incident.earliest.verdict.packages):
         yield f"Packages that differ: {text.describe_packages(packages)}"
     if commits := commits_of(incident):
         yield "Commit: {} -> {}".format(*((sha or "unknown")[:10] for sha in commits))
@@ -91,7 +119,7 @@ def incident_document(incident: Incident) -> dict[str, object]:
         "started": earliest.first_bad.started or None,
         "last_good": earliest.last_good and earliest.last_good.id,
         "environment": environment_of(incident),
-        "machine": _machine_of(incident),
+        "machine": machine_of(incident),
         "branch": worst.branch,
         "packages": earliest.verdict.packages,
         "commits": commits_of(incident),
@@ -120,9 +148,20 @@ def describe_blind(night: Night) -> list[str]:
     return [f"Blind: in {counted(len(blind), 'series')}, the history can miss a change that matters.{remedy}", *lines]
 
 
+def answer(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> str:
+    if incidents:
+        return counted(len(incidents), "incident")
+    return "No incident" if is_any_judged(verdicts) else "Nothing can be judged yet"
+
+
+def is_any_judged(verdicts: Sequence[Verdict]) -> bool:
+    """An output is judged from its second run on, which says nothing yet of the figures."""
+    figures = on_figures(verdicts)
+    return any(verdict.ratio or verdict.verdict is not Outcome.INCONCLUSIVE for verdict in figures)
+
+
 def _summary(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> str:
-    count = counted(len(incidents), "incident") if incidents else "No incident"
-    return f"{count}: {text.tally(verdicts) or 'nothing to judge'}"
+    return ": ".join(filter(None, (answer(verdicts, incidents), text.tally(verdicts))))
 
 
 def _other_news(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> list[Verdict]:
@@ -133,13 +172,13 @@ def _other_news(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> l
 def _row(verdict: Verdict) -> list[str]:
     if verdict.head is None:
         return [text.name_of(verdict), "", "", "", ""]
-    base, head = (text.amount(value, verdict.unit) for value in (verdict.base, verdict.head))
-    return [text.name_of(verdict), base, "->", head, text.percent(verdict.ratio)]
+    base, head = text.levels(verdict)
+    return [text.name_of(verdict), base, "->", head, text.change_of(verdict)]
 
 
 def _incident_lines(incident: Incident) -> Iterator[str]:
     yield text.wrapped(f"{headline(incident)} [{incident.id}]")
-    shown = [change.verdict for change in incident.shown[:_MOST_ROWS]]
+    shown = [best_verdict(incident, change) for change in worst_first(incident)[:_MOST_ROWS]]
     rows = list(map(_row, shown))
     reasons = [verdict.reason for verdict in shown]
     for line, reason, following in zip(text.aligned(rows, 0, indent=2), reasons, [*reasons[1:], None], strict=True):

@@ -10,7 +10,7 @@ from nightbench.model.series import RunRef
 from nightbench.model.verdict import Verdict
 from nightbench.report.explanations import describe_bisection
 from nightbench.report.incidents import check_document, incident_document, show_check
-from nightbench.report.verdicts import describe_change, in_order, title, verdict_lines, wrapped
+from nightbench.report.verdicts import describe_change, in_order, name_of, title, verdict_lines, wrapped
 
 _MOST_CHANGES = 8
 Paired = tuple[RunRef, RunRef, Verdict]  # the base, the head, and the verdict of their pairs
@@ -69,7 +69,7 @@ def findings(incident: Incident, store_flags: Sequence[str] = ()) -> Iterator[st
     yield from (f"Triage {text}" for text in not_done(incident)[-_MOST_CHANGES:])
 
 
-def show_pairs(pairs: Sequence[Paired], not_judged: Mapping[str, str], console: Console) -> None:
+def show_pairs(night: Night, pairs: Sequence[Paired], not_judged: Mapping[str, str], console: Console) -> None:
     """What became of the blind series."""
     by_sides: dict[tuple[str, str], list[Verdict]] = {}
     for base, head, verdict in pairs:
@@ -77,8 +77,9 @@ def show_pairs(pairs: Sequence[Paired], not_judged: Mapping[str, str], console: 
     for (old, new), verdicts in by_sides.items():
         console.line("\n".join(["", wrapped(f"In pairs, {new} against {old}:"), *verdict_lines(verdicts)]))
     by_reason: dict[str, list[str]] = {}
+    titles = {verdict.series: name_of(verdict) for verdict in night.verdicts}
     for series, reason in not_judged.items():
-        by_reason.setdefault(reason, []).append(series)
+        by_reason.setdefault(reason, []).append(titles.get(series, series))
     for reason, names in list(by_reason.items())[:_MOST_CHANGES]:
         console.warn(f"not judged tonight, and first in the next triage: {listed(names, 3, '; ')}: {reason}")
     if more := sum(map(len, list(by_reason.values())[_MOST_CHANGES:])):

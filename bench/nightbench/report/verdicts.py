@@ -1,4 +1,4 @@
-"""Verdicts as a table, the worst first: for the terminal and as Markdown."""
+"""The words and figures of verdicts, which the terminal, the page and the messages share, and their table."""
 
 import textwrap
 from collections import Counter
@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
 from nightbench.base.words import figure, listed
+from nightbench.model.bisection import ExplainedCase
 from nightbench.model.metrics import OUTPUT
-from nightbench.model.verdict import CauseKind, Doubt, Outcome, Verdict, worsening_of
+from nightbench.model.verdict import CauseKind, Doubt, Outcome, Verdict, package_rank, percent, worsening_of
 from nightbench.report import markdown
 from nightbench.specs.documents import as_text
+from nightbench.stats.comparison import MUCH_WORSE
 
 WIDTH = 100
 _MOST_QUIET_ROWS, _MOST_PACKAGES, _MOST_CAUSES = 20, 8, 10
@@ -18,9 +20,13 @@ _MOST_NAMED = 5
 _OWN_LINES = (CauseKind.OUTPUT, CauseKind.MEMORY, CauseKind.COMPILE)
 
 
+def package_changes(packages: Mapping[str, list[str | None]]) -> list[str]:
+    ordered = sorted(packages.items(), key=lambda item: package_rank(item[0]))  # a stored note may have another order
+    return [f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in ordered]
+
+
 def describe_packages(packages: Mapping[str, list[str | None]]) -> str:
-    said = (f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in packages.items())
-    return listed(said, _MOST_PACKAGES)
+    return listed(package_changes(packages), _MOST_PACKAGES)
 
 
 def title(verdict: Verdict) -> str:
@@ -32,10 +38,54 @@ def amount(value: float | None, unit: str) -> str:
     return "-" if value is None else f"{figure(value)} {unit}".strip()
 
 
-def percent(ratio: float | None) -> str:
-    if ratio is None:
-        return "-"
-    return f"{ratio - 1:+.1%}" if ratio < 11 else f"{figure(ratio)}x"
+def levels(found: Verdict | ExplainedCase) -> list[str]:
+    """The base's and the head's. They agree with the ratio, also where a stored verdict has two separate medians."""
+    head = found.base * found.ratio if found.base and found.ratio else found.head
+    return [amount(found.base, found.unit), amount(head, found.unit)]
+
+
+def direction(verdict: Verdict, is_worse: bool) -> str:
+    """As in `slower` or `less memory`."""
+    word = worsening_of(verdict)
+    return word if is_worse else {"slower": "faster", "worse": "better"}.get(word, word.replace("more", "less", 1))
+
+
+def change_of(verdict: Verdict) -> str:
+    """Where higher is better, the sign alone would mislead."""
+    if verdict.ratio and verdict.better == "higher" and (verdict.verdict.is_news or looks_of(verdict)):
+        return f"{percent(verdict.ratio)} ({direction(verdict, verdict.worsening > 0)})"
+    return percent(verdict.ratio)
+
+
+def size_of(verdict: Verdict) -> str:
+    """For a heading. It names the metric where `news_word` and a percentage would leave that open."""
+    if not verdict.ratio:
+        return (
+            "" if None in (verdict.base, verdict.head) else "{} from {} to {}".format(verdict.metric, *levels(verdict))
+        )
+    is_plain = verdict.better == "lower" and worsening_of(verdict) != "worse"
+    return percent(verdict.ratio) if is_plain else f"{verdict.metric} {percent(verdict.ratio)}"
+
+
+def interval_of(verdict: Verdict) -> str:
+    return " to ".join(map(percent, verdict.interval)) if verdict.interval and not verdict.exact else ""
+
+
+def news_word(verdict: Verdict) -> str:
+    """What has happened: `slower` for a time that has regressed."""
+    if verdict.verdict in (Outcome.REGRESSED, Outcome.IMPROVED):
+        return direction(verdict, verdict.verdict is Outcome.REGRESSED)
+    return f"undecided, and {looks}" if (looks := looks_of(verdict)) else verdict.verdict
+
+
+def looks_of(verdict: Verdict) -> str | None:
+    """What an undecided verdict's figures suggest, where that is more than noise usually is."""
+    if verdict.looks_worse:
+        return verdict.doubt
+    if verdict.doubt is Doubt.FLAGGED and verdict.worsening > 0:
+        return "looks worse in a flagged run"
+    is_gain = verdict.verdict is Outcome.INCONCLUSIVE and not verdict.doubt and verdict.worsening <= -MUCH_WORSE
+    return "looks much better" if is_gain else None
 
 
 def sight(verdict: Verdict) -> str:
@@ -50,12 +100,14 @@ def _is_loud(verdict: Verdict) -> bool:
 
 
 def in_order(verdicts: Sequence[Verdict]) -> list[Verdict]:
-    def rank(verdict: Verdict) -> tuple[bool, bool, int, float]:
+    def rank(verdict: Verdict) -> tuple[float, ...]:
         has_size = verdict.verdict.is_news or (verdict.ratio and verdict.verdict is Outcome.INCONCLUSIVE)
         size = verdict.severity if has_size else 0
-        if verdict.verdict is Outcome.INCONCLUSIVE and ((verdict.ratio or 1) > 1) != (verdict.better == "lower"):
-            size = -size  # it looks better
-        return not _is_loud(verdict), verdict.muted, verdict.verdict.rank, -size
+        if verdict.verdict is Outcome.INCONCLUSIVE and verdict.worsening <= 0 and not looks_of(verdict):
+            size = -size  # it looks a little better
+        outcome = Outcome.IMPROVED.rank - 0.5 if verdict.looks_worse else verdict.verdict.rank
+        is_derived = verdict.metric == "speedup"  # from two times, which say more
+        return not _is_loud(verdict), verdict.muted, outcome, is_derived, -size
 
     return sorted(verdicts, key=rank)
 
@@ -64,6 +116,8 @@ def tally(verdicts: Sequence[Verdict]) -> str:
     counts = Counter(verdict.verdict for verdict in verdicts)
     muted = Counter(verdict.verdict for verdict in verdicts if verdict.muted and verdict.verdict.is_news)
     notes = {word: f" ({count} muted)" for word, count in muted.items()}
+    if worse := sum(verdict.looks_worse for verdict in verdicts):
+        notes[Outcome.INCONCLUSIVE] = f" ({worse} {'looks' if worse == 1 else 'look'} worse)"
     return ", ".join(f"{counts[word]} {word}{notes.get(word, '')}" for word in Outcome if word in counts)
 
 
@@ -73,13 +127,12 @@ def wrapped(text: str, indent: int = 0, hanging: int = 2) -> str:
     return textwrap.fill(mask(text), WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
 
 
-def _word(verdict: Verdict) -> str:
+def verdict_word(verdict: Verdict) -> str:
     return f"{verdict.verdict} (muted)" if verdict.muted and verdict.verdict.is_news else verdict.verdict
 
 
 def _figures(verdict: Verdict) -> list[str]:
-    interval = " to ".join(map(percent, verdict.interval)) if verdict.interval and not verdict.exact else "-"
-    return [amount(verdict.base, verdict.unit), amount(verdict.head, verdict.unit), percent(verdict.ratio), interval]
+    return [*levels(verdict), change_of(verdict), interval_of(verdict) or "-"]
 
 
 def _reason(verdict: Verdict) -> str:
@@ -114,7 +167,7 @@ def verdict_lines(
 ) -> Iterator[str]:
     """Each reason stands below the last of the rows that share it."""
     shown, left_out = _shown_and_left_out(verdicts, quiet_rows)
-    rows = [[_word(verdict), name_of(verdict), *_figures(verdict)] for verdict in shown]
+    rows = [[verdict_word(verdict), name_of(verdict), *_figures(verdict)] for verdict in shown]
     header, *lines = aligned([["verdict", "case: metric", "base", "head", "change", "interval"], *rows], name_at=1)
     notes = [f"{_reason(v)} ({v.where})" if with_series and v.where else _reason(v) for v in shown]
     yield header
@@ -129,7 +182,7 @@ def verdict_lines(
 def verdicts_table(verdicts: Sequence[Verdict], with_series: bool, room: int) -> str:
     shown, left_out = _shown_and_left_out(verdicts, _MOST_QUIET_ROWS)
     rows = [["verdict", "case", "metric", "base", "head", "change", "interval", "reason", "where"]]
-    rows += [[_word(v), title(v), v.metric or "-", *_figures(v), _reason(v), v.where] for v in shown]
+    rows += [[verdict_word(v), title(v), v.metric or "-", *_figures(v), _reason(v), v.where] for v in shown]
     header, *rows = rows if with_series else [row[:-1] for row in rows]
     table = markdown.table(header, rows, room - 100)
     return f"{table}\n\nNot shown: {tally(left_out)}." if left_out else table
@@ -152,21 +205,28 @@ def describe_change(verdict: Verdict) -> str:
     """As in `slower: time from 10 ms to 12 ms (+20.0%)`."""
     if verdict.head is None:
         return f"{verdict.verdict}: {verdict.reason}"
-    word = worsening_of(verdict) if verdict.verdict is Outcome.REGRESSED else verdict.verdict
-    text = f"{word}: {verdict.metric} from {amount(verdict.base, verdict.unit)} to {amount(verdict.head, verdict.unit)}"
+    text = "{}: {} from {} to {}".format(news_word(verdict), verdict.metric, *levels(verdict))
     return f"{text} ({percent(verdict.ratio)})" if verdict.ratio else text
+
+
+def worst_of(verdicts: Sequence[Verdict]) -> Verdict | None:
+    """The bad news that a comparison leads with."""
+    return next((v for v in in_order(verdicts) if (v.verdict.is_bad or v.looks_worse) and not v.muted), None)
 
 
 def _notes(verdicts: Sequence[Verdict]) -> Iterator[str]:
     """What stands above the table of a comparison."""
-    ordered = in_order(verdicts)
-    if ordered and (worst := ordered[0]).verdict in (Outcome.CHANGED, Outcome.REGRESSED) and not worst.muted:
+    if (worst := worst_of(verdicts)) and worst.verdict not in (Outcome.FAILED, Outcome.MISSING):
         yield f"The worst is {title(worst)}, {describe_change(worst)}"
-    yield from causes(ordered)
+    yield from causes(in_order(verdicts))
+    yield from caveats(verdicts)
+    if verdicts and verdicts[0].packages:
+        yield f"Packages that differ: {describe_packages(verdicts[0].packages)}"
+
+
+def caveats(verdicts: Sequence[Verdict]) -> Iterator[str]:
     if differing := sorted({name for verdict in verdicts for name in verdict.benchmark_differs}):
         yield f"The benchmark itself differs, so the sides may not do the same work: {listed(differing, _MOST_NAMED)}"
-    if ordered and ordered[0].packages:
-        yield f"Packages that differ: {describe_packages(ordered[0].packages)}"
 
 
 def verdicts_markdown(verdicts: Sequence[Verdict]) -> str:
@@ -192,8 +252,7 @@ def uncompared(verdicts: Sequence[Verdict]) -> list[str]:
 
 def warnings_for(verdicts: Sequence[Verdict]) -> list[str]:
     """One for each undecided case, on the first of its metrics that looks worse."""
-    looks = (Doubt.LOOKS_WORSE, Doubt.LOOKS_MUCH_WORSE)
-    firsts = {verdict.title: verdict for verdict in reversed(verdicts) if verdict.doubt in looks}
+    firsts = {verdict.title: verdict for verdict in reversed(verdicts) if verdict.looks_worse}
     worse = sorted(firsts.values(), key=lambda verdict: verdict.severity, reverse=True)
     lines = [f"undecided: {verdict.title} ({verdict.metric}) {verdict.advice}" for verdict in worse[:_MOST_NAMED]]
     if len(worse) > _MOST_NAMED:

@@ -37,12 +37,17 @@ def _variable_name(name: str) -> str:
 
 
 VariableName = Annotated[str, AfterValidator(_variable_name)]
-ScalarText = Annotated[str, BeforeValidator(lambda v: as_text(v) if isinstance(v, int | float) else v)]
+ScalarText = Annotated[
+    str,
+    BeforeValidator(
+        lambda v: as_text(v) if isinstance(v, int | float) else v, json_schema_input_type=str | float | bool
+    ),
+]
 Variables = dict[VariableName, ScalarText]
 
 
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
-    """Also takes what Windows tools save: a byte-order mark, UTF-16, CRLF."""
+    """Read a user's text file, also as Windows tools save it: with a byte-order mark, UTF-16 or CRLF."""
     try:
         with path.open("rb") as file:
             data = b"" if (size := os.fstat(file.fileno()).st_size) > most_bytes else file.read(size or most_bytes + 1)
@@ -123,7 +128,7 @@ def _keys_at(model: type[Model], location: tuple[int | str, ...]) -> list[str]:
 
 
 def repository_at(repo: str, folder: Path) -> str:
-    """A URL as it is, and a path from `folder`."""
+    """Make a repository's path absolute, starting from `folder`. A URL stays as it is."""
     is_url = ":" in repo.split("/")[0] or repo.startswith("${")
     return repo if is_url else str((folder / Path(repo).expanduser()).resolve())
 

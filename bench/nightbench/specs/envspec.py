@@ -27,6 +27,8 @@ from nightbench.specs.requirements import Requirements, parse_arguments, pins
 LOCK_FORMAT = 1
 MAX_AGE_DAYS = 7
 OLDEST_PYTHON = 9  # of 3.x
+_GitArgument = Annotated[str, Field(pattern=r"^[^-]")]  # git must not take it for an option
+_Command = Annotated[list[str], Field(min_length=1)]
 
 
 def _python_version(value: object) -> object:
@@ -40,12 +42,12 @@ def _python_version(value: object) -> object:
 
 
 class Checkout(Model):
-    """The [checkout] table, which may also stand in a suite. git must not take `repo` or `ref` for an option."""
+    """The [checkout] table, which may also stand in a suite."""
 
-    repo: Annotated[str, Field(pattern=r"^[^-]")]
-    ref: Annotated[str, Field(pattern=r"^[^-]")] = "HEAD"
+    repo: _GitArgument
+    ref: _GitArgument = "HEAD"
     submodules: bool = False
-    setup: list[Annotated[list[str], Field(min_length=1)]] = []
+    setup: list[_Command] = []
 
     @property
     def label(self) -> str:
@@ -57,20 +59,19 @@ class Checkout(Model):
 
 def _commands(value: object) -> object:
     """One command or several, each as a line or as its words."""
-    is_one = isinstance(value, str) or (isinstance(value, list) and value and all(isinstance(w, str) for w in value))
-    commands = [value] if is_one else value
-    return (
-        [shlex.split(each) if isinstance(each, str) else each for each in commands]
-        if isinstance(commands, list)
-        else value
-    )
+    if isinstance(value, str):
+        return [shlex.split(value)]
+    if not isinstance(value, list):
+        return value
+    is_one = value and all(isinstance(word, str) for word in value)
+    return [value] if is_one else [shlex.split(each) if isinstance(each, str) else each for each in value]
 
 
 class Source(Model):
     """A [source.PACKAGE] table: where the package's history is, and how a commit of it is built."""
 
-    repo: Annotated[str, Field(pattern=r"^[^-]")] | None = None
-    build: Annotated[list[Annotated[list[str], Field(min_length=1)]], BeforeValidator(_commands)] = []
+    repo: _GitArgument | None = None
+    build: Annotated[list[_Command], BeforeValidator(_commands)] = []
     submodules: bool | None = None
 
     @field_validator("build")
@@ -163,7 +164,7 @@ class EnvSpec:
 
     @property
     def entries(self) -> list[Requirements]:
-        """All that it installs, in either variant."""
+        """Every line that the spec installs, its swap's included."""
         return [entry for entry in (self.torch, *self.install, self.swap_install) if entry]
 
     @property
@@ -175,7 +176,7 @@ class EnvSpec:
         return pins(self.file.lock.packages) if self.file.lock else []
 
     def for_python(self, python: str) -> Self:
-        """Without the requirements whose markers rule them out."""
+        """The spec without the requirements whose markers rule them out for this Python."""
         install = [entry.for_python(python) for entry in self.install]
         return replace(self, torch=self.torch and self.torch.for_python(python), install=install)
 
@@ -184,7 +185,7 @@ class EnvSpec:
 
 
 def read_spec_file(name: str, root: Path) -> tuple[Path, SpecFile]:
-    """Without a look at the files that it names, which may lie on another machine."""
+    """Find and validate a spec. The files that it names are not read: they may lie on another machine."""
     path = find_named(name, "env spec", [root / "envspecs", shipped_envspecs()])
     return path, validate(SpecFile, read_toml(path, WrittenFloat), str(path))
 

@@ -104,7 +104,7 @@ def pins(versions: Mapping[str, str]) -> list[str]:
 
 
 def expand_variables(text: str) -> str:
-    """`${NAME}`, as in requirements files: the way to keep an index's password out of a spec."""
+    """Fill in `${NAME}`, as requirements files do. It keeps an index's password out of a spec."""
 
     def value(found: re.Match[str]) -> str:
         if found[1] not in os.environ:
@@ -115,7 +115,7 @@ def expand_variables(text: str) -> str:
 
 
 def parse_arguments(text: str, root: Path, where: str, own_index: bool = False) -> Requirements:
-    """With `own_index`, the index that uv would look in first becomes the `--index-url`."""
+    """Parse pip's or uv's arguments. With `own_index`, the index that uv would try first becomes `--index-url`."""
     parser = _Parser(Requirements(text, own_index=own_index), root)
     # One requirement may hold spaces and quotes that a shell would need quoted: "a >= 1; os_name == 'posix'".
     if " -" not in text and parse_requirement(text):

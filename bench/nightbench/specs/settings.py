@@ -62,12 +62,11 @@ class Machine(Model):
 
 def _machine_list(value: object) -> object:
     """A list of names or of tables, or one table with a key for each machine."""
-    if isinstance(value, dict):
-        return [
-            {"name": name, **(keys if isinstance(keys, dict) else {"runs-on": keys})} for name, keys in value.items()
-        ]
     if isinstance(value, str):
-        return _machine_list(json.loads(value) if value.lstrip().startswith(("[", "{")) else value.split())
+        value = json.loads(value) if value.lstrip().startswith(("[", "{")) else value.split()
+    if isinstance(value, dict):
+        tables = {name: keys if isinstance(keys, dict) else {"runs-on": keys} for name, keys in value.items()}
+        return [{"name": name, **keys} for name, keys in tables.items()]
     return [{"name": item} if isinstance(item, str) else item for item in value] if isinstance(value, list) else value
 
 
@@ -147,7 +146,7 @@ class Settings(_Keys):
 
     @property
     def results_as_flag(self) -> list[str]:
-        """For a command that we suggest, so that it finds these runs from another shell too."""
+        """The `--results` flag that a command we suggest needs, to find these runs from another shell too."""
         where = self.remote_results or (self.results if "results" in self.flags else None)
         return [f"--results={where}"] if where else []
 
@@ -190,7 +189,7 @@ def _mirror_name(url: str, root: Path) -> str:
 
 
 def load_settings(flags: Mapping[str, object]) -> Settings:
-    """`flags` are those that were given. The ones that are no settings are passed over."""
+    """Merge the given flags with the variables and pyproject.toml. Flags that are no settings are ignored."""
     root, flags = project_root(), {name: value for name, value in flags.items() if name in Layer.model_fields}
     layers = _layers(flags, root)
     values: dict[str, Any] = {}

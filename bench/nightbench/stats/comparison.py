@@ -4,6 +4,7 @@ The two sides of a pair run in random order, so their difference is symmetric ab
 noise or drift. A gambler who bets that differences lie above some centre therefore cannot expect to gain if it is the
 true one, and by Ville's inequality reaches 1/p times the stake with probability at most p. The interval holds the
 centres against which neither direction has won that much.
+Student's distribution is computed here, as importing SciPy takes a second.
 """
 
 import functools
@@ -209,9 +210,10 @@ def judge_pairs(differences: Sequence[float], error_rate: float, min_change: flo
     if finding.verdict is not Outcome.INCONCLUSIVE:
         return finding
     # A false `same` needs a case that did change, so more cases give it no more chances, and the rate is not split.
-    alone = from_interval(change, *interval(differences, ERROR_RATE), min_change, evidence)
-    if alone.verdict is Outcome.SAME:
-        return alone
+    if error_rate != ERROR_RATE:
+        alone = from_interval(change, *interval(differences, ERROR_RATE), min_change, evidence)
+        if alone.verdict is Outcome.SAME:
+            return alone
     if min(differences) >= math.log1p(min_change) and (bounds := large_slowdown(differences, error_rate)):
         low, high = min(bounds[0], change), max(bounds[1], change)
         return Finding(Outcome.REGRESSED, f"much worse {evidence}", change, low, high)

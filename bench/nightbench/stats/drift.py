@@ -38,9 +38,8 @@ def find_drifts(costs: Sequence[float], steps: Sequence[Shift], margin: float, f
             before = median(costs[since:start])
             if gradual:
                 over = next((i for i in range(end, len(rest)) if levels[i] - levels[low] < rise / 2), len(rest))
-                found.append(
-                    Shift(start, before, _level(costs, max(range(end, over + 1), key=levels.__getitem__)), True)
-                )
+                highest = max(range(end, over + 1), key=levels.__getitem__)
+                found.append(Shift(start, before, _level(costs, highest), True))
             elif not any(abs(step.start - start) <= _WIDTH for step in steps):
                 found.append(Shift(start, before, median(costs[start : start + LEVEL_RUNS])))
             floor = over if gradual else start
@@ -88,14 +87,8 @@ def fitted_start(costs: Sequence[float], first: int, end: int) -> tuple[int, boo
     fit = _Ramps(costs[first : end + _LOOKAHEAD])
     starts = range(1, end - first)
     of_step, step_start = max((fit.explained(start, 1), start) for start in starts)
-    of_slope = max(
-        (
-            fit.explained(start, length)
-            for start in starts
-            for length in range(fit.count - start, _SHORTEST_SLOPE - 1, -3)
-        ),
-        default=0,
-    )
+    slopes = ((start, length) for start in starts for length in range(fit.count - start, _SHORTEST_SLOPE - 1, -3))
+    of_slope = max(itertools.starmap(fit.explained, slopes), default=0)
     if of_slope - of_step <= _BETTER_FIT * noise_around(costs, end - 10) ** 2:
         return first + step_start, False
     fit = _Ramps(costs[first:end])

@@ -17,7 +17,8 @@ def exact_shifts(costs: Sequence[float], min_change: float, floor: int = 0) -> l
     found, level = [], costs[floor]
     for index in range(floor + 1, len(costs)):
         if _outcome(level, costs[index], min_change) is not Outcome.SAME:
-            found.append(Shift(index, level, level := costs[index]))
+            found.append(Shift(index, level, costs[index]))
+            level = costs[index]
         level = min(level, costs[index])
     return found
 
@@ -29,7 +30,8 @@ def judge_exact_history(
     if len(costs) == 1:
         return Judgement(Finding(Outcome.INCONCLUSIVE, "it has no earlier run"), None, costs[0])
     first_new, now, unmended = max(len(costs) - last, 1), costs[-1], list[Shift]()
-    for shift in (shifts := exact_shifts(costs, min_change, floor)):
+    shifts = exact_shifts(costs, min_change, floor)
+    for shift in shifts:
         if shift.change > 0 and (persistent or shift.start >= first_new):
             unmended.append(shift)
         unmended = [s for s in unmended if _outcome(s.before, shift.after, min_change) is Outcome.REGRESSED]

@@ -121,31 +121,30 @@ class _Judge:
         if leap and leap.change < 0:
             return self._about(leap, Outcome.IMPROVED, "better by more than its noise allows")
         if newest:
-            reason = f"it has been {_percent(newest.change)} worse for {len(self.costs) - newest.start} runs"
+            reason = f"it has been worse for {len(self.costs) - newest.start} runs"
             return Judgement(self._finding(Outcome.INCONCLUSIVE, reason, newest.change), newest.before, newest.after)
+        falls = [step for step in self.steps if step.change < 0 and step.start > self.level_start]
+        if falls and self.level - self.now > max(self.margin, self._needed()):  # until it has become the level
+            return self._about(falls[-1]._replace(after=self.now), Outcome.IMPROVED, "it has stayed better")
         return Judgement(self._quiet(), self.level, self.now)
 
     def _quiet(self) -> Finding:
         change, newest = self.now - self.level, self.new[-1] - self.level
         if change <= self.margin < newest and newest > self._needed(1):
-            reason = f"the newest run is {_percent(newest)} worse, but most of the last {len(self.new)} are not"
+            reason = f"the newest run is worse, but most of the last {len(self.new)} are not"
             return self._finding(Outcome.INCONCLUSIVE, reason, change)
         if abs(change) <= self.margin:
             return self._finding(Outcome.SAME, f"within {_percent(self.margin)}", change)
         if change < 0:
             return self._finding(Outcome.SAME, "no worse than its level", change)
-        return self._finding(
-            Outcome.INCONCLUSIVE, f"not clearly beyond the {_percent(self._needed())} that its noise allows", change
-        )
+        reason = f"not clearly beyond the {_percent(self._needed())} that its noise allows"
+        return self._finding(Outcome.INCONCLUSIVE, reason, change)
 
     def _needed(self, new_runs: int = 0) -> float:
         return sudden.threshold(self.history, new_runs or len(self.new), self.first_new - self.level_start, self.margin)
 
-    def _reach(self) -> float:
-        return 2 * error_between(self.noise, len(self.new), self.first_new - self.level_start)
-
     def _finding(self, verdict: Outcome, reason: str, change: float) -> Finding:
-        reach = self._reach()
+        reach = 2 * error_between(self.noise, len(self.new), self.first_new - self.level_start)
         return Finding(verdict, reason, change, change - reach, change + reach)
 
     def _about(self, shift: Shift, verdict: Outcome, reason: str, unmended: Sequence[Shift] = ()) -> Judgement:
@@ -173,6 +172,7 @@ class _Judge:
         return median(self.costs[-5:]) - median(self.costs[-15:-5]) > self.margin
 
     def _unmended(self, leap: Shift | None) -> list[Shift]:
+        """Every shift for the worse that still lasts, oldest first."""
         steps = self.steps
         drifts = find_drifts(self.costs, steps, self.margin, self.floor)
         if leap and not any(step.start > self.level_start and step.change * leap.change > 0 for step in steps):
@@ -180,13 +180,14 @@ class _Judge:
         drifts = [drift._replace(after=max(drift.after, self.now)) for drift in drifts if self._lasting(drift, steps)]
         if leap and leap.change > 0 and not drifts and not is_jump(self.costs, leap):
             drifts = self._young_drift()
-        steps = self._without_brief_spells(steps)
+        in_spells = {step for pair in itertools.pairwise(steps) if self._is_spell(*pair) for step in pair}
+        steps = [step for step in steps if step not in in_spells]
         drifts = [d for d in drifts if d.gradual or not any(abs(d.start - step.start) < _BRIEF for step in steps)]
         shifts = merged(self.costs, steps, drifts)
         worse = [shift for shift in shifts if shift.change > 0 and (shift is leap or self._is_borne_out(shift))]
         found = [lasting for shift in worse if (lasting := self._lasting(shift, steps))]
         found = sorted({shift.start: shift for shift in reversed(found)}.values())  # two may have relapsed together
-        if leap and leap.change > 0 and not found and not self._ends_brief_spell(leap):
+        if leap and leap.change > 0 and not found and not any(self._is_spell(step, leap) for step in self.steps):
             return [leap]
         return at_their_edges(self.costs, found, self.margin, self.floor)
 
@@ -205,21 +206,15 @@ class _Judge:
         jumps = [step.start for step in self.steps if is_jump(self.costs, step)]
         first = max([self.floor, len(self.costs) - sudden.NOISE_RUNS, *jumps])
         start, gradual = fitted_start(self.costs, first, len(self.costs))
-        return [
-            Shift(start, median(self.costs[max(first, start - sudden.LEVEL_RUNS) : start]), self.now, True)
-        ] * gradual
-
-    def _ends_brief_spell(self, up: Shift) -> bool:
-        return any(self._is_spell(step, up) for step in self.steps)
+        if not gradual:
+            return []
+        return [Shift(start, median(self.costs[max(first, start - sudden.LEVEL_RUNS) : start]), self.now, True)]
 
     def _is_spell(self, down: Shift, up: Shift) -> bool:
+        """Whether `up` only ends a brief good spell that began with `down`."""
         returns = abs(up.after - down.before) <= max(self.margin, min(3 * self.noise, up.change / 3))
         is_brief = down.change < 0 < up.change and 0 < up.start - down.start < _BRIEF
         return is_brief and returns and not sudden.has_been_falling(self.costs[: up.start], self.margin)
-
-    def _without_brief_spells(self, steps: list[Shift]) -> list[Shift]:
-        spells = [pair for pair in itertools.pairwise(steps) if self._is_spell(*pair)]
-        return [step for step in steps if not any(step in pair for pair in spells)]
 
     def _lasting(self, shift: Shift, steps: list[Shift]) -> Shift | None:
         """The shift with what is left of it, unless the series has since been back at the level before it."""

@@ -39,7 +39,7 @@ def error_between(typical: float, runs: int, other_runs: int) -> float:
 
 
 def smallest_step(costs: Sequence[float]) -> float:
-    """That would be found after these runs, once it has lasted eight."""
+    """The smallest step that would be found after these runs, once it has lasted for eight more."""
     return _ERRORS * error_between(noise_around(costs, len(costs)), _SIZES[1], min(len(costs), _SIZES[-1]))
 
 
@@ -136,9 +136,8 @@ def at_their_edges(costs: Sequence[float], shifts: Sequence[Shift], margin: floa
         typical = noise_around(costs, shift.start)
         level, plainly = shift.before + max(margin, 3 * typical), 2 * max(margin, _PLAIN * typical)
         near = range(max(shift.start - 2, (found[-1].start if found else floor) + 1), min(shift.start + 3, end))
-        edges = (
-            i for i in near if costs[i - 1] <= level and min(costs[i : i + SHORTEST_LEVEL]) > shift.before + plainly
-        )
+        worse = shift.before + plainly
+        edges = (i for i in near if costs[i - 1] <= level and min(costs[i : i + SHORTEST_LEVEL]) > worse)
         start = next(edges, shift.start) if shift.change > 0 else shift.start
         between = max(costs[start : shift.start], default=math.inf)
         if not shift.gradual and min(costs[shift.start], shift.after) > between + plainly:

@@ -37,7 +37,7 @@ def has_been_falling(costs: Sequence[float], margin: float) -> bool:
 
 
 def doubt(runs: int) -> float:
-    """Few runs may understate the noise."""
+    """The factor by which to raise a noise that few runs may understate."""
     return 1 + 10 / runs**1.5 if runs < NOISE_RUNS else 1.0
 
 
@@ -48,6 +48,7 @@ def _spikes(costs: Sequence[float], width: int) -> list[float]:
 
 
 def threshold(history: Sequence[float], new_runs: int, level_runs: int, margin: float) -> float:
+    """How far the new runs must lie from the level to count as a change."""
     kind, typical = min(new_runs, 3) - 1, noise(history)
     spikes = _spikes(history[-NOISE_RUNS:], kind + 1)
     tail = min(_TAIL_CAP, max(_TAIL_NOISES[kind] * typical, spikes[_SPIKE_RANK[kind] - 1]))

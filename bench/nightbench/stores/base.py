@@ -128,8 +128,8 @@ class HistoryStore(Store):
     """A store that `--results` can name. A file's version is a text that changes whenever the file does."""
 
     @abstractmethod
-    def survey(self, record: str, folders: Sequence[str]) -> dict[str, str | None]:
-        """The versions of each top folder's `record`, and of all files in `folders`.
+    def survey(self, folders: Sequence[str]) -> dict[str, str | None]:
+        """The versions of each top folder's run.json, and of all files in `folders`.
 
         None says that the record's folder is there, and that it would cost a request to learn more.
         """

@@ -144,10 +144,10 @@ class BranchStore(HistoryStore):
         # A thin pack would first fetch the files that it builds on.
         self._repository.git("push", "--quiet", "--no-thin", REMOTE, f"{_NEXT}:{self._ref}")
 
-    def survey(self, record: str, folders: Sequence[str]) -> dict[str, str | None]:
+    def survey(self, folders: Sequence[str]) -> dict[str, str | None]:
         with self._held(anew=True):
             parts = ((key, *key.partition("/")) for key in self._blobs)
-            return {key: self._blobs[key] for key, top, _, rest in parts if rest == record or (rest and top in folders)}
+            return {key: self._blobs[key] for key, top, _, rest in parts if rest == RECORD or (rest and top in folders)}
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
         with self._held(anew=True):

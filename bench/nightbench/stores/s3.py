@@ -1,4 +1,4 @@
-"""Any S3 endpoint as a store, with boto3's usual credentials and settings."""
+"""Any S3 endpoint as a store, with boto3's usual credentials and settings, or a role through GitHub's OIDC."""
 
 import base64
 import hashlib
@@ -13,15 +13,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import boto3
+import botocore.session
+import httpx2
 from boto3.exceptions import Boto3Error
+from botocore import credentials
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from nightbench.base.errors import BadInput, UploadFailure, failing_as
 from nightbench.base.masking import declare_secret
-from nightbench.base.retrying import retried
+from nightbench.base.retrying import is_passing_http_error, retried
 from nightbench.guard.client import Guard
-from nightbench.stores.aws_role import session_with_role
+from nightbench.model.run import RECORD
 from nightbench.stores.base import Fetched, HistoryStore, Item, State
 
 Given = TypeVar("Given")
@@ -40,6 +43,7 @@ _ADVICE = {
     "ExpiredToken": "the credentials have expired",
     "AccessDenied": "access is denied. Check the key, and the bucket's policy for this prefix",
 }
+_TOKEN_PAUSES = (1, 2, 4, 8)
 
 
 def _code(error: ClientError) -> str:
@@ -71,10 +75,13 @@ class S3Store(HistoryStore):
 
     @cached_property
     def _client(self) -> Any:
-        session = boto3.session.Session(botocore_session=session_with_role())
-        if credentials := session.get_credentials():
-            declare_secret(credentials.secret_key)
-            declare_secret(credentials.token)
+        core = botocore.session.get_session()
+        if role := os.environ.get("NIGHTBENCH_AWS_ROLE"):  # it goes before all other credentials
+            core.get_component("credential_provider").insert_before("env", _Role(role, core))
+        session = boto3.session.Session(botocore_session=core)
+        if keys := session.get_credentials():
+            declare_secret(keys.secret_key)
+            declare_secret(keys.token)
         retries: Any = {"mode": "standard"}
         if "AWS_MAX_ATTEMPTS" not in os.environ:
             retries["total_max_attempts"] = _ATTEMPTS
@@ -188,10 +195,10 @@ class S3Store(HistoryStore):
                 return None
         return found
 
-    def survey(self, record: str, folders: Sequence[str]) -> dict[str, str | None]:
+    def survey(self, folders: Sequence[str]) -> dict[str, str | None]:
         pages = self._pages("", Delimiter="/")
         tops = {self._key(top["Prefix"]) for page in pages for top in page.get("CommonPrefixes", [])}
-        records = {f"{top}/{record}" for top in tops.difference(folders)}
+        records = {f"{top}/{RECORD}" for top in tops.difference(folders)}
         if (every := self._all_files_if_few(len(tops))) is not None:
             return {key: every[key] for key in every if key in records or key.rpartition("/")[0] in folders}
         found: dict[str, str | None] = dict.fromkeys(records)
@@ -232,3 +239,42 @@ class S3Store(HistoryStore):
     def delete(self, keys: Sequence[str]) -> None:
         """One by one, as servers disagree about the checksum that deleting many in one request needs."""
         list(self._in_parallel("delete from", lambda key: self._client.delete_object(**self._at(key)), keys))
+
+
+class _Role(credentials.CredentialProvider):
+    """An IAM role that a job of GitHub Actions assumes, and assumes again whenever its hour is nearly over."""
+
+    METHOD = "github-actions"
+
+    def __init__(self, role: str, session: Any) -> None:
+        self._role = role
+        # A trust policy may ask for the name that AWS's own action gives.
+        self._fetcher = credentials.AssumeRoleWithWebIdentityCredentialFetcher(
+            session.create_client, self._identity_token, role, {"RoleSessionName": "GitHubActions"}
+        )
+
+    def load(self) -> credentials.DeferredRefreshableCredentials:
+        return credentials.DeferredRefreshableCredentials(self._assume, self.METHOD)
+
+    def _assume(self) -> dict[str, Any]:
+        try:
+            keys = self._fetcher.fetch_credentials()
+        except (ClientError, httpx2.HTTPError) as error:  # else STS's AccessDenied would pass for the bucket's
+            raise UploadFailure(f"cannot assume the role {self._role}: {error}") from error
+        declare_secret(keys["secret_key"])
+        declare_secret(keys["token"])
+        return keys
+
+    def _identity_token(self) -> str:
+        """A new one each time, as it lasts only minutes."""
+        url, bearer = (os.environ.get(f"ACTIONS_ID_TOKEN_REQUEST_{name}") for name in ("URL", "TOKEN"))
+        if not (url and bearer):
+            raise UploadFailure(f"cannot assume the role {self._role}: that takes a GitHub job with `id-token: write`")
+
+        def request() -> str:
+            headers = {"Authorization": f"Bearer {bearer}"}
+            response = httpx2.get(f"{url}&audience=sts.amazonaws.com", headers=headers, timeout=30)
+            return str(response.raise_for_status().json()["value"])
+
+        declare_secret(token := retried(request, is_passing_http_error, _TOKEN_PAUSES))
+        return token

@@ -13,45 +13,45 @@ Keywords = ParamSpec("Keywords")
 class Task(Generic[Keywords]):
     """On an instance of `Tasks`, it is a method whose keywords are the options' fields."""
 
-    def __init__(self, options: Callable[Keywords, Options], function: str) -> None:
-        """`function` is MODULE:NAME in this folder. It is imported when the task runs, which keeps listing quick."""
-        self.options, self._function = cast(type[Options], options), function
+    def __init__(self, options: Callable[Keywords, Options], module: str) -> None:
+        """`module` has a function of the task's name. It is imported when the task runs, which keeps listing quick."""
+        self.options, self._module = cast(type[Options], options), module
 
     def function(self, options: Options, call: object) -> Any:
-        return pkgutil.resolve_name(f"nightbench.tasks.{self._function}")(options, call)
+        return pkgutil.resolve_name(self._function)(options, call)
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name.replace("_", "-")
+        self.name, self._function = name.replace("_", "-"), f"nightbench.tasks.{self._module}:{name}"
 
     def __get__(self, tasks: "Tasks", owner: type) -> Callable[Keywords, Any]:
         return lambda *arguments, **keywords: tasks._perform(self, self.options(*arguments, **keywords))
 
 
 class Tasks:
-    init = Task(flags.Init, "setup:init")
-    doctor = Task(flags.Doctor, "setup:doctor")
-    schema = Task(flags.Schema, "setup:schema")
-    bench = Task(flags.Bench, "bench:bench")
-    download = Task(flags.Download, "checkpoints:download")
-    convert = Task(flags.Convert, "checkpoints:convert")
-    tune_gpu = Task(flags.TuneGpu, "machine:tune_gpu")
-    reset_gpu = Task(flags.ResetGpu, "machine:reset_gpu")
-    upload = Task(flags.Upload, "history:upload")
-    compare = Task(flags.Compare, "comparisons:compare")
-    check = Task(flags.Check, "check:check")
-    bisect = Task(flags.Bisect, "comparisons:bisect")
-    report = Task(flags.Report, "report:report")
-    ingest = Task(flags.Ingest, "history:ingest")
-    matrix = Task(flags.Matrix, "cells:matrix")
-    submit = Task(flags.Submit, "cells:submit")
-    merge = Task(flags.Merge, "cells:merge")
-    explain = Task(flags.Explain, "comparisons:explain")
-    triage = Task(flags.Triage, "triage:triage")
-    runs = Task(flags.Runs, "history:runs")
-    exclude = Task(flags.Exclude, "history:exclude")
-    prune = Task(flags.Prune, "history:prune")
-    selftest = Task(flags.Selftest, "setup:selftest")
-    cleanup = Task(flags.Cleanup, "machine:cleanup")
+    init = Task(flags.Init, "setup")
+    doctor = Task(flags.Doctor, "setup")
+    schema = Task(flags.Schema, "setup")
+    bench = Task(flags.Bench, "bench")
+    download = Task(flags.Download, "checkpoints")
+    convert = Task(flags.Convert, "checkpoints")
+    tune_gpu = Task(flags.TuneGpu, "machine")
+    reset_gpu = Task(flags.ResetGpu, "machine")
+    upload = Task(flags.Upload, "history")
+    compare = Task(flags.Compare, "comparisons")
+    check = Task(flags.Check, "check")
+    bisect = Task(flags.Bisect, "comparisons")
+    report = Task(flags.Report, "report")
+    ingest = Task(flags.Ingest, "history")
+    matrix = Task(flags.Matrix, "cells")
+    submit = Task(flags.Submit, "cells")
+    merge = Task(flags.Merge, "cells")
+    explain = Task(flags.Explain, "comparisons")
+    triage = Task(flags.Triage, "triage")
+    runs = Task(flags.Runs, "history")
+    exclude = Task(flags.Exclude, "history")
+    prune = Task(flags.Prune, "history")
+    selftest = Task(flags.Selftest, "setup")
+    cleanup = Task(flags.Cleanup, "machine")
 
     def _perform(self, task: Task[...], options: Options) -> Any:
         raise NotImplementedError

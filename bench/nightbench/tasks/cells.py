@@ -5,9 +5,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from nightbench.base.errors import RunFailure
-from nightbench.ci import merge as merging
-from nightbench.ci.cells import MOST_CELLS, Cell, chosen_machines, list_cells, read_cells
-from nightbench.ci.merge import CellStatus, conclude
+from nightbench.ci import cells as ci
 from nightbench.ci.slurm import REMEMBERED, Resources, Submission, run_locally, run_on_slurm
 from nightbench.envs.nightlies import parse_day
 from nightbench.measure.upload import checked_destinations, history_destinations
@@ -17,15 +15,15 @@ from nightbench.tasks.chain import Call
 from nightbench.tasks.flags import Machines, Matrix, Merge, Submit
 
 
-def chosen_cells(options: Machines, settings: Settings) -> list[Cell]:
-    machines = chosen_machines(options.machine, settings)
-    return list_cells(options.env, options.suite, options.set, options.shards or 1, machines, settings.root)
+def _chosen_cells(options: Machines, settings: Settings) -> list[ci.Cell]:
+    machines = ci.chosen_machines(options.machine, settings)
+    return ci.list_cells(options.env, options.suite, options.set, options.shards or 1, machines, settings.root)
 
 
 def matrix(options: Matrix, call: Call) -> object:
-    console, cells = call.runtime.console, chosen_cells(options, call.runtime.settings)
-    if len(cells) > MOST_CELLS:
-        console.warn(f"the matrix has {len(cells)} cells, and GitHub Actions takes {MOST_CELLS}")
+    console, cells = call.runtime.console, _chosen_cells(options, call.runtime.settings)
+    if len(cells) > ci.MOST_CELLS:
+        console.warn(f"the matrix has {len(cells)} cells, and GitHub Actions takes {ci.MOST_CELLS}")
     rows = [[cell.name, cell.env, cell.suite, cell.machine, cell.shard] for cell in cells]
     console.table(["cell", "env", "suite", "machine", "shard"], rows)
     return {"include": [cell.model_dump(by_alias=True) for cell in cells]}
@@ -34,24 +32,24 @@ def matrix(options: Matrix, call: Call) -> object:
 def merge(options: Merge, call: Call) -> object:
     runtime, cells = call.runtime, []
     if options.matrix:
-        cells = read_cells(options.matrix)
+        cells = ci.read_cells(options.matrix)
     elif options.env or options.suite or options.machine or options.shards:
-        cells = chosen_cells(options, runtime.settings)
+        cells = _chosen_cells(options, runtime.settings)
     folders = [Path(name).expanduser() for name in options.path]
     for folder in (folder for folder in folders if not folder.is_dir()):
         runtime.console.warn(f"there is no folder {folder}")
     destinations = history_destinations(runtime)
-    found = merging.find_runs(folders, runtime)
+    found = ci.find_runs(folders, runtime)
     runs = list({run.id: run for run in found.values()}.values())
     if not runs and not cells:
         raise RunFailure(f"there are no runs in {', '.join(options.path)}")
-    outcomes = [merging.outcome_of(c.name, list(filter(c.made, runs))) for c in cells or merging.cells_in(runs)]
+    outcomes = [ci.outcome_of(c.name, list(filter(c.made, runs))) for c in cells or ci.cells_in(runs)]
     if options.plan:
         states = [f"{outcome.cell}: {outcome.status}" for outcome in outcomes]
         return call.show_plan({f"copy to {runtime.settings.results}": list(map(str, found)), "cells": states})
-    call.chain.made = merging.copy_runs(found, runtime)
+    call.chain.made = ci.copy_runs(found, runtime)
     runtime.console.line(f"{len(runs)} runs are in {runtime.settings.results}")
-    return merging.conclude(outcomes, call.chain.made, destinations, runtime)
+    return ci.conclude(outcomes, call.chain.made, destinations, runtime)
 
 
 def submit(options: Submit, call: Call) -> object:
@@ -59,7 +57,7 @@ def submit(options: Submit, call: Call) -> object:
     if options.resume:
         submission = Submission.load(settings.results, options.resume)
     else:
-        cells = list_cells(options.env, options.suite, options.set, options.shards or 1, {"": None}, settings.root)
+        cells = ci.list_cells(options.env, options.suite, options.set, options.shards or 1, {"": None}, settings.root)
         submission = Submission.new(settings.results, cells)
         submission.cells = submission.cells_named(options.cell) or cells
     submission.flags |= {name: value for name, value in options.given().items() if name in REMEMBERED}
@@ -70,7 +68,7 @@ def submit(options: Submit, call: Call) -> object:
     if not options.plan:
         resources.check_executor()
         submission.collect({}, runtime)
-    chosen = named or [cell for cell in submission.cells if submission.outcome(cell).status is not CellStatus.OK]
+    chosen = named or [cell for cell in submission.cells if submission.outcome(cell).status is not ci.CellStatus.OK]
     commands = {cell.name: submission.arguments_of(cell) for cell in chosen}
     if options.plan:
         asked = f"{resources.executor}, each for {resources.minutes} minutes with {resources.gpus_per_cell} GPUs"
@@ -85,4 +83,4 @@ def submit(options: Submit, call: Call) -> object:
     outcomes = list(map(submission.outcome, submission.cells))
     call.chain.made = made = [settings.results / run for outcome in outcomes for run in outcome.runs]
     again = shlex.join(["submit", "--resume", submission.folder.name, *settings.results_as_flag])
-    return conclude(outcomes, made, destinations, runtime, f". Submit them again with `{again}`")
+    return ci.conclude(outcomes, made, destinations, runtime, f". Submit them again with `{again}`")

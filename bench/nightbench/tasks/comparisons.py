@@ -17,6 +17,7 @@ from nightbench.investigate.comparing import Comparison
 from nightbench.investigate.confirming import with_trails
 from nightbench.investigate.explaining import explain_runs, with_cause
 from nightbench.investigate.filing import write_page, write_report
+from nightbench.investigate.past_comparisons import keep_bisection
 from nightbench.judge.causes.traces import explain_traces
 from nightbench.measure.preview import preview_chain
 from nightbench.measure.request import Request, Stored
@@ -207,5 +208,6 @@ def bisect(options: Bisect, call: Call) -> object:
         runtime.console.say(f"going on from {path}, with {len(progress.marks)} candidates known")
     found = search.Search(between, trials.Tracer(progress, save, runtime, math.inf), asked=request).run()
     runtime.console.line("\n".join(["", *describe_bisection(found, runtime.settings.results_as_flag)]))
+    keep_bisection(found, runtime)
     path.unlink()
     return found.as_json()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nightbench.base.errors import Regression, RunFailure
 from nightbench.base.words import listed
 from nightbench.model.run import Run, RunStatus
-from nightbench.model.verdict import Doubt, Outcome, Verdict
+from nightbench.model.verdict import Doubt, Outcome, Verdict, on_figures
 
 _MOST_NAMED = 5
 
@@ -22,7 +22,7 @@ def raise_for_failed_cases(runs: list[Run]) -> None:
 
 def raise_if_nothing_compared(verdicts: list[Verdict]) -> None:
     """Equal outputs make up for no timing that was asked for."""
-    asked = [verdict for verdict in verdicts if not verdict.is_of_output] or verdicts
+    asked = on_figures(verdicts)
     if not any(verdict.has_compared and verdict.verdict is not Outcome.MISSING for verdict in asked):
         reasons = listed({v.reason: f"{v.title}: {v.reason}" for v in asked}.values(), 3, "; ")
         hint = ""

@@ -16,7 +16,6 @@ from nightbench.base.errors import BadInput, suggest
 from nightbench.tasks.options import Commas, Count, Options, Repeated, Switch, SwitchOrId, Value
 
 if TYPE_CHECKING:
-    from nightbench.checkpoints.source import Source
     from nightbench.investigate.checking import Check as CheckResult
     from nightbench.measure.request import Request
     from nightbench.specs.settings import Settings
@@ -209,12 +208,9 @@ class Cleanup(Options):
 
 
 def is_trace(word: str | None) -> bool:
-    return bool(
-        word
-        and word.lower().endswith((".json", ".gz"))
-        and Path(word).name != "run.json"
-        and not word.startswith("git:")
-    )
+    if not word or word.startswith("git:") or Path(word).name == "run.json":
+        return False
+    return word.lower().endswith((".json", ".gz"))
 
 
 class TwoSides(Measuring, Sources, Metrics, MinChange):
@@ -266,12 +262,6 @@ class Download(Offline):
 
     model: Value = Value("A Hub id or a folder (default: HuggingFaceTB/SmolLM2-135M-Instruct).")
     revision: Value = Value("A branch, tag or commit on the Hub.")
-
-    def source(self, settings: Settings) -> Source:
-        from nightbench.checkpoints.ref import DEFAULT_MODEL, ModelRef
-        from nightbench.checkpoints.source import locate
-
-        return locate(ModelRef.parse(self.model or DEFAULT_MODEL, self.revision, Path.cwd()), settings, may_update=True)
 
 
 class Convert(Download):

@@ -83,14 +83,15 @@ def _list(runs: list[RunInfo], excluded: dict[str, str], lacking: Collection[str
         note = f"excluded: {excluded[run.id]}" if run.id in excluded else note
         return [run.id, run.status, run.env, run.hardware, commit, cases, " ".join(note.split())]
 
+    def facts(run: RunInfo) -> dict[str, object]:
+        contents = {"group": run.group, "suites": run.suites, "cases": run.cases}
+        return {**run_facts(run), **contents, "excluded": excluded.get(run.id)}
+
     if runs:
         runtime.console.table(["run", "status", "env", "hardware", "commit", "cases", "note"], list(map(row, runs)))
     else:
         runtime.console.line("No run matches --where.")
-    listed = ({"group": run.group, "suites": run.suites, "cases": run.cases} for run in runs)
-    return {
-        "runs": [run_facts(r) | more | {"excluded": excluded.get(r.id)} for r, more in zip(runs, listed, strict=True)]
-    }
+    return {"runs": list(map(facts, runs))}
 
 
 def _write(folders: list[Path], where: Where, excluded: dict[str, str], out: Path, runtime: Runtime) -> int:

@@ -11,9 +11,11 @@ from nightbench.investigate.checking import LEFT_OUT, add_causes
 from nightbench.investigate.past_comparisons import Sides, describe_comparisons, find_comparisons
 from nightbench.judge.incidents import hold_back_dismissed
 from nightbench.judge.night import Night, Rules
+from nightbench.judge.where import Where
 from nightbench.model.series import Histories
 from nightbench.report.incidents import check_markdown
 from nightbench.report.page.document import render_page
+from nightbench.report.values import has_run
 from nightbench.tasks.chain import Call
 from nightbench.tasks.flags import Report
 
@@ -28,7 +30,7 @@ def report(options: Report, call: Call) -> object:
     except NoRuns:
         if not comparisons:
             raise
-        night = Night(Histories([], []), Rules(0, runtime.settings.min_change), None)
+        night = Night(Histories([], []), Rules(0, runtime.settings.min_change, where=Where(options.where)), None)
     out = Path(options.out or "report.html").expanduser().absolute() if options.out or kind == "html" else None
     if options.plan:
         return call.show_plan({"report": [f"write {len(night.checks)} verdicts as {kind} to {out or 'the terminal'}"]})
@@ -49,4 +51,5 @@ def _text(kind: str, night: Night, comparisons: list[Sides], runtime: Runtime) -
         return mask(check_markdown(night))
     bisections = filter(None, (incident.findings.bisection for incident in night.shown))
     cited = {bisection.explanation.head for bisection in bisections if bisection.explanation}
+    comparisons = [sides for sides in comparisons if has_run(night.rules.where, sides[1])]
     return render_page(night, describe_comparisons(comparisons, cited, runtime), runtime)

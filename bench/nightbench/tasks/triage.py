@@ -41,7 +41,7 @@ def triage(options: Triage, call: Call) -> object:
     work.run()
     hold_back_dismissed(night)
     show_triage(night, runtime.settings.results_as_flag, runtime.console)
-    show_pairs(watch.measured, watch.not_judged, runtime.console)
+    show_pairs(night, watch.measured, watch.not_judged, runtime.console)
     if options.format == "markdown":
         runtime.console.text_document(check_markdown(night))
     with carrying(triage_document(night, watch.measured, watch.not_judged) | {"notified": announcer.sent}) as document:

@@ -1,6 +1,7 @@
-"""Makes torch and Triton believe in a GPU that is not there. Tensors on it hold no values, and no kernel runs.
+"""Makes torch, Triton and inductor believe in an absent GPU. Its tensors hold no values, and no kernel runs.
 
-This changes both for good, so it needs a process of its own.
+This changes them for good, so it needs a process of its own.
+Triton's driver is replaced and its compiler is not, so a launch is specialised and checked as on a card.
 """
 
 from __future__ import annotations
@@ -9,21 +10,30 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch._subclasses import fake_tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 
-from .absent_autograd import pretend_in_autograd
 from .kernel_code import resources
 from .protocol import Problem
 
 _REGISTERS, _MOST_THREADS, _WARP = 65536, 1024, 32
 _LONGEST_GRID, _CUDA = 65535, "13.0"  # in its second and third dimension; what a CPU build of torch then claims
 _custom_operators: dict[str, Callable[..., Any]] = {}
+# These time kernels, keep what a timing chose, or load a kernel without Triton.
+_INDUCTOR_OFF = (
+    *("shape_padding", "benchmark_epilogue_fusion", "benchmark_fusion", "coordinate_descent_tuning"),
+    *("fx_graph_cache", "autotune_local_cache", "use_static_cuda_launcher", "use_static_triton_launcher"),
+    *("joint_graph_constant_folding", "size_asserts", "alignment_asserts"),
+)
+Gradients = dict[int, torch.Tensor]  # of one node, by the number of its output
 
 
 def properties_of(card: dict[str, Any]) -> SimpleNamespace:
@@ -93,7 +103,7 @@ def pretend_in_torch(card: SimpleNamespace) -> contextlib.AbstractContextManager
         setattr(torch.cuda, name, _Stream)
     _guard_the_device()
     _note_custom_operators()
-    pretend_in_autograd()
+    _pretend_in_autograd()
     for owner, name, value in (
         (torch, "Generator", _Generator),
         (torch.version, "cuda", torch.version.cuda or _CUDA),
@@ -203,3 +213,138 @@ def pretend_in_triton(card: SimpleNamespace, on_launch: Callable[[Any], None]) -
     driver.launcher_cls = lambda source, metadata: functools.partial(launch, metadata)
     compiler.CompiledKernel.__init__, nvidia.CudaDriver.is_active = remember, staticmethod(_answering(True))
     triton.runtime.driver.set_active(driver)
+
+
+def pretend_in_inductor(on_launch: Callable[[Any], None]) -> None:
+    """Once it is first used, as it is slow to import and may not fit this Triton. `on_launch` gets its autotuner."""
+    wrapper: Any = torch._TorchCompileInductorWrapper
+    usual, prepare = wrapper.__call__, functools.cache(lambda: _prepare_inductor(on_launch))
+
+    def compile_graph(self: Any, graph: Any, inputs: list[Any], **options: Any) -> Any:
+        prepare()
+        left_out = (*_INDUCTOR_OFF, "triton.cudagraphs")
+        self.config = {key: value for key, value in self.config.items() if key not in left_out}
+        tracing: Any = torch._guards.TracingContext.get().fake_mode  # torch 2.10 passes our own fake tensors on
+        are_ours = [getattr(each, "fake_mode", tracing) is not tracing for each in inputs]
+        return usual(self, graph, [tracing.from_tensor(x) if own else x for x, own in zip(inputs, are_ours)], **options)
+
+    wrapper.__call__ = compile_graph
+
+
+def _prepare_inductor(on_launch: Callable[[Any], None]) -> None:
+    config: Any = import_module("torch._inductor.config")
+    for name in filter(functools.partial(hasattr, config), _INDUCTOR_OFF):
+        setattr(config, name, False)
+    config.compile_threads, config.triton.cudagraphs = 1, False
+    import_module("torch._functorch.config").enable_autograd_cache = False  # type: ignore[attr-defined]
+    guards: Any = torch._C._dynamo.guards
+    guards._empty_strided_cuda = lambda size, strides, dtype: torch.empty_strided(
+        size, strides, dtype=dtype, device="cuda"
+    )
+    guards._reinterpret_tensor = lambda x, size, strides, offset=0: x.as_strided(
+        size, strides, x.storage_offset() + offset
+    )
+    guards.copy_if_misaligned = lambda x: x
+    tuner = import_module("torch._inductor.runtime.triton_heuristics").CachingAutotuner
+    tuner.precompile, tuner.run = lambda *_, **__: None, lambda self, *_, **__: on_launch(self)
+    selection = import_module("torch._inductor.select_algorithm")
+    usual = selection.AlgorithmSelectorCache.__call__
+
+    def first_of_triton(self: Any, name: str, choices: list[Any], *arguments: Any, **options: Any) -> Any:
+        """Of the ways to do a product. Choosing the fastest would take a card."""
+        of_triton = [choice for choice in choices if isinstance(choice, selection.TritonTemplateCaller)]
+        return usual(self, name, (of_triton or choices)[:1], *arguments, **options)
+
+    selection.AlgorithmSelectorCache.__call__ = first_of_triton
+
+
+def _pretend_in_autograd() -> None:
+    """torch's own engine would ask the card for its streams."""
+    variable: Any = torch.autograd.Variable
+    variable._execution_engine = AutogradEngine(variable._execution_engine)
+    # Outside torch's own engine this says that the graph is kept, which compiled code refuses.
+    setattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: False)  # noqa: B010
+    for name in ("register_hook", "register_post_accumulate_grad_hook"):
+        setattr(torch.Tensor, name, _refuse_hook)
+
+
+def _refuse_hook(*_: Any) -> None:
+    raise Problem("a tensor's hook would not run without a GPU, so its kernels would be missed")
+
+
+class AutogradEngine:
+    """Calls autograd's nodes in the order in which torch's engine does: the newest first. It runs no hooks."""
+
+    def __init__(self, usual: Any) -> None:
+        self._usual = usual
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._usual, name)
+
+    def run_backward(
+        self,
+        outputs: Sequence[Any],
+        gradients: Sequence[Any],
+        keep_graph: bool,
+        create_graph: bool,
+        inputs: Sequence[Any],
+        *unused: Any,
+        accumulate_grad: bool = False,
+        **unused_options: Any,
+    ) -> Any:
+        waiting: dict[Any, Gradients] = defaultdict(dict)
+        roots, wanted = list(map(_edge, outputs)), list(map(_edge, inputs))
+        nodes = _oldest_first([edge[0] for edge in roots])
+        leading = {edge[0] for edge in wanted} or set(nodes)  # to a gradient that is asked for
+        to_call = []
+        for node in nodes:
+            if any(earlier in leading for earlier, _ in node.next_functions):
+                leading.add(node)
+                to_call.append(node)
+        with torch.set_grad_enabled(create_graph):
+            for (node, place, *_), gradient in zip(roots, gradients):
+                _send_gradient(gradient, node, place, waiting[node])
+            for node in filter(waiting.get, reversed(to_call)):
+                for gradient, (earlier, place) in _call_node(node, waiting[node]):
+                    if earlier in leading and gradient is not None:
+                        _send_gradient(gradient, earlier, place, waiting[earlier])
+            for node in filter(waiting.get, nodes if accumulate_grad else ()):
+                if (leaf := getattr(node, "variable", None)) is not None:
+                    leaf.grad = waiting[node][0] if leaf.grad is None else leaf.grad + waiting[node][0]
+        return tuple(waiting[node].get(place) for node, place, *_ in wanted)
+
+
+def _oldest_first(roots: list[Any]) -> list[Any]:
+    """All nodes behind these. Those of leaves are numbered after all others, but belong first."""
+    nodes, found = list(dict.fromkeys(roots)), set(roots)
+    for node in nodes:
+        new = dict.fromkeys(earlier for earlier, _ in node.next_functions if earlier and earlier not in found)
+        nodes.extend(new)
+        found.update(new)
+    return sorted(nodes, key=lambda node: -1 if hasattr(node, "variable") else node._sequence_nr())
+
+
+def _edge(value: Any) -> Any:
+    return get_gradient_edge(value) if isinstance(value, torch.Tensor) else value
+
+
+def _send_gradient(gradient: torch.Tensor, node: Any, place: int, own: Gradients) -> None:
+    wanted = node._input_metadata[place]
+    gradient = gradient.sum_to_size(wanted.shape).to(wanted.dtype)
+    own[place] = own[place] + gradient if place in own else gradient
+
+
+def _call_node(node: Any, own: Gradients) -> Any:
+    """Each gradient that it gives, with the edge that leads on."""
+    gradients = [own.get(place) for place in range(len(node._input_metadata))]
+    if not isinstance(node, BackwardCFunction):
+        found = node(*gradients)
+        return zip(found if isinstance(found, tuple) else [found], node.next_functions)
+    custom: Any = node
+    device = next(iter(own.values())).device
+    for place, wanted in enumerate(custom._input_metadata):
+        if gradients[place] is None and getattr(custom, "_materialize_non_diff_grads", True):
+            gradients[place] = torch.zeros(wanted.shape, dtype=wanted.dtype, device=device)
+    found = custom.apply(*gradients)
+    needed = zip(found if isinstance(found, (tuple, list)) else [found], custom.needs_input_grad)
+    return zip((each for each, is_needed in needed if is_needed), (edge for edge in custom.next_functions if edge[0]))

@@ -109,24 +109,20 @@ def _time_in_turns(
     if not number:
         return harness.sample_in_turns(lambda calls: timer.timeit(calls) / calls, _SECONDS, details), 1
     if warm_up and not benchmark.repeat:
-        return harness.sample_in_turns(
-            lambda n: sum(timer.timeit(number) for _ in range(n)) / n, _SECONDS, details
-        ), number
+        samples = harness.sample_in_turns(lambda n: sum(timer.timeit(number) for _ in range(n)) / n, _SECONDS, details)
+        return samples, number
     # It says how often it may be called, so asv's own loop does that, and the turns come between its samples.
     deadline = time.perf_counter() + warm_up
     while time.perf_counter() < deadline:
         timer.timeit(number)
-    turns = harness.turns_for_fixed_calls()
 
     def timeit(number: int) -> float:
         seconds: float = timer.timeit(number)
-        if turns:
-            turns.add(seconds)
+        after_sample(seconds)
         return seconds
 
-    found = theirs(types.SimpleNamespace(timeit=timeit), *counts, **limits | {"warmup_time": 0})
-    details.update(turns.details() if turns else {})
-    return found
+    with harness.turns_for_fixed_calls(details) as after_sample:
+        return theirs(types.SimpleNamespace(timeit=timeit), *counts, **limits | {"warmup_time": 0})
 
 
 def _fill_cache(benchmark: Any) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import pickle
 import signal
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -18,13 +18,13 @@ from . import sampling
 from .benchmark import Benchmark
 from .checking import copied_leaves
 from .protocol import Problem
-from .timers import Reading, Watched
+from .timers import Reading, Timer, reader_of
 
 _WAKING_SECONDS, _ELEMENTS_PER_THREAD = 0.005, 1 << 15  # torch gives a thread no fewer
 SetUp = Callable[[ExitStack], Benchmark]
 
 
-class Baseline(Watched):
+class Baseline:
     """Its timer. Make it before any of the user's code runs, and before the GPU is touched, because it forks.
 
     One of the two processes is always stopped, as its idle threads would spin on the other's cores.
@@ -58,15 +58,10 @@ class Baseline(Watched):
     def __call__(self, calls: int) -> float:
         return float(self._ask("time", calls))
 
-    @contextmanager
-    def reader(self) -> Iterator[Callable[[int], Reading]]:
-
-        def read(calls: int) -> Reading:
-            reading = Reading(*self._ask("read", calls))
-            _wake_the_threads()  # for the case's own sample, which comes next
-            return reading
-
-        yield read
+    def read(self, calls: int) -> Reading:
+        reading = Reading(*self._ask("read", calls))
+        _wake_the_threads()  # for the case's own sample, which comes next
+        return reading
 
     def close(self) -> None:
         """Returns when it is torn down."""
@@ -103,7 +98,7 @@ class _Server:
         self._set_up, self._connection, self._case, self._stack = set_up, connection, case, ExitStack()
         self._read: Callable[[int], Reading] | None = None
         self._benchmark: Benchmark | None = None
-        self._timer: Watched
+        self._timer: Timer
 
     def serve(self) -> None:
         self._connection.send(os.getpid())
@@ -122,7 +117,8 @@ class _Server:
     def output(self) -> list[Any]:
         self._benchmark = benchmark = self._benchmark or self._set_up(self._stack)
         leaves = copied_leaves(benchmark.call(keeps_all=True)[0])
-        self._timer = self._timer if self._read else Watched(benchmark.timer())
+        if not self._read:
+            self._timer = benchmark.timer()
         return leaves
 
     def time(self, calls: int) -> float:
@@ -131,6 +127,6 @@ class _Server:
     def read(self, calls: int) -> tuple[Any, ...]:
         if not self._read:
             sampling.calm_the_collector()
-            self._read = self._stack.enter_context(self._timer.reader())
+            self._read = self._stack.enter_context(reader_of(self._timer))
         _wake_the_threads()
         return tuple(self._read(calls))

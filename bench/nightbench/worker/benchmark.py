@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import compiling, lazy, timing
-from .checking import copied
 from .protocol import Problem, Skip
 from .timers import Timer, kernel_timer
 from .timing import Work
@@ -60,13 +60,16 @@ class Benchmark:
     def _call(self, key: str) -> Any:
         return lazy.finished(self.given[key]())
 
+    def restore(self) -> None:
+        """Calls the user's `reset`, if there is one."""
+        result = self.given["reset"]() if "reset" in self.given else None
+        if hasattr(result, "__await__") or lazy.has_not_run(result):
+            lazy.finished(result)  # any other iterator may be the fresh input, which is not ours to use up
+
     @property
     def reset(self) -> Work | None:
-        def reset() -> None:
-            if hasattr(result := self.given["reset"](), "__await__") or lazy.has_not_run(result):
-                lazy.finished(result)  # any other iterator may be the fresh input, which is not ours to use up
-
-        return reset if "reset" in self.given else None
+        """For the timers, which make their calls back to back if there is none."""
+        return self.restore if "reset" in self.given else None
 
     @property
     def work(self) -> Work:
@@ -85,8 +88,7 @@ class Benchmark:
             self._is_lazy = lazy.is_lazy(output := self.given["run"]())
             return lazy.finished(output, keep)
 
-        if reset := self.reset:
-            reset()
+        self.restore()
         before = compiling.seconds()
         output, seconds = timing.timed(run, self._device)
         self.compiled_in_last_call = compiling.seconds() - before
@@ -97,14 +99,14 @@ class Benchmark:
         return output, seconds
 
     def once(self) -> None:
-        if reset := self.reset:
-            reset()
+        self.restore()
         self.work()
 
     def expected(self) -> Any:
-        if callable(self.reference) and (reset := self.reset):
-            reset()
-        return lazy.finished(self.reference(), _Copies(math.inf)) if callable(self.reference) else self.reference
+        if not callable(self.reference):
+            return self.reference
+        self.restore()
+        return lazy.finished(self.reference(), _Copies(math.inf))
 
     def own_metrics(self) -> dict[str, float]:
         found = self._call("metrics") if "metrics" in self.given else {}
@@ -128,8 +130,9 @@ class _Copies:
         if self._room <= 0:
             return []
         self._room -= sum(max(getattr(value, "nbytes", 0), sys.getsizeof(value)) for value in _values(item))
-        has_tensors = any(isinstance(value, Tensor) for value in _values(item))
-        return [copied(item) if has_tensors else item]
+        if any(isinstance(value, Tensor) for value in _values(item)):
+            item = torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), item)
+        return [item]
 
 
 def _values(output: object, depth: int = 8) -> Iterator[object]:

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from .protocol import Problem, Skip
+from .protocol import Problem, Skip, flags
 from .timing import metric
 
 GRAPH_MODES = ("reduce-overhead", "max-autotune")  # those of torch.compile that ask for CUDA graphs
@@ -120,15 +120,14 @@ def metrics(first_seconds: float, details: dict[str, Any], in_first_call: float 
     return {**found, "tracing time": metric("s", "lower", [phases["tracing"]])} if phases["tracing"] else found
 
 
-def cuda_graph_flags(details: dict[str, Any], were_asked_for: bool) -> dict[str, str]:
+def note_cuda_graphs(details: dict[str, Any], were_asked_for: bool) -> None:
     """Flags a case that inductor ran without the CUDA graphs that it asked for. Adds the counts to `details`."""
     counted = torch._dynamo.utils.counters["inductor"]
     skips, partitions = counted["cudagraph_skips"], counted["cudagraph_partitions"]  # 0 for a graph that is whole
     details.update(cuda_graph_skips=skips, cuda_graph_partitions=partitions)
-    if not (were_asked_for and (skips or partitions)):
-        return {}
-    loss = f"ran {skips} of its graphs without them" if skips else f"split its graphs into {partitions} parts"
-    return {"no-cuda-graphs": f"the case asked for CUDA graphs, and inductor {loss}. The case's log says why"}
+    if were_asked_for and (skips or partitions):
+        loss = f"ran {skips} of its graphs without them" if skips else f"split its graphs into {partitions} parts"
+        flags["no-cuda-graphs"] = f"the case asked for CUDA graphs, and inductor {loss}. The case's log says why"
 
 
 def eager_flags() -> dict[str, str]:

@@ -123,8 +123,8 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
         "accuracy": metric("dB", None, [agreement]),
     }
     details.update(sampled)
-    flags = compiling.cuda_graph_flags(details, device == "cuda" and params["compile_mode"] in compiling.GRAPH_MODES)
+    compiling.note_cuda_graphs(details, device == "cuda" and params["compile_mode"] in compiling.GRAPH_MODES)
     evidence.record(compiled, device, memory=memory.lines)
     if params["profile"]:
         evidence.save_trace(compiled, device)
-    return {"metrics": metrics | memory.metrics("GB"), "details": details, "flags": flags, "output": seen.as_json()}
+    return {"metrics": metrics | memory.metrics("GB"), "details": details, "output": seen.as_json()}

@@ -11,7 +11,7 @@ import re
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module, metadata
 from typing import Any
@@ -98,31 +98,26 @@ def probe(device: str) -> dict[str, Any]:
     ones = torch.ones(8, 8, device=device)
     if (total := (ones @ ones).sum().item()) != 8**3:
         raise Problem(f"a matrix product on {device} gave {total} instead of {8**3}")
+    gpu: Any = None if device == "cpu" else getattr(torch, device)
     return {
         "version": str(torch.__version__),
         "git_version": torch.version.git_version,
         "cuda": torch.version.cuda,
         "file": torch.__file__,
         "device": device,
-        "device_name": None if device == "cpu" else getattr(torch, device).get_device_name(),
-        "device_id": None if device == "cpu" else _card_id(getattr(torch, device)),
+        "device_name": gpu and gpu.get_device_name(),
+        "device_id": gpu and _if_known(lambda: gpu.get_device_properties(0).uuid),
         "capability": list(torch.cuda.get_device_capability()) if device == "cuda" else None,
         "threads": torch.get_num_threads(),
-        "cpu_capability": _cpu_capability(torch),
+        # The instructions that torch's kernels use. One CPU name comes with and without AVX-512.
+        "cpu_capability": _if_known(lambda: torch.backends.cpu.get_cpu_capability()),
     }
 
 
-def _card_id(module: Any) -> str | None:
-    """Old versions of torch know none."""
+def _if_known(read: Callable[[], object]) -> str | None:
+    """Old versions of torch lack it."""
     with suppress(AttributeError):
-        return str(module.get_device_properties(0).uuid)
-    return None
-
-
-def _cpu_capability(torch: Any) -> str | None:
-    """The instructions that torch's kernels use. One CPU name comes with and without AVX-512."""
-    with suppress(AttributeError):
-        return str(torch.backends.cpu.get_cpu_capability())
+        return str(read())
     return None
 
 

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 import json
 import operator
 import os
+import platform
 import re
+import resource
 import sys
+import sysconfig
 import tempfile
 import time
 import timeit
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import builds, compiling, environment, kernel_code, timing, traces
+from . import compiling, environment, kernel_code, timing, traces
 from .calls import Calls, Tracer
-from .heap import Heap
-from .stacks import Sampler
+from .places import PACKAGE
 from .symbols import Perf, Sample
 from .timing import Work
 
@@ -42,6 +46,13 @@ _SYMBOLS = "native symbols"
 _CPU_FLAGS = ["mkldnn.enabled", "mkldnn.matmul.fp32_precision"]
 _GPU_FLAGS = ["cuda.matmul.allow_tf32", "cuda.matmul.fp32_precision"]
 _GPU_FLAGS += ["cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32"]
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of mallopt
+_LARGEST_BLOCK = 32 << 20  # glibc maps a larger one anew each time, whatever it is told
+_FEW_FAULTS, _TIMES_AS_MANY, _MOST_BYTES_TOUCHED = 16, 4, 64 << 20
+_LIBRARY = re.compile(r"(Math Kernel Library|MKL-DNN|CuDNN|CUDA Runtime|OpenMP) (?:Version )?v?([\d.]+)")
+_PYTHONS_SPEED_FLAGS = re.compile(
+    r"--(?:enable|with|disable)-(?:optimizations|lto|shared|pydebug|gil|bolt|\S*jit|tail-call-interp)"
+)
 
 
 def save_trace(work: Work, device: str, folder: str = ".") -> None:
@@ -56,7 +67,7 @@ def is_wanted() -> bool:
 
 def record(work: Work, device: str, reset: Work | None = None, memory: dict[str, Any] | None = None) -> None:
     """Writes the evidence, if the host asked for it. A part that cannot be had is noted under `lacks`."""
-    if not (path := os.environ.get(_FILE_VARIABLE)):
+    if not is_wanted():
         return
     start, lacks = time.perf_counter(), dict(_UNFINISHED)
     evidence: dict[str, Any] = {"format": FORMAT, "device": device, "lacks": lacks, "memory": memory or {}}
@@ -65,10 +76,9 @@ def record(work: Work, device: str, reset: Work | None = None, memory: dict[str,
     with _optional("the compiler's facts", lacks):
         evidence.update(compiling.describe())
     with _optional("the build", lacks):
-        evidence.update(libraries=builds.libraries())
-        evidence.update(build=builds.describe(device))
-    with _optional("the file", lacks):
-        Path(path).write_text(json.dumps(evidence))  # this one stays if the profiler crashes
+        evidence.update(libraries={"torch": str(torch.__version__), **dict(_LIBRARY.findall(torch.__config__.show()))})
+        evidence.update(build=_build(device))
+    write(evidence)  # this one stays if the profiler crashes
     del lacks["the profile"]
     with _optional("the profile", lacks):
         graphs, yardstick = compiling.graphs(), _yardstick()
@@ -76,30 +86,22 @@ def record(work: Work, device: str, reset: Work | None = None, memory: dict[str,
         evidence["compiles_in_calls"] = compiling.graphs() > graphs
     with _optional("the kernels' code", lacks):
         evidence.update(kernel_code.with_compiled(evidence.get("kernels", [])))
-    with _optional("the file", lacks):
-        Path(path).write_text(json.dumps(evidence | {"seconds": time.perf_counter() - start}))
+    write(evidence | {"seconds": time.perf_counter() - start})
 
 
 def write(evidence: dict[str, Any]) -> None:
-    """For a case that has no profile."""
+    """If the host asked for it. Without a `format`, it only tells the host how the profile went."""
     if path := os.environ.get(_FILE_VARIABLE):
         with _optional("the file", {}):
-            Path(path).write_text(json.dumps({"format": FORMAT, **evidence}))
-
-
-def disown() -> None:
-    if path := os.environ.get(_FILE_VARIABLE):
-        Path(path).write_text(json.dumps({"lacks": {"the profile": "its calls may have failed the case"}}))
+            Path(path).write_text(json.dumps(evidence))
 
 
 @contextmanager
 def under_the_profiler(what: str) -> Iterator[bool]:
     """For a use of the profiler before `record`. Says whether to go ahead: not in the attempt that follows a crash."""
-    if path := os.environ.get(_FILE_VARIABLE):
-        with suppress(OSError):
-            Path(path).write_text(json.dumps({"lacks": _UNFINISHED}))
+    write({"lacks": _UNFINISHED})
     with _optional(what, {}):
-        yield path != ""
+        yield os.environ.get(_FILE_VARIABLE) != ""
 
 
 @contextmanager
@@ -145,7 +147,7 @@ def _settings(device: str) -> dict[str, Any]:
 def _profile(work: Work, device: str, reset: Work | None, lacks: dict[str, str]) -> dict[str, Any]:
     if torch._C._autograd._profiler_enabled():
         raise RuntimeError("the case runs a profiler of its own")
-    heap = Heap()
+    heap = _Heap()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         perf, native = None, list[Sample]()
         if device == "cpu":
@@ -194,7 +196,7 @@ def _count_calls(work: Work, device: str, reset: Work | None, lacks: dict[str, s
             traced.sites_of.clear()
             raise RuntimeError(tracer.problem)
         found = traced.as_json()
-        found["packages"] = builds.packages_of(found["call_graph"]["functions"])
+        found["packages"] = _packages_of(found["call_graph"]["functions"])
     return traced, found
 
 
@@ -216,9 +218,9 @@ def _profiler(device: str) -> Any:
     return torch.autograd.profiler.profile(use_kineto=True, record_shapes=True)
 
 
-def _trace(work: Work, device: str, reset: Work | None, calls: int, heap: Heap | None) -> tuple[Any, Sampler]:
+def _trace(work: Work, device: str, reset: Work | None, calls: int, heap: _Heap | None) -> tuple[Any, traces.Sampler]:
     """Makes up to so many calls. Returns the profiler and the samples of the stack."""
-    with _profiler(device) as profiler, _unnoticed(), Sampler() as sampler:
+    with _profiler(device) as profiler, _unnoticed(), traces.Sampler() as sampler:
         deadline = time.perf_counter() + _SECONDS
         for done in range(calls):
             if (done == 1 or done >= _FEWEST_CALLS) and time.perf_counter() > deadline:
@@ -250,3 +252,63 @@ def _settle(work: Work, reset: Work | None) -> None:
 def _yardstick() -> float:
     """The seconds of a fixed piece of work, which tell a slow machine from slow code."""
     return traces.lower_quartile(timeit.repeat(lambda: sum(n * n for n in range(10_000)), number=1, repeat=9))
+
+
+class _Heap:
+    """Keeps page faults out of a profile.
+
+    Whether glibc reuses a freed tensor's pages depends on how its heap happens to lie, and the profiler's own data
+    moves the heap. A short kernel would take fifteen times as long in one profile as in another.
+    """
+
+    def __init__(self) -> None:
+        self._is_glibc = hasattr(libc := ctypes.CDLL(None), "mallopt")
+        if self._is_glibc:
+            libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK)
+            libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        self._faults, self._budget = _faults(), 4 * _MOST_BYTES_TOUCHED
+
+    def stay_ahead(self) -> None:
+        """If it has grown since the last time, the pages that it will grow into are touched now."""
+        grown = _faults() - self._faults
+        if self._is_glibc and grown > _FEW_FAULTS:
+            wanted = min(_TIMES_AS_MANY * grown * resource.getpagesize(), _MOST_BYTES_TOUCHED, self._budget)
+            block, self._budget = min(wanted, _LARGEST_BLOCK // 2), self._budget - wanted
+            blocks = [b"x" * block for _ in range(wanted // block)] if block else []
+            del blocks
+        self._faults = _faults()
+
+
+def _faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def _build(device: str) -> dict[str, str]:
+    """How the interpreter, torch and inductor's code were built."""
+    flags = sorted(set(_PYTHONS_SPEED_FLAGS.findall(sysconfig.get_config_var("CONFIG_ARGS") or "")))
+    python = f"{platform.python_version()} from {platform.python_compiler().strip()}"
+    facts = {"interpreter": f"{python} with {' '.join(flags) or 'no optimizations'}"}
+    if compiler := re.search(r"- (GCC|clang|MSVC) ([\d.]+)", torch.__config__.show()):
+        facts["torch's compiler"] = " ".join(compiler.groups())
+    chooser = sys.modules.get("torch._inductor.cpu_vec_isa") or sys.modules.get("torch._inductor.codecache")
+    # Unless inductor has chosen already, asking would run the compiler.
+    if device == "cpu" and chooser and chooser.valid_vec_isa_list.cache_info().currsize:
+        facts["inductor's vector instructions"] = str(chooser.pick_vec_isa()).lower().replace("invalid_vec_isa", "none")
+        if builder := sys.modules.get("torch._inductor.cpp_builder"):
+            said = builder.get_compiler_version_info(builder.get_cpp_compiler())
+            facts["inductor's compiler"] = " ".join(re.findall(r"(?:gcc|clang) version [\d.]+", said)[:1])
+    return facts
+
+
+def _packages_of(functions: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """The distributions that have these functions, by the keys of a call's functions."""
+    modules = {re.split(r"[/.]", key)[0] for key, function in functions.items() if function["origin"] == PACKAGE}
+    modules -= {"torchgen", "functorch"}
+    plain = {module for module in modules if any(metadata.distributions(name=module))}
+    # Few modules have another name than their distribution, and finding those takes long.
+    owners: dict[str, list[str]] = getattr(metadata, "packages_distributions", dict)() if modules - plain else {}
+    names = {*plain, *(name for module in modules - plain for name in owners.get(module, [module]))}
+    if compiling.graphs():  # what was compiled no longer runs as Python
+        names |= {name for name in list(sys.modules) if re.fullmatch(r"[A-Za-z]\w*", name)}
+        names -= set(getattr(sys, "stdlib_module_names", ()))
+    return sorted(map(environment.canonical_name, names))

@@ -5,19 +5,28 @@ from __future__ import annotations
 import functools
 import os
 import statistics
-from contextlib import ExitStack, closing
+import sys
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from . import compiling, evidence, first_call, outputs, protocol, sampling, timing
+from . import compiling, evidence, outputs, protocol, sampling, timing
 from .baseline import Baseline, SetUp
 from .benchmark import Benchmark
+from .checking import Standard, first_call_against_reference
 from .lazy import Dropped
 from .memory import Memory
 from .protocol import Problem
 from .ranks import Ranks
-from .references import Standard, first_call_against_reference
 from .timers import Timer, wall_timer
 from .timing import metric
+
+_LONG, _LONG_ENOUGH_FOR_ANY_COST = 10, 100  # a first call, in times a later one
+_SHORTEST_FIRST_CALL_SECONDS = 0.002
+_CHEAP_SET_UP_SECONDS = 0.1
+_TRIALS = 2  # a pause of the machine does not meet both
+# These compile each new function at its first call, or make a new module's weights then.
+_OF_TORCH = ("torch._dynamo", "torch.jit", "torch.fx", "torch.cuda.graphs", "torch.nn.modules.lazy")
+_COMPILERS = (*_OF_TORCH, "triton", "numba", "jax", "cupy", "tilelang", "cutlass", "helion", "warp")
 
 
 def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, processes: int | None) -> dict[str, Any]:
@@ -27,8 +36,9 @@ def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, proce
     with ExitStack() as stack:
         ranks = stack.enter_context(Ranks(processes, device, arguments)) if processes else None
         if outputs.is_probed():
-            return outputs.probe(functools.partial(_untimed_call, set_up(stack)))
-        other = None
+            probed = set_up(stack)
+            return outputs.probe(lambda: probed.call(keeps_all=False)[0])
+        other = trial = None
         if baseline:
             other = Baseline(functools.partial(Benchmark, entry, baseline, options["seed"], device))
             stack.enter_context(closing(other))
@@ -40,9 +50,9 @@ def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, proce
 
         sample = functools.partial(_sample, checks, memory, options["max_seconds"])
         seconds = (ranks.lead(timer, sample) if ranks else sample(timer)) or [[]]  # only rank 0 has samples
-        compiled = (
-            compiling.metrics(first_seconds, details, checks.compiled_in_first_call) if compiling.graphs() else {}
-        )
+        compiled = {}
+        if compiling.graphs():
+            compiled = compiling.metrics(first_seconds, details, checks.compiled_in_first_call)
         details.update(own_metrics=own.own_metrics())
         checks.conclude(on_all_ranks=bool(ranks))
         memory.trace()
@@ -52,18 +62,15 @@ def run(entry: Any, params: Any, options: Any, device: str, baseline: Any, proce
             ranks.lead(timer, functools.partial(_record_together, device, memory.lines))
         else:
             evidence.record(own.work, device, own.reset, memory.lines)
-        metrics, trial, later_seconds = _speed(own, seconds), None, statistics.median(seconds[-1] or [first_seconds])
-        metrics |= sampling.launch_metrics(details)
+        metrics = _speed(own, seconds) | sampling.launch_metrics(details)
+        later_seconds = statistics.median(seconds[-1] or [first_seconds])
         can_be_tried = options["tries_first_call"] and not (ranks or compiled)
-        if can_be_tried and first_call.is_suspect(first_seconds, later_seconds, own.set_up_seconds):
-            trial = first_call.Trial(own, first_seconds)
+        if can_be_tried and _is_suspect(first_seconds, later_seconds, own.set_up_seconds):
+            trial = _FirstCallTrial(own, first_seconds, later_seconds)
     result = {"metrics": {**metrics, **memory.metrics("GB"), **compiled}, "details": details, "output": checks.output()}
     del own, checks, memory, timer, sample
-    if trial and (first_call.left_nothing_to_do(first_seconds, later_seconds) or trial.is_long_again(set_up)):
-        protocol.flags["first-call"] = (
-            f"the first call has work that later ones lack: {first_seconds * 1e3:.3g} ms against "
-            f"{later_seconds * 1e3:.3g} ms. Restore its input in `reset`, or warm it up in the set-up"
-        )
+    if trial:
+        trial.flag_if_input_was_used_up(set_up)
     return result
 
 
@@ -78,10 +85,6 @@ def _sample(checks: _Checks, memory: Memory, max_seconds: float, timer: Timer) -
 
 def _record_together(device: str, lines: dict[str, Any], together: Timer) -> None:
     evidence.record(lambda: together(1), device, memory=lines)
-
-
-def _untimed_call(own: Benchmark) -> Any:
-    return own.call(keeps_all=False)[0]
 
 
 class _Checks:
@@ -157,3 +160,46 @@ def _speed(own: Benchmark, seconds: list[list[float]]) -> dict[str, Any]:
         if key in own.given:
             metrics[unit] = metric(unit, "higher", (own.given[key] / scale / value for value in seconds[-1]))
     return metrics
+
+
+def _is_suspect(first_seconds: float, later_seconds: float, set_up_seconds: float) -> bool:
+    factor = _LONG if set_up_seconds < _CHEAP_SET_UP_SECONDS else _LONG_ENOUGH_FOR_ANY_COST
+    return first_seconds >= max(factor * later_seconds, _SHORTEST_FIRST_CALL_SECONDS)
+
+
+def _watched_call(benchmark: Benchmark) -> tuple[float, bool]:
+    """Its seconds, and whether it entered a compiler. Watching slows it, so compare it only with another such call."""
+    modules = set()
+    sys.setprofile(lambda frame, event, argument: modules.add(frame.f_globals.get("__name__")))
+    try:
+        seconds = benchmark.call(keeps_all=False)[1]
+    finally:
+        sys.setprofile(None)
+    return seconds, any(str(module).startswith(_COMPILERS) for module in modules)
+
+
+class _FirstCallTrial:
+    """Tells a first call that used its input up from one that only started a library or a compiler.
+
+    Both are far longer than the later calls. But only the former is long again when the case is set up afresh.
+    """
+
+    def __init__(self, used: Benchmark, first_seconds: float, later_seconds: float) -> None:
+        self._first, self._later = first_seconds, later_seconds
+        watched_seconds, self._compiles = _watched_call(used)
+        self._least = max(_LONG * watched_seconds, _SHORTEST_FIRST_CALL_SECONDS, first_seconds / _LONG)
+
+    def flag_if_input_was_used_up(self, set_up: SetUp) -> None:
+        # As after a cache of the project's, which outlasts a set-up. No operation on a tensor is so quick.
+        left_nothing_to_do = self._first >= 0.01 and self._later < 1e-6
+        if left_nothing_to_do or (not self._compiles and all(self._is_long_again(set_up) for _ in range(_TRIALS))):
+            protocol.flags["first-call"] = (
+                f"the first call has work that later ones lack: {self._first * 1e3:.3g} ms against "
+                f"{self._later * 1e3:.3g} ms. Restore its input in `reset`, or warm it up in the set-up"
+            )
+
+    def _is_long_again(self, set_up: SetUp) -> bool:
+        with suppress(Exception), ExitStack() as stack:  # a set-up that cannot be made twice shows nothing
+            seconds, compiles = _watched_call(set_up(stack))
+            return seconds >= self._least and not compiles
+        return False

@@ -6,7 +6,8 @@ import gc
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from . import protocol, sampling, timing
@@ -33,7 +34,7 @@ def listed(list_all: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]
 
     def surroundings() -> object:
         variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-        return variables, getattr(os, "sched_getaffinity", int)(0)
+        return variables, timing.usable_cores()
 
     before, usual = surroundings(), importlib.util.find_spec("torch")
     gc.disable()  # this process only imports
@@ -59,9 +60,15 @@ def sample_in_turns(timer: Callable[[int], float], max_seconds: float, details: 
     return seconds
 
 
-def turns_for_fixed_calls() -> sampling.Turns | None:
-    """For a benchmark that says how often it may be called. The host cannot stop it sooner."""
-    return sampling.Turns.begin(lambda elapsed: {"has_enough": False, "must_go_on": True})
+@contextmanager
+def turns_for_fixed_calls(details: dict[str, Any]) -> Iterator[Callable[[float], None]]:
+    """For a benchmark that says how often it may be called, so that the host cannot stop it sooner.
+
+    Gives the function to tell of each sample's seconds.
+    """
+    turns = sampling.Turns.begin(lambda elapsed: {"has_enough": False, "must_go_on": True})
+    yield turns.add if turns else lambda seconds: None
+    details.update(turns.details() if turns else {})
 
 
 def thaw() -> None:
@@ -83,7 +90,7 @@ def disown_evidence() -> None:
     if "torch" in sys.modules:
         from . import evidence
 
-        evidence.disown()
+        evidence.write({"lacks": {"the profile": "its calls may have failed the case"}})
 
 
 def never_ran(kind: str, harness: str) -> str:

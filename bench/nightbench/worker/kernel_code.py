@@ -19,8 +19,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from .allocations import all_objects
-from .protocol import Problem
+from .protocol import Problem, all_objects
 
 _INSTRUCTION = re.compile(r'(?m)^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+ )?(\w+)|^\s*//## File "(.*?)", line (\d+)')
 _OPERATION = re.compile(r"(?m)^\s+(?:%.*? = )?\"?((?:tt\w*|nvws|scf|math)\.\w+)")
@@ -69,9 +68,8 @@ def _spills(kernel: Any) -> int:
 def _machine_code(cubin: bytes) -> tuple[Counter[str], Counter[tuple[str, int]]]:
     """Its instructions by their kind, and by the user's line that they come from. NOPs only pad it."""
     kinds, lines, line, is_placed = Counter[str](), Counter[tuple[str, int]](), ("", 0), False
-    for kind, file, number in _INSTRUCTION.findall(
-        _tool("nvdisasm", cubin, "--print-code", "--print-line-info-inline")
-    ):
+    listing = _tool("nvdisasm", cubin, "--print-code", "--print-line-info-inline")
+    for kind, file, number in _INSTRUCTION.findall(listing):
         if kind:
             kinds[kind] += kind != "NOP"
             lines[line] += kind != "NOP"

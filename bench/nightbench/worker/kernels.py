@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from . import absent_gpu, evidence, kernel_code, lazy
-from .absent_inductor import pretend_in_inductor
 from .benchmark import Benchmark
 from .environment import release_of
 from .protocol import Problem
@@ -159,12 +158,11 @@ def run(entry: Any, params: Any, seed: int, card: dict[str, Any]) -> dict[str, A
     without_values = absent_gpu.pretend_in_torch(properties)
     absent_gpu.pretend_in_triton(properties, recorder.note)
     recorder.watch_triton()
-    pretend_in_inductor(recorder.of_inductor)
+    absent_gpu.pretend_in_inductor(recorder.of_inductor)
     try:
         with without_values, ExitStack() as stack:
             own = Benchmark(entry, params, seed, "cuda", stack)
-            if reset := own.reset:
-                reset()
+            own.restore()
             recorder.launches.clear()
             lazy.finished(own.given["run"](), None)
             launches = _named(recorder.launches)
@@ -182,7 +180,7 @@ def run(entry: Any, params: Any, seed: int, card: dict[str, Any]) -> dict[str, A
     if not launches:
         raise Problem("the callable launches no Triton kernel. torch's own kernels and cuBLAS's are not compiled here")
     built = kernel_code.describe_all({each.name: each.kernel for each in launches if each.kernel})
-    evidence.write(built)
+    evidence.write({"format": evidence.FORMAT, **built})
     facts = {one["name"]: one["facts"] for one in built["kernels"]}
     kernels = [[each.name, facts.get(each.name, {}), each.error, each.is_optional] for each in launches]
     return {"details": {"kernels": kernels}}

@@ -148,7 +148,7 @@ def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, A
     model_bytes = quantization.size_without_embeddings(decoder)
     tokens = torch.tensor([prompt] * params["batch_size"], device=device)
     decoder.allocate_cache(params["batch_size"], len(prompt) + max(params["max_new_tokens"], _WARM_UP_STEPS))
-    generator, flags = Generator(decoder, params["temperature"], params["top_k"]), {}
+    generator = Generator(decoder, params["temperature"], params["top_k"])
     if is_compiled:
         generator.compile(options := CompileOptions.of(params, device), params["compile"], params["compile_prefill"])
 
@@ -170,7 +170,7 @@ def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, A
     if is_compiled:
         metrics.update(compiling.metrics(details["warm_up_seconds"], details))
         details.update(compile_options=options._asdict())
-        flags = compiling.cuda_graph_flags(details, generator.wants_cuda_graphs)
+        compiling.note_cuda_graphs(details, generator.wants_cuda_graphs)
     evidence.record(a_few_tokens, device, memory=memory.lines)
     if params["profile"]:
         evidence.save_trace(a_few_tokens, device)
@@ -179,7 +179,7 @@ def run(params: dict[str, Any], device: str, pth: str, architecture: dict[str, A
             launches = sum(name.startswith(("cudaGraphLaunch", "hipGraphLaunch")) for name in names)
             details["graph_launches_per_token"] = launches / _WARM_UP_STEPS
     metrics |= memory.metrics("GB", reserved)
-    return {"metrics": metrics, "details": details | sampled, "flags": flags, "output": seen.as_json()}
+    return {"metrics": metrics, "details": details | sampled, "output": seen.as_json()}
 
 
 def _check_against_eager(generator: Generator, prompt: Tensor) -> float:

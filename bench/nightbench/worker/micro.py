@@ -98,20 +98,14 @@ def run(params: dict[str, Any], device: str) -> dict[str, Any]:
     }
     if "quantized_layers" in details:
         metrics["relative error"] = metric("", "lower", [error])
-    flags = {}
     if mode != "eager":
         metrics.update(compiling.metrics(first_seconds, details))
         details["compile_options"] = compiling.usual_options(device)
-        flags = compiling.cuda_graph_flags(details, device == "cuda" and mode in compiling.GRAPH_MODES)
+        compiling.note_cuda_graphs(details, device == "cuda" and mode in compiling.GRAPH_MODES)
     evidence.record(call, device, memory=memory.lines)
     if params["profile"]:
         evidence.save_trace(call, device)
-    return {
-        "metrics": metrics | memory.metrics("MB"),
-        "details": details | sampled,
-        "flags": flags,
-        "output": seen.as_json(),
-    }
+    return {"metrics": metrics | memory.metrics("MB"), "details": details | sampled, "output": seen.as_json()}
 
 
 def _require_kernels(model: torch.nn.Module, rows: int, params: dict[str, Any], device: str) -> None:

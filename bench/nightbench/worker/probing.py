@@ -2,6 +2,7 @@
 
 It either notes each operator's result, to find the first that differs between the sides. Or it disturbs the calls as
 another kernel or another seed would, to show how far that alone moves the output.
+It is a process of its own, as watching operators changes how torch dispatches and compiles.
 """
 
 from __future__ import annotations
@@ -19,9 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
 from . import timing
-from .fingerprints import Part, rtol_of
 from .leaves import Leaf, Unread, dtype_of, leaves_of
-from .outputs import COMPARED_CALLS, Outputs, options
+from .outputs import COMPARED_CALLS, Outputs, Part, options, rtol_of
 from .places import is_of_the_work, place_of
 
 _MOST_STEPS, _BLOCKS = 20_000, 2

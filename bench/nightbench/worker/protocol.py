@@ -79,6 +79,14 @@ def note_open_files() -> None:
     open_files.update(value for value in gc.get_objects() if type(value) in writers)
 
 
+def all_objects() -> list[Any]:
+    """Also those that were frozen before the timing."""
+    gc.unfreeze()
+    found = gc.get_objects()
+    gc.freeze()
+    return found
+
+
 def _import_for_turns(job: str, folder: str) -> Any:
     """Returns when the host lets this side set its case up."""
     import_quickly([f".{job}"])

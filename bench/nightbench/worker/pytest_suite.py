@@ -28,9 +28,8 @@ def run(places: dict[str, Any], paths: list[str], args: list[str], entry: Any = 
     ours += [f"--benchmark-storage=file://{places['scratch']}/storage", "-o", f"cache_dir={places['scratch']}/cache"]
     sys.argv = ["pytest"]
     if entry is None:
-        return harness.listed(
-            lambda: _list([*ours, *args, "--collect-only", "--continue-on-collection-errors", "-q", *paths])
-        )
+        collecting = [*ours, *args, "--collect-only", "--continue-on-collection-errors", "-q", *paths]
+        return harness.listed(lambda: _list(collecting))
     harness.thaw()
     return _measure(entry["name"], device, [*ours, *args, entry["name"].partition("::")[0]])
 
@@ -101,21 +100,20 @@ class _Fixture:
 
     def _time_pedantically(self, target: Any, **options: Any) -> Any:
         """Its own loop makes exactly the rounds that it asks for, and the turns come between them."""
-        make_stats, turns = self.theirs._make_stats, harness.turns_for_fixed_calls()
+        make_stats = self.theirs._make_stats
 
         def taking_turns(iterations: int) -> Any:
             def update(seconds: float) -> None:
                 store(seconds)
-                if turns:
-                    turns.add(seconds)
+                after_sample(seconds)
 
             stats = make_stats(iterations)
             store, stats.update = stats.update, update
             return stats
 
         self.theirs._make_stats = taking_turns
-        result = _done(self._raw_pedantic(target, **options))
-        self.details.update(turns.details() if turns else {})
+        with harness.turns_for_fixed_calls(self.details) as after_sample:
+            result = _done(self._raw_pedantic(target, **options))
         _profile_a_round(target, **options)
         return result
 

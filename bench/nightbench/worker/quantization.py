@@ -114,16 +114,12 @@ def sparsify(model: nn.Module, kind: str) -> dict[str, Any]:
         for layer in _linear_layers(model):
             layer.weight = nn.Parameter(torch.sparse.to_sparse_semi_structured(layer.weight), requires_grad=False)
     else:
-        api = _block_sparsity()
+        _torchao("quantization")  # one that does not import at all is a failure
+        if not importlib.util.find_spec("torchao.sparsity"):
+            raise Skip("block sparsity needs torchao 0.18 or earlier: later ones have removed torchao.sparsity")
+        api = _torchao("sparsity.sparse_api")
         api.sparsify_(model, api.BlockSparseWeightConfig(_BLOCK))
     return _count_changed(model)
-
-
-def _block_sparsity() -> Any:
-    _torchao("quantization")  # one that does not import at all is a failure
-    if not importlib.util.find_spec("torchao.sparsity"):
-        raise Skip("block sparsity needs torchao 0.18 or earlier: later ones have removed torchao.sparsity")
-    return _torchao("sparsity.sparse_api")
 
 
 def pruned(weight: torch.Tensor, kind: str) -> torch.Tensor:

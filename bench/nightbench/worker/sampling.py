@@ -1,10 +1,13 @@
-"""Takes samples until the median is known well enough, or the time is spent."""
+"""Takes samples until the median is known well enough, or the time is spent.
+
+A median hides a stall on every eighth call, and a steady rise. So the samples are also searched for those.
+"""
 
 from __future__ import annotations
 
 import gc
+import itertools
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -12,8 +15,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from . import protocol, timing
-from .steadiness import Stalls, drift
-from .timers import Reading, Timer, Watched, running_shares
+from .timers import Reading, Timer, reader_of, running_shares
 
 PRECISION, _CHANGE_OF_A_LAUNCH = 0.01, 0.1
 _FEWEST_SAMPLES, _FEWEST_FOR_TIGHT, _MOST_SAMPLES = 3, 10, 2000
@@ -23,6 +25,11 @@ _WARM_UP_SECONDS, _WARM_UP_SECONDS_FOR_TURNS = 0.1, 0.01  # each turn warms up a
 _SINGLE_CALLS = 2  # with which it begins
 _WARM_UP_CALLS = 3  # CUDA graphs replay from the third call
 State = Callable[[float], dict[str, bool]]  # after so many seconds of samples, what the host is told
+# A sample is a stall if it is so many times as long as its quickest neighbour, or as a quick sample of the whole case.
+_LONG, _LONG_IN_A_RHYTHM, _LONG_IN_A_ROW = 2.0, 1.25, 3.0
+_FEWEST_STALLS, _FEWEST_IN_A_RHYTHM = 3, 10  # fewer may be pauses of the machine
+_LEAST_SHARE, _SHARE_TO_WAIT_FOR = 0.05, 0.2  # of the time of all other calls
+_STRETCHES, _LEAST_STEP, _LEAST_DRIFT = 6, 1.02, 1.5
 
 
 def relative_interval(values: Sequence[float]) -> float:
@@ -52,7 +59,7 @@ def sample(
     readings: list[list[Reading]] = [[] for _ in timers]
     owed: dict[int, float] = {}  # by timer, seconds that its next sample takes over
     is_corrected = protocol.takes_turns() and len(timers) == 1 and not timing.accelerators()  # for waits, by the host
-    has_a_spare_core = is_corrected and len(getattr(os, "sched_getaffinity", range)(0)) > 1
+    has_a_spare_core = is_corrected and len(timing.usable_cores()) > 1
 
     def once() -> float:
         for place, (read, calls) in enumerate(zip(readers, blocks)):
@@ -76,7 +83,8 @@ def sample(
         return _reason_to_stop([[reading.seconds for reading in own] for own in readings], elapsed, max_seconds)
 
     with ExitStack() as stack:
-        readers = [stack.enter_context((one if isinstance(one, Watched) else Watched(one)).reader()) for one in timers]
+        # A baseline's timer runs in another process, and takes its readings there.
+        readers = [getattr(timer, "read", None) or stack.enter_context(reader_of(timer)) for timer in timers]
         details |= repeat(once, reason_to_stop, warm_up_again, progress)
     if is_corrected and "turns" in details:
         details |= running_shares(readings[-1])
@@ -142,10 +150,7 @@ def repeat(
     timing.queueing.clear()
     began, start = time.time(), time.perf_counter()
     if turns:
-        while not turns.are_over:
-            if turns.is_new:
-                begin_turn()
-            turns.add(once())
+        turns.take(once, begin_turn)
         details = turns.details()
     else:
         once()
@@ -172,13 +177,12 @@ class Turns:
         has_partner = protocol.takes_turns() and protocol.wait_for_turn(has_room=timing.has_room_for_another())
         return cls(state) if has_partner else None
 
-    @property
-    def are_over(self) -> bool:
-        return not self._word
-
-    @property
-    def is_new(self) -> bool:
-        return not self._costs
+    def take(self, once: Callable[[], float], begin_turn: timing.Work) -> None:
+        """Takes samples until the host says that it has enough."""
+        while self._word:
+            if not self._costs:
+                begin_turn()
+            self.add(once())
 
     def add(self, seconds: float) -> None:
         self._costs.append(seconds)
@@ -193,3 +197,67 @@ class Turns:
     def details(self) -> dict[str, Any]:
         """With how many samples each turn gave."""
         return {"stopped": "turns", "turns": self._counts + ([len(self._costs)] if self._costs else [])}
+
+
+class Stalls:
+    """The samples that took far longer than the others, even without their waits for a core."""
+
+    def __init__(self, readings: Sequence[Reading]) -> None:
+        self._readings, self._seconds = readings, [reading.seconds for reading in readings]
+        slight = self._longer(_LONG_IN_A_RHYTHM)
+        self._places = set(slight if _has_rhythm(slight, len(readings)) else self._longer(_LONG))
+        self._usual = statistics.median(value for place, value in enumerate(self._seconds) if place not in self._places)
+        own = (readings[place].seconds - readings[place].waited for place in self._places)
+        self._cost = sum(max(0.0, seconds - self._usual) for seconds in own) / len(readings)  # per call
+
+    def _longer(self, factor: float) -> list[int]:
+        quick = sorted(self._seconds)[len(self._seconds) // 4]
+        near = (min(self._seconds[max(0, place - 2) : place + 3]) for place in range(len(self._seconds)))
+        limits = [min(factor * seconds, _LONG_IN_A_ROW * quick) for seconds in near]
+        return [place for place, one in enumerate(self._readings) if one.seconds - one.waited > limits[place]]
+
+    @property
+    def recur(self) -> bool:
+        return len(self._places) >= _FEWEST_STALLS and self._cost >= _LEAST_SHARE * self._usual
+
+    def may_recur(self, warm_up_samples: float) -> bool:
+        """Whether a large stall, seen once or twice, could still come again after as many calls as before."""
+        if not 0 < len(self._places) < _FEWEST_STALLS or self._cost < _SHARE_TO_WAIT_FOR * self._usual:
+            return False
+        places = [-warm_up_samples - 1, *sorted(self._places)]
+        return len(self._seconds) - places[-1] <= 1.5 * (places[-1] - places[-2])
+
+    def spread(self) -> list[float]:
+        """The samples, with the cost of recurring stalls dealt out evenly over all of them."""
+        if not self.recur:
+            return self._seconds
+        return [(self._usual if at in self._places else value) + self._cost for at, value in enumerate(self._seconds)]
+
+    def details(self) -> dict[str, Any]:
+        """With these, the samples as they were taken can be had back."""
+        as_taken = {str(place): self._seconds[place] for place in sorted(self._places)}
+        return {"stalls": {"seconds_per_call": self._cost, "samples": as_taken}} if self.recur else {}
+
+
+def _has_rhythm(places: list[int], count: int) -> bool:
+    """Whether they come at even gaps from the first sample to the last, as noise does not."""
+    if len(places) < _FEWEST_IN_A_RHYTHM:
+        return False
+    gaps = [later - earlier for earlier, later in zip(places, places[1:])]
+    usual = statistics.median_low(gaps)
+    allowed = {usual} if usual < 3 else {usual - 1, usual, usual + 1}
+    return usual > 1 and sum(gap for gap in gaps if gap in allowed) >= 0.85 * (count - 2 * usual)
+
+
+def drift(seconds: Sequence[float]) -> str | None:
+    """Says so if the calls got slower, or quicker, all the way through. A machine changes its pace in steps."""
+    if len(seconds) < _STRETCHES:
+        return None
+    bounds = [len(seconds) * part // _STRETCHES for part in range(_STRETCHES + 1)]
+    levels = [min(seconds[start:end]) for start, end in zip(bounds, bounds[1:])]  # noise only ever adds time
+    for word, rising in (("slower", levels), ("quicker", levels[::-1])):
+        exceptions = sum(later < _LEAST_STEP * earlier for earlier, later in itertools.combinations(rising, 2))
+        if exceptions <= 1 and rising[-1] > _LEAST_DRIFT * rising[0]:
+            span = f"from {levels[0] * 1e3:.3g} to {levels[-1] * 1e3:.3g} ms"
+            return f"the calls got steadily {word}, {span}, so the time depends on how many are made"
+    return None

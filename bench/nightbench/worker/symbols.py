@@ -41,21 +41,14 @@ class Perf:
             raise RuntimeError("perf is not installed")
         self._program, self._folder, self._data = program, folder, os.path.join(folder, "perf.data")
         (reads, self._orders), (self._answers, writes) = os.pipe(), os.pipe()
-        for descriptor in (
-            self._orders,
-            self._answers,
-            reads,
-        ):  # with `reads` open, a perf that has ended is no SIGPIPE
+        # With `reads` open, a perf that has ended is no SIGPIPE.
+        for descriptor in (self._orders, self._answers, reads):
             stack.callback(os.close, descriptor)
         argv = [program, "record", "--event=cpu-clock", f"--freq={_HERTZ}", "--clockid=monotonic", "--delay=-1"]
         argv += ["--no-buildid", "--no-buildid-cache", "--no-bpf-event", f"--control=fd:{reads},{writes}"]
         argv += [f"--pid={os.getpid()}", f"--output={self._data}"]
+        quiet: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         try:
-            quiet: dict[str, Any] = {
-                "stdin": subprocess.DEVNULL,
-                "stdout": subprocess.PIPE,
-                "stderr": subprocess.STDOUT,
-            }
             self._process = stack.enter_context(subprocess.Popen(argv, pass_fds=(reads, writes), **quiet))
         finally:
             os.close(writes)

@@ -46,7 +46,9 @@ class Span:
         if not abs(self.end) < _LATEST:
             raise ValueError("no time")
         self.inputs = _inputs(args) if "Input Dims" in args else ("", "", "")
-        self.resources = _resources(args) if kind == KERNEL and "registers per thread" in args else None
+        self.resources: tuple[int, int] | None = None
+        if kind == KERNEL and "registers per thread" in args:
+            self.resources = int(args["registers per thread"]), int(args.get("shared memory", 0))
         self.correlation, self.external = _number(args.get("correlation")), _number(args.get("External id"))
         self.launch = self  # of work on a GPU: the host's call that queued it
         self.parent: Span | None = None  # the innermost operator around it
@@ -112,10 +114,6 @@ def _spelt(sizes: object) -> str:
 
 def _number(value: Any) -> int | None:
     return None if value is None else int(value)
-
-
-def _resources(args: dict[str, Any]) -> tuple[int, int]:
-    return int(args["registers per thread"]), int(args.get("shared memory", 0))
 
 
 class Step:

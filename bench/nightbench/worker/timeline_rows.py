@@ -25,15 +25,14 @@ def time_by_step(steps: Sequence[Step], of_kernels: bool = False) -> dict[str, l
     return found
 
 
-def operator_rows(steps: Sequence[Step], typical: Typical) -> list[dict[str, Any]]:
+def operator_rows(steps: Sequence[Step], by_step: dict[str, list[float]], typical: Typical) -> list[dict[str, Any]]:
     """A row for each operator and kind of input. Inputs may vary between steps, so times are judged by operator."""
     groups: dict[tuple[str, ...], list[Span]] = defaultdict(list)
     for step in steps:
         for span in step.operators:
             groups[(span.name, span.launch.within, *span.inputs)].append(span)
     scale = {
-        name: typical(times) / sum(times) / 1e6 if sum(times) else 1e-6 / len(steps)
-        for name, times in time_by_step(steps).items()
+        name: typical(times) / sum(times) / 1e6 if sum(times) else 1e-6 / len(steps) for name, times in by_step.items()
     }
     rows = []
     for key, same in groups.items():

@@ -25,27 +25,27 @@ _LEAD_FACTOR, _LEAD_SECONDS = 3, 1e-4
 _TRIAL_CALLS, _TRIAL_CYCLES = 4, 2_000_000
 _NEARLY_ALL, _OTHER_THREADS = 0.9, 0.02  # shares
 _MOST_THREADS = 64  # reading more would leave a gap between samples in which they fall asleep
+_NOWHERE: MutableSequence[Any] = deque(maxlen=0)  # drops what it is given
 
 
-def wall_timer(work: Work, device: str, reset: Work | None = None, latest: list[Any] | None = None) -> Timer:
+def wall_timer(work: Work, device: str, reset: Work | None = None, latest: MutableSequence[Any] = _NOWHERE) -> Timer:
     """The last call's output stays in `latest` until the next call, which also pays for freeing it."""
-    kept = _slot(latest)
 
     def back_to_back(calls: int) -> None:
-        kept.clear()
+        latest.clear()
         for _ in range(calls - 1):
             work()
-        kept.append(work())
+        latest.append(work())
 
     def timer(calls: int) -> float:
         if not reset:
             return timing.timed(functools.partial(back_to_back, calls), device)[1] / calls
         total = 0.0
         for _ in range(calls):
-            kept.clear()
+            latest.clear()
             reset()
             output, seconds = timing.timed(work, device)
-            kept.append(output)
+            latest.append(output)
             total += seconds
             del output
         return total / calls
@@ -53,13 +53,9 @@ def wall_timer(work: Work, device: str, reset: Work | None = None, latest: list[
     return timer
 
 
-def _slot(latest: list[Any] | None) -> MutableSequence[Any]:
-    return deque(maxlen=0) if latest is None else latest
-
-
-def kernel_timer(work: Work, device: str, reset: Work | None = None, latest: list[Any] | None = None) -> Timer:
+def kernel_timer(work: Work, device: str, reset: Work | None = None, latest: MutableSequence[Any] = _NOWHERE) -> Timer:
     """On a GPU a short kernel is over before the host notices, and would find its inputs in the L2 cache."""
-    return _EventTimer(work, reset, _slot(latest)) if device == "cuda" else wall_timer(work, device, reset, latest)
+    return _EventTimer(work, reset, latest) if device == "cuda" else wall_timer(work, device, reset, latest)
 
 
 @functools.cache
@@ -146,41 +142,34 @@ class Reading(NamedTuple):
     launch: float | None = None  # the host's seconds per call, where a GPU's clock has left them out
 
 
-class Watched:
-    """A timer that can also tell how long its work waited for a core."""
+@contextmanager
+def reader_of(timer: Timer) -> Iterator[Callable[[int], Reading]]:
+    """The timer, made to tell also how long its work waited for a core. Ask once the work has started its threads."""
+    with ExitStack() as stack:
+        counters = []
+        for path in glob.glob("/proc/self/task/*/schedstat")[:_MOST_THREADS]:
+            with suppress(OSError):
+                counters.append(stack.enter_context(open(path, "rb", buffering=0)).fileno())
+        yield functools.partial(_read, timer, counters, has_thread_clock())
 
-    def __init__(self, timer: Timer) -> None:
-        self._timer, self._has_clock = timer, has_thread_clock()
 
-    def __call__(self, calls: int) -> float:
-        return self._timer(calls)
+def _read(timer: Timer, counters: list[int], has_clock: bool, calls: int) -> Reading:
+    queued, blocked = _seconds_queued(counters), _times_blocked() if has_clock else 0
+    of_process, of_thread, start = time.process_time(), time.thread_time(), time.perf_counter()
+    seconds = timer(calls)
+    elapsed = time.perf_counter() - start
+    of_thread, of_process = time.thread_time() - of_thread, time.process_time() - of_process
+    never_blocked = has_clock and _times_blocked() == blocked
+    # The second also covers the time that a hypervisor took.
+    waited = max(_seconds_queued(counters) - queued, elapsed - of_thread if never_blocked else 0.0, 0.0)
+    is_alone = never_blocked and of_process <= (1 + _OTHER_THREADS) * of_thread
+    is_known = is_alone and seconds * calls >= _NEARLY_ALL * elapsed  # else a reset took much of the time
+    share = min(1.0, of_thread / (seconds * calls)) if is_known else None
+    return Reading(seconds, waited / calls, share, getattr(timer, "launch_seconds", None))
 
-    @contextmanager
-    def reader(self) -> Iterator[Callable[[int], Reading]]:
-        """For after the warm-up, when the work has started its threads."""
-        with ExitStack() as stack:
-            counters = []
-            for path in glob.glob("/proc/self/task/*/schedstat")[:_MOST_THREADS]:
-                with suppress(OSError):
-                    counters.append(stack.enter_context(open(path, "rb", buffering=0)).fileno())
-            yield functools.partial(self._read, counters)
 
-    def _read(self, counters: list[int], calls: int) -> Reading:
-        queued, blocked = _seconds_queued(counters), self._times_blocked()
-        of_process, of_thread, start = time.process_time(), time.thread_time(), time.perf_counter()
-        seconds = self._timer(calls)
-        elapsed = time.perf_counter() - start
-        of_thread, of_process = time.thread_time() - of_thread, time.process_time() - of_process
-        never_blocked = self._has_clock and self._times_blocked() == blocked
-        # The second also covers the time that a hypervisor took.
-        waited = max(_seconds_queued(counters) - queued, elapsed - of_thread if never_blocked else 0.0, 0.0)
-        is_alone = never_blocked and of_process <= (1 + _OTHER_THREADS) * of_thread
-        is_known = is_alone and seconds * calls >= _NEARLY_ALL * elapsed  # else a reset took much of the time
-        share = min(1.0, of_thread / (seconds * calls)) if is_known else None
-        return Reading(seconds, waited / calls, share, getattr(self._timer, "launch_seconds", None))
-
-    def _times_blocked(self) -> int:
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if self._has_clock else 0
+def _times_blocked() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def _seconds_queued(counters: list[int]) -> float:

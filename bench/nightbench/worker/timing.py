@@ -161,6 +161,11 @@ def _free_host_bytes(own: int) -> float:
     return free
 
 
+def usable_cores() -> set[int]:
+    """Empty where the system does not say."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+
 def has_room_for_another() -> bool:
     """Whether a second process like this one would fit, in the host's memory and in the GPU's."""
     for device in accelerators():

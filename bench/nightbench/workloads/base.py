@@ -39,12 +39,18 @@ CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotun
 AUTO_DTYPES = ("bfloat16", "float16")  # what `auto` stands for: usually, and on a GPU that lacks the first
 _TORCH = Imports()
 FileT = TypeVar("FileT", bound="SuiteFile")
+ModelT = TypeVar("ModelT", bound=Model)
 
 
 class TimedParameters(Model):
     seed: NonNegativeInt = 1234
     profile: bool = False
     max_seconds: PositiveFloat = 5.0
+
+
+def parameters_among(model: type[ModelT], params: Mapping[str, Any], where: str) -> ModelT:
+    """Checks those of a case's free parameters that nightbench reads too."""
+    return validate(model, {key: params[key] for key in params if key in model.model_fields}, where, "parameter")
 
 
 class MetricOptions(Model):
@@ -81,16 +87,6 @@ class SuiteFile(Model):
                 raise ValueError(f"'{min(wrong)}' belongs in [metrics.output], and not under '{glob}'")
         return metrics
 
-    def options_for(self, metric: str) -> dict[str, Any]:
-        """A relative of a metric that is named keeps its own unit."""
-        found: dict[str, Any] = {}
-        for glob, options in self.metrics.items():
-            if is_chosen(metric, [glob]):
-                found |= options.model_dump(
-                    exclude_none=True, exclude=None if any_matches([metric], [glob]) else {"unit"}
-                )
-        return found
-
     @field_validator("packages")
     @classmethod
     def _are_requirements(cls, packages: list[str]) -> list[str]:
@@ -108,6 +104,15 @@ class SuiteFile(Model):
             except (TypeError, ValueError):
                 raise ValueError(f"write the date, nan or inf in '{key}' as a string") from None
         return table
+
+    def options_for(self, metric: str) -> dict[str, Any]:
+        """A relative of a metric that is named keeps its own unit."""
+        found: dict[str, Any] = {}
+        for glob, options in self.metrics.items():
+            if is_chosen(metric, [glob]):
+                left_out = None if any_matches([metric], [glob]) else {"unit"}
+                found |= options.model_dump(exclude_none=True, exclude=left_out)
+        return found
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,9 @@ class Suite:
         assert isinstance(self.file, kind)
         return self.file
 
+    def with_keys(self, **keys: object) -> "Suite":
+        return replace(self, file=self.file.model_copy(update=keys))
+
 
 @dataclass(frozen=True)
 class Case:
@@ -152,6 +160,10 @@ class Case:
         """A suite may name the working tree's files by their full paths."""
         text = os.path.normpath(text) if isinstance(text, Path) else text
         return self.tree.moved(text) if self.tree else text
+
+    def path_to(self, name: str) -> Path:
+        """A path that starts at the suite's folder."""
+        return Path(self.on_own_side(self.suite.folder / name))
 
     @property
     def workload(self) -> "Workload":

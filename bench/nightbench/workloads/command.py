@@ -1,26 +1,15 @@
 """The `command` workload: any program, started from an argument list and never through a shell."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from nightbench.specs.documents import ScalarText
-from nightbench.workloads.base import Case, Measurement, Suite, Text
-from nightbench.workloads.outputs import measurement_from_files
-from nightbench.workloads.placeholders import (
-    Fill,
-    UsersFile,
-    UsersWorkload,
-    files_named_by,
-    filled_variables,
-    placeholders_in,
-)
-
-if TYPE_CHECKING:
-    from nightbench.workloads.base import CaseContext
+from nightbench.workloads.base import Case, CaseContext, Measurement, Text
+from nightbench.workloads.outputs import measurement_from_files, read_printed
+from nightbench.workloads.placeholders import UsersFile, UsersWorkload, files_named_by, filled_variables
 
 
 class CommandFile(UsersFile):
@@ -60,49 +49,35 @@ class CommandFile(UsersFile):
             raise ValueError(f"expected a glob inside {{out}}, such as '*.json', not {pattern!r}")
         return pattern
 
-
-def _file(suite: Suite) -> CommandFile:
-    assert isinstance(suite.file, CommandFile)
-    return suite.file
-
-
-def _cwd(case: Case, fill: Fill) -> Path:
-    return Path(case.on_own_side(case.suite.folder / fill(_file(case.suite).cwd)))
+    def texts_to_fill(self) -> list[str]:
+        return [*self.run, self.cwd, *self.env.values()]
 
 
 class CommandWorkload(UsersWorkload):
     needs_torch = False
     suite_file = CommandFile
 
-    def placeholders(self, suite: Suite, params: Mapping[str, Any]) -> set[str]:
-        file = _file(suite)
-        return placeholders_in((*file.run, file.cwd, *file.env.values())) - set(params)
-
     def variables(self, case: Case) -> dict[str, str]:
         return {}  # `measure` passes them on, with their placeholders filled in
 
-    def named_paths(self, case: Case, context: "CaseContext") -> list[Path]:
-        fill = self.filler(case, context, case.params)
+    def named_paths(self, case: Case, context: CaseContext) -> list[Path]:
+        file, fill = case.suite.file_as(CommandFile), self.filler(case, context, case.params)
         variables = context.interpreter.all_variables() | filled_variables(case, fill, context.runtime.driver)
-        paths = files_named_by(list(map(fill, _file(case.suite).run)), _cwd(case, fill), variables, context.python)
+        paths = files_named_by(list(map(fill, file.run)), case.path_to(fill(file.cwd)), variables, context.python)
         return [path for path in paths if not path.is_relative_to(context.out.resolve())]
 
-    def measure(self, case: Case, context: "CaseContext") -> Measurement:
-        file, fill = _file(case.suite), self.filler(case, context, case.params)
+    def measure(self, case: Case, context: CaseContext) -> Measurement:
+        file, fill = case.suite.file_as(CommandFile), self.filler(case, context, case.params)
         variables = filled_variables(case, fill, context.runtime.driver)
         if context.server and not (file.results or file.stdout or file.metrics):
             context.runtime.console.warn(
                 f"{case.suite.name}: nothing is judged, as the wall time of a server's client is not. "
                 'Give the suite `results`, or set better = "lower" in [metrics."wall time"]'
             )
-        argv, cwd = list(map(fill, file.run)), _cwd(case, fill)
-        finished, printed = context.run(argv, variables, cwd, keep_stdout=bool(file.stdout)), None
-        if file.stdout:
-            from nightbench.workloads.outputs import read_printed
-
-            printed = read_printed(file.stdout, finished)
+        argv, cwd = list(map(fill, file.run)), case.path_to(fill(file.cwd))
+        finished = context.run(argv, variables, cwd, keep_stdout=bool(file.stdout))
+        printed = read_printed(file.stdout, finished) if file.stdout else None
         paths = sorted(path for path in context.out.glob(file.results) if path.is_file()) if file.results else []
         keys = [file.key] if isinstance(file.key, str) else file.key
-        return measurement_from_files(
-            finished, paths, file.results and f"{{out}}/{file.results}", context, keys, printed
-        )
+        expected = file.results and f"{{out}}/{file.results}"
+        return measurement_from_files(finished, paths, expected, context, keys, printed)

@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Self
 from pydantic import PositiveInt, field_validator, model_validator
 
 from nightbench.base.errors import BadInput, suggest
+from nightbench.formats.readers.report import add
 from nightbench.model.metrics import OUTPUT
 from nightbench.model.run import Reading, Status
-from nightbench.specs.documents import as_text, validate
-from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, TimedParameters
+from nightbench.specs.documents import as_text
+from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, TimedParameters, parameters_among
 from nightbench.workloads.placeholders import (
     BUILT_IN,
     UsersFile,
@@ -57,15 +58,10 @@ class FunctionFile(EntryFile):
         return self
 
 
-def _timing(params: Mapping[str, Any], where: str) -> TimedParameters:
-    ours = {key: value for key, value in params.items() if key in TimedParameters.model_fields}
-    return validate(TimedParameters, ours, where, "parameter")
-
-
 def _entry(case: Case) -> tuple[str, str]:
     """The file or module, and the function."""
     source, name = case.suite.file_as(EntryFile).entry.rsplit(":", 1)
-    return case.on_own_side(case.suite.folder / source) if source.endswith(".py") else source, name
+    return str(case.path_to(source)) if source.endswith(".py") else source, name
 
 
 class EntryWorkload(UsersWorkload):
@@ -98,7 +94,7 @@ class FunctionWorkload(EntryWorkload):
 
     def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
         file = suite.file_as(FunctionFile)
-        _timing(params, where)
+        parameters_among(TimedParameters, params, where)
         if shared := placeholders_of_server(suite).intersection(file.baseline):
             raise BadInput(
                 f"{suite.path}: a case and its baseline share one server, so it cannot use {{{min(shared)}}}"
@@ -115,16 +111,16 @@ class FunctionWorkload(EntryWorkload):
     def measure(self, case: Case, context: CaseContext) -> Measurement:
         file = case.suite.file_as(FunctionFile)
         if context.server:
-            context = context.with_variables(
-                filled_variables(case, self.filler(case, context, case.params), context.runtime.driver)
-            )
+            fill = self.filler(case, context, case.params)
+            context = context.with_variables(filled_variables(case, fill, context.runtime.driver))
         params, baseline = (self.filled(case, context, values) for values in (case.params, file.baseline))
         is_baseline = all(as_text(case.params[key]) == as_text(value) for key, value in file.baseline.items())
+        options = parameters_among(TimedParameters, case.params, case.title)
         measurement = replace(context, minds_stops=is_baseline).run_worker(
             "function",
             entry=self.entry(case, context),
             params=params,
-            options=_timing(case.params, case.title).model_dump() | {"tries_first_call": not context.is_repeat},
+            options=options.model_dump() | {"tries_first_call": not context.is_repeat},
             device=context.device,
             baseline=None if is_baseline else params | baseline,
             processes=file.processes and case.params["processes"],
@@ -134,8 +130,6 @@ class FunctionWorkload(EntryWorkload):
         if own := measurement.details.pop("own_metrics", {}):
             measurement.details["own_metrics"] = list(own)
         for name, value in own.items():
-            from nightbench.formats.readers.report import add
-
             if name in measurement.metrics or name == OUTPUT:
                 return Measurement(Status.FAILED, f"'metrics' gave '{name}', a metric of nightbench's own. Rename it")
             add(reading := Reading(), name, [value])  # its name says its unit, as in a result file

@@ -10,10 +10,12 @@ from typing import Any, ClassVar
 
 from nightbench.base.masking import mask
 from nightbench.envs.jobs import Imports, Job
+from nightbench.formats.readers.harnesses import take_asv_result
+from nightbench.formats.readers.report import add, fail
 from nightbench.model.run import Reading, Status
 from nightbench.specs.documents import ScalarText
-from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, Text
-from nightbench.workloads.placeholders import Fill, UsersFile, UsersWorkload, filled_variables, placeholders_in
+from nightbench.workloads.base import Case, CaseContext, Measurement, Text
+from nightbench.workloads.placeholders import Fill, UsersFile, UsersWorkload, filled_variables
 
 
 class HarnessFile(UsersFile):
@@ -23,6 +25,9 @@ class HarnessFile(UsersFile):
     def job_arguments(self) -> dict[str, list[str]]:
         """Those that come from the suite. They may hold placeholders."""
         return {"paths": [self.benchmarks] if isinstance(self.benchmarks, str) else self.benchmarks}
+
+    def texts_to_fill(self) -> list[str]:
+        return [*chain(*self.job_arguments().values()), self.cwd, *self.env.values()]
 
 
 class PytestFile(HarnessFile):
@@ -55,15 +60,10 @@ def short_names(name: str) -> list[str]:
 class Harness(UsersWorkload):
     needs_torch = False
     job: ClassVar[str]
-    imports: ClassVar[tuple[str, ...]]  # of a template
 
     @abstractmethod
     def read(self, case: ListedCase, ran: Measurement) -> Reading:
         """Turns the worker's answer into a status and metrics."""
-
-    def placeholders(self, suite: Suite, params: Mapping[str, object]) -> set[str]:
-        file = suite.file_as(HarnessFile)
-        return placeholders_in(chain(*file.job_arguments().values(), [file.cwd], file.env.values())) - set(params)
 
     def variables(self, case: Case) -> dict[str, str]:
         return {}  # `measure` passes them on, with their placeholders filled in
@@ -72,7 +72,7 @@ class Harness(UsersWorkload):
         return short_names(case.entry["name"]) if isinstance(case, ListedCase) else []
 
     def cwd(self, case: Case, fill: Fill) -> Path:
-        return Path(case.on_own_side(case.suite.folder / fill(case.suite.file_as(HarnessFile).cwd))).resolve()
+        return case.path_to(fill(case.suite.file_as(HarnessFile).cwd)).resolve()
 
     def named_paths(self, case: Case, context: CaseContext) -> list[Path]:
         """The file of a test, or the folder of an asv suite."""
@@ -103,7 +103,7 @@ class Harness(UsersWorkload):
         # Only a time is taken in turns. A peak of memory would also count what a template has imported.
         if case.entry.get("is_timed_here", True):
             torch = Imports().modules if case.entry.get("shares_torch") else ()
-            ran = context.run_worker(self.job, Imports((*torch, *self.imports), case.imports), **arguments)
+            ran = context.run_worker(self.job, Imports((*torch, f".{self.job}"), case.imports), **arguments)
         else:
             ran = context.run_alone(Job.create(guard, self.job, arguments))
         found = self.read(case, ran)
@@ -116,14 +116,11 @@ class PytestBenchmarkWorkload(Harness):
 
     suite_file = PytestFile
     job = "pytest_suite"
-    imports = (".pytest_suite",)
 
     def packages(self, case: Case) -> list[str]:
         return ["pytest>=7", "pytest-benchmark"]
 
     def read(self, case: ListedCase, ran: Measurement) -> Reading:
-        from nightbench.formats.readers.report import add, fail
-
         reading = Reading(status=ran.status, error=ran.error)
         if ran.status is Status.FAILED:
             fail(reading, str(ran.error))  # pytest has caught the exception, so only its text shows a lack of memory
@@ -137,14 +134,11 @@ class AsvWorkload(Harness):
 
     suite_file = AsvFile
     job = "asv_suite"
-    imports = (".asv_suite",)
 
     def packages(self, case: Case) -> list[str]:
         return ["asv-runner", "pympler"]  # without pympler, `mem_` benchmarks are left out in silence
 
     def read(self, case: ListedCase, ran: Measurement) -> Reading:
-        from nightbench.formats.readers.harnesses import take_asv_result
-
         reading, found = Reading(status=ran.status, error=ran.error), ran.details
         if ran.status is Status.OK:
             take_asv_result(reading, case.entry["benchmark"], found["result"], found["samples"], found["unit"])

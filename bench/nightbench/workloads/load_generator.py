@@ -26,10 +26,12 @@ class LoadGenerator:
         """It has no metrics. They are in the file that the `spec` names."""
         self._log = context.log
         try:
-            is_new, (child, pipes, job) = not self._running, self._running or self._start(context)
+            is_new = not self._running
+            child, pipes, job = self._running or self._start(context)
             player = Player(child, pipes, child.seconds_waited + context.timeout, Ticker(context.tick))
             (job.folder / _ORDER).write_text(json.dumps(spec), encoding="utf-8")
-            if (not is_new or (player.listen() and player.tell("go"))) and player.tell("go"):
+            is_set_up = not is_new or (player.listen() and player.tell("go"))
+            if is_set_up and player.tell("go"):
                 return Measurement(Status.OK, details=player.report)
             failure = context.measurement_of(job, child.finished())
         except BaseException:

@@ -4,18 +4,16 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nightbench.base.masking import mask
-from nightbench.formats.readers.report import add, fail
+from nightbench.formats.readers import read_files
+from nightbench.formats.readers.report import Malformed, Quantity, add, fail
 from nightbench.formats.readers.tables import parse_quantity
 from nightbench.guard.command import MOST_LOG_BYTES, Finished
 from nightbench.model.run import Metric, Reading, Status
 from nightbench.model.work import as_output
-from nightbench.workloads.base import Measurement
+from nightbench.workloads.base import CaseContext, Measurement
 
-if TYPE_CHECKING:
-    from nightbench.workloads.base import CaseContext
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _WHOLE_NUMBER = re.compile(r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][+-]?\d+)?")
 
@@ -24,7 +22,7 @@ def measurement_from_files(
     finished: Finished,
     paths: list[Path],
     expected: str | None,
-    context: "CaseContext",
+    context: CaseContext,
     keys: Sequence[str] = ("none",),
     printed: Reading | None = None,
 ) -> Measurement:
@@ -51,12 +49,10 @@ def measurement_from_files(
     return Measurement(whole.status, whole.error, whole.metrics, details, parts, output=as_output(whole.work))
 
 
-def _read(paths: list[Path], keys: Sequence[str], context: "CaseContext") -> list[Reading]:
+def _read(paths: list[Path], keys: Sequence[str], context: CaseContext) -> list[Reading]:
     """A file that cannot be read gives a failed reading."""
     if not paths:
         return []
-    from nightbench.formats.readers import read_files
-
     # The files are one process's, so their formats do not keep their cases apart.
     files, problems = read_files({p: p.relative_to(context.out) for p in paths}, keys, "the suite's `key`", "command")
     readings = [Reading(status=Status.FAILED, error=problem) for problem in problems]
@@ -69,8 +65,6 @@ def _read(paths: list[Path], keys: Sequence[str], context: "CaseContext") -> lis
 
 
 def _joined(readings: list[Reading]) -> Reading:
-    from nightbench.formats.readers.report import Malformed, Quantity, add
-
     whole = Reading()
     problems = [reading for reading in readings if reading.status.has_failed]
     for reading in readings:

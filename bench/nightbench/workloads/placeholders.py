@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -37,6 +36,10 @@ class UsersFile(SuiteFile):
     build: list[ScalarText] | list[Annotated[list[ScalarText], Field(min_length=1)]] | None = None
     server: ServerFile | None = None
     shared_server: bool = False
+
+    def texts_to_fill(self) -> list[str]:
+        """Those of the workload's own keys in which a placeholder may name a parameter."""
+        return []
 
 
 def server_of(suite: Suite) -> ServerFile | None:
@@ -82,21 +85,20 @@ def files_named_by(argv: Sequence[str], cwd: Path, variables: Mapping[str, str],
     """A word may also be a line for a shell, or a flag with its value."""
     words = [*argv, *(part for word in argv for part in re.split(r"""[\s=;&|()'"]+""", word))]
     words += [shutil.which(argv[0], path=variables.get("PATH")) or ""] if "/" not in argv[0] else []
-    return list(
-        dict.fromkeys((cwd / word).resolve() for word in words if word != python and os.path.isfile(cwd / word))
-    )
+    files = ((cwd / word).resolve() for word in words if word != python and os.path.isfile(cwd / word))
+    return list(dict.fromkeys(files))
 
 
 class UsersWorkload(Workload):
     """Runs the user's own code, and so takes any parameter."""
 
-    @abstractmethod
     def placeholders(self, suite: Suite, params: Mapping[str, object]) -> set[str]:
         """The placeholders in the suite that no parameter fills."""
+        return placeholders_in(suite.file_as(UsersFile).texts_to_fill()).difference(params)
 
-    @abstractmethod
     def named_paths(self, case: Case, context: CaseContext) -> list[Path]:
         """The program, scripts and folders that the suite names, resolved. A module's path stays relative."""
+        return []
 
     def _unfilled(self, suite: Suite, params: Mapping[str, object]) -> set[str]:
         return self.placeholders(suite, params) | placeholders_of_server(suite).difference(params)

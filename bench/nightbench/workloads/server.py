@@ -56,11 +56,10 @@ class Server:
         assert file and isinstance(workload, UsersWorkload)
         self.key, self.port, self.log = server_key(case), free_port(), places.out.with_name("log.txt")
         fill = workload.filler_at(case, places._replace(port=self.port), case.params)
-        self.cwd = cwd = Path(case.on_own_side(case.suite.folder / fill(file.cwd)))
-        self._command = interpreter.command(
-            list(map(fill, file.run)), filled_variables(case, fill, runtime.driver), cwd
-        )
-        self.named = files_named_by(self._command.argv, cwd, self._command.variables, interpreter.python)
+        self.cwd = case.path_to(fill(file.cwd))
+        argv, variables = list(map(fill, file.run)), filled_variables(case, fill, runtime.driver)
+        self._command = interpreter.command(argv, variables, self.cwd)
+        self.named = files_named_by(self._command.argv, self.cwd, self._command.variables, interpreter.python)
         self.address = Address.parse(fill(file.ready), f"{case.suite.path}: [server] 'ready'")
         self.patience = file.timeout or case.timeout
         self._runtime, self._gpus, self._tree = runtime, gpus, list[psutil.Process]()
@@ -87,9 +86,9 @@ class Server:
 
     def serve(self, case: Case, measure: Callable[[], Measurement]) -> Measurement:
         """Whatever the client has measured, it counts only if the server is still well."""
-        if self.failure or not self._child:
-            assert self.failure
+        if self.failure:
             return self.failure
+        assert self._child
         measurement, self._peak_bytes, self._used_before = None, 0, self._used()
         try:
             with suppress(_Gone):

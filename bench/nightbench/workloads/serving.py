@@ -9,10 +9,11 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from nightbench.base.errors import BadInput
+from nightbench.formats.readers import read_results
 from nightbench.model.run import Status
 from nightbench.model.work import as_output
-from nightbench.specs.documents import Model, validate
-from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, Text
+from nightbench.specs.documents import Model
+from nightbench.workloads.base import Case, CaseContext, Measurement, Suite, Text, parameters_among
 from nightbench.workloads.placeholders import ServerFile, UsersFile, UsersWorkload
 
 _PATHS = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
@@ -34,10 +35,6 @@ class Load(Model):
     ignore_eos: bool = True
     api: Literal["chat", "completions"] = "chat"
     seed: NonNegativeInt = 1234
-
-    @classmethod
-    def among(cls, params: Mapping[str, Any], where: str) -> "Load":
-        return validate(cls, {key: params[key] for key in params.keys() & cls.model_fields}, where, "parameter")
 
     def spec(self, target: str, occasion: str, report: Path) -> dict[str, object]:
         """Each `occasion` has prompts of its own, so that no server finds them in its cache."""
@@ -64,14 +61,8 @@ class ServingWorkload(UsersWorkload):
     suite_file = ServingFile
     reserved_parameters = tuple(Load.model_fields)
 
-    def placeholders(self, suite: Suite, params: Mapping[str, object]) -> set[str]:
-        return set()
-
-    def named_paths(self, case: Case, context: CaseContext) -> list[Path]:
-        return []
-
     def check_params(self, params: Mapping[str, Any], suite: Suite, where: str) -> dict[str, Any]:
-        load = Load.among(params, where)
+        load = parameters_among(Load, params, where)
         if load.requests and load.requests < load.concurrency:
             raise BadInput(f"{where}: {load.requests} 'requests' never reach a 'concurrency' of {load.concurrency}")
         return super().check_params({**params, **load.model_dump(exclude_none=True)}, suite, where)
@@ -80,11 +71,9 @@ class ServingWorkload(UsersWorkload):
         return ["guidellm>=0.8.1,<0.9"]
 
     def measure(self, case: Case, context: CaseContext) -> Measurement:
-        from nightbench.formats.readers import read_results
-
         server, report = context.server, context.out / "guidellm.json"
         assert server and context.load_generator
-        load = Load.among(self.filled(case, context, case.params), case.title)
+        load = parameters_among(Load, self.filled(case, context, case.params), case.title)
         if (folder := case.suite.folder / load.tokenizer if load.tokenizer else server.cwd / load.model).is_dir():
             load = load.model_copy(update={"tokenizer": case.on_own_side(folder)})
         loads = {f"{case.title} {server.visits[case.title]}": load}

@@ -118,11 +118,10 @@ def _cases_of(suite: Suite, assignments: Mapping[str, Any]) -> list[Case]:
     changes = {key.partition(".")[2]: as_text(overrides.pop(key)) for key in _CHECKOUT_KEYS if key in overrides}
     if changes and suite.checkout:
         checkout = validate(Checkout, suite.checkout.model_dump() | changes, "--set").relative_to(Path.cwd())
-        suite = dataclasses.replace(suite, file=suite.file.model_copy(update={"checkout": checkout}))
+        suite = suite.with_keys(checkout=checkout)
     if (server := server_of(suite)) and (keys := [key for key in overrides if key.startswith("server.")]):
         changes = {key.partition(".")[2]: overrides.pop(key) for key in keys}
-        server = validate(ServerFile, server.model_dump() | changes, "--set server")
-        suite = dataclasses.replace(suite, file=suite.file.model_copy(update={"server": server}))
+        suite = suite.with_keys(server=validate(ServerFile, server.model_dump() | changes, "--set server"))
     overrides = {**workload.assignments_from_variables(overrides), **overrides}
     exclusions, timeout = matrix.pop("exclude", []), suite.file.timeout
     if "timeout" in overrides and "timeout" not in params | matrix:

@@ -1,6 +1,5 @@
 """The `torchbench` and `torchbench-dynamo` workloads: TorchBench's own runner, in a checkout."""
 
-import dataclasses
 import shlex
 import shutil
 from itertools import pairwise
@@ -57,8 +56,7 @@ class TorchBenchWorkload(Workload):
             return suite
         models = sorted({model for names in wanted for model in names}) if all(wanted) else []
         setup = [[w for word in line for w in (models if word == "{models}" else [word])] for line in checkout.setup]
-        file = suite.file.model_copy(update={"checkout": checkout.model_copy(update={"setup": setup})})
-        return dataclasses.replace(suite, file=file)
+        return suite.with_keys(checkout=checkout.model_copy(update={"setup": setup}))
 
     def measure(self, case: Case, context: CaseContext) -> Measurement:
         words = shlex.split(case.params["args"])

@@ -4,11 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from nightbench.formats.readers import flat, plain
-from nightbench.formats.readers.documents import records_in
-from nightbench.formats.readers.report import Report, add, moment, name_in, setting_text, text
-from nightbench.formats.readers.roles import labels_of
-from nightbench.formats.readers.rows import ended_badly
+from nightbench.formats.readers import plain
+from nightbench.formats.readers.report import Report, add, moment, name_in, records_in, setting_text, text
+from nightbench.formats.readers.roles import ended_badly, labels_of
 from nightbench.model.run import Reading, SourceRecord
 from nightbench.model.units import direction_of
 
@@ -68,9 +66,7 @@ def _has_measures(entry: Any) -> bool:
     )
 
 
-def read_bencher(document: Any) -> list[Report] | None:
-    if not isinstance(document, dict):
-        return None
+def read_bencher(document: dict[str, Any]) -> list[Report] | None:
     entries = [(name, entry) for name, content in document.items() for entry in _bencher_entries(content)[:1]]
     if not all(_has_measures(entry) for _, entry in entries) or not any(entry["measures"] for _, entry in entries):
         return None
@@ -90,11 +86,11 @@ def read_action_json(document: Any, keys: Sequence[str]) -> list[Report] | None:
         return None
     names = [name_in(record, "name") for record in records]
     # With a further key that names cases, the records are a plain table.
-    if table := flat.table_of_rows([{k: v for k, v in r.items() if k not in _ACTION_REMARKS} for r in records]):
+    if table := plain.table_of_rows([{k: v for k, v in r.items() if k not in _ACTION_REMARKS} for r in records]):
         if set(labels_of(table, keys)) - {"name", "unit", "better"}:
-            return plain.read(table, keys, "json")
+            return plain.read_table(table, keys, "json")
         if table.titles.keys() - {"name", "value", "unit"}:
-            plain.read(table, keys)  # it refuses records of one name that differ in what may be a setting
+            plain.read_table(table, keys)  # it refuses records of one name that differ in what may be a setting
     reading = Reading()
     for name, record in zip(names, records, strict=True):
         if not ended_badly(reading, None, record.get("error"), {}):
@@ -102,8 +98,8 @@ def read_action_json(document: Any, keys: Sequence[str]) -> list[Report] | None:
     return [Report("custom", [reading])]
 
 
-def read_action_history(document: Any) -> list[Report] | None:
-    if not (isinstance(document, dict) and isinstance(document.get("entries"), dict)):
+def read_action_history(document: dict[str, Any]) -> list[Report] | None:
+    if not (isinstance(document.get("entries"), dict)):
         return None
     repo = "/".join((text(document.get("repoUrl")) or "").rstrip("/").split("/")[-2:]) or None
     return [_action_entry(suite, entry, repo) for suite, entries in document["entries"].items() for entry in entries]

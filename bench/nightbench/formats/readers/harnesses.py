@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nightbench.formats.readers import plain
-from nightbench.formats.readers.documents import objects_with
 from nightbench.formats.readers.report import (
-    MOST_CASES,
     Malformed,
     Report,
     add,
@@ -19,6 +17,7 @@ from nightbench.formats.readers.report import (
     moment,
     name_in,
     number,
+    objects_with,
     setting_text,
     text,
 )
@@ -38,8 +37,8 @@ _NVBENCH_RESULTS = re.compile(r"nv/\w+/(time/[cg]pu/mean|gpu/time/mean|bw/.*)|(?
 _ASV_KINDS = {"time(raw)?": ("time", "s"), "peakmem": ("peak memory", "B"), "mem": ("memory", "B")}
 
 
-def read_google(document: Any) -> list[Report] | None:
-    if not (isinstance(document, dict) and isinstance(document.get("benchmarks"), list)):
+def read_google(document: dict[str, Any]) -> list[Report] | None:
+    if not (isinstance(document.get("benchmarks"), list)):
         return None
     if "context" not in document and not any("real_time" in row for row in document["benchmarks"]):
         return None
@@ -66,15 +65,15 @@ def _google_reading(name: str, rows: list[dict[str, Any]]) -> Reading:
     for row in chosen:
         if (unit := row.get("time_unit", "ns")) not in ("ns", "us", "ms", "s"):
             raise Malformed(f"{name} has the unknown time_unit {unit!r}")
-        for key in ("real_time", "cpu_time"):
-            add(reading, key, [row.get(key)], unit)
+        add(reading, "real_time", [row.get("real_time")], unit)
+        add(reading, "cpu_time", [row.get("cpu_time")], unit)
         for key in (key for key in row if key not in _GOOGLE_FIELDS):
             add(reading, key, [row[key]], _GOOGLE_RATES.get(key))
     return reading
 
 
-def read_pytest_benchmark(document: Any) -> list[Report] | None:
-    if not (isinstance(document, dict) and isinstance(benchmarks := document.get("benchmarks"), list)):
+def read_pytest_benchmark(document: dict[str, Any]) -> list[Report] | None:
+    if not (isinstance(benchmarks := document.get("benchmarks"), list)):
         return None
     if "machine_info" not in document and not any("stats" in benchmark for benchmark in benchmarks):
         return None
@@ -96,8 +95,8 @@ def _pytest_reading(benchmark: dict[str, Any]) -> Reading:
     return reading
 
 
-def read_pyperf(document: Any) -> list[Report] | None:
-    if not (isinstance(document, dict) and (benchmarks := objects_with(document.get("benchmarks"), "runs"))):
+def read_pyperf(document: dict[str, Any]) -> list[Report] | None:
+    if not (benchmarks := objects_with(document.get("benchmarks"), "runs")):
         return None
     shared, readings = document.get("metadata") or {}, []
     for benchmark in benchmarks:
@@ -111,8 +110,8 @@ def read_pyperf(document: Any) -> list[Report] | None:
     return [Report("pyperf", readings, cpu=text(metadata.get("cpu_model_name")), python=python)]
 
 
-def read_hyperfine(document: Any) -> list[Report] | None:
-    results = objects_with(document.get("results"), "command") if isinstance(document, dict) else []
+def read_hyperfine(document: dict[str, Any]) -> list[Report] | None:
+    results = objects_with(document.get("results"), "command")
     if not results or not all({"times", "median", "measurements"} & result.keys() for result in results):
         return None
     report = Report("hyperfine")
@@ -139,15 +138,15 @@ def read_hyperfine_table(table: Table) -> list[Report] | None:
     if not table.titles.keys() >= {"command", *times} - {"median"}:
         return None
     table = plain.with_units(table, [key for key in times if key in table.titles], ["s"] * len(table.lines))
-    return plain.read(table, [key for key in table.titles if key.startswith("parameter_")])
+    return plain.read_table(table, [key for key in table.titles if key.startswith("parameter_")])
 
 
 def _value_of(entry: Any) -> Any:
     return entry["value"] if isinstance(entry, dict) else entry
 
 
-def read_nvbench(document: Any) -> list[Report] | None:
-    if not (isinstance(document, dict) and (benchmarks := objects_with(document.get("benchmarks"), "states"))):
+def read_nvbench(document: dict[str, Any]) -> list[Report] | None:
+    if not (benchmarks := objects_with(document.get("benchmarks"), "states")):
         return None
     gpus = {setting_text(device["id"]): text(device.get("name")) for device in document.get("devices") or ()}
     reports: dict[str | None, Report] = {}
@@ -167,9 +166,8 @@ def _nvbench_reading(name: str, state: dict[str, Any]) -> Reading:
         if reading.error.startswith("Unexpected error"):  # NVBench files an exception as a skip
             fail(reading, reading.error)
         return reading
-    summaries = [
-        s for s in state["summaries"] or () if s.get("hint") in _NVBENCH_UNITS and _NVBENCH_RESULTS.fullmatch(s["tag"])
-    ]
+    with_units = (summary for summary in state["summaries"] or () if summary.get("hint") in _NVBENCH_UNITS)
+    summaries = [summary for summary in with_units if _NVBENCH_RESULTS.fullmatch(summary["tag"])]
     for summary in sorted(summaries, key=lambda summary: "/gpu/" not in summary["tag"]):
         value = next((entry.get("value") for entry in summary.get("data") or () if entry["name"] == "value"), None)
         title = name_in(summary, "name", "tag")
@@ -179,8 +177,8 @@ def _nvbench_reading(name: str, state: dict[str, Any]) -> Reading:
     return reading
 
 
-def read_asv(document: Any) -> list[Report] | None:
-    if not (isinstance(document, dict) and "commit_hash" in document and isinstance(document.get("results"), dict)):
+def read_asv(document: dict[str, Any]) -> list[Report] | None:
+    if "commit_hash" not in document or not isinstance(document.get("results"), dict):
         return None
     machine = document.get("params") or {}
     # asv writes a file for each environment, and these are different series.
@@ -195,7 +193,7 @@ def read_asv(document: Any) -> list[Report] | None:
         for reading in _asv_readings(name, row):
             reading.params = params | ({"asv_version": str(version)} if version else {})
             readings.append(reading)
-            check_limit(len(readings), MOST_CASES, "cases")
+            check_limit(len(readings), "cases")
     packages = {name: version for name, version in (document.get("requirements") or {}).items() if text(version)}
     source, started = SourceRecord(sha=text(document["commit_hash"])), moment(document.get("date"))
     cpu, python = text(machine.get("cpu")), text(document.get("python"))

@@ -2,19 +2,8 @@
 
 from typing import Any
 
-from nightbench.formats.readers.report import (
-    MOST_CASES,
-    MOST_METRICS,
-    NO_VALUE,
-    Malformed,
-    Report,
-    add,
-    check_limit,
-    fail,
-    setting_text,
-    text,
-)
-from nightbench.formats.readers.rows import without_summaries
+from nightbench.formats.readers.report import NO_VALUE, Malformed, Report, add, check_limit, fail, setting_text, text
+from nightbench.formats.readers.roles import without_summaries
 from nightbench.formats.readers.tables import Row, Table
 from nightbench.model.run import Reading
 
@@ -36,8 +25,8 @@ _LIGER_VALUES = ("y_value_50", "y_value_mean", "y_value")
 _LIGER_LABELS = {"provider": "kernel_provider", "mode": "kernel_operation_mode"}
 
 
-def read_torchbench(document: Any) -> list[Report] | None:
-    if not (isinstance(document, dict) and "environ" in document and isinstance(document.get("metrics"), dict)):
+def read_torchbench(document: dict[str, Any]) -> list[Report] | None:
+    if "environ" not in document or not isinstance(document.get("metrics"), dict):
         return None
     environ = document["environ"] or {}
     packages = {"torch": version} if (version := text(environ.get("pytorch_version"))) else {}
@@ -56,8 +45,8 @@ def read_torchbench(document: Any) -> list[Report] | None:
 def read_dynamo(table: Table) -> list[Report] | None:
     if not {"dev", "name", "batch_size"} <= table.titles.keys() or not {"speedup", "accuracy"} & table.titles.keys():
         return None
-    check_limit(len(table.lines), MOST_CASES, "cases")
-    check_limit(len(table.lines) * len(table.titles), MOST_METRICS, "series")
+    check_limit(len(table.lines), "cases")
+    check_limit(len(table.lines) * len(table.titles), "series")
     return [Report("torchbench-dynamo", [_dynamo_row(table, row) for row in table.rows()], has_checks=True)]
 
 

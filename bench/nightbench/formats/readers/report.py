@@ -1,4 +1,4 @@
-"""What a reader returns, and the one way in which a value becomes a sample."""
+"""What a reader returns, the one way in which a value becomes a sample, and helpers for JSON of unknown types."""
 
 import json
 import math
@@ -14,9 +14,13 @@ from nightbench.model.run import Metric, Reading, SourceRecord, Status
 from nightbench.model.units import Better, direction_of, factor, is_rate, is_size, is_time, measures_time, unit_in
 
 # With these, any file is read within 1 GB of memory.
-MOST_CASES = 100_000
-MOST_METRICS = 300_000
-MOST_VALUES = 5_000_000
+LIMITS = {
+    "cases": 100_000,
+    "series": 300_000,
+    "JSON objects": 300_000,
+    "cells": 5_000_000,
+    "keys and values": 5_000_000,
+}
 
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _UNIT = r"[^\W\d_][\w/]*|%"
@@ -69,7 +73,7 @@ class Report:
         namesakes, settings = self._by_name.setdefault(name, {}), tuple(sorted({**others, **params}.items()))
         if settings not in namesakes:
             self.readings.append(namesakes.setdefault(settings, Reading(name, dict(params))))
-            check_limit(len(self.readings), MOST_CASES, "cases")
+            check_limit(len(self.readings), "cases")
         return namesakes[settings]
 
     def settle(self) -> None:
@@ -91,9 +95,9 @@ class Report:
         self.readings = [r for r in self.readings if r.metrics or r.status is not Status.OK or self.has_checks]
 
 
-def check_limit(count: int, most: int, what: str) -> None:
-    if count > most:
-        raise Malformed(f"it holds more than {most:,} {what}, the limit for one file. Split it")
+def check_limit(count: int, what: str) -> None:
+    if count > LIMITS[what]:
+        raise Malformed(f"it holds more than {LIMITS[what]:,} {what}, the limit for one file. Split it")
 
 
 def fail(reading: Reading, error: str) -> None:
@@ -176,3 +180,15 @@ def name_in(record: dict[str, Any], *keys: str) -> str:
         if isinstance(value := record.get(key), str | int | float) and (name := str(value).strip()):
             return name
     raise Malformed(f"an entry has no '{keys[-1]}': {json.dumps(record)[:120]}")
+
+
+def records_in(document: Any) -> list[Any]:
+    """One object, a list of them, or lines of either."""
+    items = document if isinstance(document, list) else [document]
+    return [record for item in items for record in (item if isinstance(item, list) else [item])]
+
+
+def objects_with(document: Any, *keys: str) -> list[dict[str, Any]]:
+    """Its records, if each has these keys."""
+    records = records_in(document)
+    return records if all(isinstance(record, dict) and record.keys() >= set(keys) for record in records) else []

@@ -1,10 +1,14 @@
-"""Which columns of a plain table name a case, which hold results, and which are passed over.
+"""What the columns and rows of a plain table are.
 
-A column's role follows from its title, its place, and whether it holds text. Its numbers never decide whether it names
-a case, so one header gives the same cases every night. Where that could pool different things, the table is refused.
+A column names a case, holds results, or is passed over. Its role follows from its title, its place, and whether it
+holds text. Its numbers never decide whether it names a case, so one header gives the same cases every night. Where that
+could pool different things, the table is refused.
+
+A row is a measurement, unless it is a failure, a warm-up, or a spreadsheet's Mean or Total.
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -14,19 +18,30 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 
 from nightbench.base.words import listed
-from nightbench.formats.readers.report import Malformed, is_missing, number, split_unit
-from nightbench.formats.readers.tables import FIRST_CELLS, INDEX, Table, parse_number
+from nightbench.formats.readers.report import (
+    FAILED,
+    NO_VALUE,
+    SKIPPED,
+    Malformed,
+    fail,
+    is_missing,
+    number,
+    split_unit,
+    text,
+)
+from nightbench.formats.readers.tables import FIRST_CELLS, INDEX, Table, has_direction, is_number, parse_number
+from nightbench.model.run import Reading, Status
 from nightbench.model.units import direction_of, is_size, is_time, unit_in, words_in
 
 NO_KEY = "none"  # as a key: what the titles leave open names no case
 NAMES = ("name", "case", "benchmark", "test", "model", "series", INDEX)
-REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "status", "error", "nightbench_flags")
+_REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "status", "error", "nightbench_flags")
 USUAL_SIZES = re.compile(r"batch(_size)?|bs|[mnk]|size|shape|seq(uence)?_len(gth)?|(num_)?threads|version")
 REPEATS = r"run|iter(?:ation)?|rep(?:eat|etition)?|trial|seed|(?:global )?step|epoch|round|sample|attempt"
 
 # These are matched against the words of a title.
 _NUMBER = r"(id|idx|index|no|nr|num|number|#)"
-REPEAT = re.compile(rf"({REPEATS})( ?{_NUMBER})?|(batch|request|job|workflow) {_NUMBER}|pid")
+_REPEAT = re.compile(rf"({REPEATS})( ?{_NUMBER})?|(batch|request|job|workflow) {_NUMBER}|pid")
 _ROW_NUMBER = re.compile(r"index|idx|i|id|row|query|request|#|no|unnamed \d+")
 _DATE = re.compile(r"date|datetime|time ?stamp")
 _COMMIT = re.compile(r"(\w+ )?(commit|sha)( (id|hash))?")
@@ -48,6 +63,23 @@ _SET_OR_MEASURED = re.compile(r"^[qr]ps$|\b(target|offered|timeout|interval|wind
 
 _NUMBERED = re.compile(rf"({REPEATS}|warm.?up|exp|[a-z])?[\W_]*\d[\d\W_]*", re.IGNORECASE)
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*")
+
+_SUCCESS = re.compile(r"(is )?(success|succeeded|ok)")
+_CHECK = re.compile(r"(is )?(correct|correctness|passed|allclose)")  # a number there is a score
+_HTTP_CODE = re.compile(r"(http )?status( code)?|(http|response) code")
+_COUNTING = r"(num|n|number|of|total|count|http|reqs?|requests?|queries|responses|calls)"
+_FAILURES = re.compile(
+    rf"({_COUNTING} )*(fails?|failed|failures?|errors|errored|timeouts|error(?= {_COUNTING}))( {_COUNTING})*"
+)
+_NO_ERROR = (*NO_VALUE, "false", "no", "ok", "success", "no error")
+_FALSE = {"true": "false", "t": "f", "yes": "no", "y": "n", "1": "0", "1.0": "0.0"}
+_TRUE = {false: true for true, false in _FALSE.items()} | {"fail": "pass", "failed": "passed"}
+
+_SUMMARY = re.compile(
+    r"((grand |sub)?totals?|mean|average|avg|overall|median|g(eo)?mean|geometric mean|std ?(dev)?|stdev|sd"
+    r"|standard deviation|(?P<operator>sum|min(imum)?|max(imum)?|count))[:.]?",
+    re.IGNORECASE,
+)
 
 
 class Role(Enum):
@@ -89,10 +121,10 @@ def labels_of(table: Table, keys: Sequence[str]) -> list[str]:
 def _role(table: Table, key: str, is_early: bool) -> Role:
     """`is_early` holds before the first result."""
     title, cells = table.titles[key], [cell for cell in dict.fromkeys(table.columns[key][:FIRST_CELLS]) if cell]
-    words, is_directed = words_in(title), direction_of(title, unit_in(title)) is not None
+    words, is_directed = words_in(title), has_direction(title)
     if (key in NAMES and key != INDEX) or USUAL_SIZES.fullmatch(key):
         return Role.NAME
-    if key in REMARKS or _DATE.fullmatch(words) or (cells and all(map(_MOMENT.fullmatch, cells))):
+    if key in _REMARKS or _DATE.fullmatch(words) or (cells and all(map(_MOMENT.fullmatch, cells))):
         return Role.PASSED_OVER
     if _COMMIT.fullmatch(words) or (words.startswith("unnamed") and key != INDEX and not is_early):
         return Role.OPEN_LABEL
@@ -101,7 +133,7 @@ def _role(table: Table, key: str, is_early: bool) -> Role:
     units = {unit for digits, unit in pairs if parse_number(digits, table.decimal_mark or ".") is not None}
     is_measured = is_directed or _RESULT.search(words)
     is_text = pairs and all(unit == "%" if key == INDEX else is_size(unit) and not is_measured for unit in units)
-    if REPEAT.fullmatch(words) and not (is_text and words == "sample"):
+    if _REPEAT.fullmatch(words) and not (is_text and words == "sample"):
         return Role.REPEAT if words.endswith("id") or _counts_repeats(words, cells) else Role.OPEN_LABEL
     if is_text and key != "value" and not unit_in(title):
         return Role.OPEN if is_directed else Role.NAME  # `runtime` may hold `onnx`, or a message
@@ -148,7 +180,7 @@ def _by_place(table: Table, roles: Mapping[str, Role]) -> dict[str, Role]:
     if len(order) > 1 and roles[order[0]] is Role.OPEN and order[0] not in found:
         # A sweep is written with its axis first. But in `eager,compiled` the first is only one of two unknowns.
         title = table.titles[order[0]]
-        if _is_amount(title) or (roles[order[1]] is not Role.OPEN and not direction_of(title, unit_in(title))):
+        if _is_amount(title) or (roles[order[1]] is not Role.OPEN and not has_direction(title)):
             found[order[0]] = Role.SETTING
             table.notes.append(f"took '{title}' for a setting, as it stands first. If it is not, give {key_flags([])}")
     return found
@@ -191,3 +223,83 @@ def key_flags(keys: Sequence[str]) -> str:
     """These keys as they are given to `ingest`, and in a suite."""
     flags = " ".join(f"--key {shlex.quote(key)}" for key in keys or [NO_KEY])
     return f"{flags} (in a suite, key = {json.dumps(keys or [NO_KEY], ensure_ascii=False)})"
+
+
+@functools.lru_cache(1024)
+def is_outcome(title: str) -> bool:
+    """Whether a script says under this title that a request or a check failed: by a flag, an HTTP code or a count."""
+    return any(pattern.fullmatch(words_in(title)) for pattern in (_SUCCESS, _CHECK, _HTTP_CODE, _FAILURES))
+
+
+@functools.lru_cache(1024)
+def on_success(title: str, cell: str) -> str:
+    """What the cell of an outcome would hold if nothing had failed."""
+    words = words_in(title)
+    if _HTTP_CODE.fullmatch(words):
+        return "200" if re.fullmatch(r"[45]\d\d(\.0)?", cell) else cell
+    if _FAILURES.fullmatch(words) and re.fullmatch(r"[1-9][\d,. ]*", cell):
+        return "0"
+    opposite = (_FALSE if _FAILURES.fullmatch(words) else _TRUE).get(cell.lower())
+    if opposite is None or (_CHECK.fullmatch(words) and number(cell) is not None):
+        return cell
+    if cell.isupper():  # the letter case stays, since it becomes part of a case's name
+        return opposite.upper()
+    return opposite if cell.islower() else opposite.title()
+
+
+def ended_badly(reading: Reading, status: object, error: object, outcomes: Mapping[str, str]) -> bool:
+    """Marks the reading if a row says that it failed or was skipped. Its numbers are then no measurement.
+
+    A request that fails returns early and eases the load, so its time would read as an improvement.
+    """
+    status, error = text(status) or "", text(error) or ""
+    if error.lower() in _NO_ERROR or not re.search(r"[^\W\d]{3}", error):  # the latter is a figure, such as 1e-3
+        error = ""
+    if SKIPPED.match(status):
+        if reading.status is Status.OK:
+            reading.status, reading.error = Status.SKIPPED, error or f"its status is {status!r}"
+    elif FAILED.match(status):
+        fail(reading, f"its status is {status!r}" + (error and f": {error[:2000]}"))
+    elif error:
+        fail(reading, error[:2000])
+    elif bad := [title for title, cell in outcomes.items() if on_success(title, cell) != cell]:
+        fail(reading, f"its '{bad[0]}' is {outcomes[bad[0]]}")
+    else:
+        return False
+    return True
+
+
+def without_summaries(table: Table, keys: Sequence[str] = ()) -> Table:
+    """Leaves out warm-ups and the rows that sum up others, with a note. Names in a column of `keys` all stay."""
+    left_out: dict[int, str] = {}
+    for key, cells in table.columns.items():
+        has_numbers = any(map(is_number, cells[:100]))
+        if key in _REMARKS or (key in keys and not has_numbers):
+            continue
+        if key in ("is_warmup", "is_warm_up") and key not in keys:  # a plain `warmup` may as well be a setting
+            left_out |= {place: f"{key}={cell}" for place, cell in enumerate(cells) if cell.lower() in _FALSE}
+        else:
+            for place in _summaries(key, cells, has_numbers):
+                left_out[place] = cells[place] or f"line {table.lines[place]}"
+    kept = [place for place in range(len(table.lines)) if place not in left_out] if left_out else []
+    if not kept:
+        return table
+    columns = {key: [cells[place] for place in kept] for key, cells in table.columns.items()}
+    note = f"left out {listed(map(repr, sorted(set(left_out.values()))), 5)}: such a row is no measurement of its own"
+    return Table(table.titles, columns, [table.lines[p] for p in kept], table.decimal_mark, [*table.notes, note])
+
+
+def _summaries(key: str, cells: list[str], has_numbers: bool) -> list[int]:
+    """The places of the rows that this column labels as summaries."""
+    if has_numbers and _REPEAT.fullmatch(words_in(key)):  # `warm-up`, a mean in another language, or no label
+        return [place for place, cell in enumerate(cells) if not any(map(str.isdigit, cell))]
+    marked = {place: found for place, cell in enumerate(cells) if (found := _SUMMARY.fullmatch(cell))}
+    others = [cell for place, cell in enumerate(cells[:1000]) if cell and place not in marked]
+    if all(map(is_number, others)) and (others or (key == INDEX and not all(cells))):
+        return list(marked)
+    if "50%" in others:  # of the rows of pandas' `describe()`, these two do not say how long anything took
+        return [place for place in marked if cells[place] in ("count", "std")]
+    # Among names, `sum`, `Max` and `mean` may be operators, and `total` the last phase that a script times.
+    last = list(itertools.takewhile(marked.__contains__, reversed(range(len(cells)))))
+    last = [place for place in last if cells[place] not in ("total", "mean", "median", "std", "sum", "min", "max")]
+    return last if others and not all(marked[place]["operator"] for place in last) else []

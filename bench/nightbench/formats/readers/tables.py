@@ -10,15 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nightbench.formats.readers.report import (
-    MOST_VALUES,
-    Malformed,
-    Quantity,
-    check_limit,
-    is_missing,
-    number,
-    split_unit,
-)
+from nightbench.formats.readers.report import Malformed, Quantity, check_limit, is_missing, number, split_unit
 from nightbench.model.units import direction_of, unit_in
 
 INDEX = "unnamed:_0"  # the key of a first column with no title, which is also what pandas calls it
@@ -90,6 +82,11 @@ def column_key(title: str) -> str:
     return re.sub(r"\s+", "_", title.strip().lower())
 
 
+def has_direction(title: str) -> bool:
+    """Whether the title shows a result, such as `latency_ms` or `speedup`."""
+    return direction_of(title, unit_in(title)) is not None
+
+
 def parse_number(cell: str, mark: str) -> float | None:
     """A number with this decimal mark, and perhaps in groups of three digits."""
     if mark == "." and (found := number(cell)) is not None:
@@ -120,7 +117,7 @@ def parse_table(text: str, labels: Sequence[str] = ()) -> Table:
     hint = re.match(r'"?sep=(.)"?(?=\n)', text)
     text = text[hint.end() :] if hint else text
     delimiter = hint[1] if hint else _delimiter(text)
-    check_limit(text.count(delimiter) + text.count("\n"), MOST_VALUES, "cells")
+    check_limit(text.count(delimiter) + text.count("\n"), "cells")
     records = _records(text, delimiter, strict=True)
     top = list(itertools.islice(records, 100))
     index = _header_index(top)
@@ -213,7 +210,7 @@ def _body(records: Iterable[Record], header: list[str]) -> tuple[list[list[str]]
             advice = "Put quotes around a cell that holds the delimiter"
             raise Malformed(f"the row has {len(cells)} cells, and the header {width}. {advice}", line)
         lines.append(line)
-        check_limit(len(lines) * width, MOST_VALUES, "cells")
+        check_limit(len(lines) * width, "cells")
         for column, cell in zip(columns, cells + [""] * (width - len(cells)), strict=False):
             column.append(cell)
         above = cells
@@ -227,9 +224,8 @@ def _check_row_of_words(cells: list[str], above: list[str], header: list[str], l
         raise Malformed("this is a row of units. Put each into its column's title, as in `time (ms)`", line)
     words = {column_key(cell) for cell in cells if not is_missing(cell)}
     below_numbers = [cell for cell, upper in zip(cells, above, strict=False) if _FIGURE.match(upper)]
-    are_titles = not any(map(is_missing, below_numbers)) and (
-        len(set(below_numbers)) > 1 or any(direction_of(cell, unit_in(cell)) for cell in below_numbers)
-    )
+    may_be_titles = len(set(below_numbers)) > 1 or any(map(has_direction, below_numbers))
+    are_titles = may_be_titles and not any(map(is_missing, below_numbers))
     if are_titles or words.intersection(map(column_key, header)) or len(cells) == 1 < len(header):
         raise Malformed("this is a second header or a remark, and no row. Keep one table in a file", line)
 
@@ -240,7 +236,7 @@ def _decimal_mark(columns: Mapping[str, list[str]], delimiter: str) -> str | Non
         return "."
     firsts = {title: [split_unit(cell)[0] for cell in own[:FIRST_CELLS]] for title, own in columns.items()}
     every = [cell for own in firsts.values() for cell in own]
-    results = [cell for title, own in firsts.items() if direction_of(title, unit_in(title)) for cell in own]
+    results = [cell for title, own in firsts.items() if has_direction(title) for cell in own]
     if (mark := _mark_of(results)) or (mark := _mark_of(every)) != ",":
         return mark
     doubt = next((cell for cell in results or every if "." in cell and is_number(cell)), None)

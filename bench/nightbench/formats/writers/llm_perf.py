@@ -91,14 +91,11 @@ def _quantization(weights: str) -> dict[str, object]:
 def _report(case: CaseRecord, job: Job) -> dict[str, object]:
     samples = good_samples(case)
     params, peak = case.params, samples.get("peak memory", [None])[0]
-    memory = {
-        "unit": "MB",
-        "max_ram": case.details.get("resident_mb", peak),
-        "max_reserved": None,
-        "max_allocated": None,
-    }
+    memory: dict[str, object] = {"unit": "MB", "max_ram": None, "max_reserved": None, "max_allocated": None}
     if job.device_of(case) == "cuda":
-        memory |= {"max_ram": None, "max_reserved": case.details.get("reserved_mb"), "max_allocated": peak}
+        memory |= {"max_reserved": case.details.get("reserved_mb"), "max_allocated": peak}
+    else:
+        memory["max_ram"] = case.details.get("resident_mb", peak)
     batch = params["batch_size"]
     volumes = {"prefill": (batch, "samples"), "decode": (batch * (params["max_new_tokens"] - 1), "tokens")}
     report: dict[str, object] = {"load_model": {"latency": _latency([case.details["load_seconds"] * 1e3])}}

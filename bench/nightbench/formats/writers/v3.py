@@ -51,19 +51,19 @@ def items(job: Job) -> list[Item]:
         # Actions has no variable for it. 48 bits stay exact in the HUD's JavaScript.
         header["job_id"] = job.options.job_id or int(files.short_digest(run.group)[:12], 16) + 1
     # The database ingests every write, so what `--resume` adds goes into a file of its own.
-    by_file = defaultdict(list)
+    by_file, stem = defaultdict(list), run.id.replace("/", "_")
     for case in run.cases:
         resumes = sum(moment <= (case.started or "") for moment in run.resumed)
         for record in _records(case, job):
-            by_file[f"{run.id}-{resumes + 1}.json" if resumes else f"{run.id}.json"].append(header | record)
+            by_file[f"{stem}-{resumes + 1}.json" if resumes else f"{stem}.json"].append(header | record)
     if not job.store.is_bucket:
-        return [Item(name.replace("/", "_"), json_bytes(records)) for name, records in by_file.items()]
+        return [Item(name, json_bytes(records)) for name, records in by_file.items()]
     found = []
     for name, records in by_file.items():
         lines = "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
         folder = (root(str(header["repo"]), job.store), header["workflow_id"], header["job_id"])
         content = gzip.compress(lines.encode(), mtime=0)
-        found.append(Item(safe_key(*folder, name.replace("/", "_")), content, gzipped=True, keep=True))
+        found.append(Item(safe_key(*folder, name), content, gzipped=True, keep=True))
     return found
 
 

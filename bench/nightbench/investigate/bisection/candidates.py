@@ -70,9 +70,8 @@ def between_runs(good: Path, bad: Path, given: Request, runtime: Runtime) -> lis
     for folder in (good, bad):
         complete_run(folder, runtime, ["lock"])
     given = replace(given, env=None, python=None)
-    old, new = (replace(stored_request(f).overridden_by(given), skip_finished=False) for f in (good, bad))
-    assert old.repeats and new.repeats
-    before, after = old.repeats.run, new.repeats.run
+    old, new = (stored_request(folder).overridden_by(given) for folder in (good, bad))
+    before, after = old.stored_run, new.stored_run
     new = replace(new, commit=commit_to_repeat(after, runtime))
     first, last = (None if run.source.dirty else run.source.sha for run in (before, after))
     commits = _commits_after(first, last, runtime) if first and last else []
@@ -113,7 +112,7 @@ def _days_between(start: date, end: date, request: Request, runtime: Runtime) ->
     spec = None if request.python else load_envspec(request.env or DEFAULT_ENV, runtime.settings.root)
     check_date_applies(spec, start)
     assert spec and spec.torch and spec.torch.index_url
-    config = installer_for(base_interpreter(spec, runtime), runtime, None).config
+    config = installer_for(base_interpreter(spec), runtime, None).config
     index = Index(real_url(spec.torch.index_url, runtime.settings), config)
     builds = Channel(index, spec.file.python or platform.python_version()).builds("torch")
     return sorted({day for day in map(nightly_date, builds) if day and start < day < end})

@@ -1,15 +1,22 @@
-"""Finds what is to blame among the packages that differ between two builds, and the defaults of torch's config."""
+"""Finds what is to blame between two builds: the packages that differ, their files, or the defaults of torch's config.
 
+Each is tried by giving one build a part of the other.
+"""
+
+import filecmp
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 from nightbench.base import files
 from nightbench.base.errors import EnvironmentFailure
 from nightbench.base.words import listed
-from nightbench.envs import swap
+from nightbench.envs import overlays, swap
 from nightbench.envs.environment import Environment, Inventory
 from nightbench.envs.lock import lock_text
 from nightbench.investigate.bisection.trials import Tracer, raise_for_machine
@@ -20,6 +27,8 @@ from nightbench.model.verdict import differing_packages
 
 _CONFIGS = ("torch/_inductor/config.py", "torch/_dynamo/config.py")
 _MOST_NAMED = 4
+_MOST_TRIED_SINGLY, _MOST_ADDED = 30, 5
+_NAMED_MODULE = re.compile(r"(?:from|named|module) '([\w.]+)'")
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class CulpritSearch:
             def build() -> Side:
                 mixed = swap.with_packages_of(good, bad, chosen, runtime)
                 afterwards.callback(files.remove, mixed.folder)
-                return placed_in(self.last_good, mixed)
+                return _placed_in(self.last_good, mixed)
 
             with ExitStack() as afterwards:
                 return self.trial("the good build with the bad one's", chosen, build).mark
@@ -119,7 +128,7 @@ class CulpritSearch:
         return trials[name]
 
 
-def placed_in(side: Side, mixed: Environment) -> Side:
+def _placed_in(side: Side, mixed: Environment) -> Side:
     plan = side.plan
     placement = place(mixed, plan.cases, plan.selection, plan.runtime)
     lock = lock_text(mixed, None, plan.runtime.settings.root)
@@ -150,3 +159,86 @@ def smallest_set(changes: Sequence[str], suffices: Callable[[Sequence[str]], boo
         else:
             break
     return changes
+
+
+class Files(NamedTuple):
+    guilty: list[str]
+    are_ruled_out: bool  # all that differ were tried together, and change nothing
+    are_proven: bool = False  # they do not owe their effect to a mix with other native code
+
+
+def guilty_files(search: CulpritSearch, packages: Sequence[str], blamed: Sequence[str], ran: Sequence[str]) -> Files:
+    """The fewest that bring the change to the last good build. The likeliest sets are tried first.
+
+    They are those that the causes blame, that the call ran, that the case imported, and all that differ. With no
+    `packages`, two builds of one version may still differ in what the case imports.
+    """
+    runtime, (good, bad) = search.tracer.runtime, (search.last_good.environment, search.first_bad.environment)
+    imported = sorted(search.last_good.imported | search.first_bad.imported)
+    if good.interpreter.container or bad.interpreter.container:
+        return Files([], False)
+    installed = [overlays.Installed.of(name, side, runtime) for name in packages for side in (good, bad)]
+    tops = {top for each in installed for top in each.places} or {name.split("/")[0] for name in (*ran, *imported)}
+    places = [overlays.locate(tops, side, runtime) for side in (good, bad)]
+    old, new = map(overlays.files_in, places)
+    names = sorted(filter(overlays.can_be_laid_over, old.keys() | new.keys())) if packages else [*ran, *imported]
+    changed = dict.fromkeys(overlays.differing_files(old, new, names))
+
+    def trial(chosen: Sequence[str], backwards: bool = False) -> Trial:
+        side, own, other = (search.first_bad, places[1], old) if backwards else (search.last_good, places[0], new)
+
+        def build() -> Side:
+            touched = {top: own[top] for top in {name.split("/")[0] for name in chosen} if top in own}
+            changes = {name: other.get(name) for name in chosen}
+            return _placed_in(side, overlays.overlaid(side.environment, touched, changes, runtime))
+
+        kind = "the bad build with the good one's" if backwards else "the good build with the bad one's"
+        return search.trial(kind, sorted(chosen), build)
+
+    likely: list[str] = []
+    for more in (blamed, ran, imported, changed):
+        likely += [name for name in dict.fromkeys(more) if name in changed and name not in likely]
+        if likely and (found := _bringing_the_change(likely, changed, trial)):
+            guilty = sorted(smallest_set(found, lambda chosen: trial(chosen).mark is Mark.BAD))
+            # New Python may be slow only on the older native code. Then the old Python does not mend the bad build.
+            is_doubtful = _differ_in_compiled_code(old, new)
+            mark = trial(guilty, backwards=True).mark if is_doubtful else Mark.GOOD
+            return Files([] if mark is Mark.BAD else guilty, False, mark is Mark.GOOD)
+    return Files([], not likely or trial(likely).mark is Mark.GOOD)
+
+
+def _differ_in_compiled_code(old: Mapping[str, Path], new: Mapping[str, Path]) -> bool:
+    pairs = [(old[name], new[name]) for name in old.keys() & new.keys() if name.endswith(".so")]
+    return not all(filecmp.cmp(*pair, shallow=False) for pair in pairs if all(map(Path.is_file, pair)))
+
+
+def _bringing_the_change(
+    names: Sequence[str], changed: Collection[str], trial: Callable[[Sequence[str]], Trial]
+) -> Sequence[str]:
+    """All the files, or where those do not run together, as many as do. Empty if they do not bring the change."""
+
+    def completed(chosen: list[str]) -> tuple[list[str], Mark]:
+        """A mix that fails gets the changed modules that its error names."""
+        for _ in range(_MOST_ADDED):
+            if (found := trial(chosen)).mark is not Mark.SKIPPED:
+                return chosen, found.mark
+            modules = [module.replace(".", "/") for module in _NAMED_MODULE.findall(found.reason)]
+            named = {name for module in modules for name in (f"{module}.py", f"{module}/__init__.py")}
+            others = [name for name in changed if name not in chosen]
+            # If the mix has that package already, one of its own modules still expects the older one.
+            inside = [name for name in others if "/" in (folder := name.rpartition("/")[0]) and folder in modules]
+            if not (more := [name for name in others if name in named] or inside):
+                break
+            chosen = [*chosen, *more]
+        return chosen, Mark.SKIPPED
+
+    together, mark = completed(list(names))
+    if mark is not Mark.SKIPPED or len(names) > _MOST_TRIED_SINGLY:
+        return together if mark is Mark.BAD else []
+    running: list[str] = []
+    for name in [*names, *names]:  # one may need another that comes after it
+        if name not in running and (tried := completed([*running, name]))[1] is not Mark.SKIPPED:
+            running, mark = tried
+            if mark is Mark.BAD:
+                return running
+    return []

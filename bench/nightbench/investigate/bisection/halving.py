@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from nightbench.base.errors import RunFailure
 from nightbench.history.store import RECORD
 from nightbench.investigate.bisection.trials import Tracer, choose_target, step_of
-from nightbench.investigate.comparing import Comparison
+from nightbench.investigate.comparing import Comparison, measuring_cases
 from nightbench.investigate.explaining import open_run
 from nightbench.investigate.sides import require_one_torch
 from nightbench.measure.request import Request, Stored
 from nightbench.measure.sides import Rivals, Side
-from nightbench.measure.workbench import Workbench
 from nightbench.model.bisection import Mark, Step
-from nightbench.model.run import Run
 from nightbench.model.verdict import Outcome, Verdict
 
 
@@ -25,23 +23,17 @@ class NothingToFind(RunFailure):
     """Measured again, the bad end is no worse than the good one."""
 
 
-def measuring_case(run: Run, verdict: Verdict) -> list[str]:
-    """The title of the case whose process measures the verdict's case, if the run has that."""
-    own = [index for index, case in enumerate(run.cases) if (case.suite, case.name) == (verdict.suite, verdict.case)]
-    return [run.cases[run.cases[index].whole_index(index)].title for index in own[:1]]
-
-
 class Sides:
     """Prepares each candidate once. All run the suites of `head`."""
 
     def __init__(self, head: Request, tracer: Tracer) -> None:
-        self._workbench, self._rivals, self._tracer = Workbench(tracer.runtime, head), Rivals(), tracer
+        self._rivals, self._tracer = Rivals(head, tracer.runtime), tracer
         self._prepared: list[tuple[Request, Side]] = []
 
     def of(self, request: Request) -> Side:
         if not (side := next((side for other, side in self._prepared if other is request), None)):
             self._tracer.seconds_left()
-            [side] = self._rivals.prepare([self._workbench.plan(request)])
+            [side] = self._rivals.prepare(request)
             self._prepared.append((request, side))
         return side
 
@@ -83,7 +75,7 @@ class Halving:
                 self.tracer.give_up_if_hurried()
             said = "; ".join(f"{v.case}: {v.verdict} ({v.reason})" for v in ends.verdicts[:3]) or "no case ran"
             raise NothingToFind(f"{bad} is not worse than {good}, so there is nothing to find: {said}")
-        progress.target, [progress.only] = target, measuring_case(ends.base, target)
+        progress.target, progress.only = target, measuring_cases(ends.base, [target])[0]
         progress.marks |= {good: Mark.GOOD, bad: Mark.BAD}
         progress.steps[good] = step_of("the good end", ends.base)
         progress.steps[bad] = step_of(target.reason, ends.head, ends.base.id)

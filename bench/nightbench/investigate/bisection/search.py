@@ -14,11 +14,11 @@ from nightbench.envs.package_history import PackageHistory
 from nightbench.guard.runtime import Runtime
 from nightbench.investigate.bisection.candidates import between_runs
 from nightbench.investigate.bisection.commit_search import CommitSearch
-from nightbench.investigate.bisection.culprit import CulpritSearch
-from nightbench.investigate.bisection.file_search import Files, guilty_files
-from nightbench.investigate.bisection.halving import Halving, NothingToFind, Sides, measuring_case
+from nightbench.investigate.bisection.culprit import CulpritSearch, Files, guilty_files
+from nightbench.investigate.bisection.halving import Halving, NothingToFind, Sides
 from nightbench.investigate.bisection.trials import OutOfTime, Tracer
 from nightbench.investigate.commits import commit_range
+from nightbench.investigate.comparing import measuring_cases
 from nightbench.investigate.explaining import explain_runs, open_run, witness
 from nightbench.investigate.sides import require_same_accelerator, specs_of
 from nightbench.judge.causes.graph import file_of
@@ -28,6 +28,7 @@ from nightbench.measure.request import Request, Stored
 from nightbench.measure.source import git
 from nightbench.model.bisection import Bisection, Culprit, Explanation, Progress, Suspect, Trial, is_spread
 from nightbench.model.evidence import Evidence, Origin
+from nightbench.model.run import PackageAt
 from nightbench.model.verdict import Outcome, Verdict, differing_packages
 
 Save = Callable[[Progress], None]
@@ -43,7 +44,7 @@ def trace_between(
     """
     tracer = Tracer((progress or Progress()).resumed(), save, runtime, time.monotonic() + seconds)
     require_same_accelerator(run := open_run(good, runtime).run, runtime)
-    only = list(map(glob.escape, measuring_case(run, series)))
+    only = list(map(glob.escape, measuring_cases(run, [series])[:1]))
     candidates = [replace(request, shard=None) for request in between_runs(good, bad, Request(only=only), runtime)]
     return Search(candidates, tracer, series).run()
 
@@ -61,17 +62,13 @@ class Search:
         self._explanation: Explanation | None = None
         self._evidence: list[Evidence] = []
         self._commits: CommitSearch | None = None
-        self._note = self._of_files = ""
+        self._notes: list[str] = []  # why the search ended where it did
 
     def run(self) -> Bisection:
         first, *_, last = self._halving.candidates.values()
         try:
             if first.package and last.package and not last.repeats:
-                plain = replace(last, package=None, label="")
-                self._commits = CommitSearch(
-                    last.package, first.package.commit, last.package.commit, plain, self._tracer, self._sides
-                )
-                self._within_commits(self._commits)
+                self._within_commits(first.package.commit, last.package, replace(last, package=None, label=""))
             else:
                 self._between_builds()
         except OutOfTime:
@@ -79,9 +76,10 @@ class Search:
             return self._result(finished=False)
         return self._result(finished=True)
 
-    def _within_commits(self, commits: CommitSearch) -> None:
+    def _within_commits(self, good: str, bad: PackageAt, plain: Request) -> None:
+        commits = self._commits = CommitSearch(bad, good, bad.commit, plain, self._tracer, self._sides)
         commits.run()
-        self._culprit.packages = [self._halving.names[0].partition(":")[0]]
+        self._culprit.packages = [bad.name]
         if commits.halving:
             self._halving = commits.halving
             self._explain()
@@ -108,7 +106,8 @@ class Search:
             try:
                 self._find_commit(self._culprit.packages[0], files)
             except (BadInput, EnvironmentFailure, NothingToFind) as failure:  # what is known by now still holds
-                self._commits, self._note = None, f"Its commits were not bisected: {str(failure).splitlines()[0]}."
+                self._commits = None
+                self._notes.append(f"Its commits were not bisected: {str(failure).splitlines()[0]}.")
 
     @cached_property
     def _below(self) -> CulpritSearch:
@@ -140,12 +139,10 @@ class Search:
             if innocent := [each for each in case.functions if each.diff and each.file not in files.guilty]:
                 case.functions = [each for each in case.functions if each not in innocent]
                 case.note = f"{case.note} The change comes without the edit of {innocent[0].name}().".strip()
-        if packages and not files.guilty:
-            self._of_files = (
-                "The Python files are ruled out."
-                if files.are_ruled_out
-                else "No mix of Python files that runs brings it."
-            )
+        if packages and files.are_ruled_out:
+            self._notes.append("The Python files are ruled out.")
+        elif packages and not files.guilty:
+            self._notes.append("No mix of Python files that runs brings it.")
         return files
 
     def _find_commit(self, name: str, files: Files) -> None:
@@ -153,17 +150,17 @@ class Search:
         sides = [halving.side(step.side) for step in (good, bad)]
         specs = specs_of(self._asked, runtime) if self._asked and self._asked.env else []
         if not (package := source_of(name, [*specs, *(s.plan.spec.file for s in sides[::-1] if s.plan.spec)], runtime)):
-            self._note = f"To bisect its commits, give --source {name}=REPOSITORY."
+            self._notes.append(f"To bisect its commits, give --source {name}=REPOSITORY.")
             return
         builds = [Installed.of(name, side.environment, runtime) for side in sides]
-        if package.repo.startswith("https://github.com/") and any(
-            ".dev" in build.version and not build.commit for build in builds
-        ):
+        is_unnamed = any(".dev" in build.version and not build.commit for build in builds)
+        if is_unnamed and package.repo.startswith("https://github.com/"):
             raise BadInput(f"a build of {name} does not name its commit")  # not worth a download of gigabytes
         history = PackageHistory(package, runtime, self._tracer.seconds_left())
         old, new = map(history.commits_of, builds)
         if not (old and new):
-            raise BadInput(f"no commit of {package.repo} is known to be {name} {builds[bool(old)].version}")
+            why = f". Offline, nothing is fetched: give --source {name}=YOUR_CLONE" if runtime.settings.offline else ""
+            raise BadInput(f"no commit of {package.repo} is known to be {name} {builds[bool(old)].version}{why}")
         package.files = files.guilty
         self._commits = CommitSearch(package, old[-1], new[0], halving.candidates[good.side], self._tracer, self._sides)
         self._commits.run(files.are_ruled_out, files.are_proven)
@@ -213,7 +210,7 @@ class Search:
             explanation=self._explanation,
             subject=subject,
             suspects=suspects,
-            note=commits.note if commits else f"{self._of_files} {self._note}".strip(),
+            note=commits.note if commits else " ".join(self._notes),
         )
 
 

@@ -114,12 +114,8 @@ class Tracer:
             raise RunFailure(f"bisect stops, as the good end worked before and {where}. {_GO_ON}")
         mark, reason = self._judge(own := self._own(measured.verdicts), measured.head, must_fail_alike)
         step = step_of(reason, measured.head, measured.base.id)
-        if (
-            own
-            and mark is not Mark.SKIPPED
-            and self.target.verdict is Outcome.REGRESSED
-            and not _nearer_end(own, self.target)[1]
-        ):
+        is_by_size = mark is not Mark.SKIPPED and self.target.verdict is Outcome.REGRESSED
+        if own and is_by_size and not _nearer_end(own, self.target)[1]:
             self.give_up_if_hurried()
             step.is_guess, step.reason = True, f"{reason}; a guess, as the budget was spent"
         return mark, step

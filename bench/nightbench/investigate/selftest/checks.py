@@ -1,4 +1,4 @@
-"""Each check returns what it found, or raises `Failed` or `Skipped`. docs/set-up-a-runner.md lists them."""
+"""Each check returns what it found, or raises `Failed` or `Skipped`."""
 
 from collections.abc import Mapping
 from contextlib import suppress

@@ -76,17 +76,13 @@ class Check:
     run: Callable[["Trials"], str]
 
 
-@dataclass
 class Trials:
     """What a check can do: run a worker's job or a workload's cases within its time."""
 
-    runner: CaseRunner
-    cards: Selection  # as the driver shows them, whether or not torch can use them
-    may_tune: bool
-
-    def __post_init__(self) -> None:
-        side = self.runner.side
-        self.runtime, self.placement, self.device = side.plan.runtime, side.placement, _device_of(side)
+    def __init__(self, runner: CaseRunner, cards: Selection, may_tune: bool) -> None:
+        """`cards` are as the driver shows them, whether or not torch can use them."""
+        self.runner, self.cards, self.may_tune, side = runner, cards, may_tune, runner.side
+        self.runtime, self.placement, self.device = side.runtime, side.placement, _device_of(side)
         self.readings: dict[str, object] = {}  # saved beside the results
         self.results: list[dict[str, str]] = []
         self._deadline = time.monotonic()

@@ -1,22 +1,22 @@
 """Explains one case. Its verdict says whether it changed, and the evidence and the runs of its two sides say why."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from nightbench.judge.causes import calls, compile_time, compiler, gpu, kernels, operators, slower
+from nightbench.base.words import counted, listed
+from nightbench.judge.causes import calls, compiler, gpu, kernels, operators, slower
 from nightbench.judge.causes.graph import Graphs, file_of, name_of
 from nightbench.judge.causes.memory import memory_causes
 from nightbench.judge.causes.outputs import output_causes
-from nightbench.judge.causes.packages import package_cause
 from nightbench.judge.causes.parts import Lead, Ledger, differing, same_code
-from nightbench.judge.causes.ranking import ranked
 from nightbench.judge.cold_pairs import entries_for
 from nightbench.model import units
 from nightbench.model.bisection import BlamedFunction, ExplainedCase
 from nightbench.model.evidence import PROFILE, Evidence, Origin, Trail
-from nightbench.model.metrics import HELD_MEMORY, MEMORY_GROWTH, OF_MEMORY, TRACING_TIME, comes_and_goes
+from nightbench.model.metrics import MEMORY_GROWTH, OF_MEMORY, TRACING_TIME, comes_and_goes
 from nightbench.model.run import CaseRecord, Run
 from nightbench.model.verdict import Cause, CauseKind, Doubt, Outcome, Verdict
 
@@ -39,9 +39,12 @@ _FINDERS = (
 )
 # An undecided verdict is explained too, from this ratio on, since a new operator is no noise whatever the timing is.
 _LEAST_UNDECIDED, _LEAST_BY_PROFILE = 1.05, 1.15
-_MOST_FUNCTIONS = 5
+_MOST_FUNCTIONS, _MOST_PACKAGES = 5, 4
 _LARGE = 0.15  # of the call
 _SPEEDUP = "speedup"  # it also moves with its baseline, of which there is no evidence
+# In the names of the operators, kernels and native code that belong to each library.
+_SIGNS = {"Math Kernel Library": r"mkl_", "MKL-DNN": r"dnnl|mkldnn|onednn", "CuDNN": "cudnn", "OpenMP": r"^lib[gi]?omp"}
+_SIGNS |= {"numpy": r"^_multiarray|openblas"}
 
 
 class Witness(NamedTuple):
@@ -52,6 +55,10 @@ class Witness(NamedTuple):
     entries: Sequence[CaseRecord] = ()
     trail: Trail | None = None
 
+    @property
+    def first(self) -> Evidence:
+        return self.evidence[0] if self.evidence else Evidence()
+
 
 def is_of_speed(verdict: Verdict) -> bool:
     """Whether the metric times the call that the evidence is about."""
@@ -61,17 +68,15 @@ def is_of_speed(verdict: Verdict) -> bool:
 
 
 def has_causes(verdict: Verdict) -> bool:
-    return (
-        is_of_speed(verdict)
-        or verdict.exact
-        or verdict.is_of_output
-        or verdict.metric in OF_MEMORY
-        or comes_and_goes(verdict.metric or "")
-    )
+    is_of_memory_or_compiling = verdict.metric in OF_MEMORY or comes_and_goes(verdict.metric or "")
+    return is_of_speed(verdict) or verdict.exact or verdict.is_of_output or is_of_memory_or_compiling
 
 
 def main_verdict(verdicts: Sequence[Verdict]) -> Verdict:
-    """Of one case's verdicts, the one to explain. Other values make all else moot, but other shapes are more work."""
+    """Of one case's verdicts, the one to explain: changed values or a leak, then a slowdown, then other bad news.
+
+    Changed values make all else moot. An output of another shape is only more work, so the slowdown comes first.
+    """
 
     def urgency(verdict: Verdict) -> tuple[float, ...]:
         is_bad, is_timed = verdict.verdict.is_bad and has_causes(verdict), is_of_speed(verdict)
@@ -95,23 +100,24 @@ def as_slowdown(ratio: float, verdict: Verdict) -> float:
 
 
 def explain_case(verdict: Verdict, base: Witness, head: Witness) -> ExplainedCase:
-    causes, functions = list[Cause](), list[BlamedFunction]()
+    causes, functions, ratio = list[Cause](), list[BlamedFunction](), ratio_of(verdict)
     if verdict.verdict is Outcome.SAME:
         note = "It did not change."
     elif verdict.verdict is Outcome.CHANGED:
         causes, note = _of_output(verdict, base, head)
+    elif verdict.exact and verdict.verdict in CHANGED:
+        causes, note, functions = kernels.explain_kernel(verdict, base.first, head.first)
+        causes += _packages(verdict, Evidence(), Evidence())  # nothing ran, so all that differ are named
     elif verdict.exact:
-        causes, functions, note = _of_a_kernel(verdict, base, head)
+        note = f"{verdict.reason}."
     elif has_causes(verdict) and not is_of_speed(verdict) and None not in (verdict.base, verdict.head):
         causes, note = _of_memory_or_compiling(verdict, base, head)
-    elif (ratio := ratio_of(verdict)) and verdict.verdict in (*CHANGED, Outcome.INCONCLUSIVE):
-        causes, functions, note = _causes_and_note(verdict, as_slowdown(ratio, verdict), base, head)
+    elif ratio and verdict.verdict in (*CHANGED, Outcome.INCONCLUSIVE):
+        causes, note, functions = _of_speed(verdict, as_slowdown(ratio, verdict), base, head)
     else:
         note = f"{verdict.reason}."
-    is_same = same_code(base.evidence[0], head.evidence[0]) if base.evidence and head.evidence else None
-    return ExplainedCase.of(
-        verdict, ratio=ratio_of(verdict), causes=causes, same_code=is_same, note=note, functions=functions
-    )
+    is_same = same_code(base.first, head.first)
+    return ExplainedCase.of(verdict, ratio=ratio, causes=causes, same_code=is_same, note=note, functions=functions)
 
 
 def _of_output(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], str]:
@@ -123,53 +129,38 @@ def _of_output(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cau
         causes = list(output_causes(base.trail, head.trail, is_compiled))
         note = "" if causes else "No operator of the first three calls gives another result."
     causes.append(Cause(CauseKind.OUTPUT, "output", verdict.reason))
-    return [*causes, *([_packages(verdict, base, head)] if verdict.packages else [])], note
-
-
-def _of_a_kernel(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], list[BlamedFunction], str]:
-    if verdict.verdict not in CHANGED:
-        return [], [], f"{verdict.reason}."
-    sides, packages = [side.evidence[0] for side in (base, head) if side.evidence], []
-    if verdict.packages:
-        packages = [package_cause(replace(verdict, packages=kernels.compilers_first(verdict.packages)), [], False)]
-    if len(sides) < 2 or not (pair := kernels.Pair.of(sides[0], sides[1], verdict.case)):
-        return packages, [], "A side has no evidence of this kernel's code."
-    return [*pair.causes(verdict), *packages], pair.differences(), pair.note(verdict)
+    return [*causes, *_packages(verdict, base.first, head.first)], note
 
 
 def _of_memory_or_compiling(verdict: Verdict, base: Witness, head: Witness) -> tuple[list[Cause], str]:
     metric, old, new = verdict.metric or "", verdict.base or 0, verdict.head or 0
     if verdict.verdict not in CHANGED and abs(new - old) <= (_LEAST_BY_PROFILE - 1) * min(old, new):
         return [], "The figures show no change."
-    first, other = (side.evidence[0] if side.evidence else Evidence() for side in (base, head))
-    if metric == HELD_MEMORY and old:
-        text = f"the tensors that outlast the set-up and the first call take {new / old - 1:+.0%} of memory"
-        causes = [Cause(CauseKind.MEMORY, "set-up", text)]
-    elif metric in OF_MEMORY:
-        causes = list(memory_causes(verdict, first.memory, other.memory)) if first.memory and other.memory else []
+    causes: list[Cause] = []
+    if metric in OF_MEMORY:
+        causes += memory_causes(verdict, base.first.memory, head.first.memory)
     else:
-        sides = [
-            [entry for entry in entries_for(metric, side.entries) if metric in entry.metrics] for side in (base, head)
-        ]
-        causes = list(compile_time.more_graphs(first.compiler, other.compiler)) if base.evidence and new > old else []
-        causes += compile_time.phases(sides[0], sides[1], new > old, "tracing" if metric == TRACING_TIME else "")
+        if base.evidence and new > old:
+            causes += compiler.more_graphs(base.first.compiler, head.first.compiler)
+        sides = [[e for e in entries_for(metric, side.entries) if metric in e.metrics] for side in (base, head)]
+        causes += compiler.phases(sides, new > old, "tracing" if metric == TRACING_TIME else "")
     note = "" if causes else f"The evidence does not show where the {metric} has changed."
     if causes and verdict.verdict not in CHANGED:
         note = f"This differs, but a change is not proved: {verdict.reason}."
-    if verdict.packages and verdict.verdict in CHANGED:
-        causes.append(_packages(verdict, base, head))
-    return causes, note
+    return [*causes, *_packages(verdict, base.first, head.first)], note
 
 
-def _causes_and_note(
+def _of_speed(
     verdict: Verdict, slowdown: float, base: Witness, head: Witness
-) -> tuple[list[Cause], list[BlamedFunction], str]:
-    is_shown, is_together = verdict.verdict in CHANGED, base.run.group == head.run.group
+) -> tuple[list[Cause], str, list[BlamedFunction]]:
+    """Also for any other figure, which can only have causes in the packages and the machine."""
+    is_together = base.run.group == head.run.group
     is_traceable = bool(base.evidence and head.evidence) and is_of_speed(verdict)
-    if is_traceable and not (is_shown or is_together):
-        slowdown = _slowdown_in_profile(verdict, Ledger(base.evidence, head.evidence)) or slowdown
-    if not is_shown and abs(math.log(slowdown)) < math.log(_LEAST_UNDECIDED):
-        return [], [], "The timing shows no change."
+    if verdict.verdict not in CHANGED:
+        if is_traceable and not is_together:
+            slowdown = _slowdown_in_profile(verdict, Ledger(base.evidence, head.evidence)) or slowdown
+        if abs(math.log(slowdown)) < math.log(_LEAST_UNDECIDED):
+            return [], "The timing shows no change.", []
     causes, functions, is_noise = list[Cause](), list[BlamedFunction](), False
     if is_traceable:
         ledger = Ledger(base.evidence, head.evidence, slowdown > 1)
@@ -177,11 +168,11 @@ def _causes_and_note(
         causes, leads = _find_causes(ledger, verdict, slowdown, is_paired)
         functions = _blamed([lead for c in causes for lead in leads if c.text.startswith(lead.text)], ledger.graphs)
         is_noise = not (causes or is_paired) and math.log(ledger.yardstick) / math.log(slowdown) > 0.5
-    if is_shown and verdict.packages and not is_noise:
-        causes.append(_packages(verdict, base, head))
+    if not is_noise:
+        causes += _packages(verdict, base.first, head.first)
     machine = list(_machine(base.run, head.run))
     causes = [*machine, *causes] if verdict.doubt is Doubt.NOT_COMPARABLE else [*causes, *machine]
-    return causes, functions, _note(verdict, causes, {"base": base, "head": head}, is_noise)
+    return causes, _note(verdict, causes, {"base": base, "head": head}, is_noise), functions
 
 
 def _slowdown_in_profile(verdict: Verdict, ledger: Ledger) -> float | None:
@@ -212,24 +203,23 @@ def _find_causes(ledger: Ledger, verdict: Verdict, slowdown: float, is_paired: b
     on_the_gpu = [*gpu.slower_kernels(ledger, factors[0]), *gpu.idle_time(ledger, factors[1])]
     leads = [*changed_work, *on_the_gpu, *slower.slower_parts(ledger, *factors, call_seconds)]
     measured = call_seconds * abs(slowdown - 1)
-    causes = ranked(leads, measured, ledger)
+    causes = ledger.ranked(leads, measured)
     if any(cause.share for cause in causes):
         return causes, leads
     # What adds much to the call is worth a word, even if something unseen added far more.
     leads = [replace(lead, is_fact=True) if (lead.seconds or 0) > _LARGE * call_seconds else lead for lead in leads]
     if not is_proved:
-        return ranked(leads, measured, ledger), leads
+        return ledger.ranked(leads, measured), leads
     # On a crowded machine the profiler's times can say nothing. That other work is done is still a fact.
-    causes = ranked([*leads, *slower.whole_call(ledger)], measured, ledger)
+    causes = ledger.ranked([*leads, *slower.whole_call(ledger)], measured)
     return causes or [lead.without_share() for lead in changed_work[:1]], leads
 
 
 def _blamed(leads: Sequence[Lead], graphs: Graphs) -> list[BlamedFunction]:
     found: dict[str, BlamedFunction] = {}
+    of_packages = {key for key, function in graphs.functions.items() if function.origin is Origin.PACKAGE}
     for lead in leads:
-        keys = [
-            key for key in lead.functions if key in graphs.functions and graphs.functions[key].origin is Origin.PACKAGE
-        ]
+        keys = [key for key in lead.functions if key in of_packages]
         for key in keys[:_MOST_FUNCTIONS]:
             found.setdefault(key, BlamedFunction(name=name_of(key), file=file_of(key), diff=graphs.diff(key, keys)))
     return list(found.values())
@@ -245,7 +235,7 @@ def _note(verdict: Verdict, causes: Sequence[Cause], sides: dict[str, Witness], 
         return f"The evidence is about the time of a call, and says nothing of {verdict.metric}."
     for name, side in sides.items():
         if all(PROFILE in evidence.lacks for evidence in side.evidence):
-            return f"The {name} could not be profiled: {side.evidence[0].lacks[PROFILE]}."
+            return f"The {name} could not be profiled: {side.first.lacks[PROFILE]}."
     if verdict.verdict not in CHANGED:
         if causes:
             return f"The profile shows this, but the timing does not prove a change: {verdict.reason}."
@@ -267,5 +257,36 @@ def _machine(*runs: Run) -> Iterator[Cause]:
             yield Cause(CauseKind.MACHINE, name, f"the {name} is {now} instead of {then}")
 
 
-def _packages(verdict: Verdict, *sides: Witness) -> Cause:
-    return package_cause(verdict, [side.evidence[0] for side in sides if side.evidence], is_of_speed(verdict))
+def _packages(verdict: Verdict, base: Evidence, head: Evidence) -> Iterator[Cause]:
+    """For a proved change: the packages whose versions differ, with torch's libraries after the first.
+
+    For a time, only those that the call runs are named, where the evidence knows that.
+    """
+    if not verdict.packages or verdict.verdict not in (*CHANGED, Outcome.CHANGED):
+        return
+
+    def rank(name: str) -> tuple[bool, bool]:
+        return None in verdict.packages[name], verdict.exact and not name.endswith("triton")
+
+    every = used = sorted(verdict.packages, key=rank)
+    if is_of_speed(verdict) and base.packages is not None and head.packages is not None:
+        used = [name for name in every if _runs(name, base, head)]
+    libraries = differing(base.libraries, head.libraries)
+    versions = {**libraries, **verdict.packages}
+    names = dict.fromkeys([*used[:1], *(name for name in libraries if _runs(name, base, head)), *used])
+    said = [f"{name} {' -> '.join(version or 'absent' for version in versions[name])}" for name in names]
+    texts = [f"the versions differ: {listed(said, _MOST_PACKAGES)}"] if said else []
+    if unused := len(every) - len(used):
+        texts.append(f"{counted(unused, 'package')} that the call does not run {'differ' if unused > 1 else 'differs'}")
+    yield Cause(CauseKind.PACKAGE, (used or every)[0], "; ".join(texts))
+
+
+def _runs(name: str, *sides: Evidence) -> bool:
+    """Whether the call runs a package, or a library that torch is built with."""
+    if name == "torch" or any(name in (side.packages or ()) for side in sides):
+        return True
+    if name.endswith("triton") or name.startswith(("nvidia-", "CUDA")):
+        return any(side.device != "cpu" for side in sides)
+    ran = [f"{row.library} {row.name}" for side in sides for row in side.symbols]
+    ran += [" ".join([row.name, *row.kernels]) for side in sides for row in side.operators or ()]
+    return any(map(re.compile(_SIGNS.get(name) or rf"^{re.escape(name)} ").search, ran))

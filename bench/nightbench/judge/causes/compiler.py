@@ -1,36 +1,43 @@
-"""Causes in what torch.compile did, and in the settings of the process.
+"""Causes in what torch.compile did and how long that took, and in the settings of the process.
 
 A change in compiling moves work between generated code and operators, so its cause claims both.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from nightbench.base.words import counted, listed
-from nightbench.judge.causes.parts import MOST_NAMED, Change, Lead, Ledger, Part, differing
-from nightbench.model.evidence import PartKind
-from nightbench.model.verdict import CauseKind
+from nightbench.base.words import counted, figure, listed
+from nightbench.judge.causes.parts import LEAST_SHARE, MOST_NAMED, Change, Lead, Ledger, Part, differing
+from nightbench.judge.cold_pairs import compile_phases
+from nightbench.model.evidence import Compiler, CompilerEvent, PartKind
+from nightbench.model.run import CaseRecord
+from nightbench.model.verdict import Cause, CauseKind
 
 _NO_BEARING = re.compile(r"timeout|(^|[._])(log|debug|trace|verbose|test|cache|profil|dump|aot_inductor)")
 _OF_ONE_DEVICE = {
     "cpu": re.compile(r"config\.cpp[._]|mkldnn"),
     "cuda": re.compile(r"triton|cuda|cutlass|rocm|nvgemm|xpu"),
 }
-_VECTORS = "inductor's vector instructions"
+_PHASES = {
+    "tracing": "tracing, by dynamo,",
+    "autograd": "autograd's tracing",
+    "inductor": "inductor",
+    "native": "the native compiler",
+    "backend": "the rest of the backend",
+}
 
 
 def _seconds_of_compiling(ledger: Ledger, function: str | None) -> float:
     """Claims all that follows from compiling the function. Dynamo's checks run in that function's own frame."""
+    outside = (PartKind.OPERATOR, PartKind.PYTHON, PartKind.FUNCTION)
+    return ledger.extra(*ledger.claim(lambda part: part.kind not in outside or part.change or part.name == function))
 
-    def follows(part: Part) -> bool:
-        return (
-            part.kind not in (PartKind.OPERATOR, PartKind.PYTHON, PartKind.FUNCTION)
-            or bool(part.change)
-            or part.name == function
-        )
 
-    return ledger.extra(*ledger.claim(follows))
+def _more_recompiled(before: Compiler, after: Compiler) -> CompilerEvent | None:
+    """The first function that fails more guards than it did."""
+    known = {(old.file, old.name): old.failed_guards for old in before.recompiles}
+    return next((new for new in after.recompiles if new.failed_guards > known.get((new.file, new.name), 0)), None)
 
 
 def graph_breaks(ledger: Ledger) -> Iterator[Lead]:
@@ -54,13 +61,11 @@ def graph_breaks(ledger: Ledger) -> Iterator[Lead]:
 
 def recompiles(ledger: Ledger) -> Iterator[Lead]:
     """Compiling in the timed calls, or so often before them that dynamo gave up."""
-    known = {(old.file, old.name): old.failed_guards for old in ledger.faster.compiler.recompiles}
-    more = [new for new in ledger.slower.compiler.recompiles if new.failed_guards > known.get((new.file, new.name), 0)]
     goes_on = ledger.slower.compiles_in_calls and not ledger.faster.compiles_in_calls
     graphs = f", {ledger.head.compiler.graphs} graphs instead of {ledger.base.compiler.graphs}"
     text = f"{'is' if ledger.is_slowdown else 'is no longer'} recompiled{' while it is timed' if goes_on else graphs}"
-    if more:
-        name, text = more[0].name, f"{more[0].name} at {more[0].file}:{more[0].line} {text} ({more[0].reason})"
+    if again := _more_recompiled(ledger.faster.compiler, ledger.slower.compiler):
+        name, text = again.name, f"{again.name} at {again.file}:{again.line} {text} ({again.reason})"
     elif goes_on:
         name, text = "torch.compile", f"the compiled code {text}"
     else:
@@ -103,13 +108,11 @@ def _describe_code(ledger: Ledger) -> str:
     counts = [(noun, getattr(old, f"{noun}s"), getattr(new, f"{noun}s")) for noun in ("kernel", "loop", "buffer")]
     if ledger.is_slowdown and any(now > then for _, then, now in counts):
         text += " and fuses less"
-    if vectors := ledger.other_builds.get(_VECTORS):
+    if vectors := ledger.other_builds.get("inductor's vector instructions"):
         text += f", with the vector instructions {vectors[1]} instead of {vectors[0]}"
     text += "".join(f", {counted(now, noun)} instead of {then}" for noun, then, now in counts if now != then)
-    for words, one, other in (
-        (("no longer calls", old, new), ("now calls", new, old)) if old.helpers and new.helpers else ()
-    ):
-        if names := [name for name in one.helpers if name not in other.helpers]:
+    for words, one, other in (("no longer calls", old, new), ("now calls", new, old)):
+        if other.helpers and (names := [name for name in one.helpers if name not in other.helpers]):
             text += f"; it {words} {listed(names, MOST_NAMED)}"
     return text
 
@@ -168,3 +171,33 @@ def process_settings(ledger: Ledger) -> Iterator[Lead]:
     if not may_be_torch:
         ledger.claim(follows)
     yield Lead(CauseKind.SETTING, name, text, 0.0 if may_be_torch else None, is_fact=True)
+
+
+def more_graphs(base: Compiler, head: Compiler) -> Iterator[Cause]:
+    """A cause of a longer compile time."""
+    if head.graphs <= base.graphs:
+        return
+    text, name = f"{counted(head.graphs, 'graph')} are compiled instead of {base.graphs}", "graphs"
+    breaks = {(old.file, old.source) for old in base.graph_breaks}
+    if again := _more_recompiled(base, head):
+        text, name = f"{text}: {again.name} at {again.file}:{again.line} is recompiled ({again.reason})", "recompiles"
+    elif broken := next((new for new in head.graph_breaks if (new.file, new.source) not in breaks), None):
+        text += f": a new graph break at {broken.file}:{broken.line} ({broken.reason})"
+    yield Cause(CauseKind.COMPILE, name, text)
+
+
+def phases(sides: Sequence[Sequence[CaseRecord]], is_slowdown: bool, only: str = "") -> Iterator[Cause]:
+    """Splits a change in compile time by torch's own timers. `sides` are the base's processes and the head's."""
+    timers = list(map(compile_phases, sides))
+    if not all(timers):
+        return
+    names, sign = [only] if only else _PHASES, 1 if is_slowdown else -1
+    seconds = {name: [side.get(name, 0) for side in timers] for name in names}
+    more = {name: sign * (new - old) for name, (old, new) in seconds.items()}
+    total = sum(extra for extra in more.values() if extra > 0)
+    for name in sorted(more, key=lambda name: -more[name]):
+        if total and (share := round(more[name] / total, 2)) >= LEAST_SHARE:
+            old, new = (figure(round(value, 2)) for value in seconds[name])
+            text = f"{_PHASES[name]} takes {new} s instead of {old} s"
+            text += "" if only else f": {share:.0%} of the difference"
+            yield Cause(CauseKind.COMPILE, name.replace("native", "native compiler"), text, share)

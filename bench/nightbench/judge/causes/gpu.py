@@ -1,11 +1,12 @@
-"""Causes on a GPU's timeline: kernels that take longer, and time in which no kernel runs."""
+"""Causes on a GPU's timeline: other kernels, kernels that take longer, and time in which no kernel runs."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from nightbench.judge.causes.kernels import other_facts
-from nightbench.judge.causes.parts import EVERY_CALL, Lead, Ledger, Part, duration, is_copy, short_kernel
-from nightbench.model.evidence import Evidence, Idle, PartKind, Wait
+from nightbench.judge.causes.parts import EVERY_CALL, Lead, Ledger, Part, duration, short_kernel
+from nightbench.model.evidence import Idle, PartKind, Wait
 from nightbench.model.verdict import CauseKind
 from nightbench.stats.trace_steps import stands_out
 
@@ -23,7 +24,29 @@ def is_beyond_noise(base: Mapping[str, Sequence[float]], head: Mapping[str, Sequ
 
 def _factor(ledger: Ledger, base: float, head: float) -> float:
     less, more = (base, head)[:: ledger.sign]
-    return more / less if less else math.inf if more else 1.0
+    if not less:
+        return math.inf if more else 1.0
+    return more / less
+
+
+def other_kernels(part: Part, ledger: Ledger) -> Lead:
+    """For an operator that launches other kernels than before, or another number of them."""
+    base, head, seconds = part.base, part.head, ledger.extra(part)
+    old, new = (next(iter(one.kernels_beyond(other)), "") for one, other in ((base, head), (head, base)))
+    if not (old or new):
+        name = max(part.kernels, key=lambda name: abs(head.launches.get(name, 0) - base.launches.get(name, 0)))
+        before, after = (round(sum(use.launches.values()), 1) for use in (base, head))
+        what = "copies" if name in part.copies else "kernels"
+        text = f"launches {after:g} {what} instead of {before:g}, such as {short_kernel(name)}"
+        return part.lead(f"{part.title} {text}, and takes {part.times}", seconds)
+    if old and new:
+        text = f"runs the kernel {short_kernel(new, old)} instead of {short_kernel(old, new)}"
+    else:
+        text = f"{'also' if new else 'no longer'} runs {short_kernel(new or old)}"
+    lead = part.lead(f"{part.title} {text}, and takes {part.times}", seconds)
+    if (new or old) in part.copies:
+        return replace(lead, kind=CauseKind.COPY)
+    return lead if lead.kind is CauseKind.COMMUNICATION else replace(lead, kind=CauseKind.KERNEL, name=new or old)
 
 
 def slower_kernels(ledger: Ledger, least_factor: float) -> Iterator[Lead]:
@@ -54,7 +77,7 @@ def slower_kernels(ledger: Ledger, least_factor: float) -> Iterator[Lead]:
 
 
 def _all_alike(ledger: Ledger, least_factor: float, least_seconds: float) -> Iterator[Lead]:
-    """It claims the operators that have moved with the rest, of which the largest would otherwise take the blame."""
+    """One cause where nearly all kernels have moved alike. The largest operator would otherwise take the blame."""
 
     def factor(part: Part) -> float:
         return _factor(ledger, *(sum(use.kernel_seconds.values()) for use in (part.base, part.head)))
@@ -64,12 +87,9 @@ def _all_alike(ledger: Ledger, least_factor: float, least_seconds: float) -> Ite
     if len(factors) >= _FEWEST_ALIKE and factors[len(factors) // 4] >= least_factor**_FACTOR_OF_A_LARGE_PART:
         usual = factors[len(factors) // 2]
         parts = ledger.claim(lambda part: part in computing and factor(part) < usual * least_factor)
-        text = (
-            f"nearly all kernels take {abs(usual**ledger.sign - 1):.0%} {'more' if ledger.is_slowdown else 'less'} time"
-        )
-        yield Lead(
-            CauseKind.MACHINE, "all kernels", f"{text}, as at another clock or on a shared card", ledger.extra(*parts)
-        )
+        change = f"{abs(usual**ledger.sign - 1):.0%} {'more' if ledger.is_slowdown else 'less'}"
+        text = f"nearly all kernels take {change} time, as at another clock or on a shared card"
+        yield Lead(CauseKind.MACHINE, "all kernels", text, ledger.extra(*parts))
 
 
 def _longer(part: Part, seconds: tuple[float, float], kernel: str | None, ledger: Ledger) -> str:
@@ -77,7 +97,7 @@ def _longer(part: Part, seconds: tuple[float, float], kernel: str | None, ledger
     if part.name in part.kernels:
         text = f"the kernel {part.title} takes {times}"
     else:
-        text = f"the {'copies' if all(map(is_copy, part.kernels)) else 'kernels'} of {part.title} take {times}"
+        text = f"the {'copies' if part.copies == part.kernels else 'kernels'} of {part.title} take {times}"
         text += ledger.where(part)
         if kernel:
             text += f", {'most of the change ' if part.kernels[1:] else ''}in {short_kernel(kernel)}"
@@ -129,12 +149,8 @@ def _often(wait: Wait) -> str:
     return f"{count} a step for {duration(wait.seconds)}" if wait.count else "never"
 
 
-def _count_of_launches(evidence: Evidence) -> float:
-    return sum(sum(row.launches) for row in evidence.operators or ())
-
-
 def _launches(ledger: Ledger, idle: float) -> Lead | None:
-    fewer, more = map(_count_of_launches, (ledger.faster, ledger.slower))
+    fewer, more = (sum(sum(row.launches) for row in side.operators or ()) for side in (ledger.faster, ledger.slower))
     if not (idle and ledger.slower.idle and more >= max(fewer * _MORE_LAUNCHES, fewer + EVERY_CALL)):
         return None
 
@@ -155,9 +171,8 @@ def _starved(old: Idle, new: Idle, ledger: Ledger, seconds: float) -> Lead:
     outermost = max(places, key=more.inside.__getitem__, default="")
     place = innermost if outermost == innermost else f"{innermost}, under {outermost}"
     if ledger.head.device == "cpu":
-        text = f"the time outside any operator is {times}" + (
-            f", and most of the change is in {place}" if place else ""
-        )
+        text = f"the time outside any operator is {times}"
+        text += f", and most of the change is in {place}" if place else ""
         return Lead(CauseKind.PYTHON, innermost or "outside any operator", text, seconds)
     text = f"the GPU sits idle for {times}"
     if more.queued - less.queued >= _MOST_OF_IT * extra:

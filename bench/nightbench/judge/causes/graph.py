@@ -4,7 +4,7 @@ import difflib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from nightbench.model.evidence import Calls, Evidence, Function, Origin, Site
+from nightbench.model.evidence import Calls, Evidence, Origin, Site
 
 _MOST_LINES = 80  # of a diff
 
@@ -36,9 +36,7 @@ class Graphs:
             old = new = None
         before, after = (calls.functions if calls else {} for calls in (old, new))
         # The functions of libraries that both sides run, each with other code.
-        self.edited = {
-            key for key, now in after.items() if before.get(key, now).digest != now.digest and is_of_a_library(now)
-        }
+        self.edited = {key for key, f in after.items() if f.is_of_a_library and before.get(key, f).digest != f.digest}
         self.base, self.head = Graph(old, base.sources, self.edited), Graph(new, head.sources, self.edited)
         self.functions = before | after
 
@@ -53,13 +51,14 @@ class Graphs:
         more, fewer = (self.head, self.base) if self.growth(key) > 0 else (self.base, self.head)
         paths, seen = [[key]] if self.growth(key) else [], set()
         while paths:
-            if more.counts[first := (path := paths.pop())[0]] <= fewer.counts[first]:
+            path = paths.pop()
+            first = path[0]
+            if more.counts[first] <= fewer.counts[first]:
                 return path
-            if first in seen:
-                continue
-            seen.add(first)
-            callers = [caller for caller, _ in (more.callers[first] - fewer.callers[first]).most_common()]
-            paths += [[caller, *path] for caller in reversed(callers) if caller not in seen]
+            if first not in seen:
+                seen.add(first)
+                callers = [caller for caller, _ in (more.callers[first] - fewer.callers[first]).most_common()]
+                paths += [[caller, *path] for caller in reversed(callers) if caller not in seen]
         return []
 
     def site_of(self, caller: str, callee: str) -> Site:
@@ -89,18 +88,16 @@ class Graphs:
             "\n".join(side.sources.get(k, "") for k in [key, *moved] if k == key or k not in other.functions)
             for side, other in ((self.base, self.head), (self.head, self.base))
         )
-        file = file_of(key)
-        lines = difflib.unified_diff(
-            old.splitlines(), new.splitlines(), f"base/{file}", f"head/{file}", n=2, lineterm=""
-        )
+        lines = diff_lines(old, new, file_of(key), context=2)
         # Comments are left out of the source, so the numbers of its lines would mislead.
         shown = [f"@@ {name_of(key)} @@" if line.startswith("@@") else line for line in lines]
         more = [f"@@ and {len(shown) - _MOST_LINES} more lines @@"] if shown[_MOST_LINES:] else []
         return "\n".join([*shown[:_MOST_LINES], *more])
 
 
-def is_of_a_library(function: Function) -> bool:
-    return function.origin in (Origin.PACKAGE, Origin.STANDARD)
+def diff_lines(old: str, new: str, file: str, context: int) -> list[str]:
+    names = f"base/{file}", f"head/{file}"
+    return list(difflib.unified_diff(old.splitlines(), new.splitlines(), *names, n=context, lineterm=""))
 
 
 def file_of(key: str) -> str:
@@ -110,9 +107,3 @@ def file_of(key: str) -> str:
 def name_of(key: str) -> str:
     """Of a function or an operator."""
     return key if "::" in key else key.rpartition(":")[2]
-
-
-def where(site: Site) -> str:
-    """As in ` at train.py:20, in the backward pass`."""
-    place = f" at {site.place}" if site.place else ""
-    return f"{place}, {site.phase}" if site.phase else place

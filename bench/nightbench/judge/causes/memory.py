@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from nightbench.base.words import figure
 from nightbench.model import units
 from nightbench.model.evidence import Allocations, Holding
-from nightbench.model.metrics import MEMORY_GROWTH, PEAK_MEMORY
+from nightbench.model.metrics import HELD_MEMORY, MEMORY_GROWTH
 from nightbench.model.verdict import Cause, CauseKind, Verdict
 
 _LEAST_SHARE, _MOST_LINES = 0.05, 5
@@ -21,9 +21,7 @@ def _grown(less: Sequence[Holding], more: Sequence[Holding]) -> list[tuple[Holdi
     waiting, earlier = list(less), dict[int, int]()
     for least_likeness in (1.0, 0.6):
         for number, row in enumerate(more):
-            alike = {
-                old.source: old for old in reversed(waiting) if (old.file, old.function) == (row.file, row.function)
-            }
+            alike = {old.source: old for old in waiting[::-1] if (old.file, old.function) == (row.file, row.function)}
             if number not in earlier and (near := difflib.get_close_matches(row.source, alike, 1, least_likeness)):
                 waiting.remove(old := alike[near[0]])
                 earlier[number] = old.amount
@@ -36,17 +34,20 @@ def _named(row: Holding) -> str:
     return " at ".join(filter(None, (row.operator, line))) or "code outside any line of Python"
 
 
-def memory_causes(verdict: Verdict, base: Allocations, head: Allocations) -> Iterator[Cause]:
-    change = ((verdict.head or 0) - (verdict.base or 0)) * (units.factor(verdict.unit, "B") or 0)
+def memory_causes(verdict: Verdict, base: Allocations | None, head: Allocations | None) -> Iterator[Cause]:
+    old, new = verdict.base or 0, verdict.head or 0
+    if verdict.metric == HELD_MEMORY and old:
+        text = f"the tensors that outlast the set-up and the first call take {new / old - 1:+.0%} of memory"
+        yield Cause(CauseKind.MEMORY, "set-up", text)
+    change = (new - old) * (units.factor(verdict.unit, "B") or 0)
+    if verdict.metric == HELD_MEMORY or not (change and base and head):
+        return
     less, more = (base, head) if change > 0 else (head, base)
     is_growth, side = verdict.metric == MEMORY_GROWTH, "" if change > 0 else "on the base, "
-    if not change or verdict.metric not in (PEAK_MEMORY, MEMORY_GROWTH):
-        return
-    for row, _ in _grown(less.keepers, more.keepers)[:1] if is_growth else ():
-        text = (
-            f"{side}{_named(row)} keeps something of every call, and memory grows by {_megabytes(abs(change))} a call"
-        )
-        yield Cause(CauseKind.MEMORY, row.place, text)
+    if is_growth and (keepers := _grown(less.keepers, more.keepers)):
+        row = keepers[0][0]
+        text = f"keeps something of every call, and memory grows by {_megabytes(abs(change))} a call"
+        yield Cause(CauseKind.MEMORY, row.place, f"{side}{_named(row)} {text}")
     grown = _grown(less.kept, more.kept) if is_growth else _grown(less.at_peak, more.at_peak)
     total = max(abs(change), sum(row.amount - before for row, before in grown))
     for number, (row, before) in enumerate(grown[:_MOST_LINES]):

@@ -4,25 +4,11 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 from nightbench.base.words import counted, listed
+from nightbench.judge.causes import gpu
 from nightbench.judge.causes.calls import beginnings
-from nightbench.judge.causes.graph import where
-from nightbench.judge.causes.parts import (
-    MOST_NAMED,
-    OF_CALLS,
-    OF_INPUTS,
-    Change,
-    Lead,
-    Ledger,
-    Part,
-    Use,
-    duration,
-    inputs_of,
-    is_copy,
-    short_kernel,
-)
+from nightbench.judge.causes.parts import MOST_NAMED, OF_CALLS, OF_INPUTS, Change, Lead, Ledger, Part, Use, duration
 from nightbench.model.evidence import PartKind, Site
 from nightbench.model.verdict import CauseKind
 
@@ -122,9 +108,8 @@ def replacements(ledger: Ledger) -> Iterator[Lead]:
     text = f"{listed(names, MOST_NAMED)} {'run' if names[1:] else 'runs'} in place of {largest.title}"
     if ledger.is_slowdown and len(gone) == 1 and len(names) > 1:
         text += ", which fused that work"
-    yield grown[0].lead(
-        text + ledger.where(grown[0]), ledger.extra(*ledger.claim(lambda part: part.change in OF_CALLS))
-    )
+    seconds = ledger.extra(*ledger.claim(lambda part: part.change in OF_CALLS))
+    yield grown[0].lead(text + ledger.where(grown[0]), seconds)
 
 
 def single_operators(ledger: Ledger) -> Iterator[Lead]:
@@ -141,7 +126,7 @@ def single_operators(ledger: Ledger) -> Iterator[Lead]:
         part = max(parts, key=lambda part: abs(ledger.extra(part)))
         base, head = part.base, part.head
         if part.change in _OF_KERNELS:
-            yield _other_kernels(part, ledger)
+            yield gpu.other_kernels(part, ledger)
             continue
         if part.change is Change.COUNT:
             text = f"makes {_calls(head)} instead of {round(base.count, 1):g}, {part.times}"
@@ -150,33 +135,14 @@ def single_operators(ledger: Ledger) -> Iterator[Lead]:
             text = f"is {part.change}, {_calls(use)}, {duration(use.seconds)}"
         known = {"", *(row.within for row in base.rows)}
         details = [f"inside {row.within}" for row in head.rows if row.within not in known][:1]
-        details += [name for name in part.kernels if is_copy(name) and name != part.name][:1]
+        details += [name for name in part.copies if name != part.name][:1]
         if _became_strided(part):
             details.append("on non-contiguous input")
-        if ledger.graphs.functions and (inputs := inputs_of(part.telling_row)):
-            details.append(inputs)
+        if ledger.graphs.functions and part.distinct_row.inputs:
+            details.append(part.distinct_row.inputs)
         if details:
             text += f" ({', '.join(details)})"
-        yield part.lead(f"{part.title} {text}{where(_site_of(part, ledger))}", ledger.extra(*parts))
-
-
-def _other_kernels(part: Part, ledger: Ledger) -> Lead:
-    base, head, seconds = part.base, part.head, ledger.extra(part)
-    old, new = (next(iter(one.kernels_beyond(other)), "") for one, other in ((base, head), (head, base)))
-    if not (old or new):
-        name = max(part.kernels, key=lambda name: abs(head.launches.get(name, 0) - base.launches.get(name, 0)))
-        before, after = (round(sum(use.launches.values()), 1) for use in (base, head))
-        what = "copies" if is_copy(name) else "kernels"
-        text = f"launches {after:g} {what} instead of {before:g}, such as {short_kernel(name)}"
-        return part.lead(f"{part.title} {text}, and takes {part.times}", seconds)
-    if old and new:
-        text = f"runs the kernel {short_kernel(new, old)} instead of {short_kernel(old, new)}"
-    else:
-        text = f"{'also' if new else 'no longer'} runs {short_kernel(new or old)}"
-    lead = part.lead(f"{part.title} {text}, and takes {part.times}", seconds)
-    if is_copy(new or old):
-        return replace(lead, kind=CauseKind.COPY)
-    return lead if lead.kind is CauseKind.COMMUNICATION else replace(lead, kind=CauseKind.KERNEL, name=new or old)
+        yield part.lead(f"{part.title} {text}{_site_of(part, ledger).where}", ledger.extra(*parts))
 
 
 def _site_of(part: Part, ledger: Ledger) -> Site:

@@ -1,8 +1,8 @@
 """The cause of a changed output: the first operator whose result the other side never had."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 
 from nightbench.judge.outputs.gaps import Fit, share, weigh
 from nightbench.model.evidence import Step, Trail
@@ -19,31 +19,27 @@ def _error(step: Step, other: Step) -> float:
     return math.dist(step.numbers, other.numbers) / size
 
 
-class _Side:
-    """Results are matched by their values, so other operators that give the same are never blamed."""
+def _unmatched(own: Trail, other: Trail) -> list[Step]:
+    """The results that the other side never had, and that lead to the output by way of such results alone.
 
-    def __init__(self, own: Trail, other: Trail) -> None:
-        self._own, self._by_count = own, dict[int, list[Step]]()
-        for step in other.steps:
-            self._by_count.setdefault(math.prod(step.shape), []).append(step)
-        self._known = {tuple(step.numbers) for step in other.steps}
-
-    def _nearest(self, step: Step) -> float:
-        if tuple(step.numbers) in self._known:
-            return 0.0
-        return min((_error(step, other) for other in self._by_count.get(math.prod(step.shape), ())), default=math.inf)
-
-    @cached_property
-    def strays(self) -> list[Step]:
-        """Those that lead to the output by way of other strays alone. The first that is beyond rounding comes first."""
-        steps, errors = self._own.steps, dict[int, float]()
-        waiting = list(self._own.results) or list(range(len(steps)))[-20:]
-        while waiting:
-            if (number := waiting.pop()) not in errors:
-                errors[number] = self._nearest(steps[number])
-                waiting += steps[number].inputs if errors[number] > _FOLLOWED * steps[number].rtol else []
-        found = [number for number, error in errors.items() if error > _FOLLOWED * steps[number].rtol]
-        return [steps[n] for n in sorted(found, key=lambda n: (errors[n] <= steps[n].rtol / 5, n))]
+    They are matched by their values, so other operators that give the same are never blamed. The first that is beyond
+    rounding comes first.
+    """
+    steps, errors, by_count = own.steps, dict[int, float](), defaultdict[int, list[Step]](list)
+    known = {tuple(step.numbers) for step in other.steps}
+    for step in other.steps:
+        by_count[math.prod(step.shape)].append(step)
+    waiting, found = list(own.results) or list(range(len(steps)))[-20:], []
+    while waiting:
+        if (number := waiting.pop()) in errors:
+            continue
+        step = steps[number]
+        gaps = (_error(step, alike) for alike in by_count[math.prod(step.shape)])
+        errors[number] = 0.0 if tuple(step.numbers) in known else min(gaps, default=math.inf)
+        if errors[number] > _FOLLOWED * step.rtol:
+            found.append(number)
+            waiting += step.inputs
+    return [steps[n] for n in sorted(found, key=lambda n: (errors[n] <= steps[n].rtol / 5, n))]
 
 
 def _named(step: Step) -> str:
@@ -55,18 +51,18 @@ def _role(step: Step) -> object:
     return step.operator, step.is_input, step.function, step.module
 
 
-def _twin(step: Step, head: Trail, base: Trail, strays: list[Step]) -> Step | None:
-    """The base's step in the same role: by its turn if the sides have equally many, and else its first stray."""
+def _twin(step: Step, head: Trail, base: Trail, unmatched: list[Step]) -> Step | None:
+    """The base's step in the same role: by its turn if both have equally many, and else the first unmatched one."""
     ours, theirs = ([other for other in side.steps if _role(other) == _role(step)] for side in (head, base))
     if len(ours) == len(theirs):
         return next(twin for other, twin in zip(ours, theirs, strict=True) if other is step)
-    return next((other for other in strays if _role(other) == _role(step) and other.source == step.source), None)
+    return next((other for other in unmatched if _role(other) == _role(step) and other.source == step.source), None)
 
 
-def _difference(step: Step, twin: Step | None, strays: list[Step]) -> str:
+def _difference(step: Step, twin: Step | None, unmatched: list[Step]) -> str:
     if twin and twin.shape != step.shape:
         return f"has the shape {step.shape} instead of {twin.shape}"
-    other = twin or next((other for other in strays[:1] if other.shape == step.shape), None)
+    other = twin or next((other for other in unmatched[:1] if other.shape == step.shape), None)
     if not other or (error := _error(step, other)) == math.inf:
         return "gives what the base never has"
     text = f"is the first to differ, by about {share(error)}"
@@ -85,9 +81,9 @@ def output_causes(base: Trail, head: Trail, is_compiled: bool) -> Iterator[Cause
             text = "run eagerly, the two sides agree, so the difference comes with the compiled code"
             yield Cause(CauseKind.OUTPUT, "torch.compile", text)
         return
-    ours, theirs = _Side(head, base).strays, _Side(base, head).strays
+    ours, theirs = _unmatched(head, base), _unmatched(base, head)
     twin = _twin(ours[0], head, base, theirs) if ours else None
-    # Where the head's first stray is the base's operator as it was, an earlier one may have been dropped.
+    # Where the head's first unmatched step is the base's operator as it was, an earlier one may have been dropped.
     is_unchanged = not ours or (twin and twin.arguments == ours[0].arguments and not twin.is_input)
     roles = set(map(_role, head.steps))
     if is_unchanged and (gone := next((s for s in theirs[:1] if not (ours and _role(s) in roles)), None)):

@@ -1,24 +1,30 @@
-"""A call on two sides, split into parts: each operator, each Python function, and the compiler's share."""
+"""A call on two sides, split into parts: each operator, each Python function, and the compiler's share.
+
+Each finder of causes claims from a `Ledger` the parts that it can account for, and yields a `Lead` with their time.
+"""
 
 import math
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any, TypeVar
 
-from nightbench.judge.causes.graph import Graph, Graphs, is_of_a_library, where
+from nightbench.base.words import counted
+from nightbench.judge.causes.graph import Graph, Graphs
 from nightbench.model.evidence import Evidence, PartKind, Row
 from nightbench.model.verdict import Cause, CauseKind
 from nightbench.worker.timeline import COMMUNICATION
 
 T = TypeVar("T")
+_Key = tuple[PartKind, str, str]  # of a part: its kind, name and file
 
-MOST_NAMED = 3
+MOST_NAMED, MOST_CAUSES, LEAST_SHARE = 3, 6, 0.1
 # An input that is not there in every call differs by chance, with the calls that were profiled.
 EVERY_CALL = 0.9
 _NOISE_IN_A_NAME, _LONGEST_NAME = re.compile(r"^void |at::(native::|detail::)?|\(anonymous namespace\)::"), 100
@@ -81,23 +87,16 @@ class Use:
     @cached_property
     def launches(self) -> dict[str, float]:
         """By kernel. Older evidence has only their names."""
-        return _sums((name, n) for row in self.rows for name, n in zip_longest(row.kernels, row.launches, fillvalue=0))
+        return totals((name, n) for row in self.rows for name, n in zip_longest(row.kernels, row.launches, fillvalue=0))
 
     @cached_property
     def kernel_seconds(self) -> dict[str, float]:
-        return _sums(pair for row in self.rows for pair in zip(row.kernels, row.kernel_seconds, strict=False))
+        return totals(pair for row in self.rows for pair in zip(row.kernels, row.kernel_seconds, strict=False))
 
     def kernels_beyond(self, other: "Use") -> list[str]:
         """Those that the other lacks, the costliest first."""
         names = [name for name, count in self.launches.items() if not 0 < count < EVERY_CALL]
         return sorted(set(names) - set(other.launches), key=lambda name: (-self.kernel_seconds.get(name, 0), name))
-
-
-def _sums(pairs: Iterable[tuple[Any, float]]) -> dict[str, float]:
-    found: dict[str, float] = defaultdict(float)
-    for name, amount in pairs:
-        found[name] += amount
-    return dict(found)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,13 +127,11 @@ class Part:
         return [*self.head.rows, *self.base.rows]
 
     @property
-    def telling_row(self) -> Row:
-        """The costliest that the base lacks, if there is one."""
-        known = {(row.within, row.dtypes, row.shapes, row.strides, row.count) for row in self.base.rows}
-        new = (
-            row for row in self.head.rows if (row.within, row.dtypes, row.shapes, row.strides, row.count) not in known
-        )
-        return next(new, self.rows[0])
+    def distinct_row(self) -> Row:
+        """The costliest row that the base lacks, or else the costliest of all."""
+        call = attrgetter("within", "dtypes", "shapes", "strides", "count")
+        known = set(map(call, self.base.rows))
+        return next((row for row in self.head.rows if call(row) not in known), self.rows[0])
 
     def other_inputs(self, aspect: Change) -> tuple[str, str]:
         """An input of the base and one of the head, each one that the other side lacks if there is one."""
@@ -154,10 +151,15 @@ class Part:
         return list(self.head.launches | self.base.launches)
 
     @property
+    def copies(self) -> list[str]:
+        """Those of its kernels that only move or set memory."""
+        return [name for name in self.kernels if name.lower().startswith(("memcpy", "memset"))]
+
+    @property
     def cause_kind(self) -> CauseKind:
         if any(map(COMMUNICATION.search, self.kernels)):
             return CauseKind.COMMUNICATION
-        if self.kernels and all(map(is_copy, self.kernels)):
+        if self.kernels and self.copies == self.kernels:
             return CauseKind.COPY
         is_operator = self.name not in self.kernels if self.kernels else "::" in self.name
         return CauseKind.OPERATOR if is_operator else CauseKind.KERNEL
@@ -175,9 +177,7 @@ def _are_other_counts(before: float, after: float) -> bool:
     return abs(after - before) >= max(EVERY_CALL, 0.05 * before)
 
 
-def _fastest(
-    processes: Sequence[Evidence], apart: Collection[str], graph: Graph
-) -> dict[tuple[PartKind, str, str], Use]:
+def _fastest(processes: Sequence[Evidence], apart: Collection[str], graph: Graph) -> dict[_Key, Use]:
     """The first process's parts, each as the process that ran it fastest saw it. Functions in `apart` are parts."""
     every = []
     for evidence in processes:
@@ -187,10 +187,8 @@ def _fastest(
         for row in (*(evidence.operators or ()), *evidence.functions):
             if row.kind is PartKind.GENERATED:
                 row = row.model_copy(update={"count": 1, **evidence.compiler.inputs})
-            key_of_row = (
-                (PartKind.FUNCTION, row.function, "") if row.function in apart else (row.kind, row.name, row.file)
-            )
-            rows[key_of_row].append(row)
+            own = (PartKind.FUNCTION, row.function, "") if row.function in apart else (row.kind, row.name, row.file)
+            rows[own].append(row)
         every.append(rows)
     return {key: min((Use(rows[key]) for rows in every if key in rows), key=lambda u: u.seconds) for key in every[0]}
 
@@ -203,7 +201,7 @@ class Ledger:
         self.base, self.head, self.is_slowdown = (profiled[0] or bases)[0], (profiled[1] or heads)[0], is_slowdown
         self.graphs = Graphs(self.base, self.head)
         self.other_builds = differing(self.base.build, self.head.build)
-        self.sign = 1 if is_slowdown else -1
+        self.sign = 1 if is_slowdown else -1  # `(base, head)[::sign]` is the faster and the slower, and the reverse
         self.faster, self.slower = (self.base, self.head)[:: self.sign]
         self.parts: list[Part] = []
         self.yardstick = 1.0  # the head's over the base's
@@ -219,7 +217,7 @@ class Ledger:
     def _is_apart(self, key: str) -> bool:
         graphs = self.graphs
         differs = key in graphs.edited or _are_other_counts(graphs.base.counts[key], graphs.head.counts[key])
-        return differs and is_of_a_library(graphs.functions[key])
+        return differs and graphs.functions[key].is_of_a_library
 
     def _pace(self) -> float:
         """How much slower the head's process ran as a whole, going by the parts that did the same work."""
@@ -246,8 +244,8 @@ class Ledger:
 
     def where(self, part: Part) -> str:
         """The user's line that runs the operator's costliest call, of those whose inputs the other side lacks."""
-        row, graph = part.telling_row, self.graphs.head if part.head.rows else self.graphs.base
-        return where(graph.site(row.site))
+        row, graph = part.distinct_row, self.graphs.head if part.head.rows else self.graphs.base
+        return graph.site(row.site).where
 
     def claim(self, is_wanted: Callable[[Part], object]) -> list[Part]:
         """Takes the wanted parts from the open ones, and returns them with the largest first."""
@@ -255,9 +253,27 @@ class Ledger:
         self.open = [part for part in self.open if not is_wanted(part)]
         return sorted(claimed, key=self.extra, reverse=True)
 
-
-def is_copy(kernel: str) -> bool:
-    return kernel.lower().startswith(("memcpy", "memset"))
+    def ranked(self, leads: list[Lead], measured: float) -> list[Cause]:
+        """Turns leads into causes, each with its share of the `measured` seconds of difference. The largest first."""
+        # The profiler swells short operators, so what is traced may exceed what was measured.
+        traced = sum(max(lead.seconds or 0, 0) for lead in leads)
+        total, causes = max(measured, traced), []
+        small = [lead for lead in leads if lead.kind is CauseKind.OPERATOR and not lead.is_fact]
+        small = [lead for lead in small if 0 < (lead.seconds or 0) < LEAST_SHARE * total]
+        if len(small) > 1:
+            first, others = small[0], counted(len(small) - 1, "more operator")
+            text = f"{first.name} and {others} are new or do other work, each a little"
+            text += f"; for one, {first.text}" if self.graphs.functions else ""
+            together = replace(first, text=text, seconds=sum(lead.seconds or 0 for lead in small))
+            leads = [*(lead for lead in leads if lead not in small), together]
+        for lead in leads:
+            seconds = total - traced if lead.seconds is None else lead.seconds
+            if total and (share := round(seconds / total, 2)) >= LEAST_SHARE:
+                text = f"{lead.text}: {share:.0%} of the {'slowdown' if self.is_slowdown else 'speedup'}"
+                causes.append(Cause(lead.kind, lead.name, text, share))
+            elif lead.is_fact:
+                causes.append(lead.without_share())
+        return sorted(causes, key=lambda cause: -(cause.share or 0))[:MOST_CAUSES]
 
 
 def short_kernel(name: str, beside: str = "") -> str:
@@ -275,9 +291,12 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.3g} us"
 
 
-def inputs_of(row: Row) -> str:
-    """As in `float32 [8,8]`."""
-    return f"{', '.join(dict.fromkeys(row.dtypes.split(', ')))} {row.shapes[:100]}".strip()
+def totals(amounts: Iterable[tuple[Any, float]]) -> dict[str, float]:
+    """The sum for each name, in the order in which the names first come."""
+    found: dict[str, float] = defaultdict(float)
+    for name, amount in amounts:
+        found[name] += amount
+    return dict(found)
 
 
 def same_code(base: Evidence, head: Evidence) -> bool | None:

@@ -9,8 +9,7 @@ from nightbench.base.errors import BadInput
 from nightbench.base.words import counted, listed
 from nightbench.judge.causes import gpu, slower
 from nightbench.judge.causes.cases import CHANGED, leads_in_the_work
-from nightbench.judge.causes.parts import MOST_NAMED, Ledger, duration
-from nightbench.judge.causes.ranking import MOST_CAUSES, ranked
+from nightbench.judge.causes.parts import MOST_CAUSES, MOST_NAMED, Ledger, duration
 from nightbench.model.bisection import ExplainedCase
 from nightbench.model.evidence import Steps, Trace
 from nightbench.model.verdict import Cause, CauseKind, Doubt, Outcome, Verdict
@@ -27,20 +26,17 @@ def explain_traces(base: Trace, head: Trace, min_change: float) -> tuple[Verdict
     """By their usual steps. Only if those show nothing, by all."""
     if base.every.evidence.device != head.every.evidence.device:
         without, other = sorted((base, head), key=lambda trace: trace.every.evidence.device != "cpu")
-        raise BadInput(
-            f"{without.totals.file} has no work on a GPU, and {other.totals.file} has. "
-            "Profile both with the same activities"
-        )
+        fault = f"{without.totals.file} has no work on a GPU, and {other.totals.file} has"
+        raise BadInput(f"{fault}. Profile both with the same activities")
     old, new = base.usual, head.usual
     verdict, causes = _compare(old, new, min_change)
     if not causes and (old, new) != (base.every, head.every):
-        verdict, causes = _compare(old := base.every, new := head.every, min_change)
+        old, new = base.every, head.every
+        verdict, causes = _compare(old, new, min_change)
     notes = list(_notes(verdict, causes, old, new))
     for name, trace, used in (("base", base, old), ("head", head, new)):
-        if left_out := [step for step in trace.every.names if step not in used.names]:
-            notes.append(
-                f"The {name}'s {listed(left_out, MOST_NAMED)} is left out, as it takes over twice as long as most."
-            )
+        if left_out := listed((step for step in trace.every.names if step not in used.names), MOST_NAMED):
+            notes.append(f"The {name}'s {left_out} is left out, as it takes over twice as long as most.")
         if lossy := trace.totals.steps_with_lost_kernels:
             notes.append(f"The {name} has launches without their kernels in {listed(lossy, MOST_NAMED)}.")
             if set(lossy).isdisjoint(used.names):
@@ -60,9 +56,8 @@ def explain_traces(base: Trace, head: Trace, min_change: float) -> tuple[Verdict
 
 def _verdict(metric: str, base: list[float], head: list[float], least_noise: float, min_change: float) -> Verdict:
     blank = Verdict(metric, "step", "step", metric, Outcome.INCONCLUSIVE, "", unit="ms", better="lower")
-    return replace(blank, base=fmean(base) * 1e3, head=fmean(head) * 1e3).found(
-        judge_steps(base, head, least_noise, min_change)
-    )
+    finding = judge_steps(base, head, least_noise, min_change)
+    return replace(blank, base=fmean(base) * 1e3, head=fmean(head) * 1e3).found(finding)
 
 
 def _compare(base: Steps, head: Steps, min_change: float) -> tuple[Verdict, list[Cause]]:
@@ -89,7 +84,7 @@ def _causes(ledger: Ledger, moved: Verdict | None) -> list[Cause]:
     if moved and moved.metric == GPU_TIME:
         leads = [replace(lead, seconds=0) if lead.kind in (CauseKind.IDLE, CauseKind.WAIT) else lead for lead in leads]
     difference = abs((moved.head or 0) - (moved.base or 0)) / 1e3 if moved else 0.0
-    causes = ranked([*in_the_work, *leads], difference, ledger)
+    causes = ledger.ranked([*in_the_work, *leads], difference)
     if moved and any(cause.share for cause in causes):
         return causes
     matter = [lead for lead in in_the_work if lead.seconds or lead.is_fact or lead.kind is CauseKind.KERNEL]
@@ -109,8 +104,6 @@ def _notes(verdict: Verdict, causes: list[Cause], base: Steps, head: Steps) -> I
         yield f"The traces show this, but do not prove a change: {verdict.reason}."
     changes = differences(*((steps.seconds if verdict.metric == TIME else steps.busy) for steps in (base, head)))
     if causes and len(base.names) == len(head.names) > 1 and sum(changes):
-        share, name = max(
-            (change / sum(map(abs, changes)), name) for change, name in zip(changes, head.names, strict=True)
-        )
-        if share >= _NEARLY_ALL:
+        largest, name = max(zip(changes, head.names, strict=True))
+        if largest / sum(map(abs, changes)) >= _NEARLY_ALL:
             yield f"Nearly all of the change is in {name}, one of {counted(len(changes), 'step')}."

@@ -6,11 +6,11 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from nightbench.base.words import counted, figure
+from nightbench.base.words import figure
 from nightbench.model.run import Output, OutputPart
 from nightbench.model.work import tolerance_of
 
@@ -37,7 +37,7 @@ class Fit(IntEnum):
 
 
 class Gap(NamedTuple):
-    """Between two versions of one part. An infinite error is no matter of degree, as with another shape."""
+    """How far two versions of one part are apart. The errors are infinite where they differ in kind, as in shape."""
 
     errors: tuple[float, ...]  # as shares of its size: in all, of the size itself, of the worst block, of a lone block
     limits: tuple[float, ...]
@@ -116,7 +116,10 @@ def _gap_in_work(name: str, old: float, head: Output) -> Gap:
 
 
 def _weigh_count(name: str, bases: Sequence[Output], head: Output, samples: Sequence[Output]) -> Weighed:
-    """Against the first bases, and with the noise from one sample to the next, so that a slow drift adds up."""
+    """Against the first bases, and with the noise from one sample to the next, so that a slow drift adds up.
+
+    The rule for other outputs takes the nearest base and the widest gap between samples, and so would follow a drift.
+    """
     counts = (base.work[name] for base in bases if name in base.work)
     gap = _gap_in_work(name, statistics.median_low(itertools.islice(counts, MOST_SAMPLES)), head)
     if (error := gap.errors[0]) == math.inf:
@@ -139,25 +142,34 @@ def _place(part: OutputPart, block: int, blocks: int) -> str:
     return f" at [{first}]," if first == last else f" within [{first}:{last + 1}],"
 
 
-def _gaps(base: Output, head: Output, calls: Sequence[str], rtol: float | None) -> Iterator[tuple[object, Gap]]:
-    for name in (name for name in base.work if name in head.work):  # a probe counts none
-        yield name, _gap_in_work(name, base.work[name], head)
+def _other_layout(old: Sequence[str], new: Sequence[str]) -> str:
+    """Given the names of the two outputs' parts."""
+    gone, added = ([f"output{n}" for n in one if n not in other] for one, other in ((old, new), (new, old)))
+    if not new:
+        return "is nothing"
+    if gone:
+        return f"has {added[0]} in place of {gone[0]}" if added else f"lacks {gone[0]}"
+    return f"has gained {added[0]}" if added else "is ordered in another way"
+
+
+def _gaps(base: Output, head: Output, calls: Sequence[str], rtol: float | None) -> dict[object, Gap]:
+    """By the name of a count, by a call whose layout differs, or by a call and the name of a part."""
+    # A probe counts no work.
+    gaps: dict[object, Gap] = {n: _gap_in_work(n, count, head) for n, count in base.work.items() if n in head.work}
     for call in calls:
         before, after = base.of(call), head.of(call)
         if (old := [part.name for part in before]) != (new := [part.name for part in after]):
-            gone, added = ([f"output{n}" for n in one if n not in other] for one, other in ((old, new), (new, old)))
-            text = f"has {added[0]} in place of {gone[0]}" if gone and added else "is ordered in another way"
-            text = text if bool(gone) == bool(added) else f"lacks {gone[0]}" if gone else f"has gained {added[0]}"
-            yield call, Gap.in_kind(f"the output{_CALLS[call]} {text if new else 'is nothing'}")
+            gaps[call] = Gap.in_kind(f"the output{_CALLS[call]} {_other_layout(old, new)}")
             continue
         for one, other in zip(before, after, strict=True):
-            yield (call, one.name), _gap(one, other, f"the output{one.name}{_CALLS[call]}", rtol)
+            gaps[call, one.name] = _gap(one, other, f"the output{one.name}{_CALLS[call]}", rtol)
+    return gaps
 
 
 def is_still(output: Output) -> bool:
     """Whether all its calls gave the same. Only then can a timed call of another process be held to it."""
     later = (Output(calls={"first": parts}) for name, parts in output.calls.items() if name != "first")
-    return all(gap.excess <= _STILL for call in later for _, gap in _gaps(output, call, ["first"], None))
+    return all(gap.excess <= _STILL for call in later for gap in _gaps(output, call, ["first"], None).values())
 
 
 def distinct(outputs: Sequence[Output]) -> list[Output]:
@@ -174,13 +186,13 @@ def weigh(bases: Sequence[Output], head: Output, samples: Sequence[Output]) -> W
     if any(base.digest == head.digest for base in bases):
         return Weighed(Fit.SAME, error=0.0)
     calls = list(_CALLS) if all(map(is_still, bases)) else list(_CALLS)[:-1]
-    each = [dict(_gaps(base, head, calls, head.rtol)) for base in bases]
+    each = [_gaps(base, head, calls, head.rtol) for base in bases]
     nearest = min(each, key=lambda gaps: max((gap.excess for gap in gaps.values()), default=0))
     if not (over := {key: gap for key, gap in nearest.items() if gap.excess > 1}):
         return Weighed(Fit.SAME, error=max((gap.errors[0] for gap in nearest.values()), default=0.0))
     scatter: dict[object, Sequence[float]] = {}
     for one, other in itertools.combinations(distinct(samples), 2):
-        for key, gap in _gaps(one, other, calls, head.rtol):
+        for key, gap in _gaps(one, other, calls, head.rtol).items():
             scatter[key] = list(map(max, scatter.get(key, gap.errors), gap.errors))
 
     def spread(key: object) -> Sequence[float]:
@@ -188,13 +200,12 @@ def weigh(bases: Sequence[Output], head: Output, samples: Sequence[Output]) -> W
         return scatter.get(key[0] if isinstance(key, tuple) and key[0] in scatter else key, (0.0,) * 4)
 
     def fit(key: object) -> Fit:
-        found = zip(over[key].errors, over[key].limits, spread(key), strict=True)
-        times = [
-            error / usual if usual else math.inf for error, limit, usual in found if error > limit and usual < math.inf
-        ]
-        if max(times, default=0) <= _FACTORS[ENOUGH_SAMPLES]:
+        errors = zip(over[key].errors, over[key].limits, spread(key), strict=True)
+        beyond = [(error, usual) for error, limit, usual in errors if error > limit and usual < math.inf]
+        times = max((error / usual if usual else math.inf for error, usual in beyond), default=0)
+        if times <= _FACTORS[ENOUGH_SAMPLES]:
             return Fit.SCATTERED
-        return Fit.BEYOND if max(times) > _FACTORS.get(min(len(samples), ENOUGH_SAMPLES), math.inf) else Fit.UNSURE
+        return Fit.BEYOND if times > _FACTORS.get(min(len(samples), ENOUGH_SAMPLES), math.inf) else Fit.UNSURE
 
     worst = max(over, key=fit)
     hidden = sum(gap.values for key, gap in nearest.items() if _FACTORS[ENOUGH_SAMPLES] * spread(key)[0] >= _BLIND)
@@ -206,19 +217,3 @@ def weigh(bases: Sequence[Output], head: Output, samples: Sequence[Output]) -> W
 def draws_differ(base: Output, head: Output) -> bool:
     """Whether both draw random numbers, but not the same ones: as eager and compiled dropout do."""
     return bool(base.draws and head.draws and base.draws != head.draws)
-
-
-def describe_same(found: Weighed, outputs: Sequence[Output], what_varies: str, evidence: str) -> str:
-    if found.fit is Fit.SAME:
-        text = f"within the tolerance, by {share(found.error)}, {evidence}" if found.error else f"equal {evidence}"
-    else:
-        text = f"{found.text}, which is no more than {what_varies}"
-    if work := next((output.work for output in reversed(outputs) if output.work), None):
-        text += f" ({', '.join(f'{name}: {figure(count)}' for name, count in work.items())})"
-    if not all(map(is_still, outputs)):
-        text += "; its calls differ, so only the first three are compared"
-    if unread := list(dict.fromkeys(name for output in outputs for name in output.unread)):
-        text += f"; not compared: {unread[0]}" + (
-            f" and {counted(len(unread) - 1, 'more value')}" if unread[1:] else ""
-        )
-    return text

@@ -95,8 +95,8 @@ def _earlier_level(level: Level, output: Output) -> Level | None:
     return earlier
 
 
-def _with_outputs(points: Sequence[Point]) -> list[Point]:
-    return [point for point in points if point.output and point.status is Status.OK]
+def _with_outputs(line: Line) -> list[Point]:
+    return [point for point in (*line.baseline, *line.points) if point.output and point.status is Status.OK]
 
 
 def judge_outputs(line: Line, read: ReadOutput, mended: float = 0) -> tuple[Verdict, list[Change]] | None:
@@ -104,7 +104,7 @@ def judge_outputs(line: Line, read: ReadOutput, mended: float = 0) -> tuple[Verd
 
     `mended` is the time of a run whose output is known to be right again.
     """
-    points, blank = _with_outputs([*line.baseline, *line.points]), line.verdict(OUTPUT)
+    points, blank = _with_outputs(line), line.verdict(OUTPUT)
     if not points or points[-1].run is not line.measured[-1].run or points[-1].run.line != line.branch:
         return None
     # Until a case first returns something, there is nothing that could change.
@@ -115,10 +115,8 @@ def judge_outputs(line: Line, read: ReadOutput, mended: float = 0) -> tuple[Verd
     if len({point.output for point in points}) == 1:
         return concluded(blank, Weighed(Fit.SAME), (), "", f"in {len(points)} runs"), []
     accepted = [each.until for branch in (None, line.branch) for each in line.accepted(Kind.CHANGED, OUTPUT, branch)]
-    if (
-        not (judged := level_of(points, read, max([mended, *accepted])))
-        or judged[0].members[-1].point is not points[-1]
-    ):
+    judged = level_of(points, read, max([mended, *accepted]))
+    if not judged or judged[0].members[-1].point is not points[-1]:
         return replace(blank, reason="its fingerprint cannot be read"), []
     (level, found), changes = judged, list[Change]()
     newest = level
@@ -141,7 +139,7 @@ def with_equal_work(line: Line) -> Line | None:
     """Without the runs whose work was other than the newest run's. None for a case that counts no work."""
     if not Output.of_work_in(next((point.output for point in reversed(line.points) if point.status is Status.OK), "")):
         return None
-    points = [point for point in _with_outputs([*line.baseline, *line.points]) if Output.of_work_in(point.output)]
+    points = [point for point in _with_outputs(line) if Output.of_work_in(point.output)]
     judged = level_of(points, lambda *_: None)
     other = {point.run for point in points}.difference(each.point.run for each in (judged[0].members if judged else ()))
     own, baseline = ([point for point in each if point.run not in other] for each in (line.points, line.baseline))
@@ -150,10 +148,14 @@ def with_equal_work(line: Line) -> Line | None:
 
 def first_back(change: Change, line: Line, read: ReadOutput) -> Point | None:
     """The run since which the output is again what it was before the change."""
-    points, good = _with_outputs([*line.baseline, *line.points]), change.last_good
+    points, good = _with_outputs(line), change.last_good
     own = [point for point in points if point.run.line == line.branch and point.run.time >= change.first_bad.time]
     earlier = [point for point in points if good and point.run.time <= good.time]
     if not (own and (judged := level_of(earlier[-MOST_SAMPLES:], read))):
         return None
-    back = itertools.takewhile(lambda seen: judged[0].weigh(seen.output).fit <= Fit.SCATTERED, _recent(own, read)[::-1])
-    return next((seen.point for seen in reversed(list(back))), None)
+    first = None
+    for seen in reversed(_recent(own, read)):
+        if judged[0].weigh(seen.output).fit > Fit.SCATTERED:
+            break
+        first = seen.point
+    return first

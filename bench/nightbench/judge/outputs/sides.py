@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nightbench.base.words import counted
-from nightbench.judge.outputs.gaps import ENOUGH_SAMPLES, Fit, Weighed, describe_same, distinct, draws_differ, weigh
+from nightbench.base.words import counted, figure
+from nightbench.judge.outputs.gaps import ENOUGH_SAMPLES, Fit, Weighed, distinct, draws_differ, is_still, share, weigh
 from nightbench.judge.pairs import Judged, Need
 from nightbench.model.run import Output
 from nightbench.model.verdict import Doubt, Outcome, Verdict
@@ -18,10 +18,19 @@ OTHER_DRAWS = "it draws other random numbers"
 
 def concluded(blank: Verdict, found: Weighed, outputs: Sequence[Output], what_varies: str, evidence: str) -> Verdict:
     """For an output that is not blamed."""
-    verdict = replace(blank, reason=describe_same(found, outputs, what_varies, evidence), difference=found.error)
-    if found.is_blind:
-        return verdict.held_back(f"{verdict.reason}. That would hide nearly any change")
-    return replace(verdict, verdict=Outcome.SAME)
+    if found.fit is Fit.SAME:
+        text = f"within the tolerance, by {share(found.error)}, {evidence}" if found.error else f"equal {evidence}"
+    else:
+        text = f"{found.text}, which is no more than {what_varies}"
+    if work := next((output.work for output in reversed(outputs) if output.work), None):
+        text += f" ({', '.join(f'{name}: {figure(count)}' for name, count in work.items())})"
+    if not all(map(is_still, outputs)):
+        text += "; its calls differ, so only the first three are compared"
+    if unread := list(dict.fromkeys(name for output in outputs for name in output.unread)):
+        text += f"; not compared: {unread[0]}"
+        text += f" and {counted(len(unread) - 1, 'more value')}" if unread[1:] else ""
+    verdict = replace(blank, verdict=Outcome.SAME, reason=text, difference=found.error)
+    return verdict.held_back(f"{text}. That would hide nearly any change") if found.is_blind else verdict
 
 
 def suspected(blank: Verdict, found: Weighed, doubt: str) -> Verdict:

@@ -4,6 +4,7 @@ import filecmp
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -75,20 +76,20 @@ class Witness:
     def tree(self) -> Tree:
         return self.side.plan.tree
 
+    @cached_property
+    def top(self) -> Path:
+        """Of its repository, without links."""
+        return self.tree.top.resolve()
+
     @property
     def modules(self) -> dict[str, str]:
         """Of all its cases: the name, by the file."""
         return {path: name for loaded in self.loaded.values() for path, name in loaded.modules.items()}
 
-    def watching(self, case: Case, context: CaseContext) -> CaseContext:
+    def watching(self, case: Case, interpreter: Interpreter, role: Role, is_repeat: bool) -> Interpreter:
+        """The interpreter, with processes that report what they load."""
         if not isinstance(case.workload, UsersWorkload):
-            return context
-        return context.with_interpreter(self._watched(case, context.interpreter, "case", context.is_repeat))
-
-    def watching_server(self, case: Case, interpreter: Interpreter, is_repeat: bool) -> Interpreter:
-        return self._watched(case, interpreter, "server", is_repeat)
-
-    def _watched(self, case: Case, interpreter: Interpreter, role: Role, is_repeat: bool) -> Interpreter:
+            return interpreter
         (report := self._report(role)).write_bytes(b"")
         settings: dict[str, list[object]] = {
             "REPORT": [report],
@@ -96,7 +97,7 @@ class Witness:
         }
         if self.takes_own_code:
             asked_for = (Requirement(line).name.replace("-", "_") for line in case.suite.file.packages)
-            settings |= {"TOP": [self.tree.top.resolve()], "TREE": [self.tree.working.resolve()]}
+            settings |= {"TOP": [self.top], "TREE": [self.tree.working.resolve()]}
             settings |= {"FOLDERS": [folder.resolve() for folder in self.tree.import_folders]}
             settings |= {"SUITE": [case.suite.folder.resolve()], "LEFT_ALONE": [*self.left_alone, *asked_for]}
             settings["ACCESSES"] = [] if is_repeat else ["yes"]
@@ -108,7 +109,7 @@ class Witness:
         return is_repeat and case.title in self._records
 
     def _report(self, role: Role) -> Path:
-        return self.side.plan.runtime.guard.scratch / f"loaded-{id(self)}-{role}"
+        return self.side.runtime.guard.scratch / f"loaded-{id(self)}-{role}"
 
     def _reported(self, role: Role) -> str:
         return os.fsdecode(self._report(role).read_bytes())
@@ -132,15 +133,12 @@ class Witness:
             return self._records[case.title]
         self.loaded[case.title] = loaded = Loaded(case.workload.named_paths(case, context))
         loaded.read(report := self._reported("case"))
-        top = self.tree.top.resolve()
-        own = {path for path in loaded.files if is_part_of(path, top)}
-        benchmark = {self.name_of(path): fingerprint(path) for path in sorted(self._benchmark_files(loaded, own))}
+        benchmark = {self.name_of(path): fingerprint(path) for path in sorted(self._benchmark_files(loaded))}
         if context.server:  # it is what is measured, and no part of the benchmark
             loaded.named += context.server.named
             loaded.read(report + self._reported_of(context.server))
-            own = {path for path in loaded.files if is_part_of(path, top)}
         self.side.imported.update(loaded.files_by_module())
-        borrowed = set(map(str, loaded.borrowed))
+        own, borrowed = self._own_files(loaded), set(map(str, loaded.borrowed))
         origins = {
             name: self.name_of(Path(path))
             for path, name in loaded.modules.items()
@@ -156,22 +154,24 @@ class Witness:
         if self.takes_own_code and isinstance(case.workload, UsersWorkload):
             (loaded := Loaded([])).read(self._reported("case"))
             for name in sorted(loaded.replaced):
-                self.side.plan.runtime.console.warn(
+                self.side.runtime.console.warn(
                     f"{name} came from the project. If you mean the installed one, list it in the suite's `packages`"
                 )
 
     def name_of(self, path: Path) -> str:
         """From the project's root, if it is the side's own."""
-        is_own = is_part_of(path, self.tree.top.resolve())
-        return os.path.relpath(path, self.tree.root.resolve()) if is_own else str(path)
+        return os.path.relpath(path, self.tree.root.resolve()) if is_part_of(path, self.top) else str(path)
 
     def _source_of(self, module: str) -> Path | None:
         paths = (Path(folder, *module.split(".")) for folder in self.tree.import_folders)
         return next((file for p in paths for file in (p / "__init__.py", p.with_suffix(".py")) if file.is_file()), None)
 
-    def _benchmark_files(self, loaded: Loaded, own: set[Path]) -> set[Path]:
+    def _own_files(self, loaded: Loaded) -> set[Path]:
+        return {path for path in loaded.files if is_part_of(path, self.top)}
+
+    def _benchmark_files(self, loaded: Loaded) -> set[Path]:
         """What the suite names, and the helpers that it loaded from beside those files."""
-        top, root = self.tree.top.resolve(), self.tree.root.resolve()
+        top, root, own = self.top, self.tree.root.resolve(), self._own_files(loaded)
         named = {path for path in loaded.named if path.is_absolute() and is_part_of(path, top)}
         found = {path for path in own if path.name == "conftest.py" or loaded.modules.get(str(path)) == "__main__"}
         found |= own & loaded.programs
@@ -188,7 +188,7 @@ class Witness:
         for path, name in loaded.modules.items():
             source = self._source_of(name) if name.partition(".")[0] in ours and "-packages/" in path else None
             if source and path.endswith(".py") and not is_version_file(source) and not filecmp.cmp(source, path, False):
-                self.side.plan.runtime.console.warn(
+                self.side.runtime.console.warn(
                     f"the installed {name.partition('.')[0]} is measured, which is not the project's: {path} differs "
                     f"from {self.name_of(source.resolve())}. Install the project again, or with `pip install -e`"
                 )

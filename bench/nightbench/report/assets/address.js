@@ -18,21 +18,30 @@ export function link(state, ...children) {
 
 /** For what the view has already shown by itself. Back skips it, unless it is a step. */
 export function remember(changes, isStep = false) {
-  history[isStep ? "pushState" : "replaceState"]({ seen: true }, "", addressOf({ ...current(), ...changes }));
+  const address = addressOf({ ...current(), ...changes });
+  if (isStep) history.pushState({ seen: true }, "", address);
+  else history.replaceState({ ...history.state, seen: true }, "", address);
 }
 
 /** Changes the view, as a step that Back undoes. */
 export function go(changes) {
+  if (addressOf({ ...current(), ...changes }) === addressOf(current())) return;
   remember(changes, true);
   dispatchEvent(new Event("viewchange"));
 }
 
 /** One of several choices, as buttons. Each option is a label and what it changes in the address. */
 export function choices(name, options, chosen) {
-  const buttons = options.map(([label, changes], index) =>
-    el("button", { id: `${name}-${index}`, "aria-pressed": `${index === chosen}`, onclick: () => go(changes) }, label),
-  );
+  const buttons = options.map(([label, changes], index) => {
+    const onclick = () => index === chosen || go(changes);
+    return el("button", { id: `${name}-${index}`, "aria-pressed": `${index === chosen}`, onclick }, label);
+  });
   return el("div.choices", { role: "group", "aria-label": name }, buttons);
+}
+
+export function metricChoices(metrics, chosen) {
+  const options = metrics.map((name) => [name, { metric: name }]);
+  return metrics.length > 1 && choices("metric", options, metrics.indexOf(chosen));
 }
 
 /** A table that grows on request. Rows are only added, so what is open stays open. */
@@ -52,7 +61,7 @@ export function growingTable(id, titles, items, rowOf, step = PAGE_ROWS) {
     const shown = body.rows.length;
     showUpTo(shown + PAGE_ROWS);
     remember({ [id]: body.rows.length });
-    body.rows[shown].querySelector("a, summary").focus();
+    body.rows[shown].querySelector("a, summary")?.focus();
   }
 
   showUpTo(Math.max(step, Number(current()[id]) || 0));

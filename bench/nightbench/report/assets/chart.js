@@ -1,7 +1,9 @@
 // A chart that the mouse, a finger and the keyboard can all read.
 //
 // `lines`: each has a `colour` and `points` of {x, y, mark}, in the order of x. A failure's y is null.
-// `ticks(range, most)` labels the horizontal axis, `range` limits it, and `rules` are labelled vertical lines.
+// A line is not drawn across a failure, nor across more than its `longestGap`. It may be `loose` dots, or `faint`.
+// `ticks(range, most)` labels the horizontal axis, `xTitle` names it and `range` limits it. `unit` is the other's.
+// `rules` are labelled vertical lines, and `level` is a horizontal one.
 // `show(point)` is told of each point that is pointed at, `pick(point)` of one that is chosen, `zoom(range)` of a drag.
 
 import { el, fill, svg } from "./dom.js";

@@ -2,13 +2,18 @@
 
 import { choices, current, go, remember } from "./address.js";
 import { chart, legendEntry } from "./chart.js";
-import { hasFailed, isDated, mainVerdict, placeOf, pointsOf, rankOf, report, seriesOf } from "./data.js";
+import { hasFailed, isDated, placeOf, pointsOf, rankOfLine, report, seriesOf } from "./data.js";
 import { distinct, el, fill } from "./dom.js";
-import { newestRunDetails, runPanel } from "./run.js";
+import { runDetails, runPanel } from "./run.js";
 import { extent, numberTicks, timeTicks } from "./scales.js";
-import { dayOf, sizeOfShift } from "./words.js";
+import { dayOf } from "./words.js";
 
 const ZOOM_DAYS = [90, 30];
+const LONG_GAP = 3.5; // usual gaps, or days: a weekend is none
+
+function runTicks(range, most) {
+  return numberTicks(range, most).flatMap(([place]) => (report.runs[place] ? [[place, report.runs[place].id]] : []));
+}
 
 function markOf(point) {
   if (hasFailed(point)) return "failed";
@@ -32,12 +37,14 @@ export function trace(one, line, metric) {
     .filter((point) => point.value !== null || point.status !== "ok")
     .map((point) => ({ ...point, trace: own, x: placeOf(point.run), y: point.value, mark: markOf(point) }))
     .sort((a, b) => a.x - b.x);
+  const gaps = own.points.slice(1).map((point, index) => point.x - own.points[index].x);
+  own.longestGap = LONG_GAP * Math.max(86400, gaps.sort((a, b) => a - b)[gaps.length >> 1] ?? 0);
   return own;
 }
 
 export function chosenPoint(traces, state) {
   const preferred = traces.filter((one) => one.env === state.env).reverse();
-  const worstFirst = traces.toSorted((a, b) => rankOf(mainVerdict(a.line)) - rankOf(mainVerdict(b.line)));
+  const worstFirst = traces.toSorted((a, b) => rankOfLine(a.line) - rankOfLine(b.line));
   const ordered = [...preferred, ...worstFirst].filter((one) => one.points.length);
   const named = ordered.flatMap((one) => one.points).find((point) => point.run.id === state.run);
   return named ?? ordered[0]?.points.findLast((point) => point.run.line === null) ?? ordered[0]?.points.at(-1);
@@ -54,11 +61,20 @@ function rangeControls(points, range, picked) {
     const middle = Math.max(from, Math.min(to, picked().x));
     go({ from: Math.floor((from + middle) / 2), to: Math.ceil((to + middle) / 2) });
   };
+  const zoomOut = () => {
+    const [from, to] = range ?? [first, last];
+    const wider = {
+      from: Math.floor(Math.max(first, 1.5 * from - to / 2)),
+      to: Math.ceil(Math.min(last, 1.5 * to - from / 2)),
+    };
+    go(wider.from <= first && wider.to >= last ? options[0][1] : wider);
+  };
   return el(
     "div.choices",
     {},
     choices("range", options, chosen),
     el("button", { id: "zoom", onclick: zoomIn }, "Zoom in"),
+    el("button", { id: "zoom-out", onclick: zoomOut }, "Zoom out"),
   );
 }
 
@@ -80,33 +96,47 @@ function rangeIn(state, points) {
   return (state.from || state.to) && range[0] < range[1] ? range : undefined;
 }
 
-/** `details` are the samples, telemetry and log of the environment that is chosen on the chart. */
-export function historyChart(title, traces, shifts, state) {
+/** The shifts, and the runs on which an output changed. */
+function rulesOf(traces, shifts) {
+  const changed = traces.flatMap((one) =>
+    one.line.verdicts
+      .filter(({ verdict, since }) => verdict === "changed" && since !== null)
+      .map(({ since }) => ({ one, run: report.runs[since], shift: { change: "output changed" } })),
+  );
+  return [...changed, ...shifts].map(({ shift, run, one }) => ({
+    x: placeOf(run),
+    colour: one.colour,
+    label: `${shift.change || shift.levels} ${shift.gradual ? "since" : "on"} ${dayOf(run)}`,
+  }));
+}
+
+/** `details` are the samples, telemetry and log of the run that the panel tells of. */
+export function historyChart(title, unit, traces, shifts, state) {
   const points = traces.flatMap((one) => one.points);
   let picked = chosenPoint(traces, state);
   if (!picked) return { chart: el("p.card.quiet", {}, "No run has a value of this case yet.") };
   const range = rangeIn(state, points);
   const panel = el("aside.card", { id: "run", "aria-live": "polite" }, runPanel(picked));
-  const details = el("div", {}, newestRunDetails(picked.trace));
+  const details = el("div", {}, runDetails(picked));
   const drawn = chart({
     id: "history",
     title,
+    unit,
+    xTitle: !isDated && "run",
     height: 340,
     lines: traces,
     range,
     picked,
-    ticks: isDated ? timeTicks : numberTicks,
-    rules: shifts.map(({ shift, run, one }) => ({
-      x: placeOf(run),
-      colour: one.colour,
-      label: `${sizeOfShift(shift)} ${shift.gradual ? "since" : "on"} ${dayOf(run)}`,
-    })),
+    ticks: isDated ? timeTicks : runTicks,
+    rules: rulesOf(traces, shifts),
     show: (point) => {
-      const isOpen = panel.querySelector("details[open]") !== null;
-      fill(panel, runPanel(point)).querySelector("details")?.toggleAttribute("open", isOpen);
+      const open = [...panel.querySelectorAll("details[open]")].map(({ id }) => id);
+      fill(panel, runPanel(point));
+      for (const id of open) document.getElementById(id)?.setAttribute("open", "");
+      details.style.minHeight = `${details.offsetHeight}px`; // or the page would scroll under the pointer
+      fill(details, runDetails(point));
     },
     pick: (point) => {
-      if (point.trace !== picked.trace) fill(details, newestRunDetails(point.trace));
       picked = point;
       remember({ env: point.trace.env, run: point.run.id });
     },

@@ -2,12 +2,14 @@
 
 import { growingTable, link } from "./address.js";
 import { caseById, ownPoints, report } from "./data.js";
-import { cells, distinct, el, heading, joined, section } from "./dom.js";
+import { cells, el, groupedBy, heading, joined, section } from "./dom.js";
 import { sparkline } from "./drawing.js";
-import { arrows, badge, counted, dayOf, fromTo, percent, toneOf, verdictBadge } from "./words.js";
+import { arrows, badge, cameWith, capitalised, changeList, dayOf, shortSha, whatMoved } from "./words.js";
+
+const PACKAGES_ON_A_CARD = 3;
 
 function changeAddress(incident, change) {
-  const run = change.verdict === "regressed" && incident.first.id;
+  const run = ["regressed", "changed"].includes(change.verdict) && incident.first.id;
   return { case: change.case, metric: change.metric, env: change.env, run };
 }
 
@@ -16,43 +18,42 @@ function lineOfChange(change) {
   return caseById.get(change.case)?.lines.findLast((line) => report.settings[line.setting].id === change.env);
 }
 
-function incidentTitle({ kinds, changes }) {
-  const cases = distinct(changes.map((change) => change.title));
-  const what = kinds.join(" and ");
-  const which = cases.length === 1 ? changes[0].title : counted(cases.length, "case");
-  const size = percent(changes[0].ratio);
-  return [
-    `${what[0].toUpperCase()}${what.slice(1)}: ${which}`,
-    size && `, ${changes.length > 1 ? "up to " : ""}${size}`,
-  ];
+function logLink(change) {
+  const detail = change.verdict === "failed" && lineOfChange(change)?.details.find(({ log }) => log);
+  return detail && link({ case: change.case, env: change.env, run: detail.run, at: "log" }, "log");
 }
 
 function placeAndTime(incident) {
+  const hasSeveralMachines = report.environments.some(({ hardware }) => hardware !== incident.machine);
   const since = `${incident.gradual ? "Gradually since" : "Since"} ${dayOf(incident.first)}`;
   return joined(
     [
       since,
       incident.environment && `in ${incident.environment}`,
+      hasSeveralMachines && incident.machine && `on ${incident.machine}`,
       incident.branch && el("b", {}, `on ${incident.branch}`),
     ],
     " ",
   );
 }
 
-function worstChange({ changes }) {
-  const [worst] = changes;
-  const isOneCase = changes.every((change) => change.case === worst.case);
-  const what = fromTo(worst) ? `${worst.metric} ${fromTo(worst)}` : worst.reason;
-  return [!isOneCase && fromTo(worst) && `${worst.title}: `, what];
+/** A line for the worst of each kind, so that a failure hides no slowdown. */
+function worstChanges(incident) {
+  const isOneCase = incident.changes.every((change) => change.title === incident.changes[0].title);
+  return [...groupedBy(incident.changes, (change) => change.word).values()].map(([worst], index) => {
+    const what = [!isOneCase && `${worst.title}: `, whatMoved(worst)];
+    return el("p.clamp", {}, joined([!index && placeAndTime(incident), logLink(worst), what]));
+  });
 }
 
 function whatChanged(incident) {
-  if (incident.culprit)
-    return ["Came with ", el("b", {}, arrows(incident.culprit)), incident.subject && `: ${incident.subject}`];
+  if (incident.culprit) return cameWith(incident);
   if (incident.likelyMachine) return "Likely the machine: nearly all cases moved, and no package or commit changed";
-  const commits = incident.commits?.map((sha) => sha?.slice(0, 7) ?? "unknown").join(" → ");
-  const changed = joined([arrows(incident.packages), commits && `commit ${commits}`], ", ");
-  return changed.length && ["Changed: ", changed];
+  const commits = incident.commits ? [`commit ${incident.commits.map(shortSha).join(" → ")}`] : [];
+  const changes = [...commits, ...incident.packages];
+  return (
+    changes.length && ["Changed: ", changeList(`with-${incident.id}`, changes, commits.length + PACKAGES_ON_A_CARD)]
+  );
 }
 
 function triageBadge({ status }) {
@@ -61,9 +62,8 @@ function triageBadge({ status }) {
 
 export function incidentCard(incident) {
   const [worst] = incident.changes;
-  const line = lineOfChange(worst);
-  const tone = incident.status === "dismissed" || incident.branch ? "plain" : toneOf(worst);
-  const changed = whatChanged(incident);
+  const drawn = !incident.branch && incident.changes.find((change) => change.change && lineOfChange(change));
+  const tone = incident.status === "dismissed" || incident.branch ? "plain" : worst.tone;
   // Once the incident has ended, the rest of its address still leads to its worst case.
   const address = { incident: incident.id, ...changeAddress(incident, worst) };
   return el(
@@ -72,30 +72,20 @@ export function incidentCard(incident) {
     el(
       "div",
       {},
-      el(
-        "h3",
-        {},
-        link(address, incidentTitle(incident)),
-        " ",
-        triageBadge(incident),
-        line?.detail?.log && badge("has a log"),
-      ),
-      el("p.clamp", {}, joined([placeAndTime(incident), worstChange(incident)])),
-      changed && el("p.quiet.clamp", {}, changed),
+      el("h3", {}, link(address, capitalised(incident.title)), " ", triageBadge(incident)),
+      worstChanges(incident),
+      el("div.quiet", {}, whatChanged(incident)),
       incident.cause && el("p.quiet.clamp", {}, `Cause: ${incident.cause}`),
     ),
-    line && worst.ratio && !incident.branch && sparkline(ownPoints(line, worst.metric), tone, 150, 48),
+    drawn && sparkline(ownPoints(lineOfChange(drawn), drawn.metric), tone, 150, 48),
   );
 }
 
 function changeRow(incident, change) {
   const name = link(changeAddress(incident, change), change.title, change.metric && `: ${change.metric}`);
-  const note = [
-    change.verdict !== "regressed" && change.reason,
-    " ",
-    lineOfChange(change)?.detail?.log && badge("has a log"),
-  ];
-  return cells([name, el("p.quiet", {}, note)], verdictBadge(change), fromTo(change), percent(change.ratio));
+  const notes = [joined([logLink(change), change.reason]), change.cause !== change.reason && change.cause];
+  const below = notes.map((note) => el("p.quiet", {}, note));
+  return cells([name, below], badge(change.word, change.tone), change.levels, change.change);
 }
 
 export function incidentView(incident) {
@@ -111,13 +101,14 @@ export function incidentView(incident) {
       );
   return [
     el("p.eyebrow", {}, `Incident ${incident.id} `, triageBadge(incident)),
-    heading(incidentTitle(incident)),
-    el("p", {}, joined([placeAndTime(incident), worstChange(incident)])),
+    heading(capitalised(incident.title)),
+    worstChanges(incident),
     section(
       "What changed with it",
       el(
         "div.card",
         {},
+        incident.packages.length && el("div", {}, "Packages that differ: ", changeList("differ", incident.packages, 8)),
         incident.details.map((text) => el("p", {}, arrows(text))),
       ),
     ),

@@ -1,23 +1,38 @@
 // The top of the first page: how the night went.
 
 import { growingTable, link } from "./address.js";
+import { comparisonCard, currentComparisons, pairedNights } from "./comparisons.js";
 import { report } from "./data.js";
-import { cells, el, folded, heading, joined, section } from "./dom.js";
+import { cells, distinct, el, folded, groupedBy, heading, joined, section } from "./dom.js";
 import { incidentCard } from "./incidents.js";
-import { clock, counted, day, dayOf } from "./words.js";
+import { allLines, lastNight } from "./search.js";
+import { capitalised, clock, counted, day, dayOf, verdictBadge, whatMoved } from "./words.js";
 
 const CARDS_IN_SIGHT = 4;
+
+export const newestRun =
+  report.environments
+    .map(({ run }) => report.runs[run])
+    .sort((a, b) => a.time - b.time)
+    .at(-1) ?? report.runs.at(-1);
+
+/** Each number leads to the cases that it counts. */
+function countsOf(environment) {
+  const outcomes = lastNight(environment).flatMap((each) => each.outcomes);
+  const { ok = [], ...others } = Object.fromEntries(groupedBy(outcomes, String));
+  const links = Object.entries(others).map(([outcome, { length }]) => {
+    const count = el(outcome === "failed" ? "b.bad" : "span.warn", {}, `${length} ${outcome}`);
+    return link({ env: environment.id, outcome }, count);
+  });
+  return [others.failed ? "bad" : "good", joined([`${ok.length} ok`, ...links])];
+}
 
 function outcome(environment, run) {
   const since = `its newest run is of ${dayOf(run)}`;
   const why = run.error.split("\n")[0];
-  const counts = joined([
-    `${environment.ok} ok`,
-    environment.failed && link({ q: "failed" }, el("b.bad", {}, `${environment.failed} failed`)),
-    ...environment.flags.map(([flag, count]) => link({ q: flag }, el("span.warn", {}, `${count} ${flag}`))),
-  ]);
+  const [tone, counts] = countsOf(environment);
   return {
-    ran: [environment.failed ? "bad" : "good", counts],
+    ran: [tone, counts],
     interrupted: ["warn", ["interrupted: ", counts]],
     "not built": ["bad", el("span.bad.clamp", {}, why || "the environment did not build")],
     missing: ["warn", [el("b.warn", {}, "missing: "), `it stored no run this night; ${since}`, why && ` (${why})`]],
@@ -41,46 +56,74 @@ function environmentRow(environment) {
   );
 }
 
-function answer(standing) {
+/** The most important thing: the default branch's incidents, other bad news, any finding, or that there is none. */
+function answer(standing, elsewhere, [comparison]) {
   const absent = report.environments.filter(({ state }) => ["missing", "overdue", "interrupted"].includes(state));
-  const states = [...new Set(absent.map(({ state }) => state))].join(" or ");
-  const parts = [
-    standing.length ? counted(standing.length, "incident") : "No incident",
-    absent.length && `${counted(absent.length, "environment")} ${states}`,
+  const states = distinct(absent.map(({ state }) => state)).join(" or ");
+  const branches = distinct(elsewhere.map(({ branch }) => branch));
+  const where = branches.length === 1 ? branches[0] : "other branches";
+  const news = [
+    standing.length && report.answer,
+    comparison?.tone === "bad" && comparison.finding,
+    elsewhere.length && `${counted(elsewhere.length, "incident")} on ${where}`,
+    (comparison?.leads || !report.isJudged) && comparison?.finding,
+    report.answer,
   ];
-  return joined(parts, ", ");
+  const missing = absent.length && `${counted(absent.length, "environment")} ${states}`;
+  return joined([capitalised(news.find(Boolean)), missing], ", ");
 }
 
 function cardList(id, incidents) {
   const list = (some) => el("ul.incidents", {}, some.map(incidentCard));
   const rest = incidents.slice(CARDS_IN_SIGHT);
-  const summary = joined(
-    rest.slice(0, 3).map((incident) => incident.kinds[0]),
-    ", ",
-  );
-  const more =
-    rest.length && folded(`${id}-rest`, [`${rest.length} more: `, summary, rest.length > 3 && ", …"], list(rest));
+  const words = distinct(rest.flatMap(({ changes }) => changes.map(({ word }) => word)));
+  const more = rest.length && folded(`${id}-rest`, `${rest.length} more: ${words.join(", ")}`, list(rest));
   return el("div", { id }, list(incidents.slice(0, CARDS_IN_SIGHT)), more);
 }
 
+function blindRow({ address, name, sight }) {
+  const [newest] = pairedNights(address);
+  const paired = newest && link({ comparison: newest.id }, verdictBadge(newest.verdict), ` on ${day(newest.time)}`);
+  return cells(link(address, name), sight, paired || "not measured");
+}
+
 function blindSeries() {
-  const rows = (one) => cells(link(one.address, one.name), one.sight);
   const summary = `${report.blind.length} blind series: the history can miss a change that matters`;
-  return folded("blind", summary, growingTable("blind-series", ["Series", "Its history"], report.blind, rows));
+  return folded(
+    "blind",
+    summary,
+    growingTable("blind-series", ["Series", "Its history", "In pairs"], report.blind, blindRow),
+  );
+}
+
+/** A flag keeps a run from opening an incident, but not from being seen. */
+function suspects() {
+  const found = allLines().flatMap(({ one, line }) =>
+    line.verdicts.filter(({ looks, tone }) => looks && tone === "warn").map((verdict) => ({ one, line, verdict })),
+  );
+  const row = ({ one, line, verdict }) => {
+    const { id, name } = report.settings[line.setting];
+    const title = link({ case: one.id, metric: verdict.metric, env: id }, `${one.title} in ${name}`);
+    return cells([title, el("p.quiet", {}, verdict.reason)], verdict.levels && whatMoved(verdict), verdict.change);
+  };
+  return found.length && growingTable("suspects", ["Undecided, and looks worse", "Values", "Change"], found, row, 3);
+}
+
+function calm() {
+  const text = report.isJudged
+    ? "No series of the default branch has a regression or failure that is not accepted."
+    : ["The history cannot be judged yet: ", report.whyUnjudged, ". ", el("code", {}, "compare"), " needs no history."];
+  return report.whyUnjudged && el("p.card.quiet", {}, text);
 }
 
 export function nightSummary() {
   const open = report.incidents.filter((incident) => incident.status !== "dismissed");
   const [standing, elsewhere] = [open.filter(({ branch }) => !branch), open.filter(({ branch }) => branch)];
   const dismissed = report.incidents.filter((incident) => incident.status === "dismissed");
-  const newest = report.environments
-    .map(({ run }) => report.runs[run])
-    .sort((a, b) => a.time - b.time)
-    .at(-1);
-  const hardware = [...new Set(report.environments.map((environment) => environment.hardware))];
-  const calm = report.tally
-    ? "No series has an open regression or failure."
-    : "The default branch has nothing to judge yet.";
+  const hardware = distinct(report.environments.map((environment) => environment.hardware));
+  const comparisons = currentComparisons(report.isJudged ? newestRun.time : 0);
+  const cards = comparisons.length && el("ul.incidents", { id: "findings" }, comparisons.map(comparisonCard));
+  const isFirst = !standing.length || comparisons[0]?.tone === "bad";
   return el(
     "div.night",
     {},
@@ -90,18 +133,23 @@ export function nightSummary() {
       el(
         "p.eyebrow",
         {},
-        joined([newest?.time && `Night of ${day(newest.time)}`, hardware.length === 1 && hardware[0]]),
+        joined([newestRun?.time && `Night of ${day(newestRun.time)}`, hardware.length === 1 && hardware[0]]),
       ),
-      heading(answer(standing)),
-      el("p.quiet", { id: "tally" }, report.tally && `Series: ${report.tally}`),
+      heading(answer(standing, elsewhere, comparisons)),
+      report.where && el("p.notice", {}, "This report has only what matches ", el("code", {}, report.where)),
+      el("p.quiet", { id: "tally" }, report.tally && `Series in the history: ${report.tally}`),
     ),
-    el("ul.environments.card", { "aria-label": "Environments" }, report.environments.map(environmentRow)),
+    report.environments.length &&
+      el("ul.environments.card", { "aria-label": "Environments" }, report.environments.map(environmentRow)),
     el(
       "div.news",
       {},
-      standing.length ? cardList("incidents", standing) : el("p.card.quiet", {}, calm),
-      report.blind.length && blindSeries(),
+      isFirst && cards,
+      standing.length ? cardList("incidents", standing) : calm(),
+      !isFirst && cards,
       elsewhere.length && section("On other branches", cardList("branches", elsewhere)),
+      suspects(),
+      report.blind.length && blindSeries(),
       dismissed.length &&
         folded("dismissed", `${dismissed.length} dismissed by triage`, cardList("cleared", dismissed)),
     ),

@@ -1,33 +1,42 @@
 // What the report knows of one case in one run.
 
+import { current, link } from "./address.js";
 import { chartWithReadout } from "./chart.js";
-import { hasFailed, packagesOf, unpacked } from "./data.js";
-import { distinct, el, facts, folded, section } from "./dom.js";
+import { detailOf, hasFailed, packagesOf, report, unpacked } from "./data.js";
+import { cells, distinct, el, facts, folded, joined, section, table } from "./dom.js";
 import { numberTicks } from "./scales.js";
-import { amount, badge, counted, dayOf, figure, moment } from "./words.js";
+import { amount, badge, changeList, counted, dayOf, figure, flagNotes, moment, shortSha } from "./words.js";
 
-const MAIN_PACKAGES = ["torch", "triton", "pytorch-triton", "torchao", "transformers"];
-const MOST_CHANGED = 8;
+const CHANGES_IN_SIGHT = 5;
+const PHASES = { tracing: "tracing, by dynamo", autograd: "autograd's tracing", native: "the native compiler" };
 const SENSORS = [
   ["sm_mhz", "SM clock", "MHz"],
   ["temperature_c", "temperature", "°C"],
   ["power_w", "power", "W"],
 ];
 
-export function changedPackages(before, after) {
+/** The commit, the driver and the packages, the likeliest to blame first. */
+export function changedPackages(id, before, after) {
   const [old, now] = [before, after].map(packagesOf);
-  const names = distinct([...MAIN_PACKAGES, ...now.keys(), ...old.keys()]).filter(
-    (name) => old.get(name) !== now.get(name),
-  );
-  const parts = names
-    .slice(0, MOST_CHANGED)
+  const inBoth = [...now.keys()].filter((name) => old.has(name));
+  const packages = distinct([...report.mainPackages, ...inBoth, ...now.keys(), ...old.keys()])
+    .filter((name) => old.get(name) !== now.get(name))
     .map((name) => `${name} ${old.get(name) ?? "absent"} → ${now.get(name) ?? "absent"}`);
-  if (names.length > MOST_CHANGED) parts.push(`${names.length - MOST_CHANGED} more packages`);
-  if (before.sha !== after.sha)
-    parts.push(`commit ${[before, after].map(({ sha }) => sha?.slice(0, 7) ?? "unknown").join(" → ")}`);
-  if (before.driver && after.driver && before.driver !== after.driver)
-    parts.push(`driver ${before.driver} → ${after.driver}`);
-  return parts.join(", ") || "no package or commit";
+  const others = [
+    before.sha !== after.sha && `commit ${shortSha(before.sha)} → ${shortSha(after.sha)}`,
+    before.driver && after.driver && before.driver !== after.driver && `driver ${before.driver} → ${after.driver}`,
+  ];
+  const changes = [...others.filter(Boolean), ...packages];
+  return changes.length ? changeList(id, changes, CHANGES_IN_SIGHT) : "no package or commit";
+}
+
+/** All else that the run measured of the case, such as its memory or a kernel's registers. */
+function otherMetrics({ trace, place }) {
+  return trace.line.series
+    .filter((series) => series !== trace.series)
+    .map((series) => [series, unpacked(series.values)[place]])
+    .filter(([, value]) => Number.isFinite(value))
+    .map(([{ metric, unit }, value]) => [metric, amount(value, unit)]);
 }
 
 export function runPanel(point) {
@@ -49,11 +58,12 @@ export function runPanel(point) {
     ),
     run.line && el("p", {}, badge(run.line), " is kept apart from the default branch"),
     error && el("pre.error", { tabindex: 0 }, error),
-    point.flags.map(([name, text]) => el("p", {}, badge(name, "warn"), ` ${text}`)),
+    flagNotes(point.flags),
     facts([
-      ...MAIN_PACKAGES.map((name) => [name, packages.get(name)]),
+      ...otherMetrics(point),
+      ...report.mainPackages.map((name) => [name, packages.get(name)]),
       ["commit", [run.branch, run.sha?.slice(0, 10), run.dirty && "(dirty)"].filter(Boolean).join(" ")],
-      ["changed", before && packages.size && changedPackages(before.run, run)],
+      ["changed", before && packages.size && changedPackages("changed", before.run, run)],
       ["driver", run.driver],
       ["host", run.host],
       ["run", run.id],
@@ -62,50 +72,69 @@ export function runPanel(point) {
   ];
 }
 
-function smallChart(id, title, points, colour, describe, loose) {
-  const options = { id, title, height: 130, ticks: numberTicks, lines: [{ colour, points, loose }] };
-  return points.length && el("div.card", {}, el("h3", {}, title), chartWithReadout(options, describe));
+/** Compile time by phase, with a column for each side. Nothing where a side compiled nothing. */
+export function phaseTable(titles, sides) {
+  const seconds = sides.flatMap(Object.values);
+  if (!sides.length || sides.some((side) => !Object.values(side).some(Boolean))) return null;
+  const bar = (value) => el("div.bar", { style: `width: ${(100 * value) / Math.max(...seconds)}%` });
+  const rows = Object.keys(sides[0])
+    .filter((name) => sides.some((side) => side[name]))
+    .map((name) =>
+      cells(PHASES[name] ?? name, ...sides.map((side) => [amount(side[name] ?? 0, "s"), bar(side[name])])),
+    );
+  return el("div.phases", {}, table(null, ["Phase of compiling", ...titles], rows));
 }
 
-function samplesChart({ line, series, colour }) {
-  const [, unit, count, packed] = line.detail.samples.find(([metric]) => metric === series?.metric) ?? [];
+function smallChart(options, line, describe) {
+  const drawn = chartWithReadout({ ...options, height: 150, ticks: numberTicks, lines: [line] }, describe);
+  return line.points.length && el("div.card", {}, el("h3", {}, options.title), drawn);
+}
+
+function samplesChart(detail, { series, colour }) {
+  const [, unit, count, packed] = detail.samples.find(([metric]) => metric === series?.metric) ?? [];
   if (!count) return null;
   const values = unpacked(packed);
   const stride = Math.ceil(count / values.length);
   const points = values.map((y, index) => ({ x: 1 + index * stride, y })).filter(({ y }) => Number.isFinite(y));
   const title = (values.length < count ? `${values.length} of ` : "") + counted(count, "sample");
-  return smallChart("samples", title, points, colour, ({ x, y }) => `Sample ${x}: ${amount(y, unit)}`, true);
+  const describe = ({ x, y }) => `Sample ${x}: ${amount(y, unit)}`;
+  return smallChart({ id: "samples", title, unit, xTitle: "sample" }, { colour, points, loose: true }, describe);
 }
 
-function telemetryCharts({ line, colour }) {
-  return line.detail.gpus.flatMap((gpu, number) =>
+function telemetryCharts(detail, { colour }) {
+  return detail.gpus.flatMap((gpu, number) =>
     SENSORS.map(([sensor, name, unit]) => {
       const seconds = unpacked(gpu.seconds);
       const points = unpacked(gpu[sensor])
         .map((y, index) => ({ x: seconds[index], y }))
         .filter(({ y }) => Number.isFinite(y));
-      const describe = ({ x, y }) => `After ${figure(x)} s: ${amount(y, unit)}`;
-      return smallChart(`${sensor}-${number}`, `GPU ${number}: ${name} (${unit})`, points, colour, describe);
+      const options = { id: `${sensor}-${number}`, title: `GPU ${number}: ${name}`, unit, xTitle: "seconds" };
+      return smallChart(options, { colour, points }, ({ x, y }) => `After ${figure(x)} s: ${amount(y, unit)}`);
     }),
   );
 }
 
-function logOf({ log }) {
+/** It opens at its end, where the traceback is. */
+function logOf(log) {
   const title = log.cut
     ? `The end of the log. Earlier lines are left out; the run's folder has all of ${log.name}`
     : "The log";
-  return el("div.card", { id: "log" }, el("h3", {}, title), el("pre", { tabindex: 0 }, log.text || "It is empty."));
+  const text = el("pre", { tabindex: 0 }, log.text || "It is empty.");
+  queueMicrotask(() => text.scrollTo(0, text.scrollHeight));
+  return el("div.card", { id: "log", tabindex: -1 }, el("h3", {}, title), text);
 }
 
-export function newestRunDetails(trace) {
-  const { detail } = trace.line;
-  const charts = detail ? [samplesChart(trace), ...telemetryCharts(trace)].filter(Boolean) : [];
-  if (!charts.length && !detail?.log) return null;
-  const which = el("p.quiet", {}, detail.run);
-  return section(
-    `The newest measurement in ${trace.name}`,
-    which,
-    detail.log && logOf(detail),
-    el("div.tiles", {}, charts),
-  );
+/** Of this very run, so that one night's flags never stand above another night's clocks. */
+export function runDetails({ run, trace }) {
+  const detail = detailOf(trace.line, run);
+  const title = `The run of ${run.time === null ? run.id : moment(run.time)} in ${trace.name}`;
+  if (detail) {
+    const charts = [samplesChart(detail, trace), telemetryCharts(detail, trace), phaseTable(["Time"], [detail.phases])];
+    return section(title, detail.log && logOf(detail.log), el("div.tiles", {}, charts));
+  }
+  const others = trace.points
+    .filter((point) => detailOf(trace.line, point.run))
+    .map((point) => link({ ...current(), env: trace.env, run: point.run.id }, dayOf(point.run)));
+  const text = ["The report holds no samples or log of this run. It has those of ", joined(others, ", "), "."];
+  return others.length && section(title, el("p.quiet", {}, text));
 }

@@ -30,8 +30,13 @@ function roundStep([low, high], most) {
   return power * [1, 2, 5, 10].find((factor) => factor === 10 || (high - low) / (factor * power) <= most);
 }
 
+function tickLabel(value) {
+  const isLong = Math.abs(value) >= 1e7 && Math.abs(value) < 1e15;
+  return isLong ? value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 }) : figure(value);
+}
+
 export function numberTicks(range, most) {
-  return multiples(roundStep(range, most), range).map((value) => [value, figure(value)]);
+  return multiples(roundStep(range, most), range).map((value) => [value, tickLabel(value)]);
 }
 
 export function timeTicks(range, most) {
@@ -45,7 +50,7 @@ function logTicks([low, high], most) {
   const values = powers.flatMap((power) => (powers.length > 3 ? [1] : [1, 2, 5]).map((factor) => factor * 10 ** power));
   const inside = values.filter((value) => value >= low && value <= high);
   const stride = Math.ceil(inside.length / (most + 2));
-  return inside.filter((_, index) => index % stride === 0).map((value) => [value, figure(value)]);
+  return inside.filter((_, index) => index % stride === 0).map((value) => [value, tickLabel(value)]);
 }
 
 export function scale([low, high], [start, end], isLog = false) {

@@ -1,13 +1,11 @@
-// Numbers, dates and verdicts as text. All times are in UTC, as in the terminal.
+// Numbers and dates as text, as in the terminal. A verdict's words and figures come ready-made. All times are in UTC.
 
-import { el } from "./dom.js";
+import { el, folded, joined } from "./dom.js";
 
 export function figure(value) {
   const size = Math.abs(value);
   if (size >= 1e15 || (size && size < 1e-4)) return Number(value.toPrecision(4)).toExponential();
-  const notation = size >= 1e7 ? "compact" : "standard";
-  const digits = size >= 1000 && size < 1e7 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 };
-  return value.toLocaleString("en", { notation, ...digits });
+  return value.toLocaleString("en", size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 });
 }
 
 export function amount(value, unit) {
@@ -16,15 +14,9 @@ export function amount(value, unit) {
 
 export function percent(ratio) {
   if (!(ratio > 0 && Number.isFinite(ratio))) return "";
-  return ratio >= 11 ? `${figure(ratio)}x` : `${ratio < 1 ? "-" : "+"}${Math.abs(100 * (ratio - 1)).toFixed(1)}%`;
-}
-
-export function fromTo({ base, head, unit }) {
-  return base === null || head === null ? "" : `${amount(base, unit)} → ${amount(head, unit)}`;
-}
-
-export function sizeOfShift({ base, head }) {
-  return (base > 0 && percent(head / base)) || `${figure(base)} → ${figure(head)}`;
+  const size = Math.abs(100 * (ratio - 1)).toFixed(1);
+  if (ratio >= 11) return ratio < 1e4 ? `+${figure(100 * (ratio - 1))}%` : `${figure(ratio)}x`;
+  return `${ratio < 1 && Number(size) ? "-" : "+"}${size}%`;
 }
 
 export function day(seconds) {
@@ -43,25 +35,51 @@ export function dayOf(run) {
   return run.time === null ? `run ${run.id}` : day(run.time);
 }
 
+export function shortSha(sha) {
+  return sha?.slice(0, 10) ?? "unknown";
+}
+
 export function counted(number, thing) {
   return `${number.toLocaleString("en")} ${thing}${number === 1 ? "" : "s"}`;
+}
+
+export function capitalised(text) {
+  return text[0].toUpperCase() + text.slice(1);
 }
 
 export function arrows(text) {
   return text.replaceAll(" -> ", " → ");
 }
 
-export function toneOf({ verdict, muted }) {
-  const tones = { changed: "bad", regressed: "bad", failed: "bad", missing: "warn", improved: "good" };
-  return (!muted && tones[verdict]) || "plain";
+/** The first few changes, and the others in a fold. */
+export function changeList(id, changes, inSight) {
+  const [first, rest] = [changes.slice(0, inSight), changes.slice(inSight)].map((some) => some.map(arrows));
+  const others = rest.map((text) => el("p", {}, text));
+  const items = first.map((text, index) => el("span.item", {}, text, index < first.length - 1 && ","));
+  return [joined(items, " "), rest.length && folded(id, `and ${rest.length} more`, others)];
 }
 
 export function badge(text, tone = "plain") {
   return el(`span.badge.${tone}`, {}, text);
 }
 
-export function verdictBadge(verdict) {
-  return badge(verdict.word + (verdict.muted ? " (muted)" : ""), toneOf(verdict));
+export function verdictBadge({ label, looks, tone }) {
+  return badge(looks ? `${label}: ${looks}` : label, tone);
+}
+
+export function flagNotes(flags) {
+  return flags.map(([name, text]) => el("p", {}, badge(name, "warn"), ` ${text}`));
+}
+
+/** As in "time 10 ms → 12 ms". Without figures, the reason tells what happened. */
+export function whatMoved({ metric, levels, reason }) {
+  return levels ? `${metric} ${levels}` : reason;
+}
+
+/** What a bisection blames. */
+export function cameWith({ culprit, subject, files }) {
+  const place = files.length && [" · in ", el("code", {}, files.join(", "))];
+  return ["Came with ", el("b", {}, arrows(culprit)), subject && `: ${subject}`, place];
 }
 
 export function metricTitle({ metric, unit, better }) {

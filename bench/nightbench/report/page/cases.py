@@ -1,6 +1,7 @@
 """The page's cases, each with a line of values for every environment, and the runs that they come from."""
 
-import itertools
+import dataclasses
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,27 +11,23 @@ from nightbench.guard.runtime import Runtime
 from nightbench.judge.baseline import with_unusual_flags
 from nightbench.judge.cases import Checked
 from nightbench.judge.night import Night
-from nightbench.judge.shifts import LabelledShift, shifts_of
+from nightbench.judge.outputs.nights import with_equal_work
+from nightbench.judge.shifts import LabelledShift, Line, plain_ratio, shifts_of
 from nightbench.model.run import Status
 from nightbench.model.series import CaseHistory, Point, RunInfo
-from nightbench.model.verdict import Outcome, Verdict, worsening_of
-from nightbench.report.page.details import Table, newest_details, packed, plain
+from nightbench.model.verdict import Outcome, Verdict, package_rank
+from nightbench.report.page.details import Table, details_of, packed, plain
+from nightbench.report.page.verdicts import describe_verdict, figures_of
 from nightbench.report.verdicts import sight
 from nightbench.specs.documents import as_text
 
 _Note = tuple[str, str, tuple[tuple[str, str], ...]]  # a status, an error, and flags
-_LOAD = re.compile(r"(?:^|[,/])(request_rate|max_concurrency|concurrency|step)=([^,/]+)")  # as the readers name it
+_IN_A_NAME = re.compile(r"(?:^|[,/])([\w-]+)=([^,/]+)")  # the parameters of another tool's case
 
 
 def lasting_id(thing: object) -> str:
     """For addresses. It depends on nothing that changes from night to night."""
     return files.short_digest(thing)[:10]
-
-
-def describe_verdict(verdict: Verdict) -> dict[str, Any]:
-    keys = ("verdict", "metric", "ratio", "interval", "base", "head", "unit", "muted")
-    word = worsening_of(verdict) if verdict.verdict is Outcome.REGRESSED else verdict.verdict
-    return {key: getattr(verdict, key) for key in keys} | {"word": word, "reason": plain(verdict.reason)}
 
 
 class Place(NamedTuple):
@@ -61,10 +58,14 @@ class Cases:
         self._checks: dict[CaseHistory, list[Checked]] = {}
         for checked in sorted(night.checks, key=lambda checked: checked.verdict.verdict.rank):
             self._checks.setdefault(checked.line.history, []).append(checked)
-        self.histories = [h for h in night.histories.cases if h.points and (h in self._checks or self._metrics(h))]
+        self.histories = [h for h in night.histories.cases if h.points and self._is_shown(h)]
         self.run_numbers = {run.id: number for number, run in enumerate(night.runs)}
         self._places = sorted(set(map(Place.of, self.histories)))
         self._axes, self._notes = Table[tuple[int, ...]](), Table[_Note]()
+
+    def _is_shown(self, history: CaseHistory) -> bool:
+        is_skipped = history.points[-1].status is Status.SKIPPED and self._night.chooses(history, None)
+        return is_skipped or history in self._checks or bool(self._metrics(history))
 
     def _metrics(self, history: CaseHistory) -> list[str]:
         return [metric for metric in history.metrics if self._night.chooses(history, metric)]
@@ -76,25 +77,30 @@ class Cases:
         namesakes: dict[str, list[CaseHistory]] = {}
         for first, *_ in by_key.values():
             namesakes.setdefault(first.key.title, []).append(first)
-        details, packages = newest_details(self.histories, runtime), Table[tuple[str, str]]()
+        points = {history: _with_all_flags(history.points) for history in self.histories}
+        details, packages = details_of(points, runtime), Table[tuple[str, str]]()
         cases = [
-            _case(own[0], namesakes[own[0].key.title]) | {"lines": [self._line(h, details.get(h)) for h in own]}
+            _case(own[0], namesakes[own[0].key.title]) | {"lines": [self._line(h, points[h], details[h]) for h in own]}
             for own in by_key.values()
         ]
-        names = place_names(self._places)
+        runs = [_run(run, packages) | {"chosen": self._night.chooses_run(run)} for run in self._night.runs]
+        names, ranks = place_names(self._places), {name: package_rank(name) for name, _ in packages.items()}
         return {
             "cases": cases,
             "settings": [
                 {"id": lasting_id(s), "name": names[s], "full": ", ".join(filter(None, s))} for s in self._places
             ],
-            "runs": [_run(run, packages) for run in self._night.runs],
+            "runs": runs,
             "packages": packages.items(),
+            "mainPackages": sorted((name for name in ranks if ranks[name] < math.inf), key=ranks.__getitem__),
             "axes": self._axes.items(),
             "notes": self._notes.items(),
         }
 
-    def _line(self, history: CaseHistory, detail: dict[str, Any] | None) -> dict[str, Any]:
-        points, checks = _with_all_flags(history.points), self._checks.get(history, [])
+    def _line(self, history: CaseHistory, points: list[Point], details: object) -> dict[str, Any]:
+        checks, judged = self._checks.get(history, []), self._night.judged.get((history, None))
+        line = Line(history, None, [point for point in history.points if point.run.line is None])
+        line = with_equal_work(line) or line
         return {
             "setting": self._places.index(Place.of(history)),
             "version": history.version,
@@ -104,9 +110,10 @@ class Cases:
                 for place, point in enumerate(points)
                 if point.flags or point.status is not Status.OK
             },
-            "series": [self._series(history, metric, checks) for metric in self._metrics(history)],
+            "series": [self._series(line, metric, checks) for metric in self._metrics(history)],
             "verdicts": [self._verdict(checked) for checked in checks],
-            "detail": detail,
+            "details": details,
+            "hasEnded": bool(judged and judged.has_ended),
         }
 
     def _verdict(self, checked: Checked) -> dict[str, Any]:
@@ -119,35 +126,31 @@ class Cases:
             "sight": sight(checked.own) if checked.own.head is not None else None,
         }
 
-    def _series(self, history: CaseHistory, metric: str, checks: list[Checked]) -> dict[str, Any]:
-        about = history.metrics[metric]
+    def _series(self, line: Line, metric: str, checks: list[Checked]) -> dict[str, Any]:
+        about, told = line.history.metrics[metric], []
+        for checked in (checked for checked in checks if checked.own.metric == metric and not checked.line.branch):
+            told += [(c.verdict, c.gradual) for c in checked.changes if not c.paired] or [(checked.own, False)]
+        shifts = shifts_of(line, metric, self._night.rules.min_change, told)
+        accepted = max((each.until for each in self._night.levels_accepted(line.history, metric)), default=-math.inf)
+        blank = dataclasses.replace(line.verdict(metric), unit=about.unit, better=about.better, exact=about.is_exact)
         return {
             "metric": metric,
             "unit": about.unit,
             "better": about.better,
-            "values": packed([point.values.get(metric) for point in history.points]),
-            "shifts": [
-                shift._asdict()
-                | {"before": self.run_numbers[shift.before.id], "first": self.run_numbers[shift.first.id]}
-                for shift in self._shifts(history, metric, checks)
-            ],
+            "values": packed([point.values.get(metric) for point in line.history.points]),
+            "shifts": [self._shift(shift, blank, accepted) for shift in shifts],
         }
 
-    def _shifts(self, history: CaseHistory, metric: str, checks: list[Checked]) -> list[LabelledShift]:
-        """A verdict's own shift wins, so that chart and incident agree. It may be too young to be found as a step."""
-        shifts = {shift.first.id: shift for shift in shifts_of(history, metric, self._night.rules.min_change)}
-        runs = [point.run for point in history.points if point.run.line is None and metric in point.values]
-        starts = {first.id: (before, first) for before, first in itertools.pairwise(runs)}
-        for checked in (checked for checked in checks if checked.own.metric == metric and not checked.line.branch):
-            for verdict, gradual in [(c.verdict, c.gradual) for c in checked.changes] or [(checked.own, False)]:
-                if verdict.since not in starts or verdict.base is None or verdict.head is None or verdict.doubt:
-                    continue
-                before, first = starts[verdict.since]
-                if gradual and (drifts := [shift.first for shift in shifts.values() if shift.gradual]):
-                    del shifts[min(drifts, key=lambda run: abs(run.time - first.time)).id]  # two fits of one drift
-                worse = verdict.verdict is Outcome.REGRESSED
-                shifts[first.id] = LabelledShift(before, first, verdict.base, verdict.head, gradual, worse)
-        return sorted(shifts.values(), key=lambda shift: shift.first.time)
+    def _shift(self, shift: LabelledShift, blank: Verdict, accepted: float) -> dict[str, Any]:
+        """`accepted` is the time of the last run whose level was accepted."""
+        is_worse = (shift.head > shift.base) == (blank.better == "lower")
+        outcome = Outcome.REGRESSED if is_worse else Outcome.IMPROVED
+        verdict = dataclasses.replace(blank, verdict=outcome, base=shift.base, head=shift.head)
+        figures = figures_of(dataclasses.replace(verdict, ratio=plain_ratio(verdict)))
+        if is_worse and shift.first.time <= accepted:
+            figures["word"] = f"accepted as {figures['word']}"
+        runs = {"before": self.run_numbers[shift.before.id], "first": self.run_numbers[shift.first.id]}
+        return figures | runs | {"gradual": shift.gradual} | ({} if blank.better else {"word": "", "tone": "plain"})
 
 
 def _with_all_flags(points: list[Point]) -> list[Point]:
@@ -157,7 +160,7 @@ def _with_all_flags(points: list[Point]) -> list[Point]:
 
 
 def _case(history: CaseHistory, namesakes: list[CaseHistory]) -> dict[str, Any]:
-    params = dict(_LOAD.findall(history.key.case)) | {key: as_text(value) for key, value in history.params.items()}
+    params = dict(_IN_A_NAME.findall(history.key.case)) | {key: as_text(value) for key, value in history.params.items()}
     own = [key for key, value in history.params.items() if any(other.params.get(key) != value for other in namesakes)]
     differences = ", ".join(f"{key}={params[key]}" for key in own)
     return {
@@ -170,10 +173,9 @@ def _case(history: CaseHistory, namesakes: list[CaseHistory]) -> dict[str, Any]:
 
 
 def _run(run: RunInfo, packages: Table[tuple[str, str]]) -> dict[str, Any]:
-    facts = {key: getattr(run, key) for key in ("id", "line", "branch", "sha", "dirty", "host", "driver")} | {
-        "error": plain(run.error or "")
-    }
+    facts = {key: getattr(run, key) for key in ("id", "line", "branch", "sha", "dirty", "build", "host", "driver")}
     return facts | {
+        "error": plain(run.error or ""),
         "time": run.time if run.started else None,
         "packages": list(map(packages.number, run.packages.items())),
     }

@@ -1,11 +1,11 @@
-"""What only a run's own folder holds: samples, GPU telemetry and logs. The page has those of each case's newest run."""
+"""What only a run's own folder holds: samples, GPU telemetry and logs. The page has them for a few runs."""
 
 import base64
 import json
 import math
 import re
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -15,13 +15,15 @@ from nightbench.base.masking import mask_document
 from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.access import complete_run, fetch_records
-from nightbench.model.run import CaseRecord
-from nightbench.model.series import CaseHistory, RunInfo
+from nightbench.judge.cold_pairs import compile_phases
+from nightbench.model.run import CaseRecord, Status
+from nightbench.model.series import CaseHistory, Point, RunInfo
+from nightbench.specs.documents import as_text
 from nightbench.stores.base import safe_key
 
 T = TypeVar("T", bound=Hashable)
 # In a remote history, each record and each log costs a request.
-_MOST_RECORDS, _MOST_LOGS = 40, 50
+_MOST_RECORDS, _MOST_EARLIER, _MOST_LOGS = 40, 10, 50
 _LOG_BYTES = 8000
 _SAMPLES_IN_ALL, _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_READINGS = 150_000, 20, 300, 60
 _SENSORS = ("seconds", "sm_mhz", "temperature_c", "power_w")
@@ -64,25 +66,38 @@ def plain(text: str) -> str:
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 
-def newest_details(histories: Sequence[CaseHistory], runtime: Runtime) -> dict[CaseHistory, dict[str, Any]]:
-    by_run: dict[RunInfo, list[CaseHistory]] = {}
-    for history in histories:
-        ran = [p.run for p in history.points if p.run.built and p.status and p.status.has_run]
-        if ran:
-            by_run.setdefault(next((run for run in reversed(ran) if run.line is None), ran[-1]), []).append(history)
-    newest = sorted(by_run, key=lambda run: -run.time)[:_MOST_RECORDS]
-    folders = {run: runtime.settings.results / run.folder for run in newest if run.folder}
-    fetch_records(folders.values(), runtime)
-    share = _SAMPLES_IN_ALL // (sum(len(history.metrics) for history in histories) or 1)
+def _wanted(points: Mapping[CaseHistory, list[Point]]) -> dict[RunInfo, list[CaseHistory]]:
+    """Of each case: its newest run, the default branch's, and the last ones that failed and that were flagged."""
+    newest: dict[RunInfo, list[CaseHistory]] = {}
+    earlier: dict[RunInfo, list[CaseHistory]] = {}
+    for history, own in points.items():
+        ran = [p for p in reversed(own) if p.run.built and p.run.folder and p.status and p.status.has_run]
+        last = {point.run for point in (*ran[:1], *[p for p in ran if p.run.line is None][:1])}
+        for run in last:
+            newest.setdefault(run, []).append(history)
+        odd = (*[p for p in ran if p.flags][:1], *[p for p in ran if p.status is not Status.OK][:1])
+        for run in {point.run for point in odd} - last:
+            earlier.setdefault(run, []).append(history)
+    found: dict[RunInfo, list[CaseHistory]] = {}
+    for by_run, most in ((newest, _MOST_RECORDS), (earlier, _MOST_EARLIER)):
+        for run in sorted(by_run, key=lambda run: -run.time)[:most]:
+            found.setdefault(run, []).extend(by_run[run])
+    return found
+
+
+def details_of(points: Mapping[CaseHistory, list[Point]], runtime: Runtime) -> dict[CaseHistory, list[object]]:
+    wanted, results = _wanted(points), runtime.settings.results
+    fetch_records([results / run.folder for run in wanted], runtime)
+    share = _SAMPLES_IN_ALL // (sum(len(history.metrics) for own in wanted.values() for history in own) or 1)
     most_samples, logs_left = min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, share)), _MOST_LOGS
-    details = {}
-    for run, folder in folders.items():
-        entries = _entries(folder, runtime)
-        for history in (history for history in by_run[run] if history.measures in entries):
+    details: dict[CaseHistory, list[object]] = {history: [] for history in points}
+    for run, histories in wanted.items():
+        entries = _entries(results / run.folder, runtime)
+        for history in (history for history in histories if history.measures in entries):
             entry = entries[history.measures]
-            details[history] = {"run": run.id, **_measured(entry, most_samples)}
+            details[history].append(detail := {"run": run.id, **_measured(entry, most_samples)})
             if entry.status.has_failed and entry.log is not None and logs_left:
-                details[history]["log"] = _end_of_log(folder, safe_key(entry.log), runtime)
+                detail["log"] = _end_of_log(results / run.folder, safe_key(entry.log), runtime)
                 logs_left -= 1
     return details
 
@@ -106,6 +121,8 @@ def _measured(entry: CaseRecord, most_samples: int) -> dict[str, Any]:
             {sensor: packed(thinned(gpu.get(sensor, []), _MOST_READINGS)) for sensor in _SENSORS}
             for gpu in entry.telemetry.get("gpus", [])
         ],
+        "phases": compile_phases([entry]),
+        "baseline": [[key, as_text(value)] for key, value in entry.details.get("baseline", {}).items()],
     }
 
 

@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import re
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,15 +17,17 @@ from nightbench.judge.cases import Checked
 from nightbench.judge.night import Night
 from nightbench.model.dates import DAY
 from nightbench.model.incident import Change, Incident
-from nightbench.model.run import RunStatus, Status
-from nightbench.model.series import Point, RunInfo
+from nightbench.model.run import RunStatus
+from nightbench.model.series import RunInfo
+from nightbench.model.verdict import Verdict
 from nightbench.report import incidents, triage, verdicts
-from nightbench.report.explanations import describe_culprit
-from nightbench.report.page.cases import Cases, Place, describe_verdict, lasting_id, place_names
+from nightbench.report.page.cases import Cases, Place, lasting_id, place_names
+from nightbench.report.page.comparisons import culprit_of
 from nightbench.report.page.details import encoded, plain
-from nightbench.report.verdicts import tally
+from nightbench.report.page.verdicts import describe_verdict
 
 _ONE_NIGHT = DAY / 4  # the runs of a night start within so long of each other
+_EARLIER = DAY / 6  # than the day before, that a night may start
 _RECENT_RUNS = 10
 _ASSETS = Path(__file__).parents[1] / "assets"
 
@@ -54,11 +55,12 @@ def describe_environments(night: Night, cases: Cases) -> list[dict[str, Any]]:
     names = place_names(list(counted))
     return [
         {
+            "id": lasting_id(place),
             "name": names[place],
             "hardware": place.hardware,
             "run": cases.run_numbers[runs[-1].id],
             "state": states.get(runs[-1]) or _state(runs, latest, runs[-1] in overdue),
-            **_counts(cases, {run for run in runs if runs[-1].time - run.time < _ONE_NIGHT}),
+            "night": [cases.run_numbers[run.id] for run in runs if runs[-1].time - run.time < DAY - _EARLIER],
         }
         for place, runs in sorted(counted.items())
     ]
@@ -77,23 +79,13 @@ def _state(runs: Sequence[RunInfo], latest: float, is_overdue: bool) -> str:
     return "interrupted" if newest.status is RunStatus.INTERRUPTED else "ran"
 
 
-def _counts(cases: Cases, night: set[RunInfo]) -> dict[str, Any]:
-    """A night may be several runs, as one for each suite. Each case counts once."""
-    newest = (next((point for point in reversed(h.points) if point.run in night), None) for h in cases.histories)
-    points: list[Point] = list(filter(None, newest))
-    return {
-        "ok": sum(point.status is Status.OK for point in points),
-        "failed": sum(bool(point.status and point.status.has_failed) for point in points),
-        "flags": Counter(flag for point in points for flag in point.flags).most_common(),
-    }
-
-
 def describe_incident(incident: Incident, night: Night, cases: Cases) -> dict[str, Any]:
     def describe_change(change: Change) -> dict[str, Any]:
         history = night.judged_for(change).line.history
         address = {"case": lasting_id(history.measures), "env": lasting_id(Place.of(history))} if history.points else {}
-        as_found = dataclasses.replace(change.verdict, verdict=change.kind.outcome)  # also if it is dismissed
-        return describe_verdict(as_found) | {"title": verdicts.title(change.verdict)} | address
+        as_found = incidents.best_verdict(incident, change)
+        as_found = dataclasses.replace(as_found, verdict=change.kind.outcome, doubt=None)  # also if it is dismissed
+        return describe_verdict(as_found) | {"title": verdicts.title(change.verdict), "word": change.word} | address
 
     bisection, first = incident.findings.bisection, incident.earliest.first_bad
     explained = bisection.explanation if bisection else None
@@ -101,19 +93,19 @@ def describe_incident(incident: Incident, night: Night, cases: Cases) -> dict[st
     causes += [change.verdict.cause for change in incident.shown if change.verdict.cause]
     return {
         "id": incident.id,
-        "kinds": list(dict.fromkeys(change.word for change in incident.shown)),
+        "title": incidents.what_happened(incident),
         "environment": incidents.environment_of(incident),
+        "machine": incidents.machine_of(incident),
         "branch": incident.shown[0].branch,
         "first": {"id": first.id, "time": first.time if first.started else None},
         "gradual": incident.shown[0].gradual,
-        "packages": verdicts.describe_packages(incident.earliest.verdict.packages),
+        "packages": verdicts.package_changes(incident.earliest.verdict.packages),
         "commits": incidents.commits_of(incident),
         "likelyMachine": incident.likely_machine,
-        "details": list(incidents.details(incident)),
-        "changes": list(map(describe_change, incident.shown)),
+        "details": list(incidents.details(incident, with_packages=False)),
+        "changes": list(map(describe_change, incidents.worst_first(incident))),
         "status": triage.status_of(incident) if incident.findings.retests or incident.findings.dead_end else None,
-        "culprit": bisection and describe_culprit(bisection),
-        "subject": bisection and bisection.subject,
+        **(culprit_of(bisection) if bisection else {}),
         "cause": causes[0].text if causes else None,
         "findings": plain("\n".join(triage.findings(incident))),
         "comparison": explained and explained.head,
@@ -126,11 +118,24 @@ def _blind(checked: Checked) -> dict[str, Any]:
     return {"address": address, "name": verdicts.name_of(own), "sight": verdicts.sight(own)}
 
 
+def _why_unjudged(night: Night, own: Sequence[Verdict]) -> str | None:
+    """Of the default branch. None where the page does not tell of that."""
+    if own:
+        return own[0].reason
+    if any(run.line is None and night.chooses_run(run) for run in night.runs):
+        return "no metric is known to be better higher or lower. Say which with `ingest --better`, or in [metrics]"
+    return "the default branch has no run" if night.runs and "branch" not in night.rules.where.globs else None
+
+
 def render_page(night: Night, comparisons: Sequence[object], runtime: Runtime) -> str:
-    cases = Cases(night)
+    cases, own = Cases(night), [checked.verdict for checked in night.checks if not checked.line.branch]
     data = cases.as_json(runtime) | {
         "written": timestamp(),
-        "tally": tally([checked.verdict for checked in night.checks if not checked.line.branch]),
+        "answer": incidents.answer(own, [each for each in night.standing if not each.shown[0].branch]),
+        "isJudged": incidents.is_any_judged(own),
+        "whyUnjudged": _why_unjudged(night, own),
+        "where": " ".join(f"--where {key}={glob}" for key, globs in night.rules.where.globs.items() for glob in globs),
+        "tally": verdicts.tally(own),
         "blind": list(map(_blind, night.blind)),
         "environments": describe_environments(night, cases),
         "incidents": [describe_incident(incident, night, cases) for incident in night.shown],

@@ -2,6 +2,7 @@
 
 In a comparison of commits it also has the project's modules come from the side's own checkout. The host puts this
 folder on PYTHONPATH. A command's wall time includes this file, so it imports only what Python has already loaded.
+It uses a finder, as an order on sys.path would lose to an editable install.
 """
 
 import atexit
