@@ -19,10 +19,16 @@ from support.wheels import add_wheel, day
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 # These would take minutes, or a Slurm. Other tests run them whole.
 ONLY_PLANNED = ("bench", "compare", "bisect", "submit", "selftest")
+# These change the project or its history, and the other commands need both as they were.
+RUN_LAST = ("init", "ingest", "exclude")
 
 
 def prose(page):
     return re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
+
+
+def anchors(page):
+    return [heading.lower().replace(" ", "-") for heading in re.findall(r"(?m)^#+ (.*)", page.read_text())]
 
 
 def blocks(language):
@@ -51,7 +57,7 @@ def test_every_command(project, gpus, hub, index, bucket, model):
     lines = [line for page in PAGES for line in re.findall(r"(?m)^    ((?:nightbench|nox) .*)", page.read_text())]
     assert len(lines) > 30
     failures = []
-    for line in sorted(lines, key=lambda line: " init" in line or " ingest" in line):
+    for line in sorted(lines, key=lambda line: line.split()[1] in RUN_LAST):
         for text, replacement in stand_ins.items():
             line = line.replace(text, replacement)
         tool, *words = shlex.split(line, comments=True)
@@ -81,10 +87,16 @@ def test_the_reference_is_that_of_the_code():
     assert reference.PAGE.read_text() == reference.reference(), "run `nox -s reference`"
 
 
+def test_the_manual_has_at_most_20_pages_beside_the_reference():
+    pages = sorted(page.name for page in REPOSITORY.glob("docs/**/*.md") if page != reference.PAGE)
+    assert len(pages) <= 20, pages
+
+
 def test_every_link_leads_somewhere():
+    broken = []
     for page in PAGES:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
             target = page.parent / (name or page.name)
-            assert target.exists(), (page.name, name)
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, name, anchor)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert not broken, "\n".join(broken)
