@@ -143,6 +143,19 @@ def test_one_run_says_that_nothing_can_be_judged(page, project):
     project.invoke("check").expect(0, "Nothing can be judged yet: 1 inconclusive")
 
 
+def test_a_size_has_one_unit_in_the_terminal_on_the_chart_and_in_an_older_runs_samples(page, project):
+    store_run(project.results, when(60), [case("a", 600, unit="kB", flags={"busy": "others ran"})], id="in-kB")
+    for night in range(61, 70):
+        store_run(project.results, when(night), [case("a", 0.0009 if night == 69 else 0.0006, unit="GB")])
+    project.invoke("check").expect(9, "0.6 MB  ->  0.9 MB")
+    open_case(page, written(project), "s/a")
+    assert "0.6 MB → 0.9 MB" in page.inner_text("#verdicts") and "GB" not in page.inner_text("main")
+    assert "0.7" in texts(page, "#history .y") and page.inner_text("#run .value") == "0.9 MB"
+    follow_keys(page, "#history", "Home")
+    follow_keys(page, "#samples", "End")
+    assert "Sample 1: 0.6 MB" in page.inner_text("#samples + .readout")
+
+
 def kernel(impl, n, time, **keys):
     entry = case(f"impl={impl},n={n}", time, suite="k", params={"impl": impl, "n": n}, **keys)
     if impl == "mine" and entry["metrics"]:
@@ -190,7 +203,7 @@ def test_a_sweep_follows_a_branch_and_an_environment_and_shows_a_loss_as_a_loss(
     assert column(page) == ["2 ms (0.50x)", "4 ms (0.50x)", "8 ms (0.50x)", "skipped"]
     colour = page.get_attribute("#sweep .line >> nth=-1 >> .stroke", "color")
     page.get_by_role("button", name="speedup").click()
-    assert has_all(page.inner_text("main"), "speedup over impl=eager (x), higher is better", "impl=eager (baseline)")
+    assert has_all(page.inner_text("main"), "speedup over impl=eager, higher is better", "impl=eager (baseline)")
     assert (
         page.inner_text("#speedup")
         == "The geometric mean of 3 speedups is 0.500x: slower than impl=eager in 3 of 3 cases"

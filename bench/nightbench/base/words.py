@@ -26,6 +26,13 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
+def amount(value: float | None, unit: str) -> str:
+    """Return "12.5 ms", or "-" for no value. Less than a gigabyte is written in MB."""
+    if value and unit == "GB" and abs(value) < 1:
+        value, unit = value * 1000, "MB"
+    return "-" if value is None else f"{figure(value)} {unit}".strip()
+
+
 def duration(seconds: float) -> str:
     """Return "40 s" or "12 min", rounded up."""
     return f"{math.ceil(seconds)} s" if seconds < 300 else f"{math.ceil(seconds / 60)} min"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from nightbench.base.errors import CleanupIncomplete, Failure
+from nightbench.base.words import amount
 from nightbench.guard.runtime import Runtime
 from nightbench.history.access import fetch_records
 from nightbench.investigate.bisection.candidates import between_runs
@@ -28,7 +29,6 @@ from nightbench.model.metrics import comes_and_goes
 from nightbench.model.run import Run
 from nightbench.model.series import RunInfo, RunRef
 from nightbench.model.verdict import Doubt, Outcome, Verdict, percent, worsening_of
-from nightbench.report.verdicts import amount
 
 _WORSE, _MUCH_BETTER = math.log(1.1), math.log(2)  # pairs leave out noise that a night's value holds
 _OTHER_CASES = 3

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightbench.base.errors import Failure
-from nightbench.base.words import counted
+from nightbench.base.words import amount, counted
 from nightbench.guard.runtime import Runtime
 from nightbench.investigate.commits import Commits
 from nightbench.investigate.explaining import open_run
@@ -18,7 +18,7 @@ from nightbench.notify.message import Item
 from nightbench.report import incidents
 from nightbench.report.explanations import describe_culprit, guilty_versions
 from nightbench.report.triage import not_done
-from nightbench.report.verdicts import amount, describe_packages, interval_of, levels, name_of
+from nightbench.report.verdicts import describe_packages, interval_of, levels, name_of
 
 _MOST_CHANGES, _MOST_LINES, _LONGEST_LINE = 8, 3, 120
 _ENDS = {

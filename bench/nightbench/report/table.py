@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from nightbench.base.console import Console
-from nightbench.base.words import figure
+from nightbench.base.words import amount, figure
 from nightbench.model.metrics import (
     FAILED_REQUESTS,
     FIRST_TOKEN,
@@ -28,7 +28,7 @@ Table = tuple[list[str], list[list[str]]]  # its header and its rows
 
 def _median(case: CaseRecord, name: str) -> str:
     metric = case.metrics.get(name)
-    return f"{figure(metric.median)} {metric.unit}".strip() if metric else "-"
+    return amount(metric.median, metric.unit) if metric else "-"
 
 
 def _cells(case: CaseRecord | None, name: str) -> list[str]:
@@ -157,7 +157,7 @@ def _sweep_cell(case: CaseRecord | None) -> str:
     time, speedup = case.metrics["time"], case.metrics.get("speedup")
     notes = [f"{speedup.median:.2f}x"] if speedup else []
     notes += case.flags
-    return f"{figure(time.median)} {time.unit}" + (f" ({', '.join(notes)})" if notes else "")
+    return amount(time.median, time.unit) + (f" ({', '.join(notes)})" if notes else "")
 
 
 def _sweep_tables(run: Run) -> Iterator[tuple[str, list[Table]]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nightbench.base.console import Console
 from nightbench.base.masking import mask
-from nightbench.base.words import figure, listed
+from nightbench.base.words import amount, listed
 from nightbench.model.bisection import ExplainedCase
 from nightbench.model.metrics import OUTPUT
 from nightbench.model.verdict import CauseKind, Doubt, Outcome, Verdict, package_rank, percent, worsening_of
@@ -32,10 +32,6 @@ def describe_packages(packages: Mapping[str, list[str | None]]) -> str:
 def title(verdict: Verdict) -> str:
     own = ", ".join(f"{key}={as_text(value)}" for key, value in verdict.differs_in.items())
     return f"{verdict.title} ({own})" if own else verdict.title
-
-
-def amount(value: float | None, unit: str) -> str:
-    return "-" if value is None else f"{figure(value)} {unit}".strip()
 
 
 def levels(found: Verdict | ExplainedCase) -> list[str]:

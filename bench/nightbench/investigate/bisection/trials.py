@@ -24,6 +24,7 @@ from nightbench.model.bisection import Mark, Progress, Step
 from nightbench.model.metrics import COMPILE_TIME, comes_and_goes
 from nightbench.model.run import CaseRecord, Run, Status
 from nightbench.model.verdict import Doubt, IsClear, Outcome, Verdict
+from nightbench.report.verdicts import levels
 from nightbench.specs.settings import Settings
 
 _FAULTS = {
@@ -130,7 +131,7 @@ class Tracer:
             if own and own.doubt is Doubt.NOT_COMPARABLE:
                 return Mark.SKIPPED, own.reason
             if own and own.head is not None and works:
-                return _nearer_end(own, target)[0], f"{own.head:.4g} against {own.base:.4g} {own.unit}"
+                return _nearer_end(own, target)[0], "{1} against {0}".format(*levels(own))
         elif target.verdict is Outcome.CHANGED:
             if own and works:
                 return {Outcome.CHANGED: Mark.BAD, Outcome.SAME: Mark.GOOD}.get(own.verdict, Mark.SKIPPED), own.reason

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Sequence
 
-from nightbench.base.words import figure
+from nightbench.base.words import amount
 from nightbench.model import units
 from nightbench.model.evidence import Allocations, Holding
 from nightbench.model.metrics import HELD_MEMORY, MEMORY_GROWTH
@@ -12,8 +12,8 @@ from nightbench.model.verdict import Cause, CauseKind, Verdict
 _LEAST_SHARE, _MOST_LINES = 0.05, 5
 
 
-def _megabytes(size: float) -> str:
-    return f"{figure(size / 1e6)} MB"
+def _size(number_of_bytes: float) -> str:
+    return amount(number_of_bytes / 1e9, "GB")
 
 
 def _grown(less: Sequence[Holding], more: Sequence[Holding]) -> list[tuple[Holding, int]]:
@@ -46,13 +46,13 @@ def memory_causes(verdict: Verdict, base: Allocations | None, head: Allocations 
     is_growth, side = verdict.metric == MEMORY_GROWTH, "" if change > 0 else "on the base, "
     if is_growth and (keepers := _grown(less.keepers, more.keepers)):
         row = keepers[0][0]
-        text = f"keeps something of every call, and memory grows by {_megabytes(abs(change))} a call"
+        text = f"keeps something of every call, and memory grows by {_size(abs(change))} a call"
         yield Cause(CauseKind.MEMORY, row.place, f"{side}{_named(row)} {text}")
     grown = _grown(less.kept, more.kept) if is_growth else _grown(less.at_peak, more.at_peak)
     total = max(abs(change), sum(row.amount - before for row, before in grown))
     for number, (row, before) in enumerate(grown[:_MOST_LINES]):
         if (share := round((row.amount - before) / total, 2)) >= _LEAST_SHARE or (not number and share):
-            size = _megabytes(row.amount) + (f" instead of {_megabytes(before)}" if before else "")
+            size = _size(row.amount) + (f" instead of {_size(before)}" if before else "")
             holds = f"allocates {size} that outlive the call" if is_growth else f"holds {size} at the peak"
             text = f"{side}{_named(row)} {holds}: {share:.0%} of the difference"
             yield Cause(CauseKind.MEMORY, row.place or row.operator, text, share)

@@ -8,7 +8,7 @@ export function current() {
   return Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 }
 
-export function addressOf(state) {
+function addressOf(state) {
   return `#${new URLSearchParams(Object.entries(state).filter(([, value]) => value === 0 || value))}`;
 }
 

@@ -68,7 +68,7 @@ function comparedRow(verdict, index, isFirstOfCase, x) {
   const row = (pair, number) =>
     cells(`${number + 1}`, amount(pair.base, verdict.unit), amount(pair.head, verdict.unit), percent(pair.ratio));
   const each = table(null, ["Pair", "Base", "Head", "Change"], pairs.map(row));
-  const metric = verdict.metric && `: ${metricTitle({ metric: verdict.metric, better: verdict.better })}`;
+  const metric = verdict.metric && `: ${metricTitle(verdict)}`;
   const flags = verdict.flags.map(([name]) => badge(name, "warn"));
   const range = verdict.range || `no interval from ${counted(pairs.length, "pair")}`;
   return cells(

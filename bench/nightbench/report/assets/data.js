@@ -54,11 +54,11 @@ export function hasFailed(point) {
   return ["failed", "oom", "timeout"].includes(point.status);
 }
 
-export function mainVerdict(line) {
+function mainVerdict(line) {
   return line.verdicts.find((verdict) => verdict.branch === null) ?? line.verdicts[0];
 }
 
-export function rankOf(verdict) {
+function rankOf(verdict) {
   if (!verdict) return VERDICT_ORDER.length;
   const rank = VERDICT_ORDER.indexOf(verdict.verdict);
   return verdict.branch || verdict.muted ? Math.max(rank, VERDICT_ORDER.indexOf("inconclusive")) : rank;

@@ -2,6 +2,7 @@
 
 import { svg } from "./dom.js";
 import { extent, scale, valueAxis } from "./scales.js";
+import { readable } from "./words.js";
 
 const LETTER_WIDTH = 6.8;
 const LANE_HEIGHT = 16;
@@ -97,13 +98,15 @@ export function drawChart(chart, width, height) {
   const [from, to] = chart.range ?? extent(chart.lines.flatMap((line) => line.points.map((point) => point.x)));
   const range = from < to ? [from, to] : [from - 1, to + 1];
   const visible = chart.lines.map((line) => line.points.filter((point) => point.x >= from && point.x <= to));
-  const values = [...visible.flat(), chart.level].flatMap((point) => point?.y ?? []);
+  const stored = [...visible.flat(), chart.level].flatMap((point) => point?.y ?? []);
+  const [unit, factor] = readable(stored, chart.unit);
+  const values = stored.map((value) => value * factor);
   const hasStrip = visible.flat().some((point) => point.y === null);
   const isAnyFailed = visible.flat().some((point) => point.mark === "failed");
   const tickCount = height > 200 ? 6 : 4;
   const longest = Math.max(
     hasStrip ? 7 : 2,
-    Math.min(10, chart.unit?.length ?? 0),
+    Math.min(10, unit?.length ?? 0),
     ...valueAxis(values, [0, 1], tickCount).ticks.map(([, text]) => text.length),
   );
   const left = longest * LETTER_WIDTH + 10;
@@ -114,12 +117,13 @@ export function drawChart(chart, width, height) {
     left,
     width,
   );
-  const top = 8 + LANE_HEIGHT * (1 + Math.max(chart.unit ? 0 : -1, ...rules.map((rule) => rule.lane)));
+  const top = 8 + LANE_HEIGHT * (1 + Math.max(unit ? 0 : -1, ...rules.map((rule) => rule.lane)));
   // A failure has no value, so it lies on a strip of its own, above the scale.
   const [strip, bottom] = [top + 8, height - (chart.xTitle ? 38 : 24)];
   const y = valueAxis(values, [bottom, hasStrip ? strip + 22 : top], tickCount);
+  const heightOf = (value) => y.at(value * factor);
   const placed = visible.map((points, line) =>
-    points.map((point) => ({ point, line, x: x(point.x), y: point.y === null ? strip : y.at(point.y) })),
+    points.map((point) => ({ point, line, x: x(point.x), y: point.y === null ? strip : heightOf(point.y) })),
   );
   const nodes = [
     hasStrip && svg("rect", { class: "strip", x: left, y: strip - 9, width: width - left, height: 18, rx: 4 }),
@@ -129,15 +133,15 @@ export function drawChart(chart, width, height) {
       label(text, left - 6, y.at(value) + 4, "end", { class: "y" }),
     ]),
     xLabels(chart.ticks(range, Math.max(2, (width - left) / 100)), x, width, bottom + 18),
-    chart.unit && label(chart.unit, 0, top - 11, "start", { class: "unit" }),
+    unit && label(unit, 0, top - 11, "start", { class: "unit" }),
     chart.xTitle && label(chart.xTitle, (left + width) / 2, height - 5, "middle", { class: "unit" }),
     chart.level && [
       svg("path", {
         class: "rule level",
         color: colour(chart.level.colour),
-        d: `M${left} ${y.at(chart.level.y)}H${width}`,
+        d: `M${left} ${heightOf(chart.level.y)}H${width}`,
       }),
-      label(chart.level.label, width, y.at(chart.level.y) - 5, "end"),
+      label(chart.level.label, width, heightOf(chart.level.y) - 5, "end"),
     ],
     rules.map((rule) => [
       svg("path", { class: "rule", color: colour(rule.colour), d: `M${x(rule.x)} ${top - 4}V${bottom}` }),

@@ -62,7 +62,7 @@ function latencyChart(pointsOf, axis, chosen) {
       mark: point.flags.length ? "flagged" : "dot",
     }));
   if (points.length < 2) return null;
-  const [yTitle, xTitle] = [latency, rate].map(({ metric, unit }) => metricTitle({ metric, unit }));
+  const [yTitle, xTitle] = [latency, rate].map(({ metric, unit }) => (unit ? `${metric} (${unit})` : metric));
   const [lines, range] = [sweepLines(points, axis), [0, 1.05 * Math.max(...rates.values())]];
   const options = { id: "latency", title: `${yTitle} against ${xTitle}`, unit: latency.unit, xTitle, lines, range };
   const describe = ({ one, x, y }) => `${one.title}: ${amount(y, latency.unit)} at ${amount(x, rate.unit)}`;

@@ -8,8 +8,15 @@ export function figure(value) {
   return value.toLocaleString("en", size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 });
 }
 
-export function amount(value, unit) {
-  return value === null ? "" : `${figure(value)} ${unit}`.trim();
+/** The unit in which to write these values, and what to multiply them by. Less than a gigabyte is written in MB. */
+export function readable(values, unit) {
+  const isSmall = unit === "GB" && values.some(Boolean) && values.every((value) => Math.abs(value) < 1);
+  return isSmall ? ["MB", 1000] : [unit, 1];
+}
+
+export function amount(value, stored) {
+  const [unit, factor] = readable([value], stored);
+  return value === null ? "" : `${figure(value * factor)} ${unit}`.trim();
 }
 
 export function percent(ratio) {
@@ -82,6 +89,7 @@ export function cameWith({ culprit, subject, files }) {
   return ["Came with ", el("b", {}, arrows(culprit)), subject && `: ${subject}`, place];
 }
 
-export function metricTitle({ metric, unit, better }) {
-  return `${metric}${unit ? ` (${unit})` : ""}${better ? `, ${better} is better` : ""}`;
+/** The unit stands beside the figures, or on the chart's axis. */
+export function metricTitle({ metric, better }) {
+  return better ? `${metric}, ${better} is better` : metric;
 }

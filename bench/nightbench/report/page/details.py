@@ -16,7 +16,8 @@ from nightbench.guard.runtime import Runtime
 from nightbench.history import store
 from nightbench.history.access import complete_run, fetch_records
 from nightbench.judge.cold_pairs import compile_phases
-from nightbench.model.run import CaseRecord, Status
+from nightbench.model import units
+from nightbench.model.run import CaseRecord, Metric, Status
 from nightbench.model.series import CaseHistory, Point, RunInfo
 from nightbench.specs.documents import as_text
 from nightbench.stores.base import safe_key
@@ -95,7 +96,7 @@ def details_of(points: Mapping[CaseHistory, list[Point]], runtime: Runtime) -> d
         entries = _entries(results / run.folder, runtime)
         for history in (history for history in histories if history.measures in entries):
             entry = entries[history.measures]
-            details[history].append(detail := {"run": run.id, **_measured(entry, most_samples)})
+            details[history].append(detail := {"run": run.id, **_measured(entry, history, most_samples)})
             if entry.status.has_failed and entry.log is not None and logs_left:
                 detail["log"] = _end_of_log(results / run.folder, safe_key(entry.log), runtime)
                 logs_left -= 1
@@ -110,11 +111,18 @@ def _entries(folder: Path, runtime: Runtime) -> dict[str, CaseRecord]:
         return {}
 
 
-def _measured(entry: CaseRecord, most_samples: int) -> dict[str, Any]:
+def _samples(metric: Metric, charted: Metric, most: int) -> list[object]:
+    """Their unit, their number and their values. The unit is that of the history's chart, if they convert to it."""
+    scale = units.factor(metric.unit, charted.unit)
+    values = (sample * (scale or 1) for sample in thinned(metric.samples, most))
+    return [charted.unit if scale else metric.unit, len(metric.samples), packed(values)]
+
+
+def _measured(entry: CaseRecord, history: CaseHistory, most_samples: int) -> dict[str, Any]:
     metrics = entry.metrics if entry.status == "ok" else {}
     return {
         "samples": [
-            [name, metric.unit, len(metric.samples), packed(thinned(metric.samples, most_samples))]
+            [name, *_samples(metric, history.metrics.get(name, metric), most_samples)]
             for name, metric in metrics.items()
         ],
         "gpus": [
