@@ -24,7 +24,7 @@ from support.servers import Hub, PackageIndex
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Tests run side by side, where threads that spin only take the other's core. Each new compile cache would also spend
 # ten seconds on proving that the compiler knows this CPU.
-os.environ |= {"OMP_WAIT_POLICY": "passive", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
 # The tests start thousands of Python processes. Without bytecode, each would compile all that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(HERE / "site"), os.environ.get("PYTHONPATH"))))

@@ -1,6 +1,7 @@
 """What counts as a secret, and the ways in which programs write one."""
 
 import base64
+import functools
 import html
 import json
 import os
@@ -40,6 +41,7 @@ _NEVER_ESCAPED = re.compile(rf"[A-Za-z0-9_.:/+=@%-]{{{SHORTEST_PIECE},}}")
 _OFTEN_ESCAPED = re.compile(r"""[^ -~]|["'\\]""")
 
 
+@functools.lru_cache(1024)  # each child process asks it of every variable
 def looks_secret(name: str, value: str) -> bool:
     """Whether a variable, parameter or flag is secret. For a doubtful name like TOKEN_BUDGET, the value decides."""
     parts = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).upper()
