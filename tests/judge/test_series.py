@@ -138,11 +138,16 @@ def test_git_is_asked_about_a_detached_run_that_recorded_nothing(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ahead", "tonight", "code"), [(10, 15, 9), (5, 10, 0), (15, 10, 9)])
-def test_a_date_in_the_future_hides_no_regression_and_makes_no_improvement(project, ahead, tonight, code):
-    store_nights(project.results, [10] * 8 + [tonight], days_ago(8.1))
+@pytest.mark.parametrize(
+    ("ahead", "tonight", "blamed"),
+    [(10, 15, {"last"}), (5, 10, set()), (15, 10, {"misdated"}), (15, 15, {"last"}), (30, 15, {"last", "misdated"})],
+)
+def test_a_date_in_the_future_hides_or_repeats_no_regression_and_makes_no_gain(project, ahead, tonight, blamed):
+    *_, last = store_nights(project.results, [10] * 8 + [tonight], days_ago(8.1))
     [misdated] = store_nights(project.results, [ahead], days_ago(-200))
-    result = project.invoke("check", "--json").expect(code, f"the run {misdated} is dated")
+    result = project.invoke("check", "--json").expect(9 if blamed else 0, f"the run {misdated} is dated")
+    runs = {"last": last, "misdated": misdated}
+    assert sorted(incident["since"] for incident in result.json["incidents"]) == sorted(map(runs.get, blamed))
     assert "improved" not in words(result.json)
 
 

@@ -259,10 +259,9 @@ class Night:
             if is_current:
                 self._judge_line(judged, points)
             if branch == FUTURE and mainline:  # a wrong date must not hide a regression, but all else is unsure
-                judged.checks = [
-                    checked for checked in judged.checks if checked.own.verdict in (Outcome.REGRESSED, Outcome.CHANGED)
-                ]
-                judged.changes = [change for change in judged.changes if change.kind.is_a_level]
+                own_runs = {point.run for point in points}  # what began before them has its incident already
+                judged.changes = [c for c in judged.changes if c.kind.is_a_level and c.first_bad in own_runs]
+                judged.checks = [checked for checked in judged.checks if set(checked.changes) & set(judged.changes)]
             yield judged
 
     def _judge_line(self, judged: Judged, points: list[Point]) -> None:
