@@ -124,7 +124,8 @@ class CulpritSearch:
             # Packages that do not fit each other fail too, and are not to blame for that.
             mark, step = self.tracer.mark(self.good_end, name, build_named, must_fail_alike=True)
             trials[name] = step.as_trial(mark)
-            self.tracer.note(f"{name} is {mark}: {step.reason}")
+            outcome = "proves nothing, and the search goes on" if mark is Mark.SKIPPED else f"is {mark}"
+            self.tracer.note(f"{name} {outcome}: {step.reason}")
         return trials[name]
 
 
