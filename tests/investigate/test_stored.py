@@ -31,6 +31,11 @@ def test_units_are_converted(project):
     assert (verdict["unit"], verdict["base"], verdict["ratio"]) == ("s", pytest.approx(0.0008), pytest.approx(3))
 
 
+def test_a_base_is_never_given_in_a_unit_that_it_does_not_convert_to(project):
+    [verdict] = compare(project, [timed(9, "cycles")], [timed(1)], "--json").expect(6).json["verdicts"]
+    assert (verdict["base"], verdict["head"], verdict["unit"]) == (None, 1, "ms")
+
+
 @pytest.mark.parametrize(
     ("base", "head", "code", "word", "reason"),
     [

@@ -27,10 +27,12 @@ def figure(value: float) -> str:
 
 
 def amount(value: float | None, unit: str) -> str:
-    """Return "12.5 ms", or "-" for no value. Less than a gigabyte is written in MB."""
-    if value and unit == "GB" and abs(value) < 1:
-        value, unit = value * 1000, "MB"
-    return "-" if value is None else f"{figure(value)} {unit}".strip()
+    """Return "12.5 ms", or "-" for no value. Less than 1 GB is written in MB."""
+    if value is None:
+        return "-"
+    if unit.partition("/")[0] == "GB" and abs(value) < 1:
+        value, unit = value * 1000, unit.replace("G", "M", 1)
+    return f"{figure(value)} {unit}".strip()
 
 
 def duration(seconds: float) -> str:

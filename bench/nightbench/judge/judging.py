@@ -194,6 +194,7 @@ class Judge:
         circumstances = unlike(self.base, old[-1], self.head, new[-1])
         said = list(circumstances.values())
         if not (converts := units.factor(old_unit, about.unit)):
+            verdict = replace(verdict, base=None)  # it would be read in the head's unit
             said.append(f"the unit is {old_unit or 'unknown'} against {about.unit or 'unknown'}, which do not convert")
         if is_other_basis := about.basis != old[-1].metrics[name].basis:
             said.append(f"{name} is measured in another way on each side")

@@ -52,7 +52,7 @@ def memory_causes(verdict: Verdict, base: Allocations | None, head: Allocations 
     total = max(abs(change), sum(row.amount - before for row, before in grown))
     for number, (row, before) in enumerate(grown[:_MOST_LINES]):
         if (share := round((row.amount - before) / total, 2)) >= _LEAST_SHARE or (not number and share):
-            size = _size(row.amount) + (f" instead of {_size(before)}" if before else "")
+            size = _size(row.amount) + (f" instead of {_size(before)}" if before > row.amount / 1000 else "")
             holds = f"allocates {size} that outlive the call" if is_growth else f"holds {size} at the peak"
             text = f"{side}{_named(row)} {holds}: {share:.0%} of the difference"
             yield Cause(CauseKind.MEMORY, row.place or row.operator, text, share)

@@ -8,10 +8,10 @@ export function figure(value) {
   return value.toLocaleString("en", size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 });
 }
 
-/** The unit in which to write these values, and what to multiply them by. Less than a gigabyte is written in MB. */
+/** The unit in which to write these values, and what to multiply them by. Less than 1 GB is written in MB. */
 export function readable(values, unit) {
-  const isSmall = unit === "GB" && values.some(Boolean) && values.every((value) => Math.abs(value) < 1);
-  return isSmall ? ["MB", 1000] : [unit, 1];
+  const isSmall = unit?.split("/")[0] === "GB" && values.every((value) => Math.abs(value) < 1);
+  return isSmall ? [unit.replace("G", "M"), 1000] : [unit, 1];
 }
 
 export function amount(value, stored) {
