@@ -203,7 +203,7 @@ class Pairing:
             text = f"after {duration(self._last_line - self._start)}, "
             text += f"{len(self._cases) - len(self._waiting)} of {len(self._cases)} cases are clear"
             if regressed := sum(case.has_regressed for case in self._cases):
-                text += f" ({regressed} regressed)"
+                text += f"; {regressed} regressed so far"
             if not is_overtime:
                 needed, left = self._seconds_needed(), max(0.0, self._seconds_left())
                 text += f"; about {duration(needed)} to go" if needed < left else f"; at most {duration(left)} to go"

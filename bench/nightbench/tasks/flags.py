@@ -174,7 +174,7 @@ class History(MinChange, Results):
     last: Count = Count("How many of each series' newest runs to judge (default: 1).")
     where: Repeated = Repeated("KEY=GLOB: only these series, by env, suite, case, metric, gpu, branch and more.")
     csv: Value = Value("Judge this file instead: columns series, run, value, better.")
-    max_age: Value = Value("A series with no run this recent, such as 2d, is `missing` (default: only a warning).")
+    max_age: Value = Value("A series with no run this recent, such as 2d, is overdue (default: only a warning).")
 
     def judge(self, call: Call, whole: bool = False) -> CheckResult:
         from nightbench.investigate.checking import Question, check_history
