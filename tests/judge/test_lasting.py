@@ -153,7 +153,9 @@ def test_a_newest_run_that_cannot_be_read_is_no_pass(project, damage, way_out):
     record = project.results / newest / "run.json"
     record.write_text(damage(record.read_text()))
     for task in ("check", "triage"):
-        project.invoke(task).expect(6, "last night was not judged", newest)
+        project.invoke(task).expect(6, "last night was not judged", newest, "Last night was not judged: ")
+    markdown = project.invoke("report", "--format=markdown").expect(0).stdout
+    assert (markdown.startswith("### nightbench: Last night was not judged"), newest in markdown) == (True, True)
     exclude(project, newest) if way_out == "exclude" else store_nights(project.results, [10], 11)
     project.invoke("check").expect(0, newest)
 

@@ -151,6 +151,14 @@ def test_a_date_in_the_future_hides_or_repeats_no_regression_and_makes_no_gain(p
     assert "improved" not in words(result.json)
 
 
+@pytest.mark.parametrize(("cases", "code"), [([case("a", 1, status="failed")], 9), ([case("b", 1)], 0)])
+def test_a_date_in_the_future_hides_no_failure_and_makes_nothing_missing(project, cases, code):
+    store_nights(project.results, [10] * 8, days_ago(7.1))
+    store_run(project.results, days_ago(-200), cases)
+    found = checked(project, code)["incidents"]
+    assert [incident["kind"] for incident in found] == (["failed"] if code else [])
+
+
 @pytest.mark.parametrize("stray", [-1, 0, 1e308])
 @pytest.mark.parametrize(
     ("unit", "better", "ratio"), [("s", "lower", 1.4), ("", "lower", 1.4), ("img/s", "higher", 0.6)]

@@ -68,7 +68,7 @@ def test_every_view_fits_the_width_keeps_text_as_text_and_has_an_address(page, r
 def test_another_branch_is_named_and_kept_apart(page, report):
     load(page, report)
     assert has_all(page.inner_text("#branches"), "s/disturbed, +40.", "on feature")
-    assert page.inner_text("#tally") == "Series in the history: 7 regressed, 2 failed, 11 same"
+    assert page.inner_text("#tally") == "Series of the default branch: 7 regressed, 2 failed, 11 same"
     open_case(page, report, "s/disturbed")
     assert page.locator("#history .branch").count() == 1
     assert "feature" in page.inner_text(".legend")
@@ -266,7 +266,7 @@ def test_what_triage_found_is_at_the_top(page, project):
     note("not confirmed: within 2%", heads={found["verdicts"][0]["series"]: older})
     assert has_all(page.inner_text(".night"), "1 incident", "unconfirmed")  # the newest build is not yet cleared
     note("not confirmed: within 2%", heads={found["verdicts"][0]["series"]: newest})
-    assert has_all(page.inner_text(".night"), "No incident", "history: 1 inconclusive", "1 dismissed by triage")
+    assert has_all(page.inner_text(".night"), "No incident", "branch: 1 inconclusive", "1 dismissed by triage")
 
 
 @pytest.mark.in_process

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from support.browser import follow, follow_keys, has_all, load, middle, on_both, open_case, texts, written
+from support.browser import follow, follow_keys, has_all, load, middle, on_a_phone, on_both, open_case, texts, written
 from support.eventful import date_of, when
-from support.histories import case, store_run
+from support.histories import case, days_ago, store_nights, store_run
 from support.in_process import InProcess
 
 pytestmark = [pytest.mark.slow, pytest.mark.in_process, pytest.mark.xdist_group("browser")]
@@ -154,6 +154,35 @@ def test_a_size_has_one_unit_in_the_terminal_on_the_chart_and_in_an_older_runs_s
     follow_keys(page, "#history", "Home")
     follow_keys(page, "#samples", "End")
     assert "Sample 1: 0.6 MB" in page.inner_text("#samples + .readout")
+
+
+def test_the_heading_says_that_last_nights_run_is_damaged(page, project):
+    *_, newest = store_nights(project.results, [10] * 9, days_ago(8.1))
+    (project.results / newest / "run.json").write_text("{")
+    assert load(page, written(project)).inner_text("h1") == "Last night was not judged"
+    assert newest in page.inner_text(".lead .notice") and "No series" not in page.inner_text(".news")
+
+
+def test_a_date_in_the_future_is_named_and_takes_over_no_chart_or_sweep(page, project):
+    for days in range(9, 0, -1):
+        store_run(project.results, days_ago(days - 0.5), sweep(2))
+    misdated = store_run(project.results, days_ago(-400), sweep(0.5))
+    report = written(project)
+    assert has_all(load(page, report).inner_text(".lead .notice"), misdated, "`exclude`")
+    open_case(page, report, "k/impl=mine,n=1")
+    assert middle(page, "#history .mark >> nth=8")[0] - middle(page, "#history .mark >> nth=0")[0] > 400
+    assert column(load(page, report, "#sweep=k"))[0] == "2 ms (0.50x)"
+
+
+@on_a_phone
+def test_on_a_phone_no_table_cuts_off_a_version_or_a_value(page, project):
+    name = "a_very_long_name_of_a_case_that_has_no_place_to_break"
+    for night in range(60, 70):
+        store_run(project.results, when(night), [case(name, 15 if night > 66 else 10)])
+    report, fits = written(project), "table => table.parentNode.scrollWidth <= table.parentNode.clientWidth"
+    open_case(page, report, f"s/{name}")
+    assert page.locator("#shifts").evaluate(fits)
+    assert follow(load(page, report), "Slower: ").locator("#series").evaluate(fits)
 
 
 def kernel(impl, n, time, **keys):

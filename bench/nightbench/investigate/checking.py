@@ -47,7 +47,6 @@ class Question:
 class Check:
     night: Night
     notes: IncidentNotes | None = None  # none for a table
-    unjudged: Sequence[str] = ()  # why last night, or a part of it, could not be judged
 
     @property
     def verdicts_to_answer_for(self) -> list[Verdict]:
@@ -56,9 +55,8 @@ class Check:
         return list({id(verdict): verdict for verdict in (*self.night.verdicts, *standing)}.values())
 
     def require_an_answer(self) -> None:
-        if self.unjudged:
-            advice = "Mend or delete that run, or `exclude` it"
-            raise RunFailure(f"last night was not judged: {'; '.join(self.unjudged)}. {advice}")
+        if why := self.night.unreadable_notice:
+            raise RunFailure(why)
         if not self.night.has_series:
             raise RunFailure("there is nothing to judge: no case has a metric whose better direction is known")
 
@@ -104,7 +102,7 @@ def rules_for(question: Question, runtime: Runtime) -> Rules:
 
 
 def _check_store(index: Index, question: Question, rules: Rules, runtime: Runtime) -> Check:
-    settings, heads, unjudged = runtime.settings, index.heads(), _unreadable_tonight(index, rules.now)
+    settings, heads = runtime.settings, index.heads()
     if not (counting := [head for head in heads if head.id not in index.excluded]):
         place = settings.remote_results or settings.results
         if index.runs() or index.unreadable:
@@ -127,14 +125,12 @@ def _check_store(index: Index, question: Question, rules: Rules, runtime: Runtim
     in_project = not settings.remote_results and settings.results.is_relative_to(settings.root)
     histories = build_histories(digests, too_old.union(index.excluded), in_project)
     bookmark.close_gaps(histories)
-    night, notes = (
-        Night(histories, rules, load_acceptances(settings.results, histories)),
-        IncidentNotes(histories, runtime),
-    )
+    night = Night(histories, rules, load_acceptances(settings.results, histories))
+    night.unreadable, notes = _unreadable_tonight(index, rules.now), IncidentNotes(histories, runtime)
     update_incidents(night, notes.incidents, index.excluded)
     if not question.whole and runtime.guard.journal and _store_incidents(night, notes, runtime) and is_usual:
         index.remember("bookmark", vars(Bookmark.after(night, counting, sealed, relied_on())))
-    return Check(night, notes, unjudged)
+    return Check(night, notes)
 
 
 def _store_incidents(night: Night, notes: IncidentNotes, runtime: Runtime) -> bool:

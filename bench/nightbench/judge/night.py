@@ -86,6 +86,7 @@ class Night:
         """A table has no `acceptances`, so only its newest runs can regress."""
         self.histories, self.rules, self.runs = histories, rules, histories.runs
         self.incidents: list[Incident] = []  # all, also those that are over. `judge.incidents` sets them
+        self.unreadable: Sequence[str] = ()  # what is wrong with each run of last night that cannot be read
         self.acceptances = acceptances
         rules.where.require_keys_among([*_KEYS, *(key for history in histories.cases for key in history.params)])
         self._defaults = assign_lines(self.runs, rules.default_branch, rules.on_branch)
@@ -216,12 +217,20 @@ class Night:
             found.append(Acceptance(series=judged.line.history.key, kind=Kind.OVERDUE, since=time, until=time))
         return found
 
-    def warnings(self) -> Iterator[str]:
+    @property
+    def unreadable_notice(self) -> str | None:
+        reasons = "; ".join(self.unreadable)
+        return f"last night was not judged: {reasons}. Mend or delete that run, or `exclude` it" if reasons else None
+
+    def wrong_dates(self) -> Iterator[str]:
         for run in (run for run in self.runs if run.line == FUTURE):
             yield (
                 f"the run {run.id} is dated {run.started[:16]}, in the future, so it is in no baseline. "
                 "Mend that machine's clock; `exclude` removes the run from the history"
             )
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.wrong_dates()
         chosen = [history for history in self.histories.cases if history.points and self.chooses(history, None)]
         undirected = {history.points[-1].run for history in chosen if history.points[-1].status is Status.OK}
         for history in chosen:
@@ -258,9 +267,9 @@ class Night:
             judged.pool = () if branch else self._pools.get(history, ())
             if is_current:
                 self._judge_line(judged, points)
-            if branch == FUTURE and mainline:  # a wrong date must not hide a regression, but all else is unsure
+            if branch == FUTURE and mainline:  # a wrong date must not hide bad news, but what is missing is unsure
                 own_runs = {point.run for point in points}  # what began before them has its incident already
-                judged.changes = [c for c in judged.changes if c.kind.is_a_level and c.first_bad in own_runs]
+                judged.changes = [c for c in judged.changes if c.kind is not Kind.MISSING and c.first_bad in own_runs]
                 judged.checks = [checked for checked in judged.checks if set(checked.changes) & set(judged.changes)]
             yield judged
 

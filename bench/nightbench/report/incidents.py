@@ -13,7 +13,7 @@ from nightbench.report import markdown
 from nightbench.report import verdicts as text
 
 _MOST_ROWS = 10  # of one incident, in the terminal
-_MOST_INCIDENTS, _MOST_UNCLEAR, _MOST_BLIND, _MOST_KINDS = 30, 5, 10, 3
+_MOST_INCIDENTS, _MOST_UNCLEAR, _MOST_BLIND, _MOST_KINDS, _MOST_NOTICES = 30, 5, 10, 3, 3
 
 
 def environment_of(incident: Incident) -> str:
@@ -60,7 +60,8 @@ def what_happened(incident: Incident) -> str:
         worst, cases = best_verdict(incident, changes[0]), {change.series.for_metric(None) for change in changes}
         said = f"{word}: {text.title(worst) if len(cases) == 1 else counted(len(cases), 'case')}"
         size = text.size_of(worst)
-        return f"{said}, {'up to ' if len(changes) > 1 else ''}{size}" if size else said
+        among_several = "up to " if worst.ratio else "such as "
+        return f"{said}, {among_several if len(changes) > 1 else ''}{size}" if size else said
 
     return listed((describe(*each) for each in by_word(incident).items()), _MOST_KINDS, "; ")
 
@@ -148,9 +149,11 @@ def describe_blind(night: Night) -> list[str]:
     return [f"Blind: in {counted(len(blind), 'series')}, the history can miss a change that matters.{remedy}", *lines]
 
 
-def answer(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> str:
+def answer(night: Night, verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> str:
     if incidents:
-        return counted(len(incidents), "incident")
+        return counted(len(incidents), "incident") + (", and last night was not judged" if night.unreadable else "")
+    if night.unreadable:
+        return "Last night was not judged"
     return "No incident" if is_any_judged(verdicts) else "Nothing can be judged yet"
 
 
@@ -160,8 +163,14 @@ def is_any_judged(verdicts: Sequence[Verdict]) -> bool:
     return any(verdict.ratio or verdict.verdict is not Outcome.INCONCLUSIVE for verdict in figures)
 
 
-def _summary(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> str:
-    return ": ".join(filter(None, (answer(verdicts, incidents), text.tally(verdicts))))
+def notices(night: Night) -> list[str]:
+    """What is wrong with the runs themselves. The terminal has it on stderr, which a report's reader never sees."""
+    found = filter(None, (night.unreadable_notice, *night.wrong_dates()))
+    return [notice[0].upper() + notice[1:] for notice in found][:_MOST_NOTICES]
+
+
+def _summary(night: Night) -> str:
+    return ": ".join(filter(None, (answer(night, night.verdicts, night.standing), text.tally(night.verdicts))))
 
 
 def _other_news(verdicts: Sequence[Verdict], incidents: Sequence[Incident]) -> list[Verdict]:
@@ -192,7 +201,7 @@ def _incident_lines(incident: Incident) -> Iterator[str]:
 
 def show_check(night: Night, console: Console) -> None:
     verdicts, incidents = night.verdicts, night.standing
-    blocks = [text.wrapped(_summary(verdicts, incidents))]
+    blocks = [text.wrapped(_summary(night))]
     blocks += ("\n".join(_incident_lines(incident)) for incident in incidents[:_MOST_INCIDENTS])
     if len(incidents) > _MOST_INCIDENTS:
         blocks.append(f"And {len(incidents) - _MOST_INCIDENTS:,} smaller incidents. --json has them all.")
@@ -213,7 +222,7 @@ def _escaped(sentence: str) -> str:
 def check_markdown(night: Night) -> str:
     """It fits a comment on GitHub. The incidents may fill half of it, and the table gets the rest."""
     verdicts, incidents = night.verdicts, night.standing
-    parts = [f"### nightbench: {_summary(verdicts, incidents)}"]
+    parts = [f"### nightbench: {_summary(night)}", *map(_escaped, notices(night))]
     for number, incident in enumerate(incidents):
         part = "\n".join(
             [f"**{_escaped(headline(incident))}**\n", *(f"- {_escaped(line)}" for line in details(incident))]

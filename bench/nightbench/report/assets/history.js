@@ -93,7 +93,7 @@ function historyLegend(traces, points) {
 function rangeIn(state, points) {
   const all = extent(points.map((point) => point.x));
   const range = [state.from, state.to].map((end, side) => (Number.isFinite(Number(end)) ? Number(end) : all[side]));
-  return (state.from || state.to) && range[0] < range[1] ? range : undefined;
+  return range[0] < range[1] ? range : all;
 }
 
 /** The shifts, and the runs on which an output changed. */
@@ -112,9 +112,10 @@ function rulesOf(traces, shifts) {
 
 /** `details` are the samples, telemetry and log of the run that the panel tells of. */
 export function historyChart(title, unit, traces, shifts, state) {
-  const points = traces.flatMap((one) => one.points);
   let picked = chosenPoint(traces, state);
   if (!picked) return { chart: el("p.card.quiet", {}, "No run has a value of this case yet.") };
+  // A date in the future would press all others into a corner, so it is in sight only where it was asked for.
+  const points = traces.flatMap((one) => one.points).filter(({ run }) => !run.isMisdated || picked.run.isMisdated);
   const range = rangeIn(state, points);
   const panel = el("aside.card", { id: "run", "aria-live": "polite" }, runPanel(picked));
   const details = el("div", {}, runDetails(picked));

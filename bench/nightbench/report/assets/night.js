@@ -63,7 +63,7 @@ function answer(standing, elsewhere, [comparison]) {
   const branches = distinct(elsewhere.map(({ branch }) => branch));
   const where = branches.length === 1 ? branches[0] : "other branches";
   const news = [
-    standing.length && report.answer,
+    (standing.length || report.hasUnreadable) && report.answer,
     comparison?.tone === "bad" && comparison.finding,
     elsewhere.length && `${counted(elsewhere.length, "incident")} on ${where}`,
     (comparison?.leads || !report.isJudged) && comparison?.finding,
@@ -113,7 +113,7 @@ function calm() {
   const text = report.isJudged
     ? "No series of the default branch has a regression or failure that is not accepted."
     : ["The history cannot be judged yet: ", report.whyUnjudged, ". ", el("code", {}, "compare"), " needs no history."];
-  return report.whyUnjudged && el("p.card.quiet", {}, text);
+  return report.whyUnjudged && !report.hasUnreadable && el("p.card.quiet", {}, text);
 }
 
 export function nightSummary() {
@@ -136,8 +136,9 @@ export function nightSummary() {
         joined([newestRun?.time && `Night of ${day(newestRun.time)}`, hardware.length === 1 && hardware[0]]),
       ),
       heading(answer(standing, elsewhere, comparisons)),
+      report.notices.map((text) => el("p.notice", {}, text)),
       report.where && el("p.notice", {}, "This report has only what matches ", el("code", {}, report.where)),
-      el("p.quiet", { id: "tally" }, report.tally && `Series in the history: ${report.tally}`),
+      el("p.quiet", { id: "tally" }, report.tally && `Series of the default branch: ${report.tally}`),
     ),
     report.environments.length &&
       el("ul.environments.card", { "aria-label": "Environments" }, report.environments.map(environmentRow)),

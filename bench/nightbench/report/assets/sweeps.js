@@ -69,12 +69,13 @@ function linesIn(cases, setting) {
   return cases.flatMap((one) => one.lines.filter((line) => line.setting === setting).map((line) => ({ one, line })));
 }
 
-/** The newest run of each build that has measured these cases, the newest first. */
+/** The newest run of each build that has measured these cases, the newest first, and those with a wrong date last. */
 export function sweepRuns(cases, setting) {
   const axes = distinct(linesIn(cases, setting).map(({ line }) => line.axis));
   const runs = distinct(axes.flatMap((axis) => report.axes[axis]))
     .sort((a, b) => b - a)
-    .map((number) => report.runs[number]);
+    .map((number) => report.runs[number])
+    .sort((a, b) => a.isMisdated - b.isMisdated);
   const chosen = runs.some((run) => run.chosen) ? runs.filter((run) => run.chosen) : runs;
   return [...groupedBy(chosen, buildOf).values()].map(([newest]) => newest);
 }

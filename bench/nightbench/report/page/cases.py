@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nightbench.base import files
 from nightbench.guard.runtime import Runtime
-from nightbench.judge.baseline import with_unusual_flags
+from nightbench.judge.baseline import FUTURE, with_unusual_flags
 from nightbench.judge.cases import Checked
 from nightbench.judge.night import Night
 from nightbench.judge.outputs.nights import with_equal_work
@@ -176,6 +176,7 @@ def _run(run: RunInfo, packages: Table[tuple[str, str]]) -> dict[str, Any]:
     facts = {key: getattr(run, key) for key in ("id", "line", "branch", "sha", "dirty", "build", "host", "driver")}
     return facts | {
         "error": plain(run.error or ""),
+        "isMisdated": run.line == FUTURE,
         "time": run.time if run.started else None,
         "packages": list(map(packages.number, run.packages.items())),
     }

@@ -131,7 +131,9 @@ def render_page(night: Night, comparisons: Sequence[object], runtime: Runtime) -
     cases, own = Cases(night), [checked.verdict for checked in night.checks if not checked.line.branch]
     data = cases.as_json(runtime) | {
         "written": timestamp(),
-        "answer": incidents.answer(own, [each for each in night.standing if not each.shown[0].branch]),
+        "answer": incidents.answer(night, own, [each for each in night.standing if not each.shown[0].branch]),
+        "notices": incidents.notices(night),
+        "hasUnreadable": bool(night.unreadable),
         "isJudged": incidents.is_any_judged(own),
         "whyUnjudged": _why_unjudged(night, own),
         "where": " ".join(f"--where {key}={glob}" for key, globs in night.rules.where.globs.items() for glob in globs),
