@@ -1,5 +1,6 @@
 """A user's project in a temporary folder, driven through real nox and invoke processes."""
 
+import importlib.util
 import json
 import os
 import shlex
@@ -100,6 +101,8 @@ class Project:
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(tomli_w.dumps(content) if isinstance(content, dict) else textwrap.dedent(content))
+        if path.suffix == ".py":  # Python would miss an edit that keeps the size, within the same second
+            Path(importlib.util.cache_from_source(path)).unlink(missing_ok=True)
         return path
 
     def script_suite(self, name, script, arguments=(), **keys):
