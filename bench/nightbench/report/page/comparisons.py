@@ -133,7 +133,7 @@ def _row(verdict: Verdict, sides: Sequence[_Entries]) -> dict[str, Any]:
     """A side's level in each pair is as the verdict took it: without the time lost to other programs."""
     entries = _measuring(verdict.metric, (verdict.suite, verdict.case), sides)
     processes = [[Process.of(entry, verdict.metric or "", verdict.unit) for entry in own] for own in entries]
-    pairs = None if verdict.exact else Pairs.of(processes, "lower", 0, 0)
+    pairs = None if verdict.exact or verdict.base is None else Pairs.of(processes, "lower", 0, 0)
     return describe_verdict(verdict) | {
         "suite": verdict.suite,
         "case": verdict.case,
