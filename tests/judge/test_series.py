@@ -159,6 +159,15 @@ def test_a_date_in_the_future_hides_no_failure_and_makes_nothing_missing(project
     assert [incident["kind"] for incident in found] == (["failed"] if code else [])
 
 
+def test_a_rise_from_zero_is_an_example_and_no_upper_bound(project):
+    def holding(name, size):
+        return case(name, 1) | {"metrics": {"peak memory": {"unit": "GB", "better": "lower", "samples": [size]}}}
+
+    for night, (small, large) in enumerate([(0, 20)] * 8 + [(0.5, 70)]):
+        store_run(project.results, night, [holding("a", small), holding("b", large)])
+    project.invoke("check").expect(9, "2 cases, such as peak memory from 0 MB to 500 MB")
+
+
 @pytest.mark.parametrize("stray", [-1, 0, 1e308])
 @pytest.mark.parametrize(
     ("unit", "better", "ratio"), [("s", "lower", 1.4), ("", "lower", 1.4), ("img/s", "higher", 0.6)]

@@ -259,6 +259,7 @@ class Night:
             by_branch.setdefault(point.run.line, []).append(point)
         mainline = [point for point in by_branch.get(None, ()) if not point.was_finished]
         acceptances = None if self.acceptances is None else self._accepted.get(history, [])
+        known: set[object] = set()  # the changes of the default branch, which comes before the future
         for branch, points in by_branch.items():
             newest, ran = points[-1].run, [point for point in points if not point.was_finished]
             baseline = [point for point in mainline if point.run.time < newest.time] if branch else []
@@ -267,9 +268,11 @@ class Night:
             judged.pool = () if branch else self._pools.get(history, ())
             if is_current:
                 self._judge_line(judged, points)
-            if branch == FUTURE and mainline:  # a wrong date must not hide bad news, but what is missing is unsure
-                own_runs = {point.run for point in points}  # what began before them has its incident already
-                judged.changes = [c for c in judged.changes if c.kind is not Kind.MISSING and c.first_bad in own_runs]
+            starts = {change: (change.kind, change.series.metric, change.first_bad) for change in judged.changes}
+            if branch is None:
+                known.update(starts.values())
+            elif branch == FUTURE and mainline:  # a wrong date must not hide bad news, but what is missing is unsure
+                judged.changes = [c for c in judged.changes if c.kind is not Kind.MISSING and starts[c] not in known]
                 judged.checks = [checked for checked in judged.checks if set(checked.changes) & set(judged.changes)]
             yield judged
 
